@@ -1,0 +1,11 @@
+"""The exceptions that opgen raises beyond Python's own."""
+
+
+class BackendUnavailable(RuntimeError):
+    """A back end that was asked for by name cannot run here. The message says what to install."""
+
+    __module__ = "opgen"
+
+
+class CompileError(RuntimeError):
+    """A compiler refused generated source. The message holds its output."""

@@ -1,0 +1,1 @@
+"""What generated modules import: binding, seeds, the kernel cache and the back ends."""

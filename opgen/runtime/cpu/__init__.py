@@ -1,0 +1,1 @@
+"""The `cpu` back end: SIMD kernels on a thread pool."""

@@ -1,0 +1,1 @@
+"""The `cuda` and `cuda-sim` back ends."""

@@ -1,0 +1,339 @@
+// The values that a kernel computes with: Real, Bool and Int, of LANES lanes each.
+#ifndef OPGEN_SIMD_H
+#define OPGEN_SIMD_H
+
+#include "vector.h"
+
+namespace opgen {
+
+constexpr double INF = __builtin_inf();
+constexpr double NOT_A_NUMBER = __builtin_nan("");
+
+// ---- Bool
+
+struct Bool {
+  detail::Mask v;  // All ones or all zeros in each lane.
+  Bool() = default;
+  OPGEN_INLINE explicit Bool(bool value) : v(detail::Mask{} - detail::SignedWord(value)) {}
+  OPGEN_INLINE explicit Bool(detail::Mask mask) : v(mask) {}
+};
+
+OPGEN_INLINE Bool operator&(Bool a, Bool b) { return Bool(a.v & b.v); }
+OPGEN_INLINE Bool operator|(Bool a, Bool b) { return Bool(a.v | b.v); }
+OPGEN_INLINE Bool operator!(Bool a) { return Bool(~a.v); }
+OPGEN_INLINE Bool operator!=(Bool a, Bool b) { return Bool(a.v ^ b.v); }
+OPGEN_INLINE Bool operator==(Bool a, Bool b) { return !(a != b); }
+OPGEN_INLINE Bool where(Bool c, Bool a, Bool b) { return Bool(detail::select(c.v, a.v, b.v)); }
+OPGEN_INLINE bool any(Bool a) { return detail::any_lane(a.v); }
+
+OPGEN_INLINE Bool first_lanes(int count) {
+  return Bool(detail::Mask(detail::lane_numbers() < detail::SignedWord(count)));
+}
+
+// ---- Real
+
+struct Real {
+  detail::Floats v;
+  Real() = default;
+  // Subtracting zero broadcasts, and keeps the sign of -0.
+  OPGEN_INLINE explicit Real(double value) : v(Scalar(value) - detail::Floats{}) {}
+  OPGEN_INLINE explicit Real(detail::Floats lanes) : v(lanes) {}
+};
+
+OPGEN_INLINE Real operator+(Real a, Real b) { return Real(a.v + b.v); }
+OPGEN_INLINE Real operator-(Real a, Real b) { return Real(a.v - b.v); }
+OPGEN_INLINE Real operator*(Real a, Real b) { return Real(a.v * b.v); }
+OPGEN_INLINE Real operator/(Real a, Real b) { return Real(a.v / b.v); }
+OPGEN_INLINE Real operator-(Real a) { return Real(-a.v); }
+OPGEN_INLINE Bool operator==(Real a, Real b) { return Bool(detail::Mask(a.v == b.v)); }
+OPGEN_INLINE Bool operator!=(Real a, Real b) { return Bool(detail::Mask(a.v != b.v)); }
+OPGEN_INLINE Bool operator<(Real a, Real b) { return Bool(detail::Mask(a.v < b.v)); }
+OPGEN_INLINE Bool operator<=(Real a, Real b) { return Bool(detail::Mask(a.v <= b.v)); }
+OPGEN_INLINE Bool operator>(Real a, Real b) { return b < a; }
+OPGEN_INLINE Bool operator>=(Real a, Real b) { return b <= a; }
+OPGEN_INLINE Real where(Bool c, Real a, Real b) { return Real(detail::select(c.v, a.v, b.v)); }
+
+// a * b + c: rounded once where the hardware can, else twice.
+OPGEN_INLINE Real fma(Real a, Real b, Real c) { return Real(detail::multiply_add(a.v, b.v, c.v)); }
+
+namespace detail {
+
+OPGEN_INLINE Words bits(Real x) { return Words(x.v); }
+OPGEN_INLINE Real from_bits(Words bits) { return Real(Floats(bits)); }
+OPGEN_INLINE Real nan_where(Bool c, Real x) { return from_bits(bits(x) | Words(c.v)); }
+
+OPGEN_OUTLINE Floats fmod_lanes(Floats a, Floats b) {
+  for (int i = 0; i < LANES; ++i) a[i] = OPGEN_LIBM(fmod)(a[i], b[i]);
+  return a;
+}
+
+}  // namespace detail
+
+OPGEN_INLINE Real abs(Real x) { return detail::from_bits(detail::bits(x) & ~detail::SIGN_BIT); }
+
+OPGEN_INLINE Real copysign(Real x, Real sign) {
+  return detail::from_bits(detail::bits(abs(x)) | (detail::bits(sign) & detail::SIGN_BIT));
+}
+
+OPGEN_INLINE Real sign(Real x) {
+  return where(x > Real(0), Real(1), where(x < Real(0), Real(-1), abs(x)));
+}
+
+// The test for NaN is on b, which is most often a constant, so that it folds away.
+OPGEN_INLINE Real maximum(Real a, Real b) {
+  return detail::nan_where(b != b, Real(detail::larger(b.v, a.v)));
+}
+
+OPGEN_INLINE Real minimum(Real a, Real b) {
+  return detail::nan_where(b != b, Real(detail::smaller(b.v, a.v)));
+}
+
+OPGEN_INLINE Real clip(Real x, Real low, Real high) { return minimum(maximum(x, low), high); }
+
+OPGEN_INLINE Real floor(Real x) { return Real(detail::round_to_integer<detail::DOWN>(x.v)); }
+OPGEN_INLINE Real ceil(Real x) { return Real(detail::round_to_integer<detail::UP>(x.v)); }
+OPGEN_INLINE Real rint(Real x) { return Real(detail::round_to_integer<detail::NEAREST>(x.v)); }
+OPGEN_INLINE Real trunc(Real x) { return Real(detail::round_to_integer<detail::TOWARD_ZERO>(x.v)); }
+
+OPGEN_INLINE Real remainder(Real a, Real b) {
+  Real rest(detail::fmod_lanes(a.v, b.v)), zero(0);
+  return where(rest == zero, copysign(zero, b), where((rest < zero) != (b < zero), rest + b, rest));
+}
+
+OPGEN_INLINE Real floor_divide(Real a, Real b) {
+  // Removing the exact remainder first keeps a // b consistent with a % b: 1 // 0.1 is 9.
+  Real rest(detail::fmod_lanes(a.v, b.v)), zero(0), one(1);
+  Real quotient = (a - rest) / b;
+  quotient = where((rest != zero) & ((rest < zero) != (b < zero)), quotient - one, quotient);
+  Real whole = floor(quotient);
+  whole = where(quotient - whole > Real(0.5), whole + one, whole);
+  return where(b == zero, a / b, where(quotient == zero, copysign(zero, a / b), whole));
+}
+
+// ---- Int
+
+#if OPGEN_REAL_BITS == 32
+
+// Two planes of 32 bits, so that lanes line up with those of Real and Bool.
+struct Int {
+  detail::Words low, high;
+  Int() = default;
+  OPGEN_INLINE explicit Int(i64 value)
+      : low(detail::Words{} + u32(value)), high(detail::Words{} + u32(value >> 32)) {}
+  OPGEN_INLINE Int(detail::Words low_bits, detail::Words high_bits)
+      : low(low_bits), high(high_bits) {}
+};
+
+OPGEN_INLINE Int operator+(Int a, Int b) {
+  detail::Words low = a.low + b.low;
+  return Int(low, a.high + b.high - detail::Words(low < b.low));
+}
+
+OPGEN_INLINE Int operator-(Int a, Int b) {
+  return Int(a.low - b.low, a.high - b.high + detail::Words(a.low < b.low));
+}
+
+OPGEN_INLINE Int operator&(Int a, Int b) { return Int(a.low & b.low, a.high & b.high); }
+OPGEN_INLINE Int operator|(Int a, Int b) { return Int(a.low | b.low, a.high | b.high); }
+OPGEN_INLINE Int operator~(Int a) { return Int(~a.low, ~a.high); }
+OPGEN_INLINE Bool operator==(Int a, Int b) { return Bool((a.low == b.low) & (a.high == b.high)); }
+
+OPGEN_INLINE Bool operator<(Int a, Int b) {
+  return Bool((detail::Mask(a.high) < detail::Mask(b.high)) |
+              ((a.high == b.high) & (a.low < b.low)));
+}
+
+OPGEN_INLINE Int where(Bool c, Int a, Int b) {
+  return Int(detail::select(c.v, a.low, b.low), detail::select(c.v, a.high, b.high));
+}
+
+namespace detail {
+
+struct WordPairs { Words first, second; };
+template <int FROM> constexpr int zipped_lanes(int i) { return FROM + i / 2 + i % 2 * LANES; }
+
+template <typename T> OPGEN_INLINE Int to_int(Vector<T> v) {
+  if constexpr (sizeof(T) == 8) {
+    auto [first, second] = bit_cast<WordPairs>(v);
+    return Int(shuffle<even_lanes>(first, second), shuffle<odd_lanes>(first, second));
+  } else {
+    Mask low = resize<i32, T>(v);
+    return Int(Words(low), T(-1) < T(0) ? Words(low >> 31) : Words{});
+  }
+}
+
+template <typename T> OPGEN_INLINE Vector<T> from_int(Int a) {
+  if constexpr (sizeof(T) == 8) {
+    return bit_cast<Vector<T>>(WordPairs{shuffle<zipped_lanes<0>>(a.low, a.high),
+                                         shuffle<zipped_lanes<LANES / 2>>(a.low, a.high)});
+  } else {
+    return resize<T, u32>(a.low);
+  }
+}
+
+template <int (*SOURCE)(int)> OPGEN_INLINE Int permute(Int a) {
+  return Int(shuffle<SOURCE>(a.low, a.low), shuffle<SOURCE>(a.high, a.high));
+}
+
+OPGEN_OUTLINE Floats long_to_float(Words low, Words high) {
+  Floats result = {};
+  for (int i = 0; i < LANES; ++i) result[i] = Scalar(i64(u64(high[i]) << 32 | low[i]));
+  return result;
+}
+
+}  // namespace detail
+
+OPGEN_INLINE Real to_real(Int a) {
+  detail::Mask low = detail::Mask(a.low);
+  if (__builtin_expect(detail::any_lane(detail::Mask(a.high) != low >> 31), 0))
+    return Real(detail::long_to_float(a.low, a.high));
+  return Real(__builtin_convertvector(low, detail::Floats));
+}
+
+#else
+
+struct Int {
+  detail::Words v;  // Unsigned, so that overflow wraps.
+  Int() = default;
+  OPGEN_INLINE explicit Int(i64 value) : v(detail::Words{} + u64(value)) {}
+  OPGEN_INLINE explicit Int(detail::Words lanes) : v(lanes) {}
+};
+
+OPGEN_INLINE Int operator+(Int a, Int b) { return Int(a.v + b.v); }
+OPGEN_INLINE Int operator-(Int a, Int b) { return Int(a.v - b.v); }
+OPGEN_INLINE Int operator&(Int a, Int b) { return Int(a.v & b.v); }
+OPGEN_INLINE Int operator|(Int a, Int b) { return Int(a.v | b.v); }
+OPGEN_INLINE Int operator~(Int a) { return Int(~a.v); }
+OPGEN_INLINE Bool operator==(Int a, Int b) { return Bool(detail::Mask(a.v == b.v)); }
+
+OPGEN_INLINE Bool operator<(Int a, Int b) {
+  return Bool(detail::Mask(detail::Mask(a.v) < detail::Mask(b.v)));
+}
+
+OPGEN_INLINE Int where(Bool c, Int a, Int b) { return Int(detail::select(c.v, a.v, b.v)); }
+
+namespace detail {
+
+template <typename T> OPGEN_INLINE Int to_int(Vector<T> v) { return Int(resize<u64, T>(v)); }
+template <typename T> OPGEN_INLINE Vector<T> from_int(Int a) { return resize<T, u64>(a.v); }
+template <int (*SOURCE)(int)> OPGEN_INLINE Int permute(Int a) {
+  return Int(shuffle<SOURCE>(a.v, a.v));
+}
+
+}  // namespace detail
+
+OPGEN_INLINE Real to_real(Int a) {
+#if defined(OPGEN_AVX2) || defined(OPGEN_SSE2)
+  // These have no such instruction. Each half goes exactly into a mantissa; only the sum rounds.
+  Real low = detail::from_bits((a.v & 0xffffffff) | 0x4330000000000000);
+  Real high = detail::from_bits((a.v >> 32) ^ 0x4530000080000000);
+  return (high - Real(0x1p84 + 0x1p63 + 0x1p52)) + low;
+#else
+  return Real(__builtin_convertvector(detail::Mask(a.v), detail::Floats));
+#endif
+}
+
+#endif
+
+OPGEN_INLINE Int operator*(Int a, Int b) {
+  return detail::to_int<u64>(detail::from_int<u64>(a) * detail::from_int<u64>(b));
+}
+
+OPGEN_INLINE Int operator-(Int a) { return Int(0) - a; }
+OPGEN_INLINE Bool operator!=(Int a, Int b) { return !(a == b); }
+OPGEN_INLINE Bool operator>(Int a, Int b) { return b < a; }
+OPGEN_INLINE Bool operator<=(Int a, Int b) { return !(b < a); }
+OPGEN_INLINE Bool operator>=(Int a, Int b) { return !(a < b); }
+OPGEN_INLINE Int maximum(Int a, Int b) { return where(a < b, b, a); }
+OPGEN_INLINE Int minimum(Int a, Int b) { return where(b < a, b, a); }
+OPGEN_INLINE Int clip(Int x, Int low, Int high) { return minimum(maximum(x, low), high); }
+OPGEN_INLINE Int abs(Int a) { return where(a < Int(0), -a, a); }
+OPGEN_INLINE Int sign(Int a) { return clip(a, Int(-1), Int(1)); }
+
+namespace detail {
+
+OPGEN_OUTLINE Int floor_divide_lanes(Int dividends, Int divisors) {
+  Vector<i64> a = from_int<i64>(dividends), b = from_int<i64>(divisors);
+  for (int i = 0; i < LANES; ++i) {
+    if (b[i] == 0) a[i] = 0;
+    else if (b[i] == -1) a[i] = i64(0 - u64(a[i]));  // The smallest i64 would trap.
+    else a[i] = a[i] / b[i] - (a[i] % b[i] != 0 && (a[i] < 0) != (b[i] < 0));
+  }
+  return to_int<i64>(a);
+}
+
+}  // namespace detail
+
+OPGEN_INLINE Int floor_divide(Int a, Int b) { return detail::floor_divide_lanes(a, b); }
+
+OPGEN_INLINE Int remainder(Int a, Int b) {
+  return where(b == Int(0), Int(0), a - floor_divide(a, b) * b);
+}
+
+namespace detail {
+
+template <int... I> OPGEN_INLINE Int multiples(u64 step, Indices<I...>) {
+#if OPGEN_REAL_BITS == 32
+  return Int(Words{u32(I * step)...}, Words{u32(I * step >> 32)...});
+#else
+  return Int(Words{I * step...});
+#endif
+}
+
+}  // namespace detail
+
+// Lane i holds first + i * step.
+OPGEN_INLINE Int iota(i64 first, i64 step) {
+  return Int(first) + detail::multiples(u64(step), detail::Count<LANES>());
+}
+
+// ---- Conversions
+
+OPGEN_INLINE Real to_real(Bool a) {
+  return detail::from_bits(detail::Words(a.v) & detail::bits(Real(1)));
+}
+
+OPGEN_INLINE Int to_int(Bool a) { return detail::to_int<detail::Word>(-detail::Words(a.v)); }
+OPGEN_INLINE Bool to_bool(Real a) { return a != Real(0); }
+OPGEN_INLINE Bool to_bool(Int a) { return a != Int(0); }
+
+// ---- Across lanes: a fixed tree, with the result in every lane
+
+namespace detail {
+
+template <int DISTANCE> constexpr int partner_lanes(int i) { return i ^ DISTANCE; }
+constexpr int lane_zero(int) { return 0; }
+
+template <int (*SOURCE)(int)> OPGEN_INLINE Real permute(Real a) {
+  return Real(shuffle<SOURCE>(a.v, a.v));
+}
+
+enum Fold { SUM, MAXIMUM, MINIMUM };
+
+template <Fold FOLD, int DISTANCE = LANES / 2, typename T> OPGEN_INLINE T fold_lanes(T a) {
+  if constexpr (DISTANCE == 0) {
+    // Lanes may disagree on the sign of a zero that ties for an extreme.
+    return FOLD == SUM ? a : permute<lane_zero>(a);
+  } else {
+    T b = permute<partner_lanes<DISTANCE>>(a);
+    if constexpr (FOLD == SUM) return fold_lanes<FOLD, DISTANCE / 2>(a + b);
+    else if constexpr (FOLD == MAXIMUM) return fold_lanes<FOLD, DISTANCE / 2>(maximum(a, b));
+    else return fold_lanes<FOLD, DISTANCE / 2>(minimum(a, b));
+  }
+}
+
+}  // namespace detail
+
+template <typename T> OPGEN_INLINE T lane_sum(T a) { return detail::fold_lanes<detail::SUM>(a); }
+
+template <typename T> OPGEN_INLINE T lane_max(T a) {
+  return detail::fold_lanes<detail::MAXIMUM>(a);
+}
+
+template <typename T> OPGEN_INLINE T lane_min(T a) {
+  return detail::fold_lanes<detail::MINIMUM>(a);
+}
+
+}  // namespace opgen
+
+#endif

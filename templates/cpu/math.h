@@ -118,12 +118,16 @@ OPGEN_INLINE Real subtract_ln2s(Real x, Real n) {
   return fma(n, Real(-LN2[1]), fma(n, Real(-LN2[0]), x));
 }
 
-// For |r| <= ln(2) / 2. The scale is a power of two, and folds into the coefficients.
-OPGEN_INLINE Real reduced_exp(Real r, double scale = 1) {
-  return fma(polynomial(r, EXP_P, scale), r, Real(scale));
-}
-
+// These three are for |r| <= ln(2) / 2.
+OPGEN_INLINE Real reduced_exp(Real r) { return fma(polynomial(r, EXP_P), r, Real(1)); }
 OPGEN_INLINE Real reduced_expm1(Real r) { return fma(r * r, polynomial(r, EXPM1_P), r); }
+
+// exp(r) / HEADROOM_SCALE. It takes expm1's polynomial, which in float32 is one term longer,
+// because its callers add errors of their own.
+OPGEN_INLINE Real lowered_exp(Real r) {
+  constexpr double SCALE = 1 / HEADROOM_SCALE;
+  return fma(fma(polynomial(r, EXPM1_P, SCALE), r, Real(SCALE)), r, Real(SCALE));
+}
 
 // y * 2^n, for an exponent with the sign of x and an offset of EXPONENT_BIAS.
 OPGEN_INLINE Real apply_exponent(Real y, Exponent exponent, Real x) {
@@ -131,11 +135,11 @@ OPGEN_INLINE Real apply_exponent(Real y, Exponent exponent, Real x) {
   return y * from_bits(exponent.power - bits(last)) * last;
 }
 
-// Shorter than exp: it cannot overflow, so one of the two factors is a constant.
+// This cannot overflow, so one of the two factors is a constant.
 OPGEN_INLINE Real exp_of_negative(Real x) {
   x = at_least(x, -EXP_LIMIT);
   Exponent exponent = nearest_exponent(x, LOG2_E, HEADROOM);
-  return reduced_exp(subtract_ln2s(x, exponent.n), 1 / HEADROOM_SCALE) * from_bits(exponent.power);
+  return lowered_exp(subtract_ln2s(x, exponent.n)) * from_bits(exponent.power);
 }
 
 // sigmoid(-|x|). It is at most 1/2, so its complement is as accurate.
@@ -217,8 +221,7 @@ OPGEN_INLINE Real erfc(Real x) {
   Real r = fma(exponent.n, Real(-LN2[1]), exact_fma(-a, a, exponent.n * Real(-LN2[0])));
   // The ratio is a small correction, so that its rounding errors hardly count.
   Real slope = Real(ROOT_PI) - polynomial(a, ERFC_P) / polynomial(a, ERFC_Q);
-  Real tail = reduced_exp(r, 1 / HEADROOM_SCALE) / fma(a, slope, Real(1));
-  tail = tail * from_bits(exponent.power);
+  Real tail = lowered_exp(r) / fma(a, slope, Real(1)) * from_bits(exponent.power);
   return by_sign(x, Real(2) - tail, tail);
 }
 
@@ -288,6 +291,7 @@ OPGEN_INLINE Real xlogy(Real x, Real y) {
   return where((x == Real(0)) & (y == y), Real(0), x * log(y));
 }
 
+// Where the two terms cancel, the error is a few ULP of the larger argument, as NumPy's is.
 OPGEN_INLINE Real logaddexp(Real a, Real b) {
   using namespace detail;
   // Equal infinities have no difference. A NaN in either reaches the result through e.

@@ -16,8 +16,14 @@ template <typename T> OPGEN_INLINE T read(const void* p, i64 byte = 0) {
   return reinterpret_cast<const Unaligned<T>*>(static_cast<const char*>(p) + byte)->value;
 }
 
-template <typename T> OPGEN_INLINE void write(void* p, T value, i64 byte = 0) {
-  reinterpret_cast<Unaligned<T>*>(static_cast<char*>(p) + byte)->value = value;
+template <typename T> OPGEN_INLINE void write(void* p, const T& value, i64 byte = 0) {
+  if constexpr (sizeof value > OPGEN_VECTOR_BYTES) {
+    // Left whole, a value of two registers would travel through the stack.
+    write(p, read<Words>(&value), byte);
+    write(p, read<Words>(&value, sizeof(Words)), byte + sizeof(Words));
+  } else {
+    reinterpret_cast<Unaligned<T>*>(static_cast<char*>(p) + byte)->value = value;
+  }
 }
 
 // Copies from 1 to 2 * SIZE bytes, a multiple of UNIT, as two pieces that may overlap.
@@ -80,7 +86,7 @@ template <typename T> OPGEN_INLINE Vector<T> read_first(const void* p, int count
 }
 
 // AVX2's masked store is left out: AMD's cores take longer over it than over two plain stores.
-template <typename T> OPGEN_INLINE void write_first(void* p, Vector<T> v, int count) {
+template <typename T> OPGEN_INLINE void write_first(void* p, const Vector<T>& v, int count) {
   constexpr int UNIT = sizeof(T), SIZE = UNIT * LANES;
 #ifdef OPGEN_AVX512
   if constexpr (SIZE <= 64) {
@@ -99,8 +105,10 @@ template <typename T, int... I>
 OPGEN_INLINE Vector<T> read_strided(const void* p, i64 stride, int count, Indices<I...>) {
   constexpr i64 UNIT = sizeof(T);
   if (count == LANES) {
-    if (stride == 2 && sizeof(Vector<T>) <= OPGEN_VECTOR_BYTES)
-      return shuffle<alternate_lanes>(read<Vector<T>>(p), read<Vector<T>>(p, (LANES - 1) * UNIT));
+    if constexpr (UNIT <= sizeof(Scalar)) {
+      if (stride == 2)
+        return shuffle<alternate_lanes>(read<Vector<T>>(p), read<Vector<T>>(p, (LANES - 1) * UNIT));
+    }
     return Vector<T>{read<T>(p, I * stride * UNIT)...};
   }
   T lanes[LANES] = {};
@@ -109,13 +117,14 @@ OPGEN_INLINE Vector<T> read_strided(const void* p, i64 stride, int count, Indice
 }
 
 template <typename T, int... I>
-OPGEN_INLINE void write_strided(void* p, i64 stride, Vector<T> v, int count, Indices<I...>) {
+OPGEN_INLINE void write_strided(void* p, i64 stride, const Vector<T>& v, int count,
+                                Indices<I...>) {
   constexpr i64 UNIT = sizeof(T);
   if (count == LANES) return (write<T>(p, v[I], I * stride * UNIT), ...);
   for (int i = 0; i < count; ++i) write<T>(p, v[i], i * stride * UNIT);
 }
 
-template <typename V> OPGEN_INLINE void write_around_cache(void* p, V v) {
+template <typename V> OPGEN_INLINE void write_around_cache(void* p, const V& v) {
   constexpr int SIZE = sizeof v < OPGEN_VECTOR_BYTES ? sizeof v : OPGEN_VECTOR_BYTES;
   if constexpr (SIZE >= 16) {
     if (__builtin_expect(reinterpret_cast<__UINTPTR_TYPE__>(p) % SIZE == 0, 1)) {

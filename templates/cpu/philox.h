@@ -15,7 +15,7 @@ using Pairs = Vector<u64, BLOCKS>;
 using Draws = Vector<u32, 2 * BLOCKS>;
 
 // Independent vectors of blocks, to hide the multiplier's latency.
-constexpr int IN_FLIGHT = 2;
+constexpr int IN_FLIGHT = 4;
 
 OPGEN_INLINE u64 multiply_low(u64 a, u32 factor) { return u64(u32(a)) * factor; }
 

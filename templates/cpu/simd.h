@@ -152,7 +152,7 @@ namespace detail {
 struct WordPairs { Words first, second; };
 template <int FROM> constexpr int zipped_lanes(int i) { return FROM + i / 2 + i % 2 * LANES; }
 
-template <typename T> OPGEN_INLINE Int to_int(Vector<T> v) {
+template <typename T> OPGEN_INLINE Int to_int(const Vector<T>& v) {
   if constexpr (sizeof(T) == 8) {
     auto [first, second] = bit_cast<WordPairs>(v);
     return Int(shuffle<even_lanes>(first, second), shuffle<odd_lanes>(first, second));

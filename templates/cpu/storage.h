@@ -26,17 +26,18 @@ template <typename T> using Lane = typename LaneOf<T>::Type;
 template <typename T> using Stored = Vector<Lane<T>>;
 
 template <typename T> constexpr bool IS_SHORT_FLOAT = SAME<T, Half> || SAME<T, BFloat16>;
-template <typename T> constexpr bool IS_FLOAT = IS_SHORT_FLOAT<T> || SAME<T, float> || SAME<T, double>;
+template <typename T>
+constexpr bool IS_FLOAT = IS_SHORT_FLOAT<T> || SAME<T, float> || SAME<T, double>;
 
 using Singles = Vector<float>;
 using SingleBits = Vector<u32>;
 
 OPGEN_INLINE Singles from_half(Vector<u16> half) {
-#if defined(OPGEN_AVX512) && OPGEN_REAL_BITS == 32
+#if defined(OPGEN_AVX512) && OPGEN_LANES == 16
   return __builtin_ia32_vcvtph2ps512_mask(Vector<i16>(half), Singles{}, 0xffff, 4);
-#elif defined(__F16C__) && OPGEN_VECTOR_BYTES * 8 == 8 * OPGEN_REAL_BITS
+#elif defined(__F16C__) && OPGEN_LANES == 8
   return __builtin_ia32_vcvtph2ps256(Vector<i16>(half));
-#elif defined(__F16C__) && OPGEN_VECTOR_BYTES * 8 == 4 * OPGEN_REAL_BITS
+#elif defined(__F16C__) && OPGEN_LANES == 4
   return __builtin_ia32_vcvtph2ps(pad<i16>(half));
 #elif defined(__aarch64__)
   return __builtin_convertvector(Vector<__fp16>(half), Singles);
@@ -50,11 +51,11 @@ OPGEN_INLINE Singles from_half(Vector<u16> half) {
 }
 
 OPGEN_INLINE Vector<u16> to_half(Singles x) {
-#if defined(OPGEN_AVX512) && OPGEN_REAL_BITS == 32
+#if defined(OPGEN_AVX512) && OPGEN_LANES == 16
   return Vector<u16>(__builtin_ia32_vcvtps2ph512_mask(x, 0, Vector<i16>{}, 0xffff));
-#elif defined(__F16C__) && OPGEN_VECTOR_BYTES * 8 == 8 * OPGEN_REAL_BITS
+#elif defined(__F16C__) && OPGEN_LANES == 8
   return Vector<u16>(__builtin_ia32_vcvtps2ph256(x, 0));
-#elif defined(__F16C__) && OPGEN_VECTOR_BYTES * 8 == 4 * OPGEN_REAL_BITS
+#elif defined(__F16C__) && OPGEN_LANES == 4
   return unpad<Vector<u16>>(__builtin_ia32_vcvtps2ph(x, 0));
 #elif defined(__aarch64__)
   return Vector<u16>(__builtin_convertvector(x, Vector<__fp16>));
@@ -70,21 +71,22 @@ OPGEN_INLINE Vector<u16> to_half(Singles x) {
 #endif
 }
 
-// Rounding a double to an odd float leaves a second rounding, to half, nothing to get wrong.
+// A float that rounds to either 16-bit type as x itself would. A double keeps 13 bits, which even a
+// subnormal float holds exactly wherever it matters; the last records whether any were dropped.
 OPGEN_INLINE Singles round_to_odd_single(Real x) {
-  constexpr Word DROPPED = (Word(1) << (MANTISSA_BITS - 23)) - 1;
+  constexpr Word DROPPED = (Word(1) << (MANTISSA_BITS - 12)) - 1;
   if (!SINGLE) x = from_bits((bits(x) | ((bits(x) & DROPPED) + DROPPED)) & ~DROPPED);
   return __builtin_convertvector(x.v, Singles);
 }
 
-// The nearest bfloat16, in the upper 16 bits. A double rounds to float first, as in ml_dtypes.
+// The nearest bfloat16, in the upper 16 bits.
 OPGEN_INLINE SingleBits round_to_bfloat16(Real x) {
-  Singles single = __builtin_convertvector(x.v, Singles);
+  Singles single = round_to_odd_single(x);
   SingleBits rounded = SingleBits(single) + 0x7fff + (SingleBits(single) >> 16 & 1);
   return rounded | SingleBits(single != single);
 }
 
-template <typename T> OPGEN_INLINE Real decode_real(Stored<T> v) {
+template <typename T> OPGEN_INLINE Real decode_real(const Stored<T>& v) {
   if constexpr (SAME<T, Half>) {
     return decode_real<float>(from_half(v));
   } else if constexpr (SAME<T, BFloat16>) {
@@ -100,14 +102,19 @@ template <typename T> OPGEN_INLINE Real decode_real(Stored<T> v) {
   }
 }
 
-template <typename T> OPGEN_INLINE Bool decode_bool(Stored<T> v) {
-  if constexpr (IS_SHORT_FLOAT<T>) return decode_bool<u16>(v & 0x7fff);
-  else if constexpr (sizeof(T) < sizeof(Scalar) && !IS_FLOAT<T>)
-    return Bool(Mask(resize<SignedWord, Unsigned<sizeof(T)>>(Vector<Unsigned<sizeof(T)>>(v)) > 0));
-  else return Bool(__builtin_convertvector(v != 0, Mask));
+template <typename T> OPGEN_INLINE Bool decode_bool(const Stored<T>& v) {
+  if constexpr (IS_SHORT_FLOAT<T>) {
+    return decode_bool<u16>(v & 0x7fff);
+  } else if constexpr (sizeof(T) < sizeof(Scalar) && !IS_FLOAT<T>) {
+    // Extended with zeros, a lane is positive or 0, and x86 compares for "greater" in one step.
+    using Bits = Unsigned<sizeof(T)>;
+    return Bool(Mask(resize<SignedWord, Bits>(Vector<Bits>(v)) > 0));
+  } else {
+    return Bool(__builtin_convertvector(v != 0, Mask));
+  }
 }
 
-template <typename V, typename T> OPGEN_INLINE V decode(Stored<T> v) {
+template <typename V, typename T> OPGEN_INLINE V decode(const Stored<T>& v) {
   if constexpr (SAME<V, Real>) {
     return decode_real<T>(v);
   } else if constexpr (SAME<V, Bool>) {
@@ -121,10 +128,13 @@ template <typename V, typename T> OPGEN_INLINE V decode(Stored<T> v) {
 
 template <typename T> OPGEN_INLINE Stored<T> encode(Real x) {
   static_assert(IS_FLOAT<T>, "Real stores to floats");
-  if constexpr (SAME<T, Half>) return to_half(round_to_odd_single(x));
-  else if constexpr (SAME<T, BFloat16>)
-    return pack<u16>(resize<SignedWord, i32>(Vector<i32>(round_to_bfloat16(x)) >> 16));
-  else return __builtin_convertvector(x.v, Vector<T>);
+  if constexpr (SAME<T, Half>) {
+    return to_half(round_to_odd_single(x));
+  } else if constexpr (SAME<T, BFloat16>) {
+    return pack<u16>(Vector<i32>(round_to_bfloat16(x)) >> 16);
+  } else {
+    return __builtin_convertvector(x.v, Vector<T>);
+  }
 }
 
 template <typename T> OPGEN_INLINE Stored<T> encode(Int a) {
@@ -134,7 +144,7 @@ template <typename T> OPGEN_INLINE Stored<T> encode(Int a) {
 
 template <typename T> OPGEN_INLINE Stored<T> encode(Bool a) {
   static_assert(SAME<Lane<T>, u8>, "Bool stores to bool and u8");
-  return pack<u8>(a.v & 1);
+  return pack<u8>(resize<i32, SignedWord>(a.v) & 1);
 }
 
 template <typename T> OPGEN_INLINE Real round_through(Real x) {

@@ -4,6 +4,7 @@
 #define OPGEN_VECTOR_H
 
 // Vectors wider than a register only pass between inlined functions, so no ABI is at stake.
+// They go by reference, because this does not silence GCC's note about such parameters.
 #pragma GCC diagnostic ignored "-Wpsabi"
 
 #define OPGEN_INLINE inline __attribute__((always_inline))
@@ -22,6 +23,7 @@
 #elif !defined(OPGEN_VECTOR_BYTES)
 #define OPGEN_VECTOR_BYTES 16
 #endif
+#define OPGEN_LANES (OPGEN_VECTOR_BYTES * 8 / OPGEN_REAL_BITS)
 
 // OPGEN_X86(max) is the builtin for the vector of Scalar, OPGEN_LIBM(tan) the one for a Scalar.
 #if OPGEN_REAL_BITS == 32
@@ -56,7 +58,7 @@ using Scalar = float;
 using Scalar = double;
 #endif
 
-constexpr int LANES = OPGEN_VECTOR_BYTES / sizeof(Scalar);
+constexpr int LANES = OPGEN_LANES;
 
 namespace detail {
 
@@ -92,7 +94,7 @@ template <int... I> struct Indices {};
 template <int N, int... I> struct Count : Count<N - 1, N - 1, I...> {};
 template <int... I> struct Count<0, I...> : Indices<I...> {};
 
-template <typename To, typename From> OPGEN_INLINE To bit_cast(From from) {
+template <typename To, typename From> OPGEN_INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   __builtin_memcpy(&to, &from, sizeof to);
@@ -213,7 +215,7 @@ template <typename V, typename Padded> OPGEN_INLINE V unpad(Padded v) {
 }
 
 // Converts integer lanes as a cast would. GCC only vectorises steps that double or halve.
-template <typename To, typename From> OPGEN_INLINE Vector<To> resize(Vector<From> v) {
+template <typename To, typename From> OPGEN_INLINE Vector<To> resize(const Vector<From>& v) {
   constexpr int FROM = sizeof(From), TO = sizeof(To);
   [[maybe_unused]] constexpr bool SIGNED = From(-1) < From(0);
 #if defined(OPGEN_AVX2) && !defined(__clang__)
@@ -227,6 +229,8 @@ template <typename To, typename From> OPGEN_INLINE Vector<To> resize(Vector<From
   OPGEN_EXTEND(2, 8, i16, wq256)
   OPGEN_EXTEND(4, 8, i32, dq256)
 #undef OPGEN_EXTEND
+  if constexpr (SAME<From, u16> && TO == 4 && LANES == 4)
+    return Vector<To>(__builtin_ia32_pmovzxwd128(pad<i16>(v)));
 #endif
   if constexpr (TO > 2 * FROM) {
     if constexpr (SIGNED) return resize<To, Signed<TO / 2>>(resize<Signed<TO / 2>, From>(v));
@@ -239,16 +243,20 @@ template <typename To, typename From> OPGEN_INLINE Vector<To> resize(Vector<From
 }
 
 // As resize, for lanes whose values fit the signed type of To's size.
-template <typename To> OPGEN_INLINE Vector<To> pack(Mask v) {
-#if defined(OPGEN_AVX2) && OPGEN_REAL_BITS == 32
-  if constexpr (sizeof(To) < 4) {
-    auto shorts = __builtin_ia32_packssdw128(__builtin_ia32_vextractf128_si256(v, 0),
-                                             __builtin_ia32_vextractf128_si256(v, 1));
-    if constexpr (sizeof(To) == 2) return Vector<To>(shorts);
-    else return unpad<Vector<To>>(__builtin_ia32_packsswb128(shorts, shorts));
-  }
+template <typename To> OPGEN_INLINE Vector<To> pack(Vector<i32> v) {
+  static_assert(sizeof(To) <= 2);
+#ifdef OPGEN_X86
+#if OPGEN_LANES == 8
+  auto shorts = __builtin_ia32_packssdw128(__builtin_ia32_vextractf128_si256(v, 0),
+                                           __builtin_ia32_vextractf128_si256(v, 1));
+#else
+  auto shorts = __builtin_ia32_packssdw128(pad<i32>(v), pad<i32>(v));
 #endif
-  return resize<To, SignedWord>(v);
+  if constexpr (sizeof(To) == 2) return unpad<Vector<To>>(shorts);
+  else return unpad<Vector<To>>(__builtin_ia32_packsswb128(shorts, shorts));
+#else
+  return resize<To, i32>(v);
+#endif
 }
 
 }  // namespace detail

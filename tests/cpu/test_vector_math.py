@@ -1,0 +1,242 @@
+"""The accuracy of math.h, against float64 for float32 and against mpmath for float64."""
+
+import functools
+import math
+
+import mpmath
+import numpy as np
+import pytest
+from vector_harness import (
+    COMPILE_ONLY,
+    REALS,
+    RUNNABLE,
+    assert_identical,
+    combinations,
+    compile_library,
+    library,
+    loop,
+    random_bits,
+    special_values,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+MAX_ULP = 4
+
+
+def sigmoid(x):
+    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x)))
+
+
+# name: (float64 reference, mpmath reference)
+UNARY = {
+    "exp": (np.exp, mpmath.exp),
+    "exp2": (np.exp2, lambda x: 2**x),
+    "expm1": (np.expm1, mpmath.expm1),
+    "log": (np.log, mpmath.log),
+    "log2": (np.log2, lambda x: mpmath.log(x, 2)),
+    "log1p": (np.log1p, mpmath.log1p),
+    "sigmoid": (sigmoid, lambda x: 1 / (1 + mpmath.exp(-x))),
+    "sigmoid_slope": (lambda x: sigmoid(x) * sigmoid(-x), lambda x: mpmath.sech(x / 2) ** 2 / 4),
+    "tanh": (np.tanh, mpmath.tanh),
+    "sin": (np.sin, mpmath.sin),
+    "cos": (np.cos, mpmath.cos),
+    "erf": (np.vectorize(math.erf), mpmath.erf),
+    "erfc": (np.vectorize(math.erfc), mpmath.erfc),
+    "rsqrt": (lambda x: 1 / np.sqrt(x), lambda x: 1 / mpmath.sqrt(x)),
+}
+BINARY = {
+    "pow": (np.power, mpmath.power),
+    "logaddexp": (
+        np.logaddexp,
+        lambda a, b: max(a, b) + mpmath.log1p(mpmath.exp(-abs(a - b))),
+    ),
+    "xlogy": (
+        lambda x, y: np.where((x == 0) & ~np.isnan(y), 0, x * np.log(y)),
+        lambda x, y: x * mpmath.log(y),
+    ),
+}
+OWN = UNARY | BINARY
+LIBM = {
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
+    "atan2": np.arctan2,
+    "hypot": np.hypot,
+}
+EXACT = ["floor", "ceil", "rint", "trunc", "sqrt", "isnan", "isinf", "isfinite"]
+
+
+def arity(name):
+    return 2 if name in (*BINARY, "atan2", "hypot") else 1
+
+
+def function_loop(name):
+    call = f"{name}({', '.join('ab'[: arity(name)])})"
+    out = "bool" if name.startswith("is") else "Scalar"
+    return loop(f"run_{name}", call, out, *[("Real", "Scalar")] * arity(name))
+
+
+SOURCE = "".join(map(function_loop, [*OWN, *LIBM, *EXACT]))
+
+
+@pytest.fixture(params=RUNNABLE)
+def target(request):
+    return request.param
+
+
+@pytest.fixture(params=REALS)
+def lib(request, target):
+    return library(SOURCE, target, request.param)
+
+
+def samples(name, real, size, seed):
+    """Ordinary arguments, every magnitude, and the places where each function is hardest."""
+    rng = np.random.default_rng(seed)
+    info = np.finfo(real)
+    lowest, highest = math.log(info.smallest_subnormal), math.log(info.max)
+
+    def uniform(low, high):
+        return rng.uniform(low, high, size)
+
+    anything = random_bits(rng, real, size)
+    small = np.exp(uniform(-20, 0)) * rng.choice([-1, 1], size)
+    if name == "pow":
+        x = np.concatenate([abs(anything), uniform(0.5, 2), 1 + small]).astype(real)
+        y = rng.uniform(lowest, highest, len(x)) / np.log(x)
+        columns = [[x, uniform(-9, 9)], [y, np.rint(uniform(-9, 9))]]
+    elif name == "logaddexp":
+        # The larger is not negative, since no short formula survives a result that cancels to 0.
+        columns = [
+            [uniform(0, 3), np.zeros(size), -abs(small)],
+            [uniform(-9, 9), uniform(lowest, 0), abs(small)],
+        ]
+    elif name == "xlogy":
+        columns = [[uniform(-9, 9), small], [uniform(0, 3), abs(anything)]]
+    else:
+        hardest = {
+            "exp2": [uniform(lowest, highest) / math.log(2)],
+            "log": [1 + small, uniform(0, 1) * info.tiny],
+            "log1p": [abs(small) - 1],
+            "sin": [np.rint(np.exp(uniform(0, 22))) * (np.pi / 2)],
+            "erfc": [uniform(0, math.sqrt(-lowest))],
+        }
+        hardest |= {"log2": hardest["log"], "cos": hardest["sin"]}
+        parts = [anything, small, uniform(-1, 1), uniform(-7, 7), uniform(lowest, -lowest)]
+        columns = [parts + hardest.get(name, [])]
+    return [np.concatenate(parts).astype(real) for parts in columns]
+
+
+@functools.cache
+def references(name, real, size, seed):
+    """Arguments, the rounded results, and what that rounding dropped, in ULP."""
+    inputs = samples(name, real, size, seed)
+    estimate = OWN[name][0](*(x.astype(np.float64) for x in inputs))
+    rounded = estimate.astype(real)
+    if real is np.float32:
+        return inputs, rounded, (estimate - rounded) / last_place(rounded)
+    dropped = np.zeros(len(rounded))
+    with mpmath.workprec(120):
+        for i in np.flatnonzero(np.isfinite(rounded) & (rounded != 0)):
+            exact = OWN[name][1](*(mpmath.mpf(x[i]) for x in inputs))
+            dropped[i] = (exact - float(rounded[i])) / float(last_place(rounded[i]))
+    return inputs, rounded, dropped
+
+
+def last_place(x):
+    return np.spacing(np.minimum(abs(x), np.nextafter(np.finfo(x.dtype).max, x.dtype.type(0))))
+
+
+def ulp_errors(actual, rounded, dropped=0):
+    same = (actual == rounded) | (np.isnan(actual) & np.isnan(rounded))
+    errors = abs((actual.astype(np.float64) - rounded) / last_place(rounded) - dropped)
+    return np.where(np.isfinite(errors), errors, np.where(same, 0, np.inf))
+
+
+def worst_error(lib, name, size, seed):
+    inputs, rounded, dropped = references(name, lib.real, size, seed)
+    errors = ulp_errors(lib.map(f"run_{name}", lib.real, *inputs), rounded, dropped)
+    return errors.max(), [x[errors.argmax()] for x in inputs]
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_accuracy(lib, name):
+    error, where = worst_error(lib, name, 20_000 if lib.real is np.float32 else 250, seed=0)
+    assert error <= MAX_ULP, where
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", OWN)
+def test_accuracy_densely(lib, name):
+    error, where = worst_error(lib, name, 300_000 if lib.real is np.float32 else 10_000, seed=1)
+    assert error <= MAX_ULP, where
+
+
+@pytest.mark.parametrize("name", [*OWN, *LIBM])
+def test_special_values(lib, name):
+    inputs = combinations(special_values(lib.real), arity(name))
+    reference = LIBM.get(name) or OWN[name][0]
+    expected = reference(*(x.astype(np.float64) for x in inputs)).astype(lib.real)
+    actual = lib.map(f"run_{name}", lib.real, *inputs)
+    limits = ~np.isfinite(expected) | (expected == 0)
+    assert_identical(actual[limits], expected[limits])
+    # logaddexp adds a correction to its larger argument, whose last place limits the result.
+    scale = np.maximum(abs(expected), abs(np.maximum(*inputs))) if name == "logaddexp" else expected
+    assert (abs(actual - expected) / last_place(scale))[~limits].max() <= MAX_ULP
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "y"),
+    [
+        *[(name, 0, 1) for name in ("exp", "exp2", "cos", "erfc")],
+        *[(name, np.inf, 1) for name in ("sigmoid", "tanh", "erf")],
+        ("sigmoid", 0, 0.5),
+        ("sigmoid_slope", 0, 0.25),
+        ("expm1", -np.inf, -1),
+        ("erfc", -np.inf, 2),
+        ("exp2", -140, 2.0**-140),
+        ("log2", 2.0**-140, -140),
+    ],
+)
+def test_landmarks_are_exact(lib, name, x, y):
+    assert lib.map(f"run_{name}", lib.real, np.array([x], lib.real))[0] == y
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "tanh", "erf", "sin", "cos"])
+def test_bounded_functions_stay_within_one(lib, name):
+    x = np.linspace(-45, 45, 200_000, dtype=lib.real)
+    assert abs(lib.map(f"run_{name}", lib.real, x)).max() <= 1
+
+
+def test_small_integer_powers_are_exact(lib):
+    x, y = (grid.ravel() for grid in np.meshgrid(np.arange(-12, 13), np.arange(7)))
+    actual = lib.map("run_pow", lib.real, x.astype(lib.real), y.astype(lib.real))
+    np.testing.assert_array_equal(actual, x**y)
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_exact_functions(lib, name):
+    anything = random_bits(np.random.default_rng(0), lib.real, 5000)
+    x = np.concatenate([special_values(lib.real), np.arange(-9, 9, 0.25, lib.real), anything])
+    expected = getattr(np, name)(x)
+    assert_identical(lib.map(f"run_{name}", expected.dtype, x), expected)
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_lanes_ignore_their_neighbours(lib, name):
+    inputs = samples(name, lib.real, 200, seed=2)
+    order = np.random.default_rng(0).permutation(len(inputs[0]))
+    shuffled = lib.map(f"run_{name}", lib.real, *(x[order] for x in inputs))
+    assert_identical(shuffled, lib.map(f"run_{name}", lib.real, *inputs)[order])
+
+
+@pytest.mark.parametrize("bits", REALS)
+@pytest.mark.parametrize("other", COMPILE_ONLY)
+def test_compiles_for_other_processors(other, bits, tmp_path):
+    compile_library(SOURCE, other, bits, tmp_path / "math.so")

@@ -160,9 +160,9 @@ def _describe_cpu() -> str:
                 if field.strip() in _CPU_FIELDS:
                     facts.append(value.strip())
     except OSError:
-        from numpy._core import _multiarray_umath
+        import importlib
 
-        features = vars(_multiarray_umath)["__cpu_features__"]
+        features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
         facts += [name for name, present in features.items() if present]
     return " ".join(facts)
 

@@ -1,0 +1,51 @@
+"""How many threads the `cpu` back end uses. None of this needs a compiler."""
+
+import operator
+import os
+import warnings
+from collections.abc import Callable
+
+_count: int | None = None
+_resize_pool: Callable[[int], object] | None = None
+
+
+def set_num_threads(n: int) -> None:
+    """Use at most `n` threads for a call, the calling thread included."""
+    global _count
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"the number of threads must be an int, not {type(n).__name__}")
+    n = operator.index(n)
+    if not 1 <= n < 2**31:
+        raise ValueError(f"the number of threads must be in [1, 2**31), not {n}")
+    _count = n
+    if _resize_pool is not None:
+        _resize_pool(n)
+
+
+def get_num_threads() -> int:
+    """Return the number set, else OPGEN_NUM_THREADS, else OMP_NUM_THREADS, else the CPUs allowed.
+
+    The default is settled when the first kernel is loaded.
+    """
+    return _count or _default_count()
+
+
+def attach_pool(resize: Callable[[int], object]) -> None:
+    """Tell `resize` the number of threads, now and whenever it changes."""
+    global _resize_pool
+    _resize_pool = resize
+    set_num_threads(get_num_threads())
+
+
+def _default_count() -> int:
+    for variable in ("OPGEN_NUM_THREADS", "OMP_NUM_THREADS"):
+        setting = os.environ.get(variable, "").strip()
+        # OpenMP allows a list, with one number for each level of nesting.
+        first = setting.partition(",")[0].strip()
+        if first.isdecimal() and 1 <= int(first) < 2**31:
+            return int(first)
+        if setting:
+            warnings.warn(f"ignoring {variable}={setting!r}: not a positive integer", stacklevel=3)
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

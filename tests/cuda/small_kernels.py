@@ -49,6 +49,10 @@ template <typename T> __device__ __forceinline__ T block_sum(T value, int t) {
 }""",
     bound=1024,
 )
+# The volatile pointer hides the array's size from UBSan, so that only a redzone can tell.
+SHARED_OVERRUN = BLOCK_SUM.replace(
+    "if (t % 32 == 0) partial[t / 32] = value;", "T* volatile hidden = partial; hidden[t] = value;"
+)
 
 
 def compile_text(session, text):

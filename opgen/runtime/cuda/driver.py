@@ -5,6 +5,7 @@ memory from a thread other than its context's. Handles are plain ints here.
 """
 
 import ctypes
+import threading
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
@@ -15,6 +16,15 @@ _EVENT_DISABLE_TIMING = 2
 _MEMORY_POOLS_SUPPORTED = 115
 _CONTEXT_TYPE_AND_ORDINAL = (c_int * 3)(1, 2, 9)  # CUpointer_attribute
 _BOOST_PYTHON_HOLDER_FIELD = 5  # after the object header, `dict` and `weakrefs`, in words
+
+
+class _PointerAnswers(threading.local):
+    """A thread's room for three attributes. The 4-byte ones fill the low halves of their words."""
+
+    def __init__(self) -> None:
+        self.words = (c_size_t * 3)()
+        first = ctypes.addressof(self.words)
+        self.places = (c_size_t * 3)(first, first + 8, first + 16)
 
 
 class Driver:
@@ -60,6 +70,7 @@ class Driver:
             library, "cuLaunchKernel", handle, *[c_uint] * 7, handle, POINTER(c_char_p), c_void_p
         )
         self._popped = byref(c_void_p())  # never read
+        self._located = _PointerAnswers()
 
     def _check(self, status: int, action: str) -> None:
         if status:
@@ -92,11 +103,8 @@ class Driver:
 
     def locate(self, pointer: int) -> tuple[int, int]:
         """Return the device of `pointer`, and its context, which is 0 for pooled memory."""
-        # Three answers, then the addresses of the three. The 4-byte ones fill the low halves.
-        words = (c_size_t * 6)()
-        base = ctypes.addressof(words)
-        words[3], words[4], words[5] = base, base + 8, base + 16
-        if status := self._locate(3, _CONTEXT_TYPE_AND_ORDINAL, base + 24, pointer):
+        words, places = self._located.words, self._located.places
+        if status := self._locate(3, _CONTEXT_TYPE_AND_ORDINAL, places, pointer):
             self._check(status, "find an array's device")
         if not words[1]:
             raise ValueError(f"the device array's address {pointer:#x} is not memory known to CUDA")

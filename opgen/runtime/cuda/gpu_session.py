@@ -5,6 +5,7 @@ its stream, and results are of its kind (GPUArrays, for a library that opgen doe
 Other arrays' streams are joined by events, before and after, so the host never waits.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,6 +37,13 @@ class _Buffer:
     memory: Any
 
 
+@functools.cache
+def _gpuarray_type() -> Any:
+    from pycuda.gpuarray import GPUArray  # slow, and only callers with GPUArrays need it
+
+    return GPUArray
+
+
 class GpuSession(Session):
     """Keeps the primary context current while it is open."""
 
@@ -60,6 +68,7 @@ class GpuSession(Session):
                 f"a host array of shape {tuple(host_shape)} is mixed with device arrays: "
                 "copy it to the device first"
             )
+        self._views: dict[int, View] = {}  # by the id of an array in `_arrays`
         self.device = self._find_device()
         self._stream = DEFAULT_STREAM
         self._other_streams: set[int] = set()
@@ -71,7 +80,8 @@ class GpuSession(Session):
         for array, library in self._arrays:
             ordinal = library.ordinal(array)
             if ordinal is None:
-                ordinal = self._locate(library.describe(array))
+                view = self._views[id(array)] = library.describe(array)
+                ordinal = self._locate(view)
             if found is None:
                 found = ordinal
             elif ordinal is not None and ordinal != found:
@@ -130,6 +140,8 @@ class GpuSession(Session):
         return self._stream != DEFAULT_STREAM and self._driver.is_capturing(self._stream)
 
     def view(self, array: object) -> View:
+        if view := self._views.get(id(array)):
+            return view
         if library := library_of(array):
             return library.describe(array)
         host = np.asarray(array)
@@ -196,8 +208,6 @@ class GpuSession(Session):
         if isinstance(handle.memory, Allocation):
             self._temporaries.discard(handle.memory)
             handle.memory.stream = DEFAULT_STREAM
-        import pycuda.gpuarray
-
-        return pycuda.gpuarray.GPUArray(
+        return _gpuarray_type()(
             handle.shape, handle.dtype, self._allocator(), None, handle.memory, handle.strides
         )

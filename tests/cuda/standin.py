@@ -1,0 +1,127 @@
+"""Run a command on the stand-in CUDA driver, where the real PyCUDA works without a GPU.
+
+    python tests/cuda/standin.py python -m pytest tests
+
+From Python, pass `environment()` to a subprocess. Inside one, OPGEN_STANDIN_DRIVER is set, and
+`counters()` tells what the driver has been asked to do.
+"""
+
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+ARCH = "sm_99"
+COUNTERS = ("syncs", "copies", "copied_bytes", "launches", "events", "allocations", "frees")
+
+
+def missing():
+    """Return why the stand-in cannot run here, or None if it can."""
+    if sys.platform != "linux":
+        return "the stand-in driver needs Linux"
+    if importlib.util.find_spec("pycuda") is None:
+        return "PyCUDA is not installed; scripts/pycuda_wheels.sh builds it"
+    return None
+
+
+def environment():
+    """Return this process's environment, changed so that CUDA means the stand-in."""
+    toolkit = _toolkit()
+    changed = {**os.environ, "CUDA_HOME": str(toolkit), "OPGEN_STANDIN_DRIVER": "1"}
+    changed.pop("CUDA_VISIBLE_DEVICES", None)
+    for name, folder in (("LD_LIBRARY_PATH", toolkit / "lib"), ("PYTHONPATH", ROOT)):
+        changed[name] = os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
+    return changed
+
+
+def counters():
+    """Return how often the driver has done each thing in COUNTERS. CUDA must have started."""
+    return {name: library().standin_counter(name.encode()) for name in COUNTERS}
+
+
+@functools.cache
+def library():
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.standin_counter.restype = ctypes.c_long
+    return driver
+
+
+def _driver_source():
+    source = (HERE / "standin_driver.cpp").read_text()
+    (package,) = importlib.util.find_spec("pycuda").submodule_search_locations
+    binary = next(Path(package).glob("_driver*.so")).read_bytes()
+    imported = {name.decode() for name in re.findall(rb"(?<=\0)cu[A-Z]\w+(?=\0)", binary)}
+    stubs = [
+        f'EXPORT int {name}() {{ fputs("stand-in driver: no {name}\\n", stderr); return 801; }}'
+        for name in sorted(imported - set(re.findall(r"\bcu[A-Z]\w+", source)))
+    ]
+    return "\n".join([source, *stubs, ""])
+
+
+def _toolkit():
+    """Return a folder with lib/libcuda.so.1 and bin/nvcc. It is stable, so cubins stay cached."""
+    from opgen.resources import TEMPLATES
+    from opgen.runtime.cache import cache_dir
+    from opgen.runtime.compiler import find_compiler
+
+    shim = TEMPLATES / "cuda" / "sim"
+    source = _driver_source()
+    parts = [source, *(path.read_text() for path in sorted(shim.iterdir()))]
+    flags = ["-std=c++17", "-O2", "-w", "-fvisibility=hidden", f"-I{shim}"]
+    flags += ["-Wl,-soname,libcuda.so.1", "-Wl,--no-as-needed", "-lstdc++", "-ldl", "-pthread"]
+    driver = find_compiler().library(["stand-in driver", *parts], lambda: source, flags)
+
+    script = f'#!/bin/sh\nexec {shlex.join([sys.executable, __file__, "--nvcc"])} "$@"\n'
+    digest = hashlib.sha256(f"{driver} {script}".encode()).hexdigest()[:16]
+    toolkit = cache_dir() / f"standin-{digest}"
+    if not toolkit.is_dir():
+        with tempfile.TemporaryDirectory(dir=cache_dir()) as scratch:
+            draft = Path(scratch, "toolkit")
+            (draft / "lib").mkdir(parents=True)
+            (draft / "bin").mkdir()
+            shutil.copy(driver, draft / "lib" / "libcuda.so.1")
+            (draft / "bin" / "nvcc").write_text(script)
+            (draft / "bin" / "nvcc").chmod(0o755)
+            try:
+                draft.rename(toolkit)
+            except OSError:
+                if not toolkit.is_dir():  # Otherwise another process was first.
+                    raise
+    return toolkit
+
+
+def _nvcc(arguments):
+    """Build the stand-in's kind of cubin, and leave any other job to the real nvcc."""
+    from opgen.errors import CompileError
+    from opgen.runtime.cuda.nvcc import find_nvcc
+    from opgen.runtime.cuda.simulator import build_library
+
+    if f"-arch={ARCH}" not in arguments:
+        os.environ.pop("CUDA_HOME", None)
+        os.execv(find_nvcc(), [find_nvcc(), *arguments])
+    source = Path(arguments[-1])
+    text = source.read_text(encoding="utf-8")
+    name = re.search(r'extern "C" __global__\s+void\s[^;{]*?(\w+)\s*\([^()]*\)\s*\{', text)[1]
+    try:
+        shutil.copy(build_library([text], lambda: text, name), source.with_suffix(".cubin"))
+    except CompileError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(ROOT))
+    if len(sys.argv) < 2 or missing():
+        sys.exit(missing() or __doc__)
+    if sys.argv[1] == "--nvcc":
+        _nvcc(sys.argv[2:])
+    else:
+        os.execvpe(sys.argv[1], sys.argv[1:], environment())

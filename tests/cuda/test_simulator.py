@@ -39,6 +39,11 @@ def block_sums(x, size):
     return np.repeat(x.reshape(-1, size).sum(axis=1), size)
 
 
+def skip_misalignment_under_clang(finding):
+    if "misaligned" in finding and "clang" in Path(find_compiler().command[0]).resolve().name:
+        pytest.skip("older clangs do not check the alignment of a struct that is copied")
+
+
 def python(code, env=None):
     return subprocess.run(
         [
@@ -172,8 +177,7 @@ def test_unwritten_outputs_and_shared_memory_are_nan():
     ],
 )
 def test_faults_are_reported_and_leave_the_simulator_usable(body, message):
-    if "misaligned" in message and "clang" in Path(find_compiler().command[0]).resolve().name:
-        pytest.skip("older clangs do not check the copy of a struct, and crash in it instead")
+    skip_misalignment_under_clang(message)
     x = ramp(256)
     with pytest.raises(RuntimeError, match=f"kernel probe: .*{message}"):
         run(kernel_text(body), x)
@@ -251,6 +255,7 @@ def test_sanitizing_without_asan_says_what_to_preload(monkeypatch):
     ],
 )
 def test_sanitizers(text, count, finding):
+    skip_misalignment_under_clang(finding or "")
     environment = sanitizers.environment()
     if environment is None:
         pytest.skip("the C++ compiler has no libasan.so")

@@ -24,7 +24,7 @@ static inline uint64_t* add_field(Key* key, int kind, uint64_t detail, size_t co
 }
 
 static inline bool add_array(Key* key, PyArrayObject* array) {
-  // For numbers, the type's number says all but the byte order. Equal dtypes need not be one object.
+  // Equal dtypes need not be one object, but for numbers the type and the byte order say it all.
   uint64_t type = PyArray_TYPE(array);
   if (!PyTypeNum_ISNUMBER(type) && !PyTypeNum_ISUSERDEF(type)) return false;
   int ndim = PyArray_NDIM(array);

@@ -6,12 +6,17 @@ file, even if their builds differ. Nothing is deleted, so a path that was handed
 """
 
 import atexit
-import hashlib
 import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
+
+try:
+    # The same function as hashlib's, without the milliseconds that loading OpenSSL takes.
+    from _blake2 import blake2b
+except ImportError:
+    from hashlib import blake2b
 
 # Threads that miss the same key share one build.
 _build_locks: dict[str, threading.Lock] = {}
@@ -53,7 +58,7 @@ def fetch(key: Sequence[str], suffix: str, build: Callable[[Path], None]) -> Pat
 
 
 def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
+    return blake2b(data, digest_size=16).hexdigest()
 
 
 def _entry_name(key: Sequence[str], suffix: str) -> str:

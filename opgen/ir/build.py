@@ -1,0 +1,383 @@
+"""Constructors of array nodes. They convert kinds, fold constants and simplify as they go."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from opgen.ir import meta, patterns, simplify
+from opgen.ir.evaluate import compute
+from opgen.ir.meta import ABSENT, FALSE, TRUE, ZERO, const
+from opgen.ir.node import SCALAR, WEAK, Kind, Node, intern
+from opgen.ir.primitives import PRIMITIVES, Typing
+
+CONVERSIONS = {Kind.BOOL: "to_bool", Kind.INT: "to_int", Kind.REAL: "to_real"}
+_BITWISE = {"logical_and": "bitwise_and", "logical_or": "bitwise_or", "logical_not": "invert"}
+# How a value compared with a draw on its left is rounded to the grid of the draws.
+_ROUNDING = {"greater_equal": "up", "less": "up", "greater": "down", "less_equal": "down"}
+_MIRRORED = {"up": "down", "down": "up", "exact": "exact"}
+
+
+class FormulaError(TypeError):
+    """An operation does not apply to these kinds of value."""
+
+
+class Rule(Protocol):
+    """A written backward. Its repr identifies it."""
+
+    def pullback(
+        self,
+        arguments: Sequence[Node],
+        results: Sequence[Node],
+        cotangents: Sequence[Node | None],
+        live: Node,
+    ) -> list[Node | None]:
+        """A gradient per argument. Where the bool `live` is false, the cotangents are masked."""
+
+
+def _array(
+    op: str, args: Sequence[Node], param: object, kind: Kind, shape: Node, dtype: Node
+) -> Node:
+    return intern(op, args, param, kind, lambda _: (shape, dtype))
+
+
+def array_input(name: str, kind: Kind, optional: bool = False) -> Node:
+    """An array that each call supplies."""
+
+    def describe(node: Node) -> tuple[Node, Node]:
+        shape = meta.host("shape_of", Kind.SHAPE, node)
+        return shape, meta.host("dtype_of", Kind.DTYPE, node, param=kind)
+
+    return intern("input", (), (name, optional), kind, describe)
+
+
+def slot(name: str, kind: Kind, shape: Node, dtype: Node) -> Node:
+    """A stand-in for an array of known shape, to be substituted before the graph runs."""
+    return _array("slot", (shape, dtype), name, kind, shape, dtype)
+
+
+def _plain_dtype(kind: Kind, args: Sequence[Node]) -> Node:
+    if kind is Kind.REAL:
+        return meta.promote(arg.dtype for arg in args if arg.kind is Kind.REAL)
+    return meta.dtype("int64" if kind is Kind.INT else "bool")
+
+
+def _pointwise(op: str, args: Sequence[Node], kind: Kind, param: object = None) -> Node:
+    if all(arg.host for arg in args):
+        node = intern(op, args, param, kind)
+        if all(arg.op in ("const", "zero") for arg in args):
+            return const(compute(node, [arg.param if arg.op == "const" else 0.0 for arg in args]))
+        return node
+
+    def describe(_: Node) -> tuple[Node, Node]:
+        shape = meta.broadcast_shapes(arg.shape for arg in args if not arg.host)
+        return shape, _plain_dtype(kind, args)
+
+    return intern(op, args, param, kind, describe)
+
+
+def _require_numbers(args: Sequence[Node]) -> None:
+    for arg in args:
+        if not arg.kind.numeric:
+            what = {Kind.TEXT: "an enum choice", Kind.AXES: "an axis", Kind.DTYPE: "a dtype"}
+            raise FormulaError(f"{what.get(arg.kind, 'this value')} is not a number")
+
+
+def convert(node: Node, kind: Kind) -> Node:
+    """The value as another kind. A real becomes an int by saturating to int64."""
+    if node.kind is kind or node is ABSENT:
+        return node
+    _require_numbers([node])
+    if node.kind is Kind.REAL and kind is Kind.INT:
+        return saturate(node, meta.dtype("int64"))
+    inner = node.args[0] if node.op == "typed" else node
+    if inner.op in ("to_int", "to_real") and inner.args[0].kind is Kind.BOOL:
+        return convert(inner.args[0], kind)
+    return _pointwise(CONVERSIONS[kind], (node,), kind)
+
+
+def saturate(node: Node, dtype: Node) -> Node:
+    return _pointwise("saturate", (node, dtype), Kind.INT)
+
+
+def cast(node: Node, dtype: Node) -> Node:
+    """Rounds a real, or wraps an int, to a storage type of its own kind."""
+    if dtype is WEAK or (node.op == "input" and node.dtype is dtype):
+        return node
+    return _pointwise("cast", (node, dtype), node.kind)
+
+
+def store_as(node: Node, kind: Kind, dtype: Node) -> Node:
+    """The value that storing `node` in `dtype`, a type of `kind`, would leave."""
+    _require_numbers([node])
+    if kind is Kind.INT and node.kind is Kind.REAL:
+        return saturate(node, dtype)
+    if Kind.BOOL in (kind, node.kind):
+        return convert(node, kind)
+    return cast(convert(node, kind), dtype)
+
+
+def typed(node: Node, dtype: Node) -> Node:
+    """The same values, unrounded, to be stored as `dtype` should they become an output."""
+    if node.dtype is dtype or node is ABSENT:
+        return node
+    return _array("typed", (node, dtype), None, node.kind, node.shape, dtype)
+
+
+def is_zero(node: Node) -> bool:
+    return node is ZERO or (node.op == "broadcast" and node.args[0] is ZERO)
+
+
+def _fold_zero(op: str, args: tuple[Node, ...]) -> Node | None:
+    """Lets a missing cotangent vanish from a written backward, even beside an inf."""
+    first, last = is_zero(args[0]), is_zero(args[-1])
+    if op == "multiply" or (first and op in ("divide", "negative")):
+        result = ZERO
+    elif op == "add" or (last and op == "subtract"):
+        result = args[0] if last else args[1]
+    elif op == "subtract":
+        result = apply("negative", args[1])
+    else:
+        return None
+    return broadcast(result, meta.broadcast_shapes(arg.shape for arg in args))
+
+
+def _is_draw(node: Node) -> bool:
+    while node.op in ("rearrange", "broadcast", "typed"):
+        node = node.args[0]
+    return node.op == "uniform"
+
+
+def _snap_to_grid(op: str, args: tuple[Node, ...]) -> tuple[Node, ...]:
+    """Makes the comparison of a draw with a host value exact in any compute type."""
+
+    def snapped(value: Node, other: Node, rounding: str) -> Node:
+        if value.host and value.op != "threshold" and _is_draw(other):
+            return _pointwise("threshold", (value,), Kind.REAL, rounding)
+        return value
+
+    left, right = args
+    rounding = _ROUNDING.get(op, "exact")
+    return snapped(left, right, _MIRRORED[rounding]), snapped(right, left, rounding)
+
+
+def _coerce(op: str, args: tuple[Node, ...]) -> tuple[str, tuple[Node, ...], Kind]:
+    """The primitive to use, its arguments in the kinds that it takes, and the result's kind."""
+    typing = PRIMITIVES[op].typing
+    widest = max(arg.kind for arg in args)
+    if op == "where":
+        kind = max(args[1].kind, args[2].kind)
+        return op, (convert(args[0], Kind.BOOL), *(convert(arg, kind) for arg in args[1:])), kind
+    if typing is Typing.AS_GIVEN:
+        if widest is Kind.REAL:
+            raise FormulaError("`&`, `|` and `~` take bools or ints, not floats")
+        op = _BITWISE.get(op, op) if widest is Kind.INT else op
+        kind = widest
+    elif typing in (Typing.REAL, Typing.PREDICATE):
+        kind = Kind.REAL
+    else:
+        kind = max(widest, Kind.INT)
+    args = tuple(convert(arg, kind) for arg in args)
+    if typing is Typing.COMPARISON:
+        args = _snap_to_grid(op, args)
+    return op, args, Kind.BOOL if typing in (Typing.COMPARISON, Typing.PREDICATE) else kind
+
+
+def apply(op: str, *args: Node) -> Node:
+    """A pointwise primitive."""
+    _require_numbers(args)
+    if op in ("floor", "ceil", "trunc") and args[0].kind is Kind.INT:
+        return args[0]
+    op, args, kind = _coerce(op, args)
+    if op == "where" and args[0].op == "const":
+        shape = meta.broadcast_shapes(arg.shape for arg in args)
+        return broadcast(args[1] if args[0].param else args[2], shape)
+    if op in ("logical_and", "logical_or") and (TRUE in args or FALSE in args):
+        neutral = TRUE if op == "logical_and" else FALSE
+        if neutral in args:
+            return args[1] if args[0] is neutral else args[0]
+    if (is_zero(args[0]) or is_zero(args[-1])) and (folded := _fold_zero(op, args)):
+        return folded
+    if not all(arg.op == "const" for arg in args):
+        if rewritten := simplify.rewrite(op, args, apply) or _shift_exponentials(op, args):
+            return rewritten
+    return _pointwise(op, args, kind)
+
+
+def formula(text: str, **bindings: Node) -> Node:
+    """The node for a formula of pointwise primitives."""
+    return patterns.fill(patterns.parse(text), bindings, apply)
+
+
+def select(condition: Node, then: Node, otherwise: Node) -> Node:
+    """One of two values, by a host condition. The other is never evaluated."""
+    if condition.op == "const":
+        return then if condition.param else otherwise
+    if condition.op == "logical_not":
+        return select(condition.args[0], otherwise, then)
+    if then.op == "select" and then.args[0] is condition:
+        then = then.args[1]
+    if otherwise.op == "select" and otherwise.args[0] is condition:
+        otherwise = otherwise.args[2]
+    present = [branch for branch in (then, otherwise) if branch is not ABSENT]
+    kinds = {branch.kind for branch in present}
+    if then is otherwise or not all(kind.numeric for kind in kinds):
+        if len(kinds) > 1 and kinds != {Kind.AXES, Kind.INT}:
+            raise FormulaError("the two branches give different kinds of value")
+        return meta.host_select(condition, then, otherwise)
+    kind = max(kinds)
+    then, otherwise = convert(then, kind), convert(otherwise, kind)
+    if then.host and otherwise.host:
+        return meta.host_select(condition, then, otherwise)
+    shape = meta.host_select(condition, then.shape, otherwise.shape)
+    dtype = meta.host_select(condition, then.dtype, otherwise.dtype)
+    return _array("select", (condition, then, otherwise), None, kind, shape, dtype)
+
+
+def broadcast(node: Node, shape: Node) -> Node:
+    """`node`, which must fit `shape`, with exactly that shape."""
+    if node.shape is shape:
+        return node
+    if node.op == "broadcast":
+        node = node.args[0]
+    return _array("broadcast", (node, shape), None, node.kind, shape, node.dtype)
+
+
+def sum_to(node: Node, shape: Node) -> Node:
+    """Undoes broadcasting: sums over the axes that `shape` lacks or has with size 1."""
+    if is_zero(node):
+        return broadcast(ZERO, shape)
+    if meta.within(node.shape, shape):
+        return broadcast(node, shape)
+    if shape.op == "reduced" and shape.args[0] is node.shape:
+        return reduce("sum", node, shape.args[1])
+    return _array("sum_to", (node, shape), None, node.kind, shape, node.dtype)
+
+
+def reduce(how: str, node: Node, axes: Node) -> Node:
+    """A sum, max or min that keeps the reduced axes, with size 1."""
+    _require_numbers([node])
+    shape = meta.host("reduced", Kind.SHAPE, node.shape, axes)
+    if how == "sum" and is_zero(node):
+        return broadcast(ZERO, shape)
+    if node.kind is Kind.BOOL:
+        counted = reduce(how, convert(node, Kind.INT), axes)
+        return counted if how == "sum" else formula("x > 0", x=counted)
+    return _array("reduce", (node, axes), how, node.kind, shape, _plain_dtype(node.kind, [node]))
+
+
+def _shifted_exp(node: Node, axes: Node) -> tuple[Node, Node]:
+    top = stop_gradient(reduce("max", node, axes))
+    shift = formula("where(isfinite(top), top, 0)", top=top)
+    return formula("exp(x - shift)", x=node, shift=shift), shift
+
+
+def logsumexp(node: Node, axes: Node) -> Node:
+    scaled, shift = _shifted_exp(convert(node, Kind.REAL), axes)
+    return apply("add", _pointwise("log", [reduce("sum", scaled, axes)], Kind.REAL), shift)
+
+
+def _shift_exponentials(op: str, args: tuple[Node, ...]) -> Node | None:
+    """Keeps `log(sum(exp(x)))` and `exp(x) / sum(exp(x))` from overflowing."""
+    total = args[-1]
+    squeezed = op == "log" and total.op == "rearrange"
+    if squeezed:
+        total = total.args[0]
+    if total.op != "reduce" or total.param != "sum" or total.args[0].op != "exp":
+        return None
+    power, axes = total.args
+    exponent = power.args[0]
+    if exponent.op == "subtract" and exponent.args[1].op in ("reduce", "stop_gradient", "where"):
+        return None  # already shifted
+    if op == "log":
+        result = logsumexp(exponent, axes)
+        return rearrange(result, args[0].args[1]) if squeezed else result
+    if op == "divide" and args[0] is power:
+        scaled, _ = _shifted_exp(exponent, axes)
+        return _pointwise("divide", [scaled, reduce("sum", scaled, axes)], Kind.REAL)
+    return None
+
+
+def rearrange(node: Node, order: Node) -> Node:
+    """Permutes axes, and adds or drops ones of size 1."""
+    if node is ABSENT or (order.op == "along_order" and node.shape is SCALAR):
+        return node
+    if order.op == "along_order":
+        shape = meta.host("laid", Kind.SHAPE, order.args[1], node.shape, order)
+    elif order.op == "inverse_order":
+        shape = order.args[1]
+    else:
+        shape = meta.host("rearranged", Kind.SHAPE, node.shape, order)
+    return _array("rearrange", (node, order), None, node.kind, shape, node.dtype)
+
+
+def move_axis(node: Node, source: int, destination: int) -> Node:
+    ends = const(source), const(destination)
+    return rearrange(node, meta.host("move_order", Kind.ORDER, *ends, node.shape))
+
+
+def squeeze(node: Node, axes: Node) -> Node:
+    return rearrange(node, meta.host("squeeze_order", Kind.ORDER, axes, node.shape))
+
+
+def piece(node: Node, axis: Node, interleaved: Node, shapes: Sequence[Node], position: int) -> Node:
+    """One of the pieces, of the given shapes, that `node` is the `concat` of."""
+    args = (node, axis, interleaved, *shapes)
+    return _array("piece", args, position, node.kind, shapes[position], node.dtype)
+
+
+def split(node: Node, count: int, axis: Node, interleaved: Node) -> list[Node]:
+    _require_numbers([node])
+    shapes = [meta.host("piece_shape", Kind.SHAPE, node.shape, axis, param=count)] * count
+    return [piece(node, axis, interleaved, shapes, position) for position in range(count)]
+
+
+def concat(axis: Node, interleaved: Node, *pieces: Node) -> Node:
+    _require_numbers(pieces)
+    kind = max(part.kind for part in pieces)
+    parts = [convert(part, kind) for part in pieces]
+    shapes = [part.shape for part in parts]
+    shape = meta.host("concat_shape", Kind.SHAPE, axis, interleaved, *shapes)
+    args = (axis, interleaved, *parts)
+    return _array("concat", args, None, kind, shape, _plain_dtype(kind, parts))
+
+
+def index(shape: Node, axis: Node) -> Node:
+    return _array("index", (shape, axis), None, Kind.INT, shape, meta.dtype("int64"))
+
+
+def skip_draws(seed: Node, count: int) -> Node:
+    """The stream of `seed` with its first `count` draws taken."""
+    if seed.op == "skip_draws":
+        seed, count = seed.args[0], count + seed.param
+    return meta.host("skip_draws", Kind.SEED, seed, param=count) if count else seed
+
+
+def uniform(seed: Node, shape: Node, draw: int) -> Node:
+    if seed.op == "skip_draws":
+        seed, draw = seed.args[0], draw + seed.param
+    return _array("uniform", (seed, shape), draw, Kind.REAL, shape, WEAK)
+
+
+def stop_gradient(node: Node) -> Node:
+    if node.host or node.kind is not Kind.REAL:
+        return node
+    return _array("stop_gradient", (node,), None, node.kind, node.shape, node.dtype)
+
+
+def surrogate(value: Node, like: Node) -> Node:
+    value, like = convert(value, Kind.REAL), convert(like, Kind.REAL)
+    if value.host and like.host:
+        return value
+    return _pointwise("surrogate", (value, like), Kind.REAL)
+
+
+def call(rule: Rule, values: Sequence[Node], arguments: Sequence[Node]) -> list[Node]:
+    """`values`, computed from `arguments`, but differentiated by `rule`."""
+    node = _array("call", (*values, *arguments), (rule, len(values)), Kind.CALL, SCALAR, WEAK)
+    return [result(node, position) for position in range(len(values))]
+
+
+def result(node: Node, position: int) -> Node:
+    value = node.args[position]
+    return _array("result", (node,), position, value.kind, value.shape, value.dtype)

@@ -1,0 +1,292 @@
+"""Reverse-mode differentiation. The result is a graph like any other, so it nests.
+
+A cotangent travels as terms. A term keeps the shape that it came with until a reduction or an
+input forces the sum, so that a broadcast input's gradient is one sum of one pointwise expression.
+It also keeps the conditions under which it counts apart from its value: the value may turn into
+inf or NaN where they fail, and the term is still exactly 0 there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from opgen.ir import build, meta
+from opgen.ir.build import formula, select
+from opgen.ir.meta import FALSE, TRUE, ZERO, const
+from opgen.ir.node import Kind, Node, walk
+from opgen.ir.primitives import PRIMITIVES
+
+_NOTHING = const(0.0)
+
+
+class NotDifferentiable(TypeError):
+    """A cotangent reached an op that has no gradient."""
+
+
+class _Conditions:
+    """A conjunction, as a chain from the outermost condition, so that terms can share a prefix."""
+
+    def __init__(self, parent: _Conditions | None = None, last: Node = TRUE) -> None:
+        self.parent, self.last = parent or self, last
+        self.root: _Conditions = parent.root if parent else self
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.node: Node = _both(parent.node, last) if parent else TRUE
+        self._children: dict[Node, _Conditions] = {}
+
+    def also(self, condition: Node) -> _Conditions:
+        if condition is TRUE or condition is self.last:
+            return self
+        if condition not in self._children:
+            self._children[condition] = _Conditions(self, condition)
+        return self._children[condition]
+
+    def common(self, other: _Conditions) -> _Conditions:
+        while self is not other:
+            self, other = (self.parent, other) if self.depth > other.depth else (self, other.parent)
+        return self
+
+    def beyond(self, prefix: _Conditions) -> Node:
+        """A condition that equals this one wherever `prefix` holds."""
+        if self is prefix:
+            return TRUE
+        return self.last if self.parent is prefix else self.node
+
+
+def _both(first: Node, second: Node) -> Node:
+    if first.host:
+        return select(first, second, FALSE)
+    return select(second, first, FALSE) if second.host else formula("a & b", a=first, b=second)
+
+
+def _either(first: Node, second: Node) -> Node:
+    if TRUE in (first, second) or first is formula("~c", c=second):
+        return TRUE
+    return select(first, TRUE, second) if first.host else formula("a | b", a=first, b=second)
+
+
+def _masked(mask: Node, value: Node) -> Node:
+    return value if mask is TRUE else formula("where(mask, value, 0)", mask=mask, value=value)
+
+
+def _is_nothing(node: Node) -> bool:
+    return build.is_zero(node) or (node.op == "const" and node.param == 0)
+
+
+class _Term(NamedTuple):
+    value: Node
+    shape: Node  # `value` stands for its broadcast to this
+    guard: _Conditions  # on attributes: where it fails, the rest may not even be evaluated
+    mask: _Conditions  # on elements
+    clean: bool = False  # `value` is already 0 where `mask` fails
+
+    def masked(self, outside: _Conditions | None = None) -> Node:
+        if self.clean:
+            return self.value
+        return _masked(self.mask.beyond(outside) if outside else self.mask.node, self.value)
+
+    def total(self) -> Node:
+        return build.broadcast(select(self.guard.node, self.masked(), _NOTHING), self.shape)
+
+
+def _add(first: _Term, second: _Term) -> _Term:
+    """The sum of two terms of one shape."""
+    guard, mask = first.guard.common(second.guard), first.mask.common(second.mask)
+    guards = [term.guard.beyond(guard) for term in (first, second)]
+    masks = [term.mask.beyond(mask) for term in (first, second)]
+    values = [term.masked(mask) for term in (first, second)]
+    if guards[0] is formula("~c", c=guards[1]):
+        value = select(guards[0], *values)
+    else:
+        a, b = (select(when, value, _NOTHING) for when, value in zip(guards, values))
+        value = formula("a + b", a=a, b=b)
+    clean = mask.depth == 0 or (first.clean and second.clean)
+    if masks != [TRUE, TRUE]:
+        mask = mask.also(_either(*map(_both, guards, masks)))
+    return _Term(value, first.shape, guard.also(_either(*guards)), mask, clean)
+
+
+def _settle(term: _Term, shape: Node) -> _Term:
+    """The term summed to `shape`. An element counts if any that it gathers does."""
+    if term.shape is shape:
+        return term
+    mask, root = term.mask.node, term.mask.root
+    if meta.within(mask.shape, shape):
+        value = build.sum_to(build.broadcast(term.value, term.shape), shape)
+        return term._replace(value=value, shape=shape)
+    value = build.sum_to(build.broadcast(term.masked(), term.shape), shape)
+    count = build.sum_to(build.convert(mask, Kind.REAL), shape)
+    return _Term(value, shape, term.guard, root.also(formula("n > 0", n=count)), clean=True)
+
+
+def _is_reduced(shape: Node) -> bool:
+    """Work on a reduction's result is cheaper after the sum that has to come anyway."""
+    return all(
+        atom.op == "reduced" for atom in (shape.args if shape.op == "broadcast_shapes" else [shape])
+    )
+
+
+class _Sweep:
+    def __init__(self, active: set[Node]) -> None:
+        self.active = active
+        self.always = _Conditions()
+        self.terms: dict[Node, dict[Node, _Term]] = {}
+        # Cotangents of the results of a call, and of the pieces of a split, wait for each other.
+        self.parts: dict[Node, dict[tuple[Node, ...], dict[int, _Term]]] = {}
+
+    def send(self, node: Node, term: _Term) -> None:
+        if node not in self.active or _is_nothing(term.value):
+            return
+        while term.value.op == "where" and any(map(_is_nothing, term.value.args[1:])):
+            mask, value, otherwise = term.value.args
+            if _is_nothing(value):
+                mask, value = formula("~c", c=mask), otherwise
+            term = term._replace(value=value, mask=term.mask.also(mask), clean=False)
+        held = self.terms.setdefault(node, {})
+        held[term.shape] = _add(held[term.shape], term) if term.shape in held else term
+
+    def gather(self, node: Node) -> _Term | None:
+        """All of a node's cotangent, in the node's own shape."""
+        total = None
+        for term in self.terms.pop(node, {}).values():
+            term = _settle(term, node.shape)
+            total = _add(total, term) if total else term
+        return total
+
+    def step(self, node: Node) -> None:
+        if node.op == "call":
+            self.through_call(node)
+        elif node.op in ("reduce", "sum_to", "rearrange", "concat", "piece", "result"):
+            if term := self.gather(node):
+                self.through_structure(node, term)
+        elif _is_reduced(node.shape):
+            if term := self.gather(node):
+                self.through_pointwise(node, term)
+        else:
+            for term in self.terms.pop(node, {}).values():
+                self.through_pointwise(node, term)
+
+    def through_pointwise(self, node: Node, term: _Term) -> None:
+        if node.op in PRIMITIVES:
+            bindings = dict(zip("xyz", node.args), g=term.value, out=node)
+            for arg, derivative in zip(node.args, PRIMITIVES[node.op].derivatives):
+                if derivative and arg in self.active:
+                    value = formula(derivative, **bindings)
+                    clean = term.clean and derivative in ("g", "-g")
+                    self.send(arg, term._replace(value=value, clean=clean))
+        elif node.op == "select":
+            condition = node.args[0]
+            for branch, when in zip(node.args[1:], (condition, formula("~c", c=condition))):
+                shape = branch.shape if term.shape is node.shape else term.shape
+                self.send(branch, term._replace(shape=shape, guard=term.guard.also(when)))
+        else:  # broadcast, cast, typed, surrogate
+            self.send(node.args[1 if node.op == "surrogate" else 0], term)
+
+    def through_structure(self, node: Node, term: _Term) -> None:
+        source = node.args[0]
+        if node.op == "sum_to":
+            shape = meta.broadcast_shapes([source.shape, node.shape])
+            self.send(source, term._replace(shape=shape))
+        elif node.op == "reduce" and node.param == "sum":
+            self.send(source, term._replace(shape=source.shape))
+        elif node.op == "reduce":
+            hit = formula("(x == top) | isnan(x)", x=source, top=node)
+            ties = build.reduce("sum", build.convert(hit, Kind.REAL), node.args[1])
+            value = formula("where(hit, g / ties, 0)", hit=hit, g=term.value, ties=ties)
+            self.send(source, term._replace(value=value, shape=source.shape, clean=False))
+        elif node.op == "rearrange":
+            back = meta.host("inverse_order", Kind.ORDER, node.args[1], source.shape)
+            self.move([term], source, lambda value: build.rearrange(value, back))
+        elif node.op == "concat":
+            axis, interleaved, *pieces = node.args
+            shapes = [part.shape for part in pieces]
+            for at, part in enumerate(pieces):
+                self.move(
+                    [term], part, lambda v, at=at: build.piece(v, axis, interleaved, shapes, at)
+                )
+        else:
+            self.parts.setdefault(source, {}).setdefault(node.args[1:], {})[node.param] = term
+
+    def move(self, terms: Sequence[_Term], target: Node, how: Callable[..., Node]) -> None:
+        """Sends terms, and their masks with them, through a change of shape."""
+        guard, parts = self.share_guard(terms)
+        value = how(*(part.total() for part in parts))
+        mask = self.always
+        if any(term.mask.depth for term in terms):
+            masks = [build.broadcast(_both(t.guard.node, t.mask.node), t.shape) for t in parts]
+            mask = mask.also(how(*masks))
+        self.send(target, _Term(value, target.shape, guard, mask, clean=True))
+
+    def share_guard(self, terms: Sequence[_Term]) -> tuple[_Conditions, list[_Term]]:
+        """The guard that the terms have in common, and the terms with what remains of theirs."""
+        guard = terms[0].guard
+        for term in terms:
+            guard = guard.common(term.guard)
+        rest = [self.always.also(term.guard.beyond(guard)) for term in terms]
+        return guard, [term._replace(guard=own) for term, own in zip(terms, rest)]
+
+    def join_pieces(self, node: Node) -> None:
+        for (axis, interleaved, *shapes), found in self.parts.pop(node, {}).items():
+            some = next(iter(found.values()))
+            unused = some.mask.also(FALSE) if some.mask.depth else self.always
+            terms = [
+                found.get(at) or _Term(_NOTHING, shape, some.guard, unused, clean=True)
+                for at, shape in enumerate(shapes)
+            ]
+            self.move(terms, node, lambda *v, a=axis, i=interleaved: build.concat(a, i, *v))
+
+    def through_call(self, node: Node) -> None:
+        found = self.parts.pop(node, {}).get((), {})
+        if not found:
+            return
+        rule, count = node.param
+        guard, terms = self.share_guard(list(found.values()))
+        totals = {at: term.total() for at, term in zip(found, terms)}
+        results = [build.result(node, at) for at in range(count)]
+        live = terms[0].mask.node if len(terms) == 1 else TRUE
+        arguments = node.args[count:]
+        cotangents = [totals.get(at) for at in range(count)]
+        for argument, gradient in zip(
+            arguments, rule.pullback(arguments, results, cotangents, live)
+        ):
+            if gradient is not None:
+                # Postponing the rule's own sum keeps the masks inside it in sight.
+                value = gradient.args[0] if gradient.op == "sum_to" else gradient
+                shape = meta.broadcast_shapes([value.shape, argument.shape])
+                self.send(argument, _Term(value, shape, guard, self.always))
+
+
+def _carriers(node: Node) -> Sequence[Node]:
+    """The arguments that a cotangent of `node` can flow to."""
+    if node.op == "call":
+        args = node.args[node.param[1] :]
+    elif node.op in PRIMITIVES:
+        derivatives = PRIMITIVES[node.op].derivatives
+        args = tuple(arg for arg, derivative in zip(node.args, derivatives) if derivative)
+    else:
+        args = {"stop_gradient": (), "surrogate": node.args[1:]}.get(node.op, node.args)
+    return [arg for arg in args if not arg.host and arg.kind in (Kind.REAL, Kind.CALL)]
+
+
+def gradients(seeds: Iterable[tuple[Node, Node]], leaves: Sequence[Node]) -> list[Node]:
+    """The gradient for each leaf, given (output, cotangent) pairs. A cotangent may broadcast."""
+    pairs = [(output, cotangent) for output, cotangent in seeds if output.kind is Kind.REAL]
+    order = walk((output for output, _ in pairs if not output.host), _carriers)
+    active = set(leaves)
+    for node in order:
+        if any(arg in active for arg in _carriers(node)):
+            active.add(node)
+
+    sweep = _Sweep(active)
+    for output, cotangent in pairs:
+        sweep.send(output, _Term(cotangent, output.shape, sweep.always, sweep.always))
+    for node in reversed(order):
+        if node.op != "call":
+            sweep.join_pieces(node)
+        if node.op not in ("input", "slot"):
+            sweep.step(node)
+    found = {leaf: sweep.gather(leaf) for leaf in dict.fromkeys(leaves)}
+    return [
+        term.total() if (term := found[leaf]) else build.broadcast(ZERO, leaf.shape)
+        for leaf in leaves
+    ]

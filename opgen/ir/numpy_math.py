@@ -1,0 +1,171 @@
+"""The primitives that NumPy lacks or spells differently. Generated modules import it as `nm`.
+
+Each function keeps its arguments' float type. Callers silence NumPy's floating-point warnings.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opgen.ir import dtypes
+
+Array = Any  # an ndarray or a NumPy scalar
+
+
+def _from_libm(function: Callable[[float], float], x: Array) -> Array:
+    x = np.asarray(x)
+    values = np.fromiter(map(function, x.flat), np.float64, x.size)
+    return values.reshape(x.shape).astype(x.dtype)
+
+
+def erf(x: Array) -> Array:
+    return _from_libm(math.erf, x)
+
+
+def erfc(x: Array) -> Array:
+    return _from_libm(math.erfc, x)
+
+
+def cube(x: Array) -> Array:
+    return x * x * x
+
+
+def rsqrt(x: Array) -> Array:
+    return 1 / np.sqrt(x)
+
+
+def sigmoid(x: Array) -> Array:
+    small = np.exp(-np.abs(x))
+    return np.where(x > 0, 1, small) / (1 + small)
+
+
+def sigmoid_slope(x: Array) -> Array:
+    small = np.exp(-np.abs(x))
+    return small / np.square(1 + small)
+
+
+def xlogy(x: Array, y: Array) -> Array:
+    real = np.result_type(x, y).type
+    return np.where((x == 0) & ~np.isnan(y), 0, x * np.log(real(y)))
+
+
+def clip(x: Array, low: Array, high: Array) -> Array:
+    real = np.result_type(x, low, high).type
+    return np.minimum(np.maximum(real(x), low), high)
+
+
+def cast(x: Array, dtype: str | None) -> Array:
+    """Round to a storage type and carry on in the type of `x`."""
+    x = np.asarray(x)
+    return x if dtype is None else x.astype(dtypes.to_numpy(dtype)).astype(x.dtype)
+
+
+def saturate(x: Array, dtype: str) -> Array:
+    """Truncate to an integer type's range, as int64. NaN becomes 0."""
+    low, high = np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1)
+    x = np.asarray(x, np.promote_types(np.asarray(x).dtype, np.float64))
+    inside = np.where((x > low) & (x < high), x, 0).astype(np.int64)
+    return np.where(x <= low, low, np.where(x >= high, high, inside))
+
+
+def reduce_sum(x: Array, axes: tuple[int, ...]) -> Array:
+    x = np.asarray(x)
+    wide = np.promote_types(x.dtype, np.float64) if x.dtype.kind == "f" else x.dtype
+    return np.sum(x, axes, wide, keepdims=True).astype(x.dtype)
+
+
+def reduce_max(x: Array, axes: tuple[int, ...]) -> Array:
+    lowest = -np.inf if np.asarray(x).dtype.kind == "f" else -(2**63)
+    return np.max(x, axes, keepdims=True, initial=lowest)
+
+
+def reduce_min(x: Array, axes: tuple[int, ...]) -> Array:
+    highest = np.inf if np.asarray(x).dtype.kind == "f" else 2**63 - 1
+    return np.min(x, axes, keepdims=True, initial=highest)
+
+
+def sum_to(x: Array, shape: tuple[int, ...]) -> Array:
+    """Undo broadcasting: sum over each axis that `shape` lacks or has with size 1."""
+    full = np.broadcast_shapes(np.shape(x), shape)
+    padded = (1,) * (len(full) - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(padded) if size != full[axis])
+    x = np.broadcast_to(x, full)
+    return np.reshape(reduce_sum(x, axes) if axes else x, shape)
+
+
+def rearrange(x: Array, order: Sequence[int | None]) -> Array:
+    """Axis i of the result is axis order[i] of `x`, or is new. Axes left out have size 1."""
+    x = np.asarray(x)
+    taken = [axis for axis in order if axis is not None]
+    dropped = [axis for axis in range(x.ndim) if axis not in taken]
+    shape = [1 if axis is None else x.shape[axis] for axis in order]
+    return x.transpose(taken + dropped).reshape(shape)
+
+
+def piece(
+    x: Array, axis: tuple[int], interleaved: bool, *shapes: tuple[int, ...], position: int
+) -> Array:
+    """One of the pieces, of the given shapes, that `x` is the concatenation of."""
+    start = sum(shape[axis[0]] for shape in shapes[:position])
+    span = slice(start, start + shapes[position][axis[0]])
+    step = slice(position, None, len(shapes))
+    return x[(..., step if interleaved else span) + (slice(None),) * (-axis[0] - 1)]
+
+
+def concat(axis: tuple[int], interleaved: bool, *pieces: Array) -> Array:
+    if not interleaved:
+        return np.concatenate(pieces, axis[0])
+    shape = list(pieces[0].shape)
+    shape[axis[0]] *= len(pieces)
+    return np.stack(pieces, axis[0]).reshape(shape)
+
+
+def _positions(size: int) -> Array:
+    start = getattr(size, "start", 0)  # a size may belong to a chunk of a larger array
+    return np.arange(start, start + size, dtype=np.int64)
+
+
+def index(shape: tuple[int, ...], axis: tuple[int]) -> Array:
+    """Each element's position along `axis`."""
+    if not shape:
+        return np.int64(0)
+    return np.broadcast_to(_positions(shape[axis[0]]).reshape(-1, *[1] * (-axis[0] - 1)), shape)
+
+
+def philox(counter: Sequence[Array], key: tuple[int, int]) -> list[Array]:
+    """Philox4x32-10. Words are held in uint64."""
+    c0, c1, c2, c3 = (np.asarray(word, np.uint64) for word in counter)
+    k0, k1 = key
+    for _ in range(10):
+        p0, p1 = c0 * np.uint64(0xD2511F53), c2 * np.uint64(0xCD9E8D57)
+        c0, c1, c2, c3 = (
+            (p1 >> 32) ^ c1 ^ k0,
+            p1 & 0xFFFFFFFF,
+            (p0 >> 32) ^ c3 ^ k1,
+            p0 & 0xFFFFFFFF,
+        )
+        k0, k1 = (k0 + 0x9E3779B9) & 0xFFFFFFFF, (k1 + 0xBB67AE85) & 0xFFFFFFFF
+    return [c0, c1, c2, c3]
+
+
+def uniform(seed: int, shape: tuple[int, ...], draw: int, real: Any) -> Array:
+    """Draw number `draw` of the random stream, over `shape`."""
+
+    def words(blocks: Array) -> Array:
+        counter = (blocks & 0xFFFFFFFF, blocks >> 32, draw, 0)
+        return np.stack(philox(counter, (seed & 0xFFFFFFFF, seed >> 32)), axis=-1)
+
+    totals = [getattr(size, "total", size) for size in shape]
+    count = math.prod(shape)
+    if totals == list(shape):
+        word = words(np.arange((count + 3) // 4)).ravel()[:count]
+    else:
+        element = np.zeros(1, np.int64)
+        for size, total in zip(shape, totals):
+            element = np.add.outer(element * total, _positions(size)).ravel()
+        word = words(element // 4)[np.arange(count), element % 4]
+    return (word >> 8).astype(real).reshape(shape) * real(2**-24)

@@ -1,0 +1,208 @@
+"""What the host nodes for shapes, axes and orders evaluate to.
+
+Axes are tuples of negative numbers, so that they stay right when broadcasting adds leading axes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+Axes = tuple[int, ...]
+Order = tuple[int | None, ...]
+
+
+class ShapeError(ValueError):
+    """Shapes or axes that don't fit. The caller adds the op and its arguments."""
+
+
+class Dim(int):
+    """A size that remembers which axis it measures.
+
+    Broadcasting joins the axes that it lines up; the planner gives each family one loop. An axis
+    may be a window, from `start`, on a longer one of length `total`: a chunk of a Dask array.
+    """
+
+    start: int
+    total: int
+    _parent: Dim | None
+
+    def __new__(cls, size: int, start: int = 0, total: int | None = None) -> Dim:
+        self = super().__new__(cls, size)
+        self.start, self.total, self._parent = start, int(size if total is None else total), None
+        return self
+
+    @property
+    def family(self) -> int:
+        return id(self._root())
+
+    def _root(self) -> Dim:
+        while self._parent is not None:
+            self = self._parent
+        return self
+
+    def join(self, other: Dim) -> None:
+        mine, theirs = self._root(), other._root()
+        if mine is not theirs:
+            theirs._parent = mine
+
+
+Shape = tuple[Dim, ...]
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    result: list[Dim] = []
+    for shape in shapes:
+        result[:0] = shape[: max(len(shape) - len(result), 0)]
+        for axis in range(-len(shape), 0):
+            if result[axis].total == 1:
+                result[axis] = shape[axis]
+            elif shape[axis].total != 1:
+                if shape[axis] != result[axis]:
+                    raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+                result[axis].join(shape[axis])
+    return tuple(result)
+
+
+def fits(shape: Shape, target: Shape) -> bool:
+    """Whether `shape` broadcasts to exactly `target`."""
+    try:
+        return broadcast_shapes(target, shape) == target
+    except ShapeError:
+        return False
+
+
+def _normalise(value: int | Sequence[int], rank: int, what: object) -> Axes:
+    listed = (value,) if isinstance(value, int) else tuple(value)
+    for axis in listed:
+        if not -rank <= axis < rank:
+            raise ShapeError(f"axis {axis} is out of range for {what}")
+    found = tuple(axis % rank - rank for axis in listed)
+    if len(set(found)) < len(found):
+        raise ShapeError(f"axis {listed} names an axis twice for {what}")
+    return found
+
+
+def axes(value: int | Sequence[int] | None, shape: Shape) -> Axes:
+    if value is None:
+        return tuple(range(-len(shape), 0))
+    if not shape and value in (0, -1):  # as NumPy's and PyTorch's reductions allow
+        return ()
+    return _normalise(value, len(shape), f"shape {shape}")
+
+
+def axis(value: int | Sequence[int] | None, shape: Shape) -> Axes:
+    found = axes(value, shape)
+    if len(found) != 1:
+        raise ShapeError(f"axis {value} must name one axis of shape {shape}")
+    return found
+
+
+def axis_number(value: object) -> int:
+    if not isinstance(value, int):
+        raise ShapeError(f"the formula computes with axis {value}, which is not one number")
+    return value
+
+
+def reduced(shape: Shape, over: Axes) -> Shape:
+    return tuple(Dim(1) if at in over else shape[at] for at in range(-len(shape), 0))
+
+
+def kept(shape: Shape, along: Axes) -> Shape:
+    return tuple(shape[at] if at in along else Dim(1) for at in range(-len(shape), 0))
+
+
+def rearranged(shape: Shape, order: Order) -> Shape:
+    return tuple(Dim(1) if source is None else shape[source] for source in order)
+
+
+def laid(target: Shape, shape: Shape, order: Order) -> Shape:
+    result = rearranged(shape, order)
+    broadcast_shapes(target, result)
+    return result
+
+
+def along_order(value: int | Sequence[int] | None, target: Shape, shape: Shape) -> Order:
+    """Lays an array of `shape` along some axes of `target`. One element fits anywhere."""
+    if all(size.total == 1 for size in shape):
+        return ()
+    along = axes(value, target)
+    places = dict(zip(reversed(along), reversed(range(len(shape)))))
+    order = tuple(places.get(at) for at in range(-len(target), 0))
+    if len(shape) > len(along) or not fits(rearranged(shape, order), target):
+        wanted = tuple(target[at] for at in along)
+        raise ShapeError(
+            f"shape {shape} does not lie along axis {value} of {target}, which takes {wanted}"
+        )
+    return order
+
+
+def expand_order(value: int | Sequence[int] | None, shape: Shape) -> Order:
+    if value is None:
+        raise ShapeError("expand_dims needs an axis, not None")
+    rank = len(shape) + (1 if isinstance(value, int) else len(value))
+    new = _normalise(value, rank, f"the {rank} axes that expanding shape {shape} gives")
+    sources = iter(range(len(shape)))
+    return tuple(None if at in new else next(sources) for at in range(-rank, 0))
+
+
+def squeeze_order(over: Axes, shape: Shape) -> Order:
+    return tuple(at + len(shape) for at in range(-len(shape), 0) if at not in over)
+
+
+def move_order(source: int, destination: int, shape: Shape) -> Order:
+    rank = len(shape)
+    old, new = (_normalise(at, rank, f"shape {shape}")[0] + rank for at in (source, destination))
+    order = [at for at in range(rank) if at != old]
+    order.insert(new, old)
+    return tuple(order)
+
+
+def inverse_order(order: Order, source: Shape) -> Order:
+    return tuple(order.index(at) if at in order else None for at in range(len(source)))
+
+
+def piece_shape(shape: Shape, along: Axes, count: int) -> Shape:
+    (at,) = along
+    if shape[at] % count:
+        raise ShapeError(f"axis {at} of shape {shape} does not split into {count} equal pieces")
+    return tuple(
+        Dim(shape[at] // count) if other == at else shape[other] for other in range(-len(shape), 0)
+    )
+
+
+def concat_shape(along: Axes, interleaved: bool, *shapes: Shape) -> Shape:
+    (at,) = along
+    rest = [reduced(shape, along) for shape in shapes]
+    if len(set(shapes if interleaved else rest)) > 1:
+        raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not join along axis {at}")
+    result = list(broadcast_shapes(*rest))
+    result[at] = Dim(sum(shape[at] for shape in shapes))
+    return tuple(result)
+
+
+def batch_shape(*shapes: Shape) -> Shape:
+    """The last axis, which all the mapped arguments must share."""
+    sizes = [shape[-1] for shape in shapes]
+    if len(set(sizes)) > 1:
+        raise ShapeError(f"the mapped axes have different sizes: {sizes}")
+    return broadcast_shapes(*[(size,) for size in sizes])
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    function.__name__: function
+    for function in (
+        *(broadcast_shapes, fits, axes, axis, axis_number, reduced, kept, rearranged, laid),
+        *(along_order, expand_order, squeeze_order, move_order, inverse_order),
+        *(piece_shape, concat_shape, batch_shape),
+    )
+} | {
+    "ndim": len,
+    "size": lambda shape, along: math.prod(shape[at].total for at in along),
+    "axes_tuple": lambda *values: values,
+    "join_shapes": lambda first, second: first + second,
+    "sample_shape": lambda shape: shape[:-1],
+    "batch_axes": lambda along: tuple(at - 1 for at in along),
+    "batch_order": lambda order, source: (*order, len(source)),
+}

@@ -1,0 +1,99 @@
+"""Reading opdefs from disk: one file with its neighbours, or a whole folder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from opgen.language import conditions, library
+from opgen.language.definition import Definition
+from opgen.language.library import Library, TooLarge
+from opgen.language.operation import Operation
+from opgen.language.source import OpdefError, error, suggest
+
+
+def compile_op(ops: Library, name: str) -> Operation:
+    """The op, with its gradient built too, so that any fault in it shows now."""
+    operation = ops[name]
+    if operation.differentiable:
+        _ = operation.backward
+    return operation
+
+
+def _raise(problem: OpdefError) -> Definition:
+    raise problem
+
+
+def _read_all(folder: Path) -> tuple[dict[str, Callable[[], Definition]], list[OpdefError]]:
+    """A reader for each op. A broken file's raises, should another op call it."""
+    readers: dict[str, Callable[[], Definition]] = {}
+    found: dict[str, Definition] = {}
+    problems = []
+    for path in library.opdef_files(folder):
+        try:
+            definition = library.read(path)
+            # Case-insensitive file systems would give two such ops one generated file.
+            if other := found.get(definition.name.casefold()):
+                cause = f"two ops are named `{definition.name}`"
+                raise error(definition.place, cause, f"the other is at {other.place}; rename one")
+        except OpdefError as problem:
+            problems.append(problem)
+            readers.setdefault(path.stem, partial(_raise, problem))
+            continue
+        found[definition.name.casefold()] = definition
+        readers[definition.name] = lambda definition=definition: definition
+    for definition in found.values():
+        base = definition.name.removesuffix("_grad")
+        if base != definition.name and base in readers:
+            cause = f"`{definition.name}` is the name of the gradient of `{base}`"
+            problems.append(error(definition.place, cause, "rename one of the two ops"))
+    return readers, problems
+
+
+def load_folder(folder: Path) -> list[Operation]:
+    """Every op of a folder. The OpdefError reports all the broken files."""
+    readers, problems = _read_all(folder)
+    ops = Library(readers, library.built_in())
+    operations = []
+    for name in readers:
+        try:
+            ops.measure(name)
+        except OpdefError as problem:
+            problems.append(problem)
+    # What a runaway op calls is nearly as large, and would take long to compile.
+    for name in () if any(isinstance(problem, TooLarge) for problem in problems) else readers:
+        try:
+            operations.append(compile_op(ops, name))
+        except OpdefError as problem:
+            problems.append(problem)
+    if problems:
+        raise OpdefError("\n\n".join(dict.fromkeys(map(str, problems))))
+    return operations
+
+
+def load_file(path: Path) -> Operation:
+    definition = library.read(path)
+    readers: dict[str, Callable[[], Definition]] = {}
+    if conditions.calls(definition):
+        readers, _ = _read_all(path.parent)
+    readers[definition.name] = lambda: definition
+    return compile_op(Library(readers, library.built_in()), definition.name)
+
+
+def load_text(text: str) -> Operation:
+    from opgen.language.reader import read_text
+
+    definition = library.define(read_text(text, "<string>"))
+    return compile_op(library.of([definition]), definition.name)
+
+
+def find(name: str) -> Operation:
+    """What OP means on the command line: a path, a name in ./opdefs, or a built-in name."""
+    if Path(name).suffix.lower() in (".yaml", ".yml") or Path(name).is_file():
+        return load_file(Path(name))
+    readers = _read_all(Path("opdefs"))[0] if Path("opdefs").is_dir() else {}
+    ops = Library(readers, library.built_in())
+    if name not in ops:
+        raise OpdefError(f"no op is named `{name}`\nhint: {suggest(name, ops, 'see `opgen list`')}")
+    return compile_op(ops, name)

@@ -1,0 +1,221 @@
+"""The functions of the language that are more than one pointwise primitive.
+
+Each takes nodes, with Python's own rules for positions, keywords and defaults. The tracer uses them
+too, so a traced NumPy call means what it means in an opdef.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from opgen.ir import build, dtypes, meta
+from opgen.ir.build import FormulaError
+from opgen.ir.meta import ABSENT, FALSE, TRUE, const
+from opgen.ir.node import Kind, Node
+from opgen.ir.primitives import ALIASES, PRIMITIVES
+from opgen.language import limits
+
+Value = Node | tuple[Node, ...]
+
+
+def axes_value(value: Value) -> Node:
+    """An axis argument: an int, a sequence of ints, an axis attribute, or None."""
+    parts = value if isinstance(value, tuple) else (value,)
+    for part in parts:
+        if not part.host or not (part.kind in (Kind.INT, Kind.AXES) or part is ABSENT):
+            raise FormulaError("an axis must be an integer, a tuple of them or an axis attribute")
+    return meta.host("axes_tuple", Kind.AXES, *parts) if isinstance(value, tuple) else value
+
+
+def flag(value: Node, what: str) -> Node:
+    if not value.host:
+        raise FormulaError(f"{what} must not depend on an array")
+    return build.convert(value, Kind.BOOL)
+
+
+def _total(how: str, v: Node, axes: Node) -> Node:
+    if how == "logsumexp":
+        return build.logsumexp(v, axes)
+    if how != "mean":
+        return build.reduce(how, v, axes)
+    total = build.reduce("sum", build.convert(v, Kind.REAL), axes)
+    return build.apply("divide", total, meta.size(v.shape, axes))
+
+
+def _reduction(how: str, keeps: bool) -> Callable[..., Node]:
+    def function(v: Node, axis: Value | None = None, keepdims: Node | None = None) -> Node:
+        if how in ("max", "min") and isinstance(axis, Node) and axis is not ABSENT:
+            if not axis.host or axis.kind is Kind.REAL:
+                raise FormulaError(
+                    f"`{how}` reduces over axes", f"for two values, write {how}imum(a, b)"
+                )
+        if keepdims is None:
+            keepdims = const(keeps and axis is not None and axis is not ABSENT)
+        axes = meta.axes(ABSENT if axis is None else axes_value(axis), v.shape)
+        total = _total(how, v, axes)
+        return build.select(flag(keepdims, "keepdims"), total, build.squeeze(total, axes))
+
+    return function
+
+
+def _ndim(v: Node) -> Node:
+    return meta.host("ndim", Kind.INT, v.shape)
+
+
+def _size(v: Node, axis: Value = ABSENT) -> Node:
+    return meta.size(v.shape, meta.axes(axes_value(axis), v.shape))
+
+
+def _index(v: Node, axis: Value) -> Node:
+    return build.index(v.shape, meta.axis(axes_value(axis), v.shape))
+
+
+def _expand_dims(v: Node, axis: Value) -> Node:
+    return build.rearrange(v, meta.host("expand_order", Kind.ORDER, axes_value(axis), v.shape))
+
+
+def _split(v: Node, n: Node, axis: Value, interleaved: Node = FALSE) -> Value:
+    if n.op != "const" or n.kind is not Kind.INT or not 1 <= n.param <= limits.PIECES:
+        raise FormulaError(f"the number of pieces must be an integer from 1 to {limits.PIECES}")
+    along = meta.axis(axes_value(axis), v.shape)
+    return tuple(build.split(v, n.param, along, flag(interleaved, "interleaved")))
+
+
+def _concat(pieces: Value, axis: Value, interleaved: Node = FALSE) -> Node:
+    if not isinstance(pieces, tuple) or not 1 <= len(pieces) <= limits.PIECES:
+        raise FormulaError("`concat` takes a list of arrays", "write concat([a, b], axis)")
+    along = meta.axis(axes_value(axis), pieces[0].shape)
+    return build.concat(along, flag(interleaved, "interleaved"), *pieces)
+
+
+def dtype_kind(dtype: Node) -> Kind:
+    while dtype.op in ("promote", "dtype_or", "select") and dtype.args:
+        dtype = dtype.args[-1]
+    if dtype.op == "const":
+        return dtypes.KINDS[dtype.param]
+    return Kind(dtype.param) if dtype.op == "dtype_of" else Kind.REAL
+
+
+def _cast(v: Node, dtype: Node) -> Node:
+    if dtype.kind is Kind.TEXT and dtype.op == "const" and dtype.param in dtypes.KINDS:
+        dtype = meta.dtype(dtype.param)
+    if dtype.kind is not Kind.DTYPE:
+        raise FormulaError("`cast` takes a dtype", "write cast(v, x.dtype) or cast(v, float16)")
+    return build.store_as(v, dtype_kind(dtype), dtype)
+
+
+def _clip(x: Node, min: Node = ABSENT, max: Node = ABSENT) -> Node:
+    if min is ABSENT or max is ABSENT:  # keeps ints ints
+        low, high = (-(2**63), 2**63 - 1) if x.kind is Kind.INT else (-math.inf, math.inf)
+        min, max = const(low) if min is ABSENT else min, const(high) if max is ABSENT else max
+    min = build.select(meta.is_none(min), const(-math.inf), min)
+    max = build.select(meta.is_none(max), const(math.inf), max)
+    return build.apply("clip", x, min, max)
+
+
+def _broadcast_like(v: Node, like: Node) -> Node:
+    return build.broadcast(v, meta.broadcast_shapes([v.shape, like.shape]))
+
+
+def _sum_like(v: Node, like: Node) -> Node:
+    return build.sum_to(build.convert(v, Kind.REAL), like.shape)
+
+
+def _along_order(w: Node, x: Node, axis: Value) -> Node:
+    return meta.host("along_order", Kind.ORDER, axes_value(axis), x.shape, w.shape)
+
+
+def _lay_along(w: Node, x: Node, axis: Value) -> Node:
+    return build.rearrange(w, _along_order(w, x, axis))
+
+
+def _sum_along(v: Node, w: Node, x: Node, axis: Value) -> Node:
+    order = _along_order(w, x, axis)
+    total = _sum_like(v, build.rearrange(w, order))
+    return build.rearrange(total, meta.host("inverse_order", Kind.ORDER, order, w.shape))
+
+
+def _split_like(v: Node, pieces: Value, axis: Value, interleaved: Node = FALSE) -> Value:
+    whole = _concat(pieces, axis, interleaved)
+    along, mixed, *parts = whole.args
+    v, shapes = build.sum_to(v, whole.shape), [part.shape for part in parts]
+    return tuple(build.piece(v, along, mixed, shapes, at) for at in range(len(parts)))
+
+
+class Function(NamedTuple):
+    call: Callable[..., Any]
+    arity: int | None = None  # of a primitive, which takes no keywords
+
+
+def _primitive(name: str) -> Function:
+    return Function(partial(build.apply, name), len(PRIMITIVES[name].derivatives))
+
+
+_REDUCTIONS = ("sum", "mean", "max", "min", "logsumexp")
+
+# The first that a call finds, before any op.
+FUNCTIONS = (
+    {name: _primitive(name) for name, row in PRIMITIVES.items() if row.public}
+    | {alias: _primitive(name) for alias, name in ALIASES.items() if alias.startswith("arc")}
+    | {how: Function(_reduction(how, keeps=True)) for how in _REDUCTIONS}
+    | {
+        "clip": Function(_clip),
+        "ndim": Function(_ndim),
+        "size": Function(_size),
+        "index": Function(_index),
+        "expand_dims": Function(_expand_dims),
+        "split": Function(_split),
+        "concat": Function(_concat),
+        "cast": Function(_cast),
+        "stop_gradient": Function(build.stop_gradient, 1),
+        "surrogate": Function(lambda value, like: build.surrogate(value, like)),
+    }
+)
+
+# Found last, so that an op of the same name keeps its callers. New functions go here.
+LATE_FUNCTIONS = (
+    {"broadcast_like": Function(_broadcast_like), "sum_like": Function(_sum_like)}
+    | {"lay_along": Function(_lay_along), "sum_along": Function(_sum_along)}
+    | {"split_like": Function(_split_like)}
+    | {alias: _primitive(name) for alias, name in ALIASES.items()}
+    | {"power": _primitive("pow"), "pow": _primitive("pow"), "square": _primitive("square")}
+)
+
+# What `np.NAME` means.
+NUMPY_FUNCTIONS = (
+    FUNCTIONS
+    | LATE_FUNCTIONS
+    | {name: _primitive(name) for name, row in PRIMITIVES.items() if row.operator}
+    | {how: Function(_reduction(how, keeps=False)) for how in _REDUCTIONS}
+    | {
+        "amax": Function(_reduction("max", keeps=False)),
+        "amin": Function(_reduction("min", keeps=False)),
+        "bitwise_and": _primitive("logical_and"),
+        "bitwise_or": _primitive("logical_or"),
+        "invert": _primitive("logical_not"),
+        "true_divide": _primitive("divide"),
+        "mod": _primitive("remainder"),
+        "positive": Function(lambda v: v, 1),
+        "reciprocal": Function(lambda v: build.formula("1 / v", v=v), 1),
+        "split": Function(lambda v, n, axis=const(0): _split(v, n, axis)),
+        "concatenate": Function(lambda pieces, axis=const(0): _concat(pieces, axis)),
+        "concat": Function(lambda pieces, axis=const(0): _concat(pieces, axis)),
+    }
+    | {
+        name: Function(
+            lambda *args, name=name: build.apply(
+                name, *(build.convert(a, Kind.BOOL) for a in args)
+            ),
+            len(PRIMITIVES[name].derivatives),
+        )
+        for name in ("logical_and", "logical_or", "logical_not")
+    }
+)
+
+CONSTANTS = {"pi": const(math.pi), "inf": const(math.inf), "nan": const(math.nan)} | {
+    name: meta.dtype(name) for name in dtypes.KINDS
+}
+NUMPY_CONSTANTS = CONSTANTS | {"e": const(math.e), "True_": TRUE, "False_": FALSE}

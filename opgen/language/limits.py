@@ -1,0 +1,10 @@
+"""Bounds on an opdef, far above real use, so that a runaway file is refused and not waited for."""
+
+FILE_BYTES = 2**20
+YAML_DEPTH = 20
+YAML_VALUES = 10_000  # with aliases expanded
+FORMULA_DEPTH = 200
+OPERATIONS = 200_000  # with called ops inlined
+CALL_DEPTH = 100
+PIECES = 64
+NAME_LENGTH = 200

@@ -1,0 +1,136 @@
+"""YAML text to a tree of items. The only module that imports YAML."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from opgen.language import limits
+from opgen.language.source import Item, OpdefError, Place, Source, error
+
+_NULLS = ("", "~", "null", "Null", "NULL")
+_BLOCK_HINT = "write a formula as `forward: |` with its lines indented below, and quote other text"
+
+
+def read_file(path: Path) -> Item:
+    start = Place(Source(str(path)))
+    try:
+        with path.open("rb") as file:
+            data = file.read(limits.FILE_BYTES + 1)
+        if len(data) > limits.FILE_BYTES:
+            raise _too_large(start)
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8")
+    except OSError as problem:
+        raise error(start, f"cannot read the file: {problem.strerror}") from None
+    except UnicodeDecodeError as problem:
+        lines = data[: problem.start].split(b"\n")
+        place = start._replace(line=len(lines) - 1, column=len(lines[-1]))
+        raise error(place, "the file is not UTF-8 text", "save it as UTF-8") from None
+    return read_text(text, str(path))
+
+
+def _too_large(place: Place) -> OpdefError:
+    return error(place, f"the opdef is larger than the limit of {limits.FILE_BYTES} bytes")
+
+
+def read_text(text: str, path: str) -> Item:
+    if len(text) > limits.FILE_BYTES:
+        raise _too_large(Place(Source(path)))
+    lines = [line.rstrip() for line in re.split("\r\n|\r|\n", text.removeprefix("\ufeff"))]
+    source = Source(path, lines)
+    text = "\n".join(lines)
+    try:
+        return _Composer(source, yaml.parse(text, yaml.SafeLoader)).document()
+    except yaml.MarkedYAMLError as problem:
+        mark = problem.problem_mark or problem.context_mark
+        place = Place(source, mark.line, mark.column) if mark else Place(source)
+        if "\t" in place.text:
+            place = place._replace(column=place.text.index("\t"))
+            raise error(place, "YAML does not allow a tab here", "use spaces") from None
+        raise error(place, f"invalid YAML: {problem.problem}", _BLOCK_HINT) from None
+    except yaml.reader.ReaderError as problem:
+        before = text[: problem.position].split("\n")
+        place = Place(source, len(before) - 1, len(before[-1]))
+        cause = f"YAML does not allow the character U+{problem.character:04X}"
+        raise error(place, cause, "remove it") from None
+    except OpdefError:
+        raise
+    except (ValueError, OverflowError) as problem:  # an escape beyond Unicode
+        raise error(Place(source), f"invalid YAML: {problem}") from None
+
+
+class _Composer:
+    def __init__(self, source: Source, events: Iterator[yaml.Event]) -> None:
+        self._source, self._events = source, events
+        self._anchors: dict[str, tuple[Item, int]] = {}
+        self._count = 0
+
+    def _place(self, event: yaml.Event) -> Place:
+        assert event.start_mark is not None
+        return Place(self._source, event.start_mark.line, event.start_mark.column)
+
+    def document(self) -> Item:
+        next(self._events)
+        if isinstance(next(self._events), yaml.StreamEndEvent):
+            raise error(Place(self._source), "the opdef is empty", "`opgen new NAME` starts one")
+        item = self._item(next(self._events), 0)
+        next(self._events)
+        if not isinstance(extra := next(self._events), yaml.StreamEndEvent):
+            raise error(self._place(extra), "a second YAML document", "keep one op per file")
+        return item
+
+    def _item(self, event: yaml.Event, depth: int) -> Item:
+        assert isinstance(event, yaml.NodeEvent)
+        place, before = self._place(event), self._count
+        if depth > limits.YAML_DEPTH:
+            raise error(place, f"YAML nested deeper than the limit of {limits.YAML_DEPTH}")
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise error(place, f"unknown YAML alias `{event.anchor}`")
+            item, size = self._anchors[event.anchor]
+            self._add(size, place)
+            return item
+        if getattr(event, "tag", None):
+            raise error(place, "YAML tags are not allowed", "remove the `!...`, or quote the text")
+        self._add(1, place)
+        if isinstance(event, yaml.ScalarEvent):
+            null = event.style is None and event.value in _NULLS
+            item = Item(None if null else event.value, place, place, event.style or "")
+        elif isinstance(event, yaml.SequenceStartEvent):
+            item = Item(list(self._children(depth)), place, place)
+        else:
+            item = Item(self._mapping(depth), place, place)
+        if event.anchor:
+            self._anchors[event.anchor] = item, self._count - before
+        return item
+
+    def _add(self, values: int, place: Place) -> None:
+        self._count += values
+        if self._count > limits.YAML_VALUES:
+            cause = f"more YAML values, aliases expanded, than the limit of {limits.YAML_VALUES}"
+            raise error(place, cause)
+
+    def _children(self, depth: int) -> Iterator[Item]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield self._item(event, depth + 1)
+
+    def _mapping(self, depth: int) -> dict[str, Item]:
+        found: dict[str, Item] = {}
+        merged: dict[str, Item] = {}
+        children = self._children(depth)
+        for key in children:
+            name = "null" if key.value is None else key.value
+            if not isinstance(name, str):
+                raise error(key.place, "a key must be a name")
+            if name in found:
+                hint = f"it is also on line {found[name].key.line + 1}; keep one"
+                raise error(key.place, f"duplicate key `{name}`", hint)
+            value = next(children)
+            if name == "<<" and isinstance(value.value, dict):
+                merged |= value.value
+            else:
+                found[name] = value._replace(key=key.place)
+        return merged | found

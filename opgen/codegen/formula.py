@@ -1,0 +1,243 @@
+"""Nodes back in the opdef language: for comments, and for a gradient that can be pasted back."""
+
+from __future__ import annotations
+
+import keyword
+from collections.abc import Iterable, Mapping, Sequence
+
+from opgen.codegen.naming import Namer, describe
+from opgen.codegen.printer import Binding, Printer, Text, call, conditional, number, operate
+from opgen.ir import build, meta
+from opgen.ir.node import SCALAR, Kind, Node, ancestors, arrays, walk
+from opgen.ir.primitives import PRIMITIVES
+from opgen.ir.rewrite import Stripper
+from opgen.language.operation import Operation
+
+_TRANSPARENT = ("to_real", "to_int", "threshold", "axis_number", "axes", "axis", "dtype_or")
+_POWERS = {"square": 2, "cube": 3}
+
+
+class FormulaPrinter(Printer):
+    """A shape is written as an array that has it, chosen from `known`."""
+
+    def __init__(self, names: Mapping[Node, str], namer: Namer, known: Iterable[Node]) -> None:
+        super().__init__(names, namer)
+        self._like: dict[Node, Node] = {}
+        for node in known:
+            if not node.host and node.op != "call":
+                self._like.setdefault(node.shape, node)
+
+    def _example(self, shape: Node) -> Node:
+        if shape in self._like:
+            return self._like[shape]
+        if shape.op == "shape_of":
+            return shape.args[0]
+        return meta.const(0) if shape is SCALAR else shape
+
+    def operands(self, node: Node) -> Sequence[Node]:
+        args: Sequence[Node] = node.args
+        if node.op in _TRANSPARENT:
+            args = args[:1]
+        elif node.op == "rearrange":
+            order = args[1]
+            made = order.args[0] if order.op == "inverse_order" else order
+            args = (args[0], *made.args[: 3 if made.op == "along_order" else 1])
+        elif node.op == "uniform":
+            args = args[1].args[1:] if args[1].op == "kept" else ()
+        elif node.op == "slot" or (
+            node.kind is Kind.SHAPE and node.op not in ("broadcast_shapes", "select")
+        ):
+            args = ()
+        return [self._example(arg) if arg.kind is Kind.SHAPE else arg for arg in args]
+
+    def spell(self, node: Node, operands: Sequence[Text]) -> Text:
+        op = node.op
+        if op in _TRANSPARENT:
+            return operands[0]
+        if op in _POWERS:
+            return operate("**", [operands[0], number(_POWERS[op])])
+        if op == "sigmoid_slope":
+            sides = call("sigmoid", operands[0]), call("sigmoid", operate("-", operands))
+            return operate("*", sides)
+        if op in PRIMITIVES:
+            symbol = PRIMITIVES[op].operator
+            return operate(symbol, operands) if symbol else call(op, *operands)
+        match op:
+            case "const" if node.kind is Kind.DTYPE:
+                return Text(node.param)
+            case "const":
+                return (
+                    number(node.param)
+                    if node.kind is Kind.REAL
+                    else Text(ascii(node.param), Binding.PREFIX)
+                )
+            case "zero" | "absent":
+                return Text("0" if op == "zero" else "None")
+            case "input" | "attr":
+                return Text(node.param[0])
+            case "select":
+                return conditional(*operands)
+            case "to_bool":
+                return operands[0] if node.host else operate("!=", [operands[0], number(0.0)])
+            case "is_none":
+                return operate("is", [operands[0], Text("None")])
+            case "is_choice":
+                return operate("==", [operands[0], Text(ascii(node.param))])
+            case "dtype_of":
+                return Text(f"{operands[0].within(Binding.ATOM)}.dtype")
+            case "promote":
+                return Text(
+                    "(" + " + ".join(o.code.removesuffix(".dtype") for o in operands) + ").dtype"
+                )
+            case "axes_tuple":
+                return Text("(" + "".join(f"{each.code}, " for each in operands).rstrip() + ")")
+            case "saturate":
+                return call("cast", *operands)
+            case "reduce":
+                whole = operands[1].code == "None"
+                return call(node.param, *operands, *(["keepdims=True"] if whole else []))
+            case "broadcast" | "broadcast_shapes":
+                return _nested("broadcast_like", operands)
+            case "sum_to":
+                return call("sum_like", *operands)
+            case "uniform":
+                return call("uniform", *(f"axes={each.code}" for each in operands))
+            case "concat":
+                axis, interleaved, *pieces = operands
+                return call("concat", _listed(pieces), axis, *_flag(interleaved))
+            case "piece":
+                whole_, axis, interleaved, *pieces = operands
+                if node.args[3].op == "piece_shape":
+                    parts = call("split", whole_, str(len(pieces)), axis, *_flag(interleaved))
+                else:
+                    parts = call("split_like", whole_, _listed(pieces), axis, *_flag(interleaved))
+                return Text(f"{parts.code}[{node.param}]")
+            case "rearrange":
+                return _rearranged(node, operands)
+        return call(op, *operands)
+
+
+def _nested(function: str, operands: Sequence[Text]) -> Text:
+    result = operands[0]
+    for operand in operands[1:]:
+        result = call(function, result, operand)
+    return result
+
+
+def _listed(items: Sequence[Text]) -> str:
+    return f"[{', '.join(each.code for each in items)}]"
+
+
+def _flag(interleaved: Text) -> list[str]:
+    return [] if interleaved.code == "False" else [f"interleaved={interleaved.code}"]
+
+
+def _rearranged(node: Node, operands: Sequence[Text]) -> Text:
+    order = node.args[1]
+    inverse = order.op == "inverse_order"
+    made = (order.args[0] if inverse else order).op
+    value, axis, *likes = operands
+    if made == "along_order":
+        return (
+            call("sum_along", value, likes[1], likes[0], axis)
+            if inverse
+            else call("lay_along", value, likes[0], axis)
+        )
+    if (made == "expand_order") == inverse:
+        return call("max" if node.kind is Kind.BOOL else "sum", value, axis, "keepdims=False")
+    if axis.code == "None":
+        return value
+    expanded = call("expand_dims", value, axis)
+    if made == "squeeze_order" and axis.code.isidentifier():
+        return conditional(operate("is", [axis, Text("None")]), value, expanded)
+    return expanded
+
+
+def gradient_formula(operation: Operation) -> str:
+    """What the op's `backward` is, or would be if it were written out."""
+    definition = operation.definition
+    if not operation.differentiable:
+        return "none\n"
+    if definition.backward is not None:
+        return f"{definition.backward.value}".rstrip() + "\n"
+    found, readable = operation.open_gradients()
+    strip = Stripper()
+    readable = {name: strip(node) for name, node in readable.items()}
+    roots = {f"d{name}": _as_written(strip(node), readable[name]) for name, node in found.items()}
+    namer = Namer([*keyword.kwlist, *readable, *roots, "pi", "inf", "nan"])
+    known = [*readable.values(), *arrays(readable.values())]
+    printer = FormulaPrinter({}, namer, [*known, *arrays(roots.values())])
+    printer.bound = {node: name for name, node in reversed(readable.items()) if node.op != "const"}
+    printer.names = dict(printer.bound)
+    lines = _redraws(printer, list(roots.values()))
+    for name, node in roots.items():
+        # A sum at the top would be taken apart into terms, and each summed to the input's shape.
+        apart = node.op in ("add", "subtract", "negative") and len(_term_shapes(node)) > 1
+        if node not in printer.bound:
+            written = printer.statements([node], {} if apart else {node: name})
+            lines += [f"{each.name} = {each.code}" for each in written]
+        if printer.bound[node] != name:
+            lines.append(f"{name} = {printer.bound[node]}")
+    return "\n".join(lines) + "\n"
+
+
+def _term_shapes(node: Node) -> set[Node]:
+    parts = walk(
+        [node], lambda each: each.args if each.op in ("add", "subtract", "negative") else ()
+    )
+    return {part.shape for part in parts}
+
+
+def _as_written(gradient: Node, laid: Node) -> Node:
+    """Without the last sum and change of layout, which a `backward` leaves to opgen."""
+    while gradient.op in ("broadcast", "select") and gradient.args[-1].op in (
+        "const",
+        "zero",
+        "shape_of",
+    ):
+        if gradient.op == "select":
+            return build.select(
+                gradient.args[0], _as_written(gradient.args[1], laid), meta.const(0.0)
+            )
+        gradient = gradient.args[0]
+    if laid.op == "rearrange" and not gradient.host:
+        own = gradient.op == "rearrange" and gradient.args[1].args[0] is laid.args[1]
+        gradient = gradient.args[0] if own else build.rearrange(gradient, laid.args[1])
+    return (
+        gradient.args[0] if gradient.op == "sum_to" and gradient.shape is laid.shape else gradient
+    )
+
+
+def _redraws(printer: FormulaPrinter, roots: Sequence[Node]) -> list[str]:
+    """Draws are numbered in the order of the text, so unnamed ones come first, and in order."""
+    needed = walk(roots, lambda node: () if node in printer.bound else printer.operands(node))
+    draws = {
+        node.param: node for node in needed if node.op == "uniform" and node not in printer.bound
+    }
+    lines = []
+    for position in range(max(draws, default=-1) + 1):
+        if position in draws:
+            written = printer.statements([draws[position]], {})
+            lines += [f"{each.name} = {each.code}" for each in written]
+        else:
+            lines.append(f"{printer.namer('skipped')} = uniform()")
+    return lines
+
+
+def host_comments(
+    bound: Mapping[Node, str], names: Mapping[Node, str], nodes: Sequence[Node]
+) -> list[str]:
+    """How the host computes each number in `bound` that is no plain attribute."""
+    printer = FormulaPrinter(names, Namer(), [node for node in nodes if node in names])
+    printer.bound = {node: name for node, name in names.items() if not node.host}
+    lines = []
+    for node, name in bound.items():
+        if node.host and node.kind.numeric and node.op != "attr":
+            inner = {each: describe(each, names) for each in ancestors([node]) if each in names}
+            printer.bound |= {each: said for each, said in inner.items() if each.op == "select"}
+            code = printer.expression(node)
+            if node.op == "threshold":
+                code += ", rounded to the grid of the draws"
+            if code != name:
+                lines.append(f"{name} = {code}")
+    return lines

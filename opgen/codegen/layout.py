@@ -1,0 +1,69 @@
+"""The layout planner that `cpu` and `cuda` share: lays out outputs, orders loops and merges them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from opgen.codegen.lower import Root, access, loops_of
+from opgen.codegen.terms import Access, Buffer, Reduce, Store, Term, Var
+from opgen.ir import dtypes
+from opgen.ir.node import walk
+
+
+def arrange(loops: Sequence[Var], accesses: Iterable[Access]) -> list[Var]:
+    """`loops` from slowest to fastest, in the order that most of the bytes lie in."""
+    votes: dict[tuple[Var, ...], float] = {tuple(loops): 0.5}
+    for each in accesses:
+        if isinstance(each.source, Buffer) and all(loop in each.strides for loop in loops):
+            order = tuple(sorted(loops, key=lambda loop: -abs(each.strides[loop])))
+            votes[order] = votes.get(order, 0) + dtypes.ITEM_BYTES[each.source.dtype]
+    return list(max(votes, key=votes.__getitem__))
+
+
+def _lay_out(root: Root, loads: Sequence[Access]) -> None:
+    """As with NumPy's ufuncs, an output's axes lie in the order of its inputs'."""
+    axis_of = {at.var: axis for axis, at in enumerate(root.index) if at.var}
+    arranged = iter(arrange(list(axis_of), loads))
+    root.buffer.lay_out(
+        [axis_of[next(arranged)] if at.var else axis for axis, at in enumerate(root.index)]
+    )
+
+
+def _merge_loops(groups: Sequence[list[Var]], accesses: Sequence[Access]) -> None:
+    """Makes one loop of any two that always come together and step through memory as one."""
+
+    def merges(outer: Var, inner: Var) -> bool:
+        return all((outer in group) == (inner in group) for group in groups) and all(
+            each.strides.get(outer, 0) == each.strides.get(inner, 0) * inner.size
+            for each in accesses
+        )
+
+    loops = list(dict.fromkeys(loop for group in groups for loop in group))
+    for inner in reversed(loops.copy()):
+        while inner in loops:
+            outer = next((o for o in reversed(loops) if o is not inner and merges(o, inner)), None)
+            if outer is None:
+                break
+            inner.size *= outer.size
+            for group in (loops, *groups):
+                if outer in group:
+                    group.remove(outer)
+            for each in accesses:
+                each.strides.pop(outer, None)
+
+
+def plan_layout(roots: Sequence[Root]) -> tuple[list[Store], list[Term]]:
+    """The stores, and every term that they need."""
+    terms = walk((root.value for root in roots), lambda term: term.args)
+    loads = [term for term in terms if isinstance(term, Access)]
+    stores = []
+    for root in roots:
+        buffer = root.buffer
+        if buffer.strides is None:
+            _lay_out(root, loads)
+        target = access(buffer, root.value.kind, buffer.name, root.index, buffer.strides or ())
+        stores.append(Store(target, root.value, loops_of(root.index)))
+    groups = [store.space for store in stores]
+    groups += [g for term in terms if isinstance(term, Reduce) for g in (term.kept, term.over)]
+    _merge_loops(groups, [*loads, *(store.target for store in stores)])
+    return stores, terms

@@ -1,0 +1,103 @@
+"""Unique identifiers that keep an opdef's own names wherever the target language allows."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
+
+from opgen.ir.node import Kind, Node
+from opgen.ir.primitives import PRIMITIVES
+
+_CPP_WORDS = """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t
+    char32_t class co_await co_return co_yield compl concept const const_cast consteval constexpr
+    constinit continue decltype default delete do double dynamic_cast else enum explicit export
+    extern false float for friend goto if inline int long mutable namespace new noexcept not not_eq
+    nullptr operator or or_eq private protected public register reinterpret_cast requires restrict
+    return short signed sizeof static static_assert static_cast struct switch template this
+    thread_local throw true try typedef typeid typename typeof union unsigned using virtual void
+    volatile wchar_t while xor xor_eq
+    threadIdx blockIdx blockDim gridDim warpSize linux unix i386 errno stdin stdout stderr assert
+    offsetof alloca math_errhandling
+    Real Bool Int Scalar DType opgen cast saturate to_real to_int to_bool
+"""
+CPP_RESERVED = frozenset(_CPP_WORDS.split()) | frozenset(PRIMITIVES)
+# Any of these could be a macro of the compiler's or of CUDA's headers.
+_MACRO_LIKE = re.compile(r"[A-Z][A-Z0-9]*_.*|[A-Z][A-Z0-9]+|(cuda|CU)[A-Z_a-z].*")
+
+
+def cpp_spelling(name: str) -> str:
+    """ASCII, and in no namespace that C++ or its headers keep for themselves."""
+    words = [
+        char if char.isascii() else unicodedata.name(char, "u").split()[-1].lower() for char in name
+    ]
+    name = re.sub(r"_*[^A-Za-z0-9]+", "_", "".join(words))
+    if name[0] == "_" or name[0].isdigit():
+        return "v" + name
+    return name.rstrip("_") + "_" if _MACRO_LIKE.fullmatch(name) else name
+
+
+class Namer:
+    def __init__(self, reserved: Iterable[str] = (), spell: Callable[[str], str] = str) -> None:
+        self._reserved, self._spell = frozenset(reserved), spell
+        self._taken: set[str] = set()
+        self._next: dict[str, int] = {}
+
+    def __call__(self, wanted: str) -> str:
+        name = stem = self._spell(wanted)
+        if name in self._reserved:
+            name = stem + "_"
+        while name in self._taken or name in self._reserved:
+            self._next[stem] = self._next.get(stem, 1) + 1
+            name = f"{stem.rstrip('_')}_{self._next[stem]}"
+        self._taken.add(name)
+        return name
+
+
+_NOUNS = {
+    "uniform": "u",
+    "index": "position",
+    "size": "n",
+    "threshold": "threshold",
+    "sum_to": "total",
+    "add": "sum",
+    "subtract": "difference",
+    "multiply": "product",
+    "divide": "ratio",
+    "sigmoid_slope": "slope",
+    "concat": "joined",
+    "piece": "piece",
+    "sum": "total",
+    "max": "largest",
+    "min": "smallest",
+}
+_INFIXES = {"add": "plus", "subtract": "minus", "multiply": "times", "divide": "over"}
+_SAME_THING = ("to_real", "to_int", "to_bool", "rearrange", "broadcast", "cast")
+
+
+def describe(node: Node, names: Mapping[Node, str]) -> str:
+    """The author's name for a value, or one that says what it is."""
+    while node not in names and node.op in _SAME_THING:
+        node = node.args[0]
+    if node in names:
+        return names[node]
+    words = [
+        names.get(arg, "one" if (arg.op, arg.param) == ("const", 1) else "") for arg in node.args
+    ]
+    if words and all(words) and len("".join(words)) <= 24:
+        if node.op in _INFIXES:
+            return f"_{_INFIXES[node.op]}_".join(words)
+        if node.op == "is_choice" and node.param.isidentifier() and node.param.isascii():
+            return f"{words[0]}_is_{node.param}"
+        if node.op in ("shape_of", "dtype_of"):
+            return f"{words[0]}_{node.op[:5]}"
+        if node.op == "is_none":
+            return f"no_{words[0]}"
+        if len(words) == 1 and node.op in PRIMITIVES:
+            return f"{_NOUNS.get(node.op, node.op).removeprefix('logical_')}_{words[0]}"
+    if node.kind is Kind.BOOL:
+        return "flag" if node.host else "chosen"
+    if not node.kind.numeric:
+        return node.kind.name.lower()
+    return _NOUNS.get(node.param if node.op == "reduce" else node.op, "value")

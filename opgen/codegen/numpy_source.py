@@ -1,0 +1,112 @@
+"""A program as one NumPy function, which takes the program's leaves and the compute type."""
+
+from __future__ import annotations
+
+import keyword
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opgen.codegen.formula import host_comments
+from opgen.codegen.naming import Namer
+from opgen.codegen.printer import Binding, Printer, Text, call, conditional, number, operate
+from opgen.codegen.program import Program, is_literal
+from opgen.ir import numpy_math
+from opgen.ir.node import Kind, Node
+from opgen.ir.primitives import PRIMITIVES
+
+_Guard = frozenset[tuple[Node, bool]]
+_CONVERSIONS = {"to_real": "real", "to_int": "np.int64", "to_bool": "np.bool_"}
+_FUNCTIONS = {"broadcast": "np.broadcast_to"}
+
+
+class Function(NamedTuple):
+    name: str
+    comments: list[str]
+    parameters: list[str]
+    lines: list[str]
+
+
+def _literal(node: Node) -> Text:
+    if node.op != "const":
+        return Text("0")
+    if node.kind is Kind.BOOL:
+        return Text(f"np.{node.param}_")
+    if node.kind is not Kind.REAL:
+        return Text(ascii(node.param), Binding.PREFIX)
+    if math.isfinite(node.param):
+        return number(node.param)
+    return Text(repr(node.param).replace("inf", "np.inf").replace("nan", "np.nan"), Binding.PREFIX)
+
+
+class _NumpyPrinter(Printer):
+    def spell(self, node: Node, operands: Sequence[Text]) -> Text:
+        if not operands:
+            return _literal(node)
+        # A Python number takes the type of an array beside it. With none there, it needs `real`.
+        reals = [arg for arg in node.args if arg.kind is Kind.REAL]
+        if node.op not in PRIMITIVES or all(map(is_literal, reals)):
+            operands = [
+                call("real", text) if arg.kind is Kind.REAL and is_literal(arg) else text
+                for arg, text in zip(node.args, operands)
+            ]
+        if row := PRIMITIVES.get(node.op):
+            if row.operator:
+                return operate(row.operator, operands)
+            own = getattr(row.evaluate, "__module__", None) == numpy_math.__name__
+            return call(f"{'nm' if own else 'np'}.{row.evaluate.__name__}", *operands)
+        match node.op:
+            case "select":
+                return conditional(*operands)
+            case "reduce":
+                return call(f"nm.reduce_{node.param}", *operands)
+            case "uniform":
+                return call("nm.uniform", *operands, f"draw={node.param}", "real=real")
+            case "piece":
+                return call("nm.piece", *operands, f"position={node.param}")
+        return call((_CONVERSIONS | _FUNCTIONS).get(node.op, f"nm.{node.op}"), *operands)
+
+
+def _guards(program: Program) -> dict[Node, _Guard]:
+    """For each node, the outcomes of selects that all its uses lie behind."""
+    guards: dict[Node, _Guard] = {}
+
+    def need(node: Node, guard: _Guard) -> None:
+        guards[node] = guards.get(node, guard) & guard
+
+    for node in program.outputs:
+        need(node, frozenset())
+    for node in reversed(program.nodes):
+        guard = guards[node]
+        if node.op == "select" and len(guard) < 8:
+            need(node.args[1], guard | {(node.args[0], True)})
+            need(node.args[2], guard | {(node.args[0], False)})
+        else:
+            for arg in node.args:
+                need(arg, guard)
+    return guards
+
+
+def function(program: Program, name: str) -> Function:
+    printer = _NumpyPrinter(program.names, Namer([*keyword.kwlist, "np", "nm", "real"]))
+    parameters = [*map(printer.bind, program.leaves), "real"]
+    comments = host_comments(printer.bound, program.names, program.nodes)
+    roots = [node for node in program.outputs if not is_literal(node)]
+    named = {
+        node: printer.namer(out.name)
+        for out, node in zip(program.graph.outputs, program.outputs)
+        if not node.host and node.op != "input"
+    }
+    statements = printer.statements(roots, named)
+    guards, lines, heading = _guards(program), [], ""
+    for each in statements:
+        tests = sorted(
+            ("" if holds else "not ") + printer.bound[flag] for flag, holds in guards[each.node]
+        )
+        if tests and heading != (test := " and ".join(tests)):
+            lines.append(f"if {test}:")
+        heading = " and ".join(tests)
+        lines.append(f"{'    ' if tests else ''}{each.name} = {each.code}")
+    results = [printer.bound.get(node) or _literal(node).code for node in program.outputs]
+    lines.append(f"return [{', '.join(results)}]")
+    return Function(name, comments, parameters, lines)

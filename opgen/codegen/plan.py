@@ -1,0 +1,119 @@
+"""The launch plan for one call signature: its buffers, and the kernels that fill them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from opgen.codegen import launch
+from opgen.codegen.layout import plan_layout
+from opgen.codegen.lower import Lowerer
+from opgen.codegen.machines import Cpu, Gpu
+from opgen.codegen.program import Program
+from opgen.codegen.schedule import Kernel, Scheduler
+from opgen.codegen.terms import Access, Buffer
+from opgen.ir import dtypes, shapes
+from opgen.ir.evaluate import AbsentError, Evaluator
+from opgen.ir.node import Kind, Node, walk
+
+
+class Specialised(NamedTuple):
+    """What one call's shapes, dtypes and switches make of a program, on any back end."""
+
+    real: str  # the compute type
+    outputs: list[tuple[tuple[int, ...], str] | None]  # shape and dtype; None where not present
+    live: set[Node]
+    draws: bool
+
+
+def specialise(program: Program, evaluate: Evaluator) -> Specialised:
+    """Checks that the shapes fit, which also joins the axes that belong together."""
+    graph = program.graph
+    present = [bool(evaluate(output.present)) for output in graph.outputs]
+    live = walk(
+        (node for node, wanted in zip(program.outputs, present) if wanted), evaluate.live_args
+    )
+    for node in live:
+        if node.op == "absent" or (node.op == "input" and evaluate(node) is None):
+            name = f"`{node.param[0]}`" if node.param else "an argument"
+            raise AbsentError(f"{name} is None, but the formula computes with it")
+        if node.op in ("broadcast", "sum_to"):
+            shapes.broadcast_shapes(evaluate(node.shape), evaluate(node.args[0].shape))
+        elif not node.host:
+            evaluate(node.shape)
+    floats = dtypes.promote(
+        *(evaluate(node.dtype) for node in graph.inputs if node.kind is Kind.REAL)
+    )
+    outputs = [
+        (tuple(map(int, evaluate(node.shape))), evaluate(dtype) or floats or "float64")
+        if wanted
+        else None
+        for node, dtype, wanted in zip(program.outputs, program.dtypes, present)
+    ]
+    widths = {floats or "float64", *map(evaluate.or_none, program.fixed_dtypes)}
+    widths |= {output[1] for output in outputs if output}
+    real = "float64" if "float64" in widths else "float32"
+    return Specialised(real, outputs, set(live), any(node.op == "uniform" for node in live))
+
+
+class Plan(NamedTuple):
+    inputs: dict[Node, Buffer]
+    outputs: list[Buffer | None]
+    temporaries: list[Buffer]
+    launches: list[launch.Launch]
+    in_place: set[tuple[Buffer, Buffer]]  # (input, output): they may be the same memory
+
+
+def make_plan(
+    program: Program,
+    evaluate: Evaluator,
+    specialised: Specialised,
+    inputs: Mapping[Node, Buffer],
+    out_strides: Sequence[tuple[int, ...] | None],
+    target: str,
+) -> Plan:
+    real = specialised.real
+    lowerer = Lowerer(program, evaluate, inputs, real)
+    outputs: list[Buffer | None] = []
+    for output, node, found, strides in zip(
+        program.graph.outputs, program.outputs, specialised.outputs, out_strides
+    ):
+        buffer = found and Buffer(output.name, *found, strides)
+        outputs.append(buffer)
+        if buffer:
+            lowerer.write(buffer, node)
+    stores, terms = plan_layout(lowerer.roots)
+    for buffer in outputs:
+        if buffer and buffer.strides is None:  # it is empty
+            buffer.lay_out(range(len(buffer.shape)))
+    machine, prepare = (Cpu(), launch.for_cpu) if target == "cpu" else (Gpu(), launch.for_cuda)
+    kernels = Scheduler(stores, terms, machine, real).run()
+    launches = [prepare(kernel, evaluate, real) for kernel in kernels]
+    known = {*inputs.values(), *outputs}
+    used = dict.fromkeys(buffer for each in launches for _, buffer in each.buffers)
+    in_place = {
+        (source, result)
+        for source in inputs.values()
+        for result, strides in zip(outputs, out_strides)
+        if result and strides is not None and _may_overwrite(source, result, kernels, launches)
+    }
+    return Plan(dict(inputs), outputs, [b for b in used if b not in known], launches, in_place)
+
+
+def _may_overwrite(
+    source: Buffer, result: Buffer, kernels: Sequence[Kernel], launches: Sequence[launch.Launch]
+) -> bool:
+    """Whether each element of `source` has been read for the last time when `result`'s is written."""
+    written: list[Access] = []
+    for kernel, each in zip(kernels, launches):
+        reads = [access for access in each.accesses if access.source is source]
+        if reads and written:
+            return False
+        writes = [access for access in each.accesses if access.source is result]
+        if reads and writes:
+            everywhere = {store.target for store in kernel.stores}
+            patterns = {(a.offset, frozenset(a.strides.items())) for a in (*reads, *writes)}
+            if len(patterns) > 1 or not everywhere.issuperset(writes):
+                return False
+        written += writes
+    return True

@@ -1,0 +1,122 @@
+"""Fills in the templates. Only a build or a miss of the kernel cache imports it."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Sequence
+from functools import cache
+
+import jinja2
+
+from opgen import resources
+from opgen.codegen import cpp, numpy_source
+from opgen.codegen.launch import Variant
+from opgen.codegen.program import SUFFIXES, Program
+
+_WIDTH = 100
+_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
+_INTEGERS = {"8": "signed char", "16": "short", "32": "int", "64": "long long"}
+_FLOATS = {
+    "cpu": {"float16": "Half", "bfloat16": "BFloat16"},
+    "cuda": {"float16": "__half", "bfloat16": "__nv_bfloat16"},
+}
+
+
+def _storage(dtype: str, target: str) -> str:
+    """The C++ type of an array's elements."""
+    if "int" in dtype:
+        bits = dtype.lstrip("uint")
+        if target == "cpu":
+            return dtype[0] + bits
+        return (
+            ("unsigned " + _INTEGERS[bits].removeprefix("signed "))
+            if dtype[0] == "u"
+            else _INTEGERS[bits]
+        )
+    return {"float32": "float", "float64": "double", **_FLOATS[target]}.get(dtype, dtype)
+
+
+def _wrapped(items: Sequence[str], opening: str, closing: str, indent: int = 0) -> str:
+    """A bracketed list in C++, on as many lines as it needs."""
+    lines, margin = [" " * indent + opening], " " * (indent + 4)
+    if len(lines[0]) + len(", ".join(items)) + len(closing) > _WIDTH:
+        lines.append(margin)
+    for at, item in enumerate(items, 1):
+        item += closing if at == len(items) else ", "
+        if len(lines[-1]) + len(item.rstrip()) > _WIDTH and lines[-1] != margin:
+            lines.append(margin)
+        lines[-1] += item
+    return "\n".join(line.rstrip() for line in lines)[indent:] + ("" if items else closing)
+
+
+def _python_list(items: Sequence[str], opening: str, closing: str, indent: int = 0) -> str:
+    """A bracketed list in Python: on one line, or with one item to a line."""
+    line = opening + ", ".join(items) + closing
+    if indent + len(line) <= _WIDTH:
+        return line
+    margin = " " * indent
+    return opening + "".join(f"\n{margin}    {item}," for item in items) + f"\n{margin}{closing}"
+
+
+def _comment(text: str, marker: str) -> str:
+    """Text of any kind as a comment: nothing in it can end the comment or continue it."""
+    safe = "".join(c if (c.isprintable() or c == "\n") and c != "\\" else " " for c in text)
+    lines = [
+        part
+        for line in safe.replace("??", "? ?").split("\n")
+        for part in textwrap.wrap(line, _WIDTH - 8) or [""]
+    ]
+    return "\n".join(f"{marker} {line}".rstrip() for line in lines)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(resources.TEMPLATES),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    environment.filters.update(
+        storage=_storage, wrapped=_wrapped, listed=_python_list, comment=_comment
+    )
+    return environment
+
+
+def fill(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def op_source(programs: Sequence[Program], target: str, origin: str, doc: str = "") -> str:
+    """The mathematics of some programs, with no loop, dtype or layout in it."""
+    groups = [(program, cpp.functions(program, target)) for program in programs]
+    return fill(f"{target}/op{SUFFIXES[target]}.j2", groups=groups, origin=origin, doc=doc)
+
+
+def numpy_function(program: Program, name: str) -> str:
+    return fill("python/numpy.py.j2", function=numpy_source.function(program, name))
+
+
+def kernel_source(variant: Variant, target: str, prefix: str, op_text: str) -> str:
+    """One variant's driver, made whole: with `op_text` and the headers in place of its includes."""
+    op_file = "op" + SUFFIXES[target]
+    seen: set[str] = set()
+
+    def expand(text: str) -> str:
+        return _INCLUDE.sub(included, text)
+
+    def included(match: re.Match[str]) -> str:
+        name = match[1]
+        if name in seen:
+            return ""
+        seen.add(name)
+        text = (
+            op_text if name == op_file else (resources.TEMPLATES / target / name).read_text("utf-8")
+        )
+        return expand(text) + "\n"
+
+    template = f"{target}/kernel{SUFFIXES[target]}.j2"
+    return expand(fill(template, **variant._asdict(), name=f"{prefix}_kernel", op_file=op_file))

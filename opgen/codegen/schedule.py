@@ -1,0 +1,239 @@
+"""Groups reductions and stores into the fewest kernels, with no full-size temporary.
+
+A kernel runs over one space of loops and reduces along some of them, `over`. It can take:
+
+- any chain of reductions along `over`, and the pointwise work between and after them;
+- a sum along other loops, as one partial sum per block of rows, which a later kernel finishes.
+
+Where a few long rows would leave the machine idle, `over` is cut into chunks. Its reductions then
+give partial results too, and what uses them moves to later kernels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opgen.codegen.layout import arrange
+from opgen.codegen.machines import Machine, Work, ceil_div
+from opgen.codegen.terms import Access, Buffer, Reduce, Store, Term, Var, temporary, volume
+from opgen.ir.node import Kind, walk
+
+Sink = Store | Reduce
+
+
+class Cut(NamedTuple):
+    """A loop in steps. `count` runs over the steps, for the partial results to be indexed by."""
+
+    loop: Var
+    step: int
+    count: Var
+
+
+def cut(loop: Var, step: int) -> Cut:
+    return Cut(loop, step, Var(ceil_div(loop.size, step)))
+
+
+class Kernel:
+    def __init__(self, space: Sequence[Var]) -> None:
+        self.space = list(space)  # slowest first
+        self.lane = space[-1] if space else Var(1)
+        self.over: list[Var] = []
+        self.chunks: Cut | None = None  # of one loop of `over`
+        self.blocks: Cut | None = None  # of the rows that a partial sum gathers
+        self.reduces: list[Reduce] = []
+        self.stores: list[Store] = []  # at every element
+        self.row_stores: list[Store] = []  # once for each row
+        self.needs: dict[Kernel, None] = {}
+        self.reads: dict[Reduce, Term] = {}  # how it gets the reductions of other kernels
+
+    @property
+    def columns(self) -> bool:
+        """Whether each lane of a vector has a reduction of its own."""
+        return bool(self.over) and self.lane not in self.over
+
+    @property
+    def rows(self) -> list[Var]:
+        return [loop for loop in self.space if loop not in self.over]
+
+
+class Scheduler:
+    def __init__(
+        self, stores: Sequence[Store], terms: Sequence[Term], machine: Machine, real: str
+    ) -> None:
+        self._machine, self._real = machine, real
+        self._stores = stores
+        self._kernels: list[Kernel] = []
+        self._home: dict[Sink, Kernel] = {}
+        self._replaced: dict[Reduce, Reduce] = {}
+        self._exported: dict[Reduce, Access] = {}
+        self._writers: dict[object, list[Store]] = {}
+        self._accesses = [term for term in terms if isinstance(term, Access)]
+        self._reduces = [term for term in terms if isinstance(term, Reduce)]
+        for store in stores:
+            self._record(store)
+        self._chained = {
+            source
+            for sink in (*stores, *self._reduces)
+            for source in self._sources(sink)
+            if isinstance(source, Reduce) and set(source.space) == set(sink.space)
+        }
+
+    def run(self) -> list[Kernel]:
+        """The kernels, in launch order."""
+        for store in sorted(self._stores, key=lambda store: -volume(store.space)):
+            stack: list[Sink] = [store]
+            while stack:
+                sink = self._final(stack[-1])
+                if sink in self._home:
+                    stack.pop()
+                elif waiting := [
+                    s for s in self._sources(sink) if self._final(s) not in self._home
+                ]:
+                    stack += reversed(waiting)
+                else:
+                    self._place(sink)
+        return walk(self._kernels, lambda kernel: kernel.needs)
+
+    def _record(self, store: Store) -> None:
+        self._writers.setdefault(store.target.source, []).append(store)
+        self._accesses.append(store.target)
+
+    def _final(self, sink: Sink) -> Sink:
+        while isinstance(sink, Reduce) and sink in self._replaced:
+            sink = self._replaced[sink]
+        return sink
+
+    def _sources(self, sink: Sink) -> list[Sink]:
+        """The reductions and stores whose results it reads."""
+        found: list[Sink] = []
+        for term in walk([sink.value], lambda term: () if isinstance(term, Reduce) else term.args):
+            if isinstance(term, Reduce):
+                found.append(term)
+            elif isinstance(term, Access) and isinstance(term.source, Buffer):
+                found += self._writers.get(term.source, ())
+        return found
+
+    def _place(self, sink: Sink) -> None:
+        sources = self._sources(sink)
+        finals = [self._final(source) for source in sources]
+        homes = [self._home[final] for final in finals]
+        # A kernel cannot read what it stores, nor wait for a kernel that waits for it.
+        barred = {home for home, final in zip(homes, finals) if isinstance(final, Store)}
+        barred.update(walk([need for home in homes for need in home.needs], lambda k: k.needs))
+        for kernel in dict.fromkeys([*reversed(homes), *reversed(self._kernels)]):
+            if kernel not in barred and self._join(kernel, sink):
+                break
+        else:
+            kernel = Kernel(arrange(sink.space, self._accesses))
+            self._kernels.append(kernel)
+            if not self._join(kernel, sink):
+                assert isinstance(sink, Reduce)
+                self._reduce_over(kernel, sink.over, sink)
+                self._join(kernel, sink)
+        for source, final, home in zip(sources, finals, homes):
+            if home is not kernel:
+                kernel.needs[home] = None
+            if isinstance(source, Reduce) and isinstance(final, Reduce):
+                kernel.reads[source] = final if home is kernel else self._export(final, home)
+
+    def _export(self, reduce: Reduce, home: Kernel) -> Access:
+        if reduce not in self._exported:
+            target = temporary(reduce.name, reduce.kind, self._real, home.rows)
+            home.row_stores.append(Store(target, reduce, home.rows))
+            self._accesses.append(target)
+            self._exported[reduce] = target
+        return self._exported[reduce]
+
+    def _join(self, kernel: Kernel, sink: Sink) -> bool:
+        space = set(sink.space)
+        if isinstance(sink, Reduce):
+            return space == set(kernel.space) and self._join_reduce(kernel, sink)
+        per_row = set(kernel.rows) if kernel.over else set(kernel.space) - {kernel.lane}
+        if space == set(kernel.space):
+            kernel.stores.append(sink)
+        elif space == per_row and not kernel.chunks:
+            kernel.row_stores.append(sink)
+        else:
+            return False
+        self._home[sink] = kernel
+        return True
+
+    def _join_reduce(self, kernel: Kernel, reduce: Reduce) -> bool:
+        if not kernel.over:
+            if kernel.row_stores:
+                return False
+            self._reduce_over(kernel, self._shared_axes(kernel, reduce), reduce)
+        mine, others = set(reduce.over), [loop for loop in reduce.over if loop not in kernel.over]
+        if mine == set(kernel.over):
+            self._chain(kernel, reduce)
+        elif reduce in self._chained:
+            return False
+        elif mine >= set(kernel.over):
+            inner = Reduce(reduce.how, reduce.value, reduce.name, kernel.over, kernel.rows)
+            self._chain(kernel, inner)
+            self._replaced[reduce] = Reduce(reduce.how, inner, reduce.name, others, reduce.kept)
+        elif others and reduce.how == "sum" and reduce.kind is Kind.REAL and not kernel.columns:
+            rows = max(reversed(others), key=lambda loop: loop.size)
+            kernel.blocks = kernel.blocks or cut(rows, self._machine.block(rows.size))
+            if kernel.blocks.loop not in mine:
+                return False
+            self._leave_partials(kernel, reduce, kernel.blocks, kernel.space)
+        else:
+            return False
+        return True
+
+    def _shared_axes(self, kernel: Kernel, reduce: Reduce) -> list[Var]:
+        """The loops to reduce over that let most other reductions of this space join in."""
+        if reduce in self._chained:
+            return reduce.over
+        others = [
+            other
+            for other in self._reduces
+            if set(other.space) == set(kernel.space) and self._final(other) not in self._home
+        ]
+        for other in others:
+            if other in self._chained:
+                return other.over
+        sets = [set(other.over) for other in (reduce, *others)]
+        shared = set.intersection(*([each for each in sets if kernel.lane in each] or sets))
+        return [loop for loop in kernel.space if loop in shared] or reduce.over
+
+    def _reduce_over(self, kernel: Kernel, over: Sequence[Var], first: Reduce) -> None:
+        kernel.over = [loop for loop in kernel.space if loop in over]
+        kernel.lane = self._machine.lane(kernel.space, kernel.over)
+        length, columns = volume(over), kernel.lane.size if kernel.columns else 0
+        chunk = self._machine.chunk(
+            Work(volume(kernel.rows), length, columns, first in self._chained)
+        )
+        loop = max(kernel.over, key=lambda loop: loop.size)
+        step = ceil_div(chunk, length // loop.size)
+        step = ceil_div(step, 64) * 64 if loop is kernel.lane else step
+        kernel.chunks = cut(loop, step) if 1 < step < loop.size or step == 1 < len(over) else None
+
+    def _chain(self, kernel: Kernel, reduce: Reduce) -> None:
+        if kernel.chunks:
+            loops = [
+                each for each in kernel.space if each in kernel.rows or each is kernel.chunks.loop
+            ]
+            self._leave_partials(kernel, reduce, kernel.chunks, loops)
+        else:
+            kernel.reduces.append(reduce)
+            self._home[reduce] = kernel
+
+    def _leave_partials(self, kernel: Kernel, reduce: Reduce, by: Cut, loops: list[Var]) -> None:
+        """Has `kernel` write partial results, and turns `reduce` into the reduction of those."""
+        loops = [by.count if loop is by.loop else loop for loop in loops]
+        target = temporary(f"{reduce.name}_partial", reduce.kind, self._real, loops)
+        if by is kernel.blocks:
+            store = Store(target, reduce.value, kernel.space, accumulates=True)
+            kernel.stores.append(store)
+        else:
+            part = Reduce(reduce.how, reduce.value, reduce.name, kernel.over, kernel.rows)
+            store = Store(target, part, kernel.rows)
+            kernel.reduces.append(part)
+            kernel.row_stores.append(store)
+        self._record(store)
+        self._home[store] = kernel
+        over = [loop for loop in loops if loop not in reduce.kept]
+        self._replaced[reduce] = Reduce(reduce.how, target, reduce.name, over, reduce.kept)

@@ -1,0 +1,230 @@
+// How a kernel walks its operands: tasks, the sweep along a run, and reductions.
+#ifndef OPGEN_TILE_H
+#define OPGEN_TILE_H
+
+#include "storage.h"
+
+namespace opgen {
+
+// A run is swept in pieces of at most this many elements. A tile of columns is no wider.
+constexpr i64 PIECE = 1024;
+
+OPGEN_INLINE i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
+
+// Every field of a kernel's parameters takes eight bytes.
+template <typename T> struct Argument { alignas(8) T value; };
+
+// The loops of a kernel with N operands. Strides count elements.
+template <int N> struct Walk {
+  struct Span { i64 size, step, stride[N]; };
+  struct Counter { i64 size, unused[2], stride[N]; };
+
+  i64 streaming;  // The outputs are too large to stay in cache.
+  i64 kept_bytes;
+  i64 grid_rank, segment_rank;
+  Span lanes, segments, rows;
+  // The grid of tasks, whose first three axes cut the spans; then any further loops of segments.
+  OPGEN_INLINE const Counter* counters() const { return reinterpret_cast<const Counter*>(this + 1); }
+};
+
+template <int N> struct Offsets {
+  i64 at[N];
+  OPGEN_INLINE i64 operator[](int operand) const { return at[operand]; }
+
+  OPGEN_INLINE void advance(const i64 (&stride)[N], i64 steps) {
+    for (int k = 0; k < N; ++k) at[k] += stride[k] * steps;
+  }
+
+  // Moves along `counter` by the lowest digit of `position`, which loses that digit.
+  OPGEN_INLINE i64 take_digit(const typename Walk<N>::Counter& counter, i64& position) {
+    if (counter.size == 1) return 0;
+    const i64 digit = position % counter.size;
+    position /= counter.size;
+    advance(counter.stride, digit);
+    return digit;
+  }
+};
+
+// One task: `rows` rows, each of `segments` runs of `run` elements.
+template <int N> struct Tile {
+  const Walk<N>& walk;
+  Offsets<N> origin = {};
+  i64 run, segments, rows, first_lane, inner_segments;
+
+  OPGEN_INLINE Tile(const Walk<N>& walk, i64 task) : walk(walk) {
+    const auto* grid = walk.counters();
+    first_lane = origin.take_digit(grid[0], task) * walk.lanes.step;
+    run = extent(walk.lanes, first_lane);
+    inner_segments = extent(walk.segments, origin.take_digit(grid[1], task) * walk.segments.step);
+    rows = extent(walk.rows, origin.take_digit(grid[2], task) * walk.rows.step);
+    for (i64 axis = 3; axis < walk.grid_rank; ++axis) origin.take_digit(grid[axis], task);
+    segments = inner_segments;
+    for (i64 axis = 0; axis < walk.segment_rank; ++axis) segments *= grid[walk.grid_rank + axis].size;
+  }
+
+  OPGEN_INLINE Offsets<N> start(i64 row, i64 segment) const {
+    Offsets<N> offsets = origin;
+    offsets.advance(walk.rows.stride, row);
+    if (__builtin_expect(segment >= inner_segments, 0)) {
+      i64 rest = segment / inner_segments;
+      segment %= inner_segments;
+      for (i64 axis = 0; axis < walk.segment_rank; ++axis)
+        offsets.take_digit(walk.counters()[walk.grid_rank + axis], rest);
+    }
+    offsets.advance(walk.segments.stride, segment);
+    return offsets;
+  }
+
+  // Where a segment starts in a row buffer, in vectors.
+  OPGEN_INLINE i64 kept(i64 segment) const { return segment * i64(u64(run + LANES - 1) / LANES); }
+
+  static OPGEN_INLINE i64 extent(const typename Walk<N>::Span& span, i64 first) {
+    return lesser(span.step, span.size - first);
+  }
+};
+
+// The count of a whole vector, known at compile time.
+struct Full {
+  OPGEN_INLINE constexpr operator int() const { return LANES; }
+};
+
+// Calls body(j, count, way) for each vector of [first, last), WAYS of them to a turn of the loop.
+template <int WAYS, typename Body> OPGEN_INLINE void sweep(i64 first, i64 last, Body body) {
+  i64 j = first;
+  for (; j + WAYS * LANES <= last; j += WAYS * LANES) {
+#pragma GCC unroll 4
+    for (int way = 0; way < WAYS; ++way) body(j + way * LANES, Full(), way);
+  }
+  for (; j < last; j += LANES) body(j, int(lesser(LANES, last - j)), 0);
+}
+
+#define OPGEN_BODY(j, count, way) [&](i64 j, auto count, int way) __attribute__((always_inline))
+
+template <typename V, typename T> OPGEN_INLINE V read(const T* p, Full) { return load<V>(p); }
+
+template <typename V, typename T> OPGEN_INLINE V read(const T* p, int count) {
+  return load<V>(p, count);
+}
+
+template <typename T, typename V> OPGEN_INLINE void write(T* p, V value, Full, bool streaming) {
+  streaming ? stream(p, value) : store(p, value);
+}
+
+template <typename T, typename V> OPGEN_INLINE void write(T* p, V value, int count, bool) {
+  store(p, value, count);
+}
+
+template <typename T> OPGEN_INLINE void prefetch(const T* p, i64 ahead) {
+  __builtin_prefetch(reinterpret_cast<const char*>(u64(p) + u64(ahead) * sizeof(T)), 0, 2);
+}
+
+struct Sum {
+  static OPGEN_INLINE Real identity(Real) { return Real(0.0); }
+  static OPGEN_INLINE Int identity(Int) { return Int(0); }
+  template <typename V> static OPGEN_INLINE V combine(V a, V b) { return a + b; }
+  template <typename V> static OPGEN_INLINE V fold(V a) { return lane_sum(a); }
+};
+
+struct Max {
+  static OPGEN_INLINE Real identity(Real) { return Real(-INF); }
+  static OPGEN_INLINE Int identity(Int) { return Int(-__INT64_MAX__ - 1); }
+  template <typename V> static OPGEN_INLINE V combine(V a, V b) { return maximum(a, b); }
+  template <typename V> static OPGEN_INLINE V fold(V a) { return lane_max(a); }
+};
+
+struct Min {
+  static OPGEN_INLINE Real identity(Real) { return Real(INF); }
+  static OPGEN_INLINE Int identity(Int) { return Int(__INT64_MAX__); }
+  template <typename V> static OPGEN_INLINE V combine(V a, V b) { return minimum(a, b); }
+  template <typename V> static OPGEN_INLINE V fold(V a) { return lane_min(a); }
+};
+
+// Gathers the results of short stretches. A sum of reals keeps what each addition rounds away,
+// so that its error does not grow with the length of the row.
+template <typename Op, typename V> struct Running {
+  V total = Op::identity(V());
+  OPGEN_INLINE void add(V part) { total = Op::combine(total, part); }
+  OPGEN_INLINE V with(V part) const { return Op::combine(total, part); }
+};
+
+template <> struct Running<Sum, Real> {
+  Real total = Real(0.0), lost = Real(0.0);
+
+  OPGEN_INLINE void add(Real part) {
+    const Real sum = total + part, share = sum - total;
+    lost = lost + where(isfinite(sum), (total - (sum - share)) + (part - share), Real(0.0));
+    total = sum;
+  }
+
+  OPGEN_INLINE Real with(Real part) const { return total + (part + lost); }
+};
+
+// One result for a row, in every lane.
+template <typename Op, typename V, int WAYS> struct Total {
+  V part[WAYS];
+  Running<Op, V> running;
+  i64 pending = 0;
+
+  OPGEN_INLINE Total() { clear(); }
+  OPGEN_INLINE void add(i64, V value, Full, int way) { part[way] = Op::combine(part[way], value); }
+
+  OPGEN_INLINE void add(i64, V value, int count, int) {
+    part[0] = Op::combine(part[0], where(first_lanes(count), value, Op::identity(V())));
+  }
+
+  // Comes before each piece.
+  OPGEN_INLINE void expect(i64 elements) {
+    pending += elements;
+    if (__builtin_expect(pending > PIECE, 0)) {
+      running.add(joined());
+      clear();
+      pending = elements;
+    }
+  }
+
+  OPGEN_INLINE V result() const { return Op::fold(running.with(joined())); }
+
+ private:
+  OPGEN_INLINE void clear() {
+#pragma GCC unroll 4
+    for (int way = 0; way < WAYS; ++way) part[way] = Op::identity(V());
+  }
+
+  OPGEN_INLINE V joined() const {
+    if constexpr (WAYS == 1) return part[0];
+    else if constexpr (WAYS == 2) return Op::combine(part[0], part[1]);
+    else return Op::combine(Op::combine(part[0], part[1]), Op::combine(part[2], part[3]));
+  }
+};
+
+// One result for each column of a tile.
+template <typename Op, typename V> struct Totals {
+  static constexpr i64 STRETCH = 64;
+  V part[PIECE / LANES];
+  union { Running<Op, V> running[PIECE / LANES]; };  // Built only as far as the tile is wide.
+  const i64 vectors;
+  i64 pending = 0;
+
+  OPGEN_INLINE explicit Totals(i64 run) : vectors((run + LANES - 1) / LANES) {
+    for (i64 k = 0; k < vectors; ++k) part[k] = Op::identity(V()), running[k] = {};
+  }
+
+  OPGEN_INLINE void add(i64 j, V value, int, int) {
+    part[u64(j) / LANES] = Op::combine(part[u64(j) / LANES], value);
+  }
+
+  OPGEN_INLINE void expect(i64) {
+    if (++pending <= STRETCH) return;
+    for (i64 k = 0; k < vectors; ++k) running[k].add(part[k]), part[k] = Op::identity(V());
+    pending = 1;
+  }
+
+  OPGEN_INLINE const V* result() {
+    for (i64 k = 0; k < vectors; ++k) part[k] = running[k].with(part[k]);
+    return part;
+  }
+};
+
+}  // namespace opgen
+
+#endif

@@ -1,0 +1,118 @@
+// What an op's mathematics may call, beyond CUDA's own functions. Real is float or double.
+#ifndef OPGEN_CUH
+#define OPGEN_CUH
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#define OPGEN_INLINE __device__ __forceinline__
+
+namespace opgen {
+
+using Int = long long;
+
+enum class DType {
+  boolean, int8, int16, int32, int64, uint8, uint16, uint32, uint64,
+  float16, bfloat16, float32, float64
+};
+
+constexpr double INF = __builtin_huge_val();
+constexpr double NOT_A_NUMBER = __builtin_nan("");
+constexpr Int INT_HIGHEST = 0x7fffffffffffffff, INT_LOWEST = -INT_HIGHEST - 1;
+
+template <typename T> OPGEN_INLINE T square(T x) { return x * x; }
+template <typename T> OPGEN_INLINE T cube(T x) { return x * x * x; }
+
+// Unlike fmax and fmin, these pass a NaN on.
+template <typename T> OPGEN_INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
+template <typename T> OPGEN_INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }
+template <typename T> OPGEN_INLINE T clip(T x, T low, T high) {
+  return minimum(maximum(x, low), high);
+}
+
+template <typename T> OPGEN_INLINE T sign(T x) {
+  return x > T(0) ? T(1) : x < T(0) ? T(-1) : x != x ? x : T(0);
+}
+
+// Of a number from 1 to 2, where the fast float division is right to 2 ULP.
+OPGEN_INLINE float reciprocal(float x) { return __fdividef(1.0f, x); }
+OPGEN_INLINE double reciprocal(double x) { return 1.0 / x; }
+
+template <typename Real> OPGEN_INLINE Real sigmoid(Real x) {
+  const Real small = exp(-fabs(x));
+  return (x > Real(0) ? Real(1) : small) * reciprocal(Real(1) + small);
+}
+
+// sigmoid(x) * sigmoid(-x)
+template <typename Real> OPGEN_INLINE Real sigmoid_slope(Real x) {
+  const Real small = exp(-fabs(x)), large = reciprocal(Real(1) + small);
+  return small * large * large;
+}
+
+template <typename Real> OPGEN_INLINE Real logaddexp(Real a, Real b) {
+  return maximum(a, b) + log1p(exp(a == b ? Real(0) : -fabs(a - b)));
+}
+
+template <typename Real> OPGEN_INLINE Real xlogy(Real x, Real y) {
+  return x == Real(0) && y == y ? Real(0) : x * log(y);
+}
+
+// As in Python, the quotient rounds down and the remainder has the sign of the divisor.
+OPGEN_INLINE Int floor_divide(Int a, Int b) {
+  if (b == 0 || b == -1) return b == 0 ? 0 : Int(0ull - a);
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+OPGEN_INLINE Int remainder(Int a, Int b) {
+  const Int rest = b == 0 || b == -1 ? 0 : a % b;
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+template <typename Real> OPGEN_INLINE Real remainder(Real a, Real b) {
+  const Real rest = fmod(a, b);
+  if (rest == Real(0)) return copysign(Real(0), b);
+  return (rest < Real(0)) != (b < Real(0)) ? rest + b : rest;
+}
+
+template <typename Real> OPGEN_INLINE Real floor_divide(Real a, Real b) {
+  if (b == Real(0)) return a / b;
+  const Real rest = fmod(a, b);
+  const bool overshot = rest != Real(0) && (rest < Real(0)) != (b < Real(0));
+  const Real quotient = (a - rest) / b - Real(overshot);
+  if (quotient == Real(0)) return copysign(Real(0), a / b);
+  const Real whole = floor(quotient);
+  return quotient - whole > Real(0.5) ? whole + Real(1) : whole;
+}
+
+OPGEN_INLINE __half to_half(float x) { return __float2half_rn(x); }
+OPGEN_INLINE __half to_half(double x) { return __double2half(x); }
+OPGEN_INLINE __nv_bfloat16 to_bfloat16(float x) { return __float2bfloat16_rn(x); }
+OPGEN_INLINE __nv_bfloat16 to_bfloat16(double x) { return __double2bfloat16(x); }
+
+// Rounds to a storage type and carries on. `type` is a constant once this is inlined.
+template <typename Real> OPGEN_INLINE Real cast(Real x, DType type) {
+  if (type == DType::float16) return __half2float(to_half(x));
+  if (type == DType::bfloat16) return __bfloat162float(to_bfloat16(x));
+  return type == DType::float32 ? Real(float(x)) : x;
+}
+
+OPGEN_INLINE bool is_signed(DType type) { return type <= DType::int64; }
+OPGEN_INLINE int bits_of(DType type) { return 8 << (int(type) - int(DType::int8)) % 4; }
+
+OPGEN_INLINE Int cast(Int a, DType type) {
+  const int spare = 64 - bits_of(type);
+  const unsigned long long shifted = static_cast<unsigned long long>(a) << spare;
+  return is_signed(type) ? Int(shifted) >> spare : Int(shifted >> spare);
+}
+
+// Truncates and saturates. NaN becomes 0.
+template <typename Real> OPGEN_INLINE Int to_int(Real x, DType type) {
+  const int spare = 64 - bits_of(type);
+  const Int high = INT_HIGHEST >> (is_signed(type) || spare == 0 ? spare : spare - 1);
+  const Int low = is_signed(type) ? -high - 1 : 0;
+  return x != x ? 0 : x >= Real(high) ? high : x <= Real(low) ? low : Int(x);
+}
+
+}  // namespace opgen
+
+#endif

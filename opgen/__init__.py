@@ -1,1 +1,65 @@
-"""opgen"""
+"""Write an op once, as a formula; get CUDA, SIMD C++ and NumPy kernels, with gradients."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from opgen import ops
+    from opgen.bridges.torch_library import to_torch
+    from opgen.errors import BackendUnavailable
+    from opgen.language.source import OpdefError
+    from opgen.runtime.cpu.native import release_memory
+    from opgen.runtime.cpu.threads import set_num_threads
+    from opgen.runtime.loaded import load, loads
+    from opgen.runtime.seeds import manual_seed
+    from opgen.tools.check import check
+    from opgen.tools.show import show
+    from opgen.transforms.api import fuse, grad, jvp, vjp, vmap
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendUnavailable",
+    "OpdefError",
+    "check",
+    "fuse",
+    "grad",
+    "jvp",
+    "load",
+    "loads",
+    "manual_seed",
+    "ops",
+    "release_memory",
+    "set_num_threads",
+    "show",
+    "to_torch",
+    "vjp",
+    "vmap",
+]
+
+# Each name is imported when it is first used, so that calling an op loads little.
+_HOMES = {
+    "BackendUnavailable": "errors",
+    "OpdefError": "language.source",
+    "check": "tools.check",
+    "load": "runtime.loaded",
+    "loads": "runtime.loaded",
+    "manual_seed": "runtime.seeds",
+    "release_memory": "runtime.cpu.native",
+    "set_num_threads": "runtime.cpu.threads",
+    "show": "tools.show",
+    "to_torch": "bridges.torch_library",
+} | dict.fromkeys(("fuse", "grad", "jvp", "vjp", "vmap"), "transforms.api")
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("opgen.ops")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'opgen' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"opgen.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

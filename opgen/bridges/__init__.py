@@ -1,1 +1,51 @@
 """Other libraries' arrays. Each module is imported only when one of its arrays arrives."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from functools import lru_cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from opgen.runtime.function import Interceptor
+
+_NATIVE = frozenset({np.ndarray, float, int, bool, str, tuple, list, type(None)})
+# The module and class of an array, and the module whose `intercept` takes calls on it.
+_BRIDGES = (
+    ("opgen.transforms.tracer", "Tracer", "opgen.transforms.tracer"),
+    ("dask.array", "Array", "opgen.bridges.dask_arrays"),
+    ("torch", "Tensor", "opgen.bridges.torch_tensors"),
+)
+
+
+@lru_cache(maxsize=256)
+def _bridge_of(kind: type) -> int | None:
+    for at, (module, name, _) in enumerate(_BRIDGES):
+        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
+            return at
+    return None
+
+
+def find(arguments: Sequence[Any], out: Any) -> Interceptor | None:
+    """The bridge that a call needs, if any."""
+    kinds = {*map(type, arguments), *map(type, out if type(out) is tuple else (out,))} - _NATIVE
+    found = {_bridge_of(kind) for kind in kinds} - {None}
+    if not found:
+        return None
+    module = _BRIDGES[min(at for at in found if at is not None)][2]
+    interceptor: Interceptor = (sys.modules.get(module) or import_module(module)).intercept
+    return interceptor
+
+
+def device_view(value: object) -> Any:
+    """The `View` of a device array; None for anything else."""
+    if type(value) in _NATIVE or isinstance(value, np.generic):
+        return None
+    from opgen.bridges import device_arrays
+
+    library = device_arrays.library_of(value)
+    return library and library.describe(value)

@@ -1,0 +1,16 @@
+name: add_rms_norm
+doc: The rms_norm of x + residual, and that sum, for the next layer's residual.
+inputs:
+  x: {}
+  residual: {}
+  weight: {default: null, along: axis}
+outputs:
+  y: {dtype: x}
+  total: {}
+attrs:
+  eps: {type: float, default: 1e-6}
+  axis: {type: axes, default: -1}
+forward: |
+  total = x + residual
+  normal = total * rsqrt(mean(total**2, axis) + eps)
+  y = normal if weight is None else normal * weight

@@ -1,0 +1,18 @@
+name: binary_cross_entropy_with_logits
+doc: The cross-entropy between sigmoid(input) and a target probability.
+inputs:
+  input: {}
+  target: {}
+  weight: {default: null}
+  pos_weight: {default: null}
+outputs:
+  loss: {dtype: input}
+attrs:
+  reduction: {type: enum, choices: [none, sum, mean], default: mean}
+samples:
+  ranges: {target: [0, 1], weight: [0, 2], pos_weight: [0, 2]}
+forward: |
+  positive = target if pos_weight is None else pos_weight * target
+  each = positive * log(1 + exp(-input)) + (1 - target) * log(1 + exp(input))
+  each = each if weight is None else weight * each
+  loss = each if reduction == "none" else sum(each) if reduction == "sum" else mean(each)

@@ -1,0 +1,25 @@
+name: dropout_add_layer_norm
+doc: >
+  layer_norm(dropout(x) + residual). It stores no mask, so give the gradient the same seed.
+inputs:
+  x: {}
+  residual: {}
+  weight: {default: null, along: axis}
+  bias: {default: null, along: axis}
+outputs:
+  y: {dtype: x}
+attrs:
+  p: {type: float, default: 0.5}
+  training: {type: bool, default: true}
+  eps: {type: float, default: 1e-5}
+  axis: {type: axes, default: -1}
+require:
+  - 0 <= p <= 1
+forward: |
+  keep = uniform() >= p
+  total = (where(keep, x / (1 - p), 0) if training else x) + residual
+  shifted = total - stop_gradient(mean(total, axis))
+  centred = shifted - mean(shifted, axis)
+  normal = centred * rsqrt(mean(centred**2, axis) + eps)
+  scaled = normal if weight is None else normal * weight
+  y = scaled if bias is None else scaled + bias

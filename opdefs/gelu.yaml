@@ -1,0 +1,21 @@
+name: gelu
+doc: Gaussian error linear unit, exact or in its tanh approximation.
+inputs: [x]
+outputs: [y]
+attrs:
+  approximate: {type: enum, choices: [none, tanh], default: none}
+forward: |
+  low = maximum(x, -40)  # the result is 0 from there down, and -inf * 0 is not
+  inner = low * (sqrt(8 / pi) + sqrt(8 / pi) * 0.044715 * low**2)
+  if approximate == "tanh":
+      cdf = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2
+  else:
+      cdf = 0.5 * erfc(-sqrt(0.5) * low)
+  y = low * cdf
+backward: |
+  near = minimum(low, 40)
+  if approximate == "tanh":
+      pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * near**2)
+  else:
+      pdf = sqrt(0.5 / pi) * exp(-0.5 * near**2)
+  dx = dy * (cdf + near * pdf)

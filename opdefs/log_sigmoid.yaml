@@ -1,0 +1,6 @@
+name: log_sigmoid
+doc: The logarithm of the sigmoid.
+inputs: [x]
+outputs: [y]
+forward: |
+  y = log(sigmoid(x))

@@ -1,0 +1,9 @@
+name: mse_loss
+doc: The squared error.
+inputs: [input, target]
+outputs: [loss]
+attrs:
+  reduction: {type: enum, choices: [none, sum, mean], default: mean}
+forward: |
+  each = (input - target) ** 2
+  loss = each if reduction == "none" else sum(each) if reduction == "sum" else mean(each)

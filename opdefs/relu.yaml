@@ -1,0 +1,6 @@
+name: relu
+doc: Rectified linear unit.
+inputs: [x]
+outputs: [y]
+forward: |
+  y = where(x <= 0, 0, x)

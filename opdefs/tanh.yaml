@@ -1,0 +1,6 @@
+name: tanh
+doc: Hyperbolic tangent.
+inputs: [x]
+outputs: [y]
+forward: |
+  y = tanh(x)

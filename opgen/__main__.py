@@ -1,0 +1,5 @@
+"""`python -m opgen`."""
+
+from opgen.cli import main
+
+main(prog_name="opgen")

@@ -1,0 +1,131 @@
+"""The `opgen` command."""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import click
+
+import opgen
+from opgen.errors import BackendUnavailable, CompileError
+from opgen.language.source import OpdefError
+
+# Commands that live beside their tool, and load only when run or listed.
+_ELSEWHERE = {"check": "opgen.tools.check.command", "bench": "opgen.tools.bench.command"}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted([*super().list_commands(ctx), *_ELSEWHERE])
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _ELSEWHERE:
+            command: click.Command = import_module(_ELSEWHERE[cmd_name]).command
+            return command
+        return super().get_command(ctx, cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except OpdefError as problem:
+            click.echo(problem, err=True)
+            sys.exit(1)
+        except BrokenPipeError:
+            raise
+        except (BackendUnavailable, CompileError, OSError) as problem:
+            raise click.ClickException(str(problem)) from None
+
+
+@click.group(cls=_Commands)
+@click.version_option(opgen.__version__, prog_name="opgen")
+def main() -> None:
+    """Write an op once, as a formula; get CUDA, SIMD C++ and NumPy kernels, with gradients."""
+
+
+def _folder(default: str) -> dict[str, Any]:
+    return {"type": click.Path(path_type=Path), "default": default}
+
+
+def _plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+@main.command()
+@click.argument("opdefs", **_folder("opdefs"))
+@click.option(
+    "-o", "--output", **_folder("generated"), show_default=True, help="The package to write."
+)
+@click.option("--check", is_flag=True, help="Write nothing, and exit 1 if the package is stale.")
+def build(opdefs: Path, output: Path, check: bool) -> None:
+    """Generate a package from the folder OPDEFS (default: opdefs)."""
+    from opgen.codegen import build as builder
+
+    try:
+        changes = builder.plan_build(opdefs, output)
+    except builder.BuildError as problem:
+        raise click.ClickException(str(problem)) from None
+    stale = [*changes.written, *changes.removed]
+    if check and stale:
+        click.echo("\n".join(f"stale: {path}" for path in stale))
+        raise click.ClickException(f"{output} is out of date: run `opgen build`")
+    builder.apply(changes)
+    done = f"{_plural(len(changes.written), 'file')} written, {len(changes.removed)} removed"
+    click.echo(f"{output}: {_plural(changes.ops, 'op')}, {done if stale else 'up to date'}")
+
+
+@main.command()
+@click.argument("name")
+def new(name: str) -> None:
+    """Start the opdef opdefs/NAME.yaml."""
+    from opgen.codegen import render
+    from opgen.language import folder
+
+    if not name.isidentifier():
+        raise click.ClickException(f"{name!r} is not a valid name: use letters, digits and `_`")
+    text = render.fill("opdef.yaml.j2", name=name)
+    name = folder.load_text(text).name
+    path = Path("opdefs", f"{name}.yaml")
+    for existing in (path, path.with_suffix(".yml")):
+        if existing.exists():
+            raise click.ClickException(f"{existing} exists already")
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text, "utf-8")
+    click.echo(f"wrote {path}; edit it, then run `opgen check {name}` and `opgen build`")
+
+
+@main.command("list")
+def list_ops() -> None:
+    """List the ops of ./opdefs and the built-in ones."""
+    from opgen.tools.listing import listing
+
+    click.echo(listing(Path("opdefs")))
+
+
+@main.command()
+@click.argument("op")
+@click.option(
+    "--target",
+    type=click.Choice(["cuda", "cpu", "numpy", "grad"]),
+    default="cuda",
+    show_default=True,
+)
+def show(op: str, target: str) -> None:
+    """Print OP's source, or its gradient as a formula.
+
+    OP is a path to an opdef, a name in ./opdefs, or a built-in name.
+    """
+    from opgen.language import folder
+    from opgen.tools.show import show_operation
+
+    click.echo(show_operation(folder.find(op), target), nl=False)
+
+
+@main.command()
+def doctor() -> None:
+    """Say which back ends work here, and how to get the others."""
+    from opgen.tools.doctor import report
+
+    click.echo(report())

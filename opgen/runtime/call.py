@@ -1,0 +1,147 @@
+"""What follows from a call's types and attributes: its checks, its output types and its plans."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from opgen.codegen.plan import Plan, Specialised, make_plan, specialise
+from opgen.codegen.program import Program
+from opgen.codegen.terms import Buffer
+from opgen.ir import dtypes
+from opgen.ir.evaluate import AbsentError, ArrayType, Evaluator
+from opgen.ir.graph import Check
+from opgen.ir.node import Kind, Node
+from opgen.ir.shapes import Dim, ShapeError
+
+T = TypeVar("T")
+
+# An array's shape and dtype, and then for a chunk each axis's (start, total).
+ArraySignature = tuple[Any, ...]
+Strides = tuple[int, ...] | None
+
+
+class Memo(Generic[T]):
+    """A cache that forgets its oldest entries, so that ever new shapes don't fill the memory."""
+
+    def __init__(self, capacity: int = 256) -> None:
+        self._capacity, self._entries = capacity, dict[Hashable, T]()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        found = self._entries.get(key)
+        if found is None:
+            found = self._entries[key] = make()
+            if len(self._entries) > self._capacity:
+                for old in list(self._entries)[: self._capacity // 4]:
+                    self._entries.pop(old, None)
+        return found
+
+
+def array_type(signature: ArraySignature) -> ArrayType:
+    shape, dtype, *window = signature
+    return ArrayType(
+        tuple(Dim(size, *part) for size, part in zip(shape, window or [()] * 64)), dtype
+    )
+
+
+class Call:
+    """`signatures` has, per parameter, an array's signature, None, a number or an attribute."""
+
+    def __init__(self, name: str, program: Program, signatures: Sequence[Any]) -> None:
+        self._name, self.program = name, program
+        self._given = dict(zip(program.graph.parameters, signatures))
+        self.scalars = {
+            node: value
+            for node, value in self._given.items()
+            if not node.host and isinstance(value, int | float)
+        }
+        self.evaluate = self.new_evaluator()
+        self._words: dict[tuple[Node, str], int] = {}
+        with self.explained():
+            for check in program.graph.checks:
+                if not self.evaluate(check.condition):
+                    raise self._failure(check)
+        types = [() if node in self.scalars else self._given[node] for node in program.graph.inputs]
+        # Calls that agree in this differ only in the numbers passed to their kernels.
+        self.structure = (*types, *map(self.evaluate.or_none, program.switches))
+
+    def new_evaluator(self) -> Evaluator:
+        bound = dict(self._given)
+        for node in self.program.graph.inputs:
+            if bound[node] is not None:
+                bound[node] = array_type(((), None) if node in self.scalars else bound[node])
+        return Evaluator(bound)
+
+    def _failure(self, check: Check) -> Exception:
+        values = [(label, self.evaluate.or_none(node)) for label, node in check.values]
+        shown = ", ".join(f"{label} = {value!r}" for label, value in values if value is not None)
+        op = self._name if check.op in self._name else f"{self._name}: {check.op}"
+        hint = f"; {check.hint}" if check.hint else ""
+        return check.error(f"{op} requires {check.text}{shown and ', but got '}{shown}{hint}")
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """Adds the op and its arguments to errors from evaluation."""
+        try:
+            yield
+        except ShapeError as problem:
+            shown = [
+                f"{node.param[0]}={value}" if node.host else f"{node.param[0]} has shape {value[0]}"
+                for node, value in self._given.items()
+                if node.kind is Kind.AXES or (not node.host and isinstance(value, tuple))
+            ]
+            raise ValueError(f"{self._name}: {problem} ({', '.join(shown)})") from None
+        except AbsentError as problem:
+            raise TypeError(f"{self._name}: {problem}") from None
+
+    def specialise(self, evaluate: Evaluator | None = None) -> Specialised:
+        with self.explained():
+            return specialise(self.program, evaluate or self.new_evaluator())
+
+    def plan(self, target: str, strides: Mapping[Node, Strides], out: Sequence[Strides]) -> Plan:
+        """Strides are in bytes."""
+        evaluate = self.new_evaluator()
+        found = self.specialise(evaluate)
+
+        def in_elements(steps: Strides, dtype: str) -> Strides:
+            return steps and tuple(step // dtypes.ITEM_BYTES[dtype] for step in steps)
+
+        buffers = {}
+        for node, steps in strides.items():
+            shape, dtype, *_ = self._given[node]
+            buffers[node] = Buffer(node.param[0], shape, dtype, in_elements(steps, dtype))
+        given = [
+            output and in_elements(steps, output[1]) for steps, output in zip(out, found.outputs)
+        ]
+        with self.explained():
+            return make_plan(self.program, evaluate, found, buffers, given, target)
+
+    def value(self, node: Node) -> Any:
+        """Of a host node, or of an input given as a Python number."""
+        if node in self.scalars:
+            return self.scalars[node]
+        with self.explained():
+            value = self.evaluate(node)
+            if value is None and node.kind.numeric:
+                name = f"`{node.param[0]}`" if node.op == "attr" else "a value"
+                raise AbsentError(f"{name} is None, but the formula computes with it")
+        return value
+
+    def word(self, node: Node, real: str) -> int:
+        """The bits of a kernel argument."""
+        if (node, real) not in self._words:
+            value = self.value(node)
+            if node.kind is Kind.REAL:
+                with np.errstate(all="ignore"):
+                    data = np.array(value, real).tobytes().ljust(8, b"\0")
+                (value,) = struct.unpack("q", data)
+            self._words[node, real] = int(value)
+        return self._words[node, real]
+
+
+def byte_strides(buffer: Buffer) -> tuple[int, ...]:
+    return tuple(step * dtypes.ITEM_BYTES[buffer.dtype] for step in buffer.strides or ())

@@ -1,0 +1,80 @@
+"""Where a program's source comes from: a generated package if that is current, else the templates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opgen import resources
+from opgen.codegen.launch import Variant
+from opgen.codegen.program import SUFFIXES, Program
+from opgen.ir import numpy_math
+
+
+class Generated(NamedTuple):
+    """What `opgen build` wrote for an op."""
+
+    module: Path
+    numpy: Mapping[str, Callable[..., Any]]  # by the fingerprint of the program
+
+
+@cache
+def _generator_digest(target: str) -> str:
+    """Of everything that turns a graph into a target's text."""
+    digest = blake2b(digest_size=16)
+    package = Path(resources.__file__).parent
+    for folder in (resources.TEMPLATES / target, package / "codegen", package / "ir"):
+        for path in sorted(folder.iterdir()):
+            if path.is_file():
+                digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+class Code:
+    def __init__(self, program: Program, generated: Generated | None) -> None:
+        self._program, self._generated = program, generated
+        self._files: dict[str, str | None] = {}
+        self._numpy: Callable[..., Any] | None = None
+        self.kernel_name = f"{program.prefix}_kernel"
+
+    def _file(self, target: str) -> str | None:
+        """The op's generated file, if it has this very program."""
+        if target not in self._files:
+            text = ""
+            if self._generated:
+                module = self._generated.module
+                path = module.parent / target / (module.stem + SUFFIXES[target])
+                text = path.read_text("utf-8") if path.is_file() else ""
+            self._files[target] = text if self._program.fingerprint in text else None
+        return self._files[target]
+
+    def key(self, variant: Variant, target: str) -> list[str]:
+        """Determines `source`, and is found without rendering anything."""
+        mathematics = self._file(target) or self._program.fingerprint
+        return [_generator_digest(target), mathematics, repr(variant)]
+
+    def source(self, variant: Variant, target: str) -> str:
+        from opgen.codegen import render
+
+        text = self._file(target) or render.op_source([self._program], target, "a graph")
+        return render.kernel_source(variant, target, self._program.prefix, text)
+
+    def numpy_source(self) -> str:
+        from opgen.codegen import render
+
+        return render.numpy_function(self._program, self._program.prefix)
+
+    def numpy(self) -> Callable[..., Any]:
+        if self._numpy is None and self._generated:
+            self._numpy = self._generated.numpy.get(self._program.fingerprint)
+        if self._numpy is None:
+            # The text is printed from the graph: nothing of a formula's own text is in it.
+            namespace: dict[str, Any] = {"np": np, "nm": numpy_math}
+            exec(compile(self.numpy_source(), f"<{self._program.prefix}>", "exec"), namespace)
+            self._numpy = namespace[self._program.prefix]
+        return self._numpy

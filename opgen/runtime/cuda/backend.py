@@ -1,0 +1,131 @@
+"""The `cuda` and `cuda-sim` back ends: one plan and one text, on whichever device a session has."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opgen.bridges.device_arrays import View, describe, is_device_array
+from opgen.codegen.plan import Plan
+from opgen.codegen.terms import Buffer
+from opgen.ir import dtypes
+from opgen.ir.node import Node
+from opgen.runtime import overlap
+from opgen.runtime.call import byte_strides
+from opgen.runtime.cuda.session import Kernel, Session, open_session
+from opgen.runtime.numpy_backend import deliver
+from opgen.runtime.request import Request, endangered, plan_values
+
+_MAX_PARAMS = 4096  # bytes
+_MASK = 2**64 - 1
+
+
+class _Launch(NamedTuple):
+    kernel: Kernel
+    grid: int
+    block: tuple[int, int]
+    words: list[int]
+    patches: list[tuple[int, int]]  # (word, slot), as on the CPU
+    packer: struct.Struct
+
+
+class _Compiled(NamedTuple):
+    plan: Plan
+    allocations: list[tuple[tuple[int, ...], np.dtype[Any], tuple[int, ...]] | None]
+    launches: list[_Launch]
+    values: list[Node]
+
+
+def _compile(request: Request, plan: Plan, session: Session) -> _Compiled:
+    made: list[Buffer | None] = [*plan.outputs, *plan.temporaries]
+    values = plan_values(plan, request.call.program.graph.seeds)
+    slots: dict[object, int] = {
+        each: at for at, each in enumerate([*plan.inputs.values(), *made, *values])
+    }
+    code, launches = request.code, []
+    for each in plan.launches:
+        if 8 * len(each.words) > _MAX_PARAMS:
+            raise ValueError(
+                f"{request.name}: too many operands and unmergeable axes for one CUDA kernel; "
+                "make the inputs contiguous, or fuse less"
+            )
+        source = partial(code.source, each.variant, "cuda")
+        kernel = session.device.compile(code.key(each.variant, "cuda"), source, code.kernel_name)
+        patches = [(word, slots[source]) for word, source in (*each.buffers, *each.values)]
+        words = [word & _MASK for word in each.words]
+        packer = struct.Struct(f"{len(words)}Q")
+        launches.append(_Launch(kernel, each.tasks, each.block, words, patches, packer))
+    allocations = [b and (b.shape, dtypes.to_numpy(b.dtype), byte_strides(b)) for b in made]
+    return _Compiled(plan, allocations, launches, values)
+
+
+def _compiled(
+    request: Request, session: Session, views: dict[Node, View], out: Sequence[View | None]
+) -> _Compiled:
+    strides = {node: view.strides for node, view in views.items()}
+    given = [view and view.strides for view in out]
+    found: _Compiled = request.memo.get(
+        (session.device, request.call.structure, *strides.values(), *given),
+        lambda: _compile(request, request.call.plan("cuda", strides, given), session),
+    )
+    return found
+
+
+def _device_out(request: Request) -> list[View | None]:
+    """The `out` arrays that kernels write to. Host arrays get a copy of the result instead."""
+    views = [describe(each) if is_device_array(each) else None for each in request.out]
+    if any(each is not None for each in request.out):
+        request.check_out([overlap.ghost(v) if v else each for v, each in zip(views, request.out)])
+    return views
+
+
+def _copy_endangered(
+    request: Request, plan: Plan, views: dict[Node, View], out: Sequence[View | None]
+) -> bool:
+    from opgen.runtime.function import copier
+
+    ghosts = {node: overlap.ghost(view) for node, view in views.items()}
+    nodes = endangered(plan, ghosts, [overlap.ghost(view) if view else None for view in out])
+    for node in nodes:
+        name = dtypes.name_of(views[node].dtype) or ""
+        (request.arrays[node],) = copier(name).run([request.arrays[node]])
+    return bool(nodes)
+
+
+def run(request: Request, backend: str) -> list[Any]:
+    out = _device_out(request)
+    arrays = request.arrays
+    everything = [*arrays.values(), *(each for each in request.out if each is not None)]
+    with open_session(backend, everything) as session:
+        if request.seeds and request.specialised.draws and session.capturing:
+            raise RuntimeError(
+                f"{request.name} draws random numbers, and a CUDA graph would replay one mask "
+                "for ever; call it outside the capture"
+            )
+        views = {node: session.view(array) for node, array in arrays.items()}
+        compiled = _compiled(request, session, views, out)
+        if any(out) and _copy_endangered(request, compiled.plan, views, out):
+            views = {node: session.view(array) for node, array in arrays.items()}
+            compiled = _compiled(request, session, views, out)
+        slots = [view.pointer for view in views.values()]
+        handles = []
+        for at, allocation in enumerate(compiled.allocations):
+            view = out[at] if at < len(out) else None
+            handle, pointer = session.empty(*allocation) if allocation and not view else (None, 0)
+            handles.append(handle)
+            slots.append(view.pointer if view else pointer)
+        slots += request.words(compiled.values)
+        for launch in compiled.launches:
+            words = launch.words.copy()
+            for word, slot in launch.patches:
+                words[word] = (words[word] + slots[slot]) & _MASK
+            session.launch(launch.kernel, launch.grid, launch.block, launch.packer.pack(*words))
+        results = [
+            given if view else None if handle is None else session.result(handle)
+            for given, view, handle in zip(request.out, out, handles)
+        ]
+    return deliver(results, request.out)

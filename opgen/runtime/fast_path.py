@@ -1,0 +1,45 @@
+"""Lets a call that has run on `cpu` before run again without any Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from opgen.ir.node import Node
+from opgen.runtime.cpu import backend as cpu
+from opgen.runtime.cpu import native
+from opgen.runtime.request import Request
+
+
+class FastPath:
+    """`call(*arguments, out, backend, seed)` replays what it has learnt, or else calls `slow`."""
+
+    def __init__(self, slow: Callable[..., Any]) -> None:
+        self.call = self._slow = slow
+        self._dispatcher: native.Dispatcher | None = None
+
+    def learn(
+        self,
+        arguments: Sequence[Any],
+        request: Request,
+        positions: Mapping[Node, int],
+        outputs: int | Sequence[int],
+        fresh_seeds: bool,
+    ) -> None:
+        """`positions` finds each array among `arguments`; `outputs` picks one result or a tuple."""
+        if any(arguments[positions[node]] is not array for node, array in request.arrays.items()):
+            return  # one had to be converted
+        dispatcher = self._dispatcher = self._dispatcher or native.make_dispatcher(self._slow)
+        if dispatcher is None:
+            return
+        plan, runner, values = cpu.compiled(request, request.out)
+        made = [len(plan.inputs) + at if buffer else -1 for at, buffer in enumerate(plan.outputs)]
+        results = made[outputs] if isinstance(outputs, int) else tuple(made[at] for at in outputs)
+        if results == -1:
+            return
+        sources = [positions[node] for node in request.arrays]
+        sources += [-1] * (len(plan.outputs) + len(plan.temporaries))
+        seeds = range(len(request.seeds))
+        words = request.words(values)
+        dispatcher.remember(tuple(arguments), runner, sources, words, seeds, fresh_seeds, results)
+        self.call = dispatcher

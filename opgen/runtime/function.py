@@ -1,0 +1,252 @@
+"""A graph that can be called. Ops, their gradients and traced functions all run through this."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from functools import cache, cached_property
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from opgen import bridges
+from opgen.codegen.plan import Specialised
+from opgen.codegen.program import Program
+from opgen.ir import build, derive, dtypes, meta
+from opgen.ir.graph import Graph, Output, Pullback
+from opgen.ir.node import Node
+from opgen.runtime import backends, binding, overlap
+from opgen.runtime.binding import Parameter
+from opgen.runtime.call import Call, Memo
+from opgen.runtime.code import Code, Generated
+from opgen.runtime.fast_path import FastPath
+from opgen.runtime.request import Request
+from opgen.runtime.seeds import next_seed
+
+_SEEDLESS = 0  # stands in for a seed that no kernel reads
+
+
+class Seeds(tuple[int, ...]):
+    """One seed for each of a graph's streams, remembered from an earlier call."""
+
+
+class Interceptor(Protocol):
+    def __call__(
+        self,
+        function: Function,
+        arguments: Sequence[Any],
+        out: Any,
+        backend: str | None,
+        seed: Any,
+    ) -> list[Any]:
+        """Takes over a call: a trace, or the bridge to another library's arrays."""
+
+
+tracing: ContextVar[Interceptor | None] = ContextVar("tracing", default=None)
+
+
+class Gradient(NamedTuple):
+    function: Function
+    wiring: Pullback
+
+    def arguments(
+        self,
+        forward: Function,
+        arguments: Sequence[Any],
+        results: Sequence[Any],
+        cotangents: Sequence[Any],
+    ) -> list[Any]:
+        """Its arguments, from a forward call's. The last two have an entry for each output."""
+        wiring = self.wiring
+        taken = {at: arguments[source] for at, source in wiring.saved_inputs.items()}
+        taken |= {at: results[source] for at, source in wiring.saved_outputs.items()}
+        taken |= {at: cotangents[source] for at, source in wiring.cotangents.items()}
+        attributes = [value for each, value in zip(forward.parameters, arguments) if each.node.host]
+        return [*(taken[at] for at in range(len(taken))), *attributes]
+
+
+class Function:
+    """`zeros` gives, for each cotangent's position, what None stands for there, if anything.
+
+    A function that `redraws` repeats another call's draws, and so never picks its own seed.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        attributes: Sequence[Parameter] = (),
+        *,
+        prefix: str = "",
+        generated: Generated | None = None,
+        zeros: Mapping[int, Node | None] | None = None,
+        redraws: bool = False,
+        gradient: Callable[[], Gradient | None] | None = None,
+    ) -> None:
+        self.graph, self.name, self.redraws = graph, graph.name, redraws
+        declared = {each.node: each for each in attributes}
+        self.parameters = [declared.get(n) or binding.plain_parameter(n) for n in graph.parameters]
+        self.prefix, self.zeros = prefix or graph.name, zeros or {}
+        self._generated, self._gradient = generated, gradient
+        self._positions = {node: at for at, node in enumerate(graph.parameters)}
+        self._calls, self._specialised = Memo[Call](), Memo[Specialised]()
+        self._plans, self._variants = Memo[Any](), Memo[Function]()
+        self.entry = FastPath(self._enter)
+
+    @cached_property
+    def program(self) -> Program:
+        return Program(self.graph, self.prefix)
+
+    @cached_property
+    def code(self) -> Code:
+        return Code(self.program, self._generated)
+
+    @cached_property
+    def gradient(self) -> Gradient | None:
+        """None for an op that has none."""
+        if self._gradient:
+            return self._gradient()
+        wiring = derive.pullback(self.graph)
+        zeros = dict.fromkeys(wiring.cotangents, meta.ZERO)
+        return Gradient(Function(wiring.graph, self.parameters, zeros=zeros, redraws=True), wiring)
+
+    def derived(self, key: Any, make: Callable[[], Graph]) -> Function:
+        """A function of a graph made from this one's, cached under `key`."""
+        return self._variants.get(
+            key,
+            lambda: Function(
+                make(), self.parameters, prefix=self.prefix, zeros=self.zeros, redraws=self.redraws
+            ),
+        )
+
+    def only(self, wanted: Sequence[bool]) -> Function:
+        """The function that computes the wanted outputs, and gives None for the others."""
+        if all(wanted):
+            return self
+        return self.derived(tuple(wanted), lambda: derive.restricted(self.graph, {}, wanted))
+
+    def _without_zeros(self, arguments: Sequence[Any]) -> Function:
+        """The variant that has the cotangents given as None built in."""
+        missing = {at: zero for at, zero in self.zeros.items() if arguments[at] is None}
+        if not missing:
+            return self
+        known = {at: zero for at, zero in missing.items() if zero}
+        for at in missing.keys() - known.keys():
+            name = self.parameters[at].name
+            raise TypeError(f"{self.name}: `{name}` cannot be None: it gives the gradient's shape")
+
+        def make() -> Function:
+            graph = derive.restricted(self.graph, known, None)
+            return Function(graph, self.parameters, prefix=self.prefix, redraws=self.redraws)
+
+        return self._variants.get(("zeros", *known), make)
+
+    def _enter(self, *args: Any) -> Any:
+        """A public call, as a generated module makes it."""
+        *arguments, out, backend, seed = args
+        outputs = 0 if len(self.graph.outputs) == 1 else range(len(self.graph.outputs))
+
+        def learn(request: Request) -> None:
+            self.entry.learn(args, request, self._positions, outputs, not self.redraws)
+
+        results = self.run(arguments, out, backend, seed, learn=learn)
+        return results[0] if outputs == 0 else tuple(results)
+
+    def run(
+        self,
+        arguments: Sequence[Any],
+        out: Any = None,
+        backend: str | None = None,
+        seed: Any = None,
+        *,
+        windows: Mapping[int, Sequence[tuple[int, int]]] | None = None,
+        learn: Callable[[Request], None] | None = None,
+    ) -> list[Any]:
+        """One result for each output.
+
+        `seed` is None, an int, or `Seeds`. `windows` marks some arguments as chunks of larger
+        arrays, with each axis's start and whole length. `learn` sees a call that could be replayed.
+        """
+        function = self._without_zeros(arguments)
+        if interceptor := tracing.get() or bridges.find(arguments, out):
+            return interceptor(function, arguments, out, backend, seed)
+        return function.execute(arguments, out, backend, seed, windows, learn)
+
+    def execute(
+        self,
+        arguments: Sequence[Any],
+        out: Any = None,
+        backend: str | None = None,
+        seed: Any = None,
+        windows: Mapping[int, Sequence[tuple[int, int]]] | None = None,
+        learn: Callable[[Request], None] | None = None,
+    ) -> list[Any]:
+        """`run`, for host and device arrays only, with no cotangent None."""
+        signatures, arrays, on_device = self.bind(arguments)
+        for at, window in (windows or {}).items():
+            signatures[at] = (*signatures[at], *window)
+        call, specialised = self.prepare(signatures)
+        targets = overlap.unpack(self.name, out, len(self.graph.outputs))
+        on_device = on_device or (out is not None and any(map(bridges.device_view, targets)))
+        backend = backends.choose(self.name, backend, on_device)
+        seeds = dict(zip(self.graph.seeds, self.seeds(seed, specialised.draws)))
+        request = Request(
+            self.name, call, specialised, self.code, arrays, targets, seeds, self._plans
+        )
+        results, backend = backends.run(request, backend)
+        if learn and backend == "cpu" and out is None:
+            learn(request)
+        return results
+
+    def seeds(self, seed: Any, draws: bool = True) -> Seeds:
+        """The seed of each stream, from what the caller gave."""
+        if isinstance(seed, Seeds):
+            return seed
+        if seed is not None:
+            return Seeds([binding.seed_value(self.name, seed)] * len(self.graph.seeds))
+        if self.redraws and draws and self.graph.seeds:
+            raise TypeError(
+                f"{self.name} draws the forward's random numbers again: give both the same `seed=`"
+            )
+        return Seeds(_SEEDLESS if self.redraws else next_seed() for _ in self.graph.seeds)
+
+    def bind(self, arguments: Sequence[Any]) -> tuple[list[Any], dict[Node, Any], bool]:
+        """Each argument's signature, the arrays, and whether any is on a device."""
+        signatures, arrays, on_device = [], {}, False
+        for parameter, value in zip(self.parameters, arguments):
+            node = parameter.node
+            if node.host:
+                value = binding.attribute_value(self.name, parameter, value)
+            elif value is None and (parameter.optional or node in self.graph.built_in):
+                pass
+            elif binding.is_python_number(value):
+                value = binding.scalar_value(self.name, parameter, value)
+            else:
+                view = None if type(value) is np.ndarray else bridges.device_view(value)
+                if view:
+                    binding.check_dtype(
+                        self.name, parameter, dtypes.name_of(view.dtype), view.dtype
+                    )
+                    on_device = True
+                else:
+                    value = view = binding.host_array(self.name, parameter, value)
+                arrays[node] = value
+                value = view.shape, dtypes.name_of(view.dtype)
+            signatures.append(value)
+        return signatures, arrays, on_device
+
+    def prepare(self, signatures: Sequence[Any]) -> tuple[Call, Specialised]:
+        """Checks a call and finds its outputs' types, without any data.
+
+        An array's signature is `(shape, dtype name)`; any other argument is its own.
+        """
+        key = tuple([each or repr(each) for each in signatures])  # 0.0 == -0.0
+        call = self._calls.get(key, lambda: Call(self.name, self.program, signatures))
+        return call, self._specialised.get(call.structure, call.specialise)
+
+
+@cache
+def copier(dtype: str) -> Function:
+    """The identity, which copies an array on whatever device it is."""
+    kind = dtypes.KINDS[dtype]
+    x = build.array_input("x", kind)
+    return Function(Graph("copy", (x,), (), (Output("y", x),), (), {}))

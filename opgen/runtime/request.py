@@ -1,0 +1,56 @@
+"""What a back end is asked to do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from opgen.codegen.plan import Plan, Specialised
+from opgen.ir.node import Node
+from opgen.runtime import overlap
+from opgen.runtime.call import Call, Memo
+from opgen.runtime.code import Code
+
+
+class Request(NamedTuple):
+    name: str
+    call: Call
+    specialised: Specialised
+    code: Code
+    arrays: dict[Node, Any]  # ndarrays, or device arrays
+    out: Sequence[Any]  # one entry for each output
+    seeds: Mapping[Node, int]
+    memo: Memo[Any]  # for the back end's own use, across the calls of one function
+
+    def check_out(self, arrays: Sequence[overlap.Array | None]) -> None:
+        names = [output.name for output in self.call.program.graph.outputs]
+        overlap.check_outputs(self.name, names, arrays, self.specialised.outputs)
+
+    def words(self, nodes: Sequence[Node]) -> list[int]:
+        real, seeds = self.specialised.real, self.seeds
+        return [seeds[node] if node in seeds else self.call.word(node, real) for node in nodes]
+
+
+def endangered(
+    plan: Plan, arrays: Mapping[Node, overlap.Array], out: Sequence[overlap.Array | None]
+) -> list[Node]:
+    """The inputs that must be copied before the plan writes to `out`."""
+    return [
+        node
+        for node, source in arrays.items()
+        if any(
+            target is not None
+            and overlap.must_copy(source, target, (plan.inputs[node], buffer) in plan.in_place)
+            for target, buffer in zip(out, plan.outputs)
+        )
+    ]
+
+
+def plan_values(plan: Plan, seeds: Sequence[Node]) -> list[Node]:
+    """Every seed, used or not, and then the other values that the kernels take."""
+    return list(
+        dict.fromkeys([*seeds, *(node for each in plan.launches for _, node in each.values)])
+    )
+
+
+Backend = Callable[[Request], list[Any]]

@@ -1,0 +1,1 @@
+"""The commands beside `build`: check, bench, show and doctor."""

@@ -1,0 +1,74 @@
+"""The `backend` fixture, and the rule that in CI only tests that need a GPU may skip."""
+
+import functools
+import os
+
+import pytest
+
+import opgen
+from opgen.runtime import backends
+from opgen.runtime.cuda.session import probe
+
+
+@functools.cache
+def why_unavailable(backend):
+    """None for a back end that works here."""
+    try:
+        if backend.startswith("cuda"):
+            probe(backend)
+        else:
+            opgen.ops.relu([1.0], backend=backend)
+    except opgen.BackendUnavailable as problem:
+        return str(problem)
+    return None
+
+
+def named_backends():
+    names = [name.strip() for name in os.environ.get("OPGEN_TEST_BACKENDS", "").split(",")]
+    return list(filter(None, names))
+
+
+def pytest_configure():
+    for name in named_backends():
+        if name not in backends.NAMES:
+            choices = ", ".join(backends.NAMES)
+            raise pytest.UsageError(f"OPGEN_TEST_BACKENDS: {name!r} is not one of {choices}")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    for marker in metafunc.definition.iter_markers("parametrize"):
+        names = marker.args[0]
+        if "backend" in (names.replace(",", " ").split() if isinstance(names, str) else names):
+            return  # the test chooses its own
+    names = named_backends() or [name for name in backends.NAMES if not why_unavailable(name)]
+    params = [pytest.param(name, marks=[pytest.mark.gpu] * (name == "cuda")) for name in names]
+    metafunc.parametrize("backend", params, indirect=True)
+
+
+@pytest.fixture
+def backend(request):
+    """Each back end that works here, or each that OPGEN_TEST_BACKENDS names."""
+    if reason := why_unavailable(request.param):
+        pytest.fail(f"OPGEN_TEST_BACKENDS names {request.param}, which does not work: {reason}")
+    return request.param
+
+
+def forbid_skip(report, node):
+    forbidden = os.environ.get("OPGEN_TEST_NO_SKIPS") == "1" and not node.get_closest_marker("gpu")
+    if forbidden and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"OPGEN_TEST_NO_SKIPS=1 forbids this skip: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return forbid_skip((yield), item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A module-level `importorskip` skips at collection."""
+    return forbid_skip((yield), collector)

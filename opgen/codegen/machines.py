@@ -20,6 +20,7 @@ class Work(NamedTuple):
     length: int  # elements in each
     columns: int  # results that lie side by side in memory; 0 where the reduced elements do
     chained: bool  # the kernel goes on to use the results, which cutting it up would prevent
+    finishing: bool  # it gathers partial results, and so is small beside the kernel before it
 
 
 class Machine(Protocol):
@@ -58,8 +59,8 @@ class Cpu:
         return fastest
 
     def chunk(self, work: Work) -> int:
-        rows, length, columns, chained = work
-        if rows * length < 2 * self.PARALLEL:
+        rows, length, columns, chained, finishing = work
+        if rows * length < 2 * self.PARALLEL or finishing:
             return length
         if not columns:
             return length if rows >= self.TASKS else max(self.TASK, length // 1024)
@@ -80,14 +81,15 @@ class Gpu:
         return space[-1]
 
     def chunk(self, work: Work) -> int:
-        rows, length, columns, chained = work
+        rows, length, columns, chained, finishing = work
         if not columns:
             fits_a_block = length <= 1 << 14 or (rows >= 128 and length <= 1 << 20)
             return length if fits_a_block else max(1 << 13, length // 2048)
         threads = 8 * rows  # 32 down each pack of 4 columns
-        if length <= (2048 if chained else 512) or (threads >= self.THREADS and length <= 8192):
+        busy = finishing or threads >= self.THREADS or rows * length < self.THREADS
+        if length <= (8192 if busy else 2048 if chained else 128):
             return length
-        return clamp(length * threads // (8 * self.THREADS), max(128, 4096 // columns), 4096)
+        return clamp(length * threads // (8 * self.THREADS), max(64, 4096 // columns), 4096)
 
     def block(self, rows: int) -> int:
         return clamp(rows // 1024, 8, 128)

@@ -14,7 +14,7 @@ from opgen.codegen.schedule import Kernel, Scheduler
 from opgen.codegen.terms import Access, Buffer
 from opgen.ir import dtypes, shapes
 from opgen.ir.evaluate import AbsentError, Evaluator
-from opgen.ir.node import Kind, Node, walk
+from opgen.ir.node import Node, walk
 
 
 class Specialised(NamedTuple):
@@ -41,9 +41,7 @@ def specialise(program: Program, evaluate: Evaluator) -> Specialised:
             shapes.broadcast_shapes(evaluate(node.shape), evaluate(node.args[0].shape))
         elif not node.host:
             evaluate(node.shape)
-    floats = dtypes.promote(
-        *(evaluate(node.dtype) for node in graph.inputs if node.kind is Kind.REAL)
-    )
+    floats = dtypes.promote(*(evaluate(node.dtype) for node in program.float_inputs))
     outputs = [
         (tuple(map(int, evaluate(node.shape))), evaluate(dtype) or floats or "float64")
         if wanted

@@ -81,6 +81,12 @@ class Program:
         return [*(node for node in found if node in used), *hosts]
 
     @cached_property
+    def float_inputs(self) -> list[Node]:
+        """Those that take part. A NumPy scalar that only gave an attribute its value does not."""
+        used = set(ancestors([*self.outputs, *self.dtypes]))
+        return [node for node in self.graph.inputs if node.kind is Kind.REAL and node in used]
+
+    @cached_property
     def switches(self) -> list[Node]:
         """The host values, other than shapes and dtypes, that a launch plan depends on."""
         roots = [*self.outputs, *self.dtypes, *(output.present for output in self.graph.outputs)]

@@ -66,6 +66,7 @@ class Scheduler:
         self._kernels: list[Kernel] = []
         self._home: dict[Sink, Kernel] = {}
         self._replaced: dict[Reduce, Reduce] = {}
+        self._finishing: set[Reduce] = set()
         self._exported: dict[Reduce, Access] = {}
         self._writers: dict[object, list[Store]] = {}
         self._accesses = [term for term in terms if isinstance(term, Access)]
@@ -203,9 +204,8 @@ class Scheduler:
         kernel.over = [loop for loop in kernel.space if loop in over]
         kernel.lane = self._machine.lane(kernel.space, kernel.over)
         length, columns = volume(over), kernel.lane.size if kernel.columns else 0
-        chunk = self._machine.chunk(
-            Work(volume(kernel.rows), length, columns, first in self._chained)
-        )
+        roles = first in self._chained, first in self._finishing
+        chunk = self._machine.chunk(Work(volume(kernel.rows), length, columns, *roles))
         loop = max(kernel.over, key=lambda loop: loop.size)
         step = ceil_div(chunk, length // loop.size)
         step = ceil_div(step, 64) * 64 if loop is kernel.lane else step
@@ -237,3 +237,4 @@ class Scheduler:
         self._home[store] = kernel
         over = [loop for loop in loops if loop not in reduce.kept]
         self._replaced[reduce] = Reduce(reduce.how, target, reduce.name, over, reduce.kept)
+        self._finishing.add(self._replaced[reduce])

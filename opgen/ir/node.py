@@ -74,7 +74,7 @@ def intern(
     if describe is not None:
         node.shape, node.dtype = describe(node)
     elif kind not in (Kind.SHAPE, Kind.DTYPE):
-        node.shape, node.dtype = SCALAR, WEAK
+        node.shape, node.dtype = SCALAR, _HOST_DTYPES.get(kind, WEAK)
     # dict.setdefault is atomic, so racing threads agree on a node without a lock that a fork
     # could leave held.
     node = _interned.setdefault(digest, _publishing.setdefault(digest, node))
@@ -84,6 +84,10 @@ def intern(
 
 SCALAR = intern("broadcast_shapes", (), None, Kind.SHAPE)
 WEAK = intern("promote", (), None, Kind.DTYPE)
+_HOST_DTYPES = {
+    Kind.BOOL: intern("const", (), "bool", Kind.DTYPE),
+    Kind.INT: intern("const", (), "int64", Kind.DTYPE),
+}
 
 
 def walk(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[T]:

@@ -12,7 +12,13 @@ from opgen.ir import dtypes
 from opgen.ir.node import Kind, Node
 
 _PYTHON_NUMBERS = {Kind.BOOL: bool, Kind.INT: int, Kind.REAL: float}
-_TYPES = {Kind.BOOL: "bool", Kind.INT: "int", Kind.REAL: "float", Kind.AXES: "axes"}
+_TYPES = {
+    Kind.BOOL: "bool",
+    Kind.INT: "int",
+    Kind.REAL: "float",
+    Kind.AXES: "axes",
+    Kind.SEED: "seed",
+}
 _EXPECTED = {
     "float": "a number",
     "int": "an integer",
@@ -81,6 +87,8 @@ def attribute_value(op: str, parameter: Parameter, value: Any) -> Any:
         value = value.value
     if (kind == "float" and type(value) is float) or (value is None and parameter.optional):
         return value
+    if kind == "seed":
+        return seed_value(op, value)
     if kind == "enum":
         if isinstance(value, str) and (value in parameter.choices or not parameter.choices):
             return str(value)

@@ -58,10 +58,10 @@ class Code:
         mathematics = self._file(target) or self._program.fingerprint
         return [_generator_digest(target), mathematics, repr(variant)]
 
-    def source(self, variant: Variant, target: str) -> str:
+    def source(self, variant: Variant, target: str, op_text: str = "") -> str:
         from opgen.codegen import render
 
-        text = self._file(target) or render.op_source([self._program], target, "a graph")
+        text = op_text or self._file(target) or render.op_source([self._program], target, "a graph")
         return render.kernel_source(variant, target, self._program.prefix, text)
 
     def numpy_source(self) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, cached_property
 from typing import Any, NamedTuple, Protocol
@@ -19,6 +20,7 @@ from opgen.runtime import backends, binding, overlap
 from opgen.runtime.binding import Parameter
 from opgen.runtime.call import Call, Memo
 from opgen.runtime.code import Code, Generated
+from opgen.runtime.cpu import native
 from opgen.runtime.fast_path import FastPath
 from opgen.runtime.request import Request
 from opgen.runtime.seeds import next_seed
@@ -43,6 +45,18 @@ class Interceptor(Protocol):
 
 
 tracing: ContextVar[Interceptor | None] = ContextVar("tracing", default=None)
+
+
+@contextmanager
+def intercepted(interceptor: Interceptor) -> Iterator[None]:
+    """Sends this thread's calls of any op to `interceptor`."""
+    token = tracing.set(interceptor)
+    native.suspensions.append(interceptor)
+    try:
+        yield
+    finally:
+        native.suspensions.remove(interceptor)
+        tracing.reset(token)
 
 
 class Gradient(NamedTuple):
@@ -209,10 +223,10 @@ class Function:
             )
         return Seeds(_SEEDLESS if self.redraws else next_seed() for _ in self.graph.seeds)
 
-    def bind(self, arguments: Sequence[Any]) -> tuple[list[Any], dict[Node, Any], bool]:
+    def bind(self, arguments: Sequence[Any], parameters: Sequence[Parameter] = ()) -> tuple[list[Any], dict[Node, Any], bool]:
         """Each argument's signature, the arrays, and whether any is on a device."""
         signatures, arrays, on_device = [], {}, False
-        for parameter, value in zip(self.parameters, arguments):
+        for parameter, value in zip(parameters or self.parameters, arguments):
             node = parameter.node
             if node.host:
                 value = binding.attribute_value(self.name, parameter, value)

@@ -25,6 +25,9 @@ _MANY_TASKS = 16
 _MAX_WORDS = 16384
 _MAX_AXES = 64
 
+# While anything is in here, as during a trace, dispatchers pass every call to their fallback.
+suspensions: list[object] = []
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -110,7 +113,7 @@ def make_dispatcher(fallback: Callable[..., object]) -> Dispatcher | None:
     runtime = loader.load()
     if isinstance(runtime, ctypes.CDLL):
         return None
-    return cast(Dispatcher, runtime.Dispatcher(fallback, seeds.states))
+    return cast(Dispatcher, runtime.Dispatcher(fallback, seeds.states, suspensions))
 
 
 def release_memory() -> None:

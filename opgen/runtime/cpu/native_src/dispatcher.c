@@ -26,6 +26,7 @@ typedef struct {
   vectorcallfunc vectorcall;
   PyObject* fallback;
   PyObject* seed_states;  // `states` of seeds.py
+  PyObject* suspensions;  // `suspensions` of native.py
   int clock_hand;
   Plan* plans[MAX_PLANS];
   Plan* buckets[1 << BUCKET_BITS];
@@ -145,7 +146,8 @@ static PyObject* dispatcher_call(PyObject* self, PyObject* const* args, size_t f
   Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
   Key key;
   uint64_t seed = 0;
-  Plan* plan = !keywords && make_key(&key, args, count) ? find_plan(dispatcher, &key) : NULL;
+  bool eligible = !keywords && PyList_GET_SIZE(dispatcher->suspensions) == 0;
+  Plan* plan = eligible && make_key(&key, args, count) ? find_plan(dispatcher, &key) : NULL;
   if (!plan || !accept_seed(plan, args[count - SEED_FROM_END], &seed)) {
     return PyObject_Vectorcall(dispatcher->fallback, args, flagged_count, keywords);
   }
@@ -239,13 +241,16 @@ static PyObject* dispatcher_remember(PyObject* self, PyObject* given, PyObject* 
 }
 
 static PyObject* dispatcher_new(PyTypeObject* type, PyObject* args, PyObject* keywords) {
-  PyObject *fallback, *seed_states;
-  if (!PyArg_ParseTuple(args, "OO!", &fallback, &PyList_Type, &seed_states)) return NULL;
+  PyObject *fallback, *seed_states, *suspensions;
+  if (!PyArg_ParseTuple(args, "OO!O!", &fallback, &PyList_Type, &seed_states, &PyList_Type,
+                        &suspensions))
+    return NULL;
   Dispatcher* dispatcher = (Dispatcher*)type->tp_alloc(type, 0);
   if (!dispatcher) return NULL;
   dispatcher->vectorcall = dispatcher_call;
   dispatcher->fallback = Py_NewRef(fallback);
   dispatcher->seed_states = Py_NewRef(seed_states);
+  dispatcher->suspensions = Py_NewRef(suspensions);
   return (PyObject*)dispatcher;
 }
 
@@ -253,6 +258,7 @@ static PyObject* dispatcher_new(PyTypeObject* type, PyObject* args, PyObject* ke
 static int dispatcher_traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(((Dispatcher*)self)->fallback);
   Py_VISIT(((Dispatcher*)self)->seed_states);
+  Py_VISIT(((Dispatcher*)self)->suspensions);
   return 0;
 }
 
@@ -270,6 +276,7 @@ static void dispatcher_dealloc(PyObject* self) {
   }
   Py_DecRef(dispatcher->fallback);
   Py_DecRef(dispatcher->seed_states);
+  Py_DecRef(dispatcher->suspensions);
   Py_TYPE(self)->tp_free(self);
 }
 

@@ -1,0 +1,110 @@
+"""`opgen show`: the source that a call would compile, whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opgen.codegen.formula import gradient_formula
+from opgen.ir import dtypes
+from opgen.language.operation import Operation
+from opgen.runtime.function import Function, intercepted
+from opgen.runtime.loaded import from_operation
+from opgen.runtime.op import op_of
+from opgen.transforms.api import fuse
+from opgen.transforms.trace import describe, is_array
+from opgen.transforms.traced import Traced
+
+TARGETS = ("cuda", "cpu", "numpy", "grad")
+
+
+class _Captured(Exception):
+    """Carries a public call's Function and arguments out, instead of running it."""
+
+
+def _bound(
+    f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Function, Sequence[Any]]:
+    if not op_of(f):
+        traced = f if isinstance(f, Traced) else fuse(f)
+        assert isinstance(traced, Traced)
+        return traced.resolve(args, kwargs)[:2]
+
+    def capture(function: Function, arguments: Sequence[Any], *_: Any, **__: Any) -> list[Any]:
+        raise _Captured(function, arguments)
+
+    with intercepted(capture):
+        try:
+            f(*args, **kwargs)
+        except _Captured as captured:
+            function, arguments = captured.args
+    return function, arguments
+
+
+def _strides(array: Any, shape: Sequence[int], dtype: str) -> tuple[int, ...]:
+    size = dtypes.ITEM_BYTES[dtype]
+    if callable(getattr(array, "stride", None)):
+        return tuple(step * size for step in array.stride())
+    dense = [size]
+    for length in reversed(shape):
+        dense.append(dense[-1] * length)
+    return tuple(getattr(array, "strides", None) or reversed(dense[:-1]))
+
+
+def _kernels(function: Function, arguments: Sequence[Any], target: str, op_text: str = "") -> str:
+    signatures, strides = [], {}
+    for parameter, value in zip(function.parameters, arguments):
+        if parameter.node.host or not is_array(value):
+            (signature,), arrays, _ = function.bind([value], [parameter])
+            value = arrays.get(parameter.node, value)
+        if not parameter.node.host and is_array(value):
+            signature = describe(value)
+            strides[parameter.node] = _strides(value, *signature)
+        signatures.append(signature)
+    call, _ = function.prepare(signatures)
+    launches = call.plan(target, strides, [None] * len(function.graph.outputs)).launches
+    count = len(launches)
+    parts = [f"// {function.name}: {count} launch{'es' * (count != 1)}\n"]
+    for number, launch in enumerate(launches, 1):
+        size = f"{launch.tasks} task(s)"
+        if target == "cuda":
+            size = f"{launch.tasks} block(s) of {launch.block[0]} x {launch.block[1]} threads"
+        parts.append(f"// ---- {function.name}, kernel {number} of {count}: {size}\n")
+        parts.append(function.code.source(launch.variant, target, op_text))
+    return "\n".join(parts)
+
+
+def show(f: Callable[..., Any], /, *args: Any, target: str = "cuda", **kwargs: Any) -> str:
+    """The source that `f(*args, **kwargs)` runs on a target: "cuda", "cpu" or "numpy".
+
+    The first line gives the number of launches. An op needs no arguments, and also has the target
+    "grad": its gradient as a formula.
+    """
+    if target not in TARGETS:
+        raise ValueError(f"show: target must be one of {', '.join(TARGETS)}, not {target!r}")
+    found = op_of(f)
+    if target == "grad":
+        if not found:
+            raise ValueError('show: only an op has the target "grad"; use show(opgen.grad(f), ...)')
+        return gradient_formula(found[0].operation)
+    if found and not args and not kwargs:
+        return show_operation(found[0].operation, target)
+    function, arguments = _bound(f, args, kwargs)
+    return (
+        function.code.numpy_source() if target == "numpy" else _kernels(function, arguments, target)
+    )
+
+
+def show_operation(operation: Operation, target: str) -> str:
+    """An op's forward on contiguous float32 arrays. The gradient's functions come with it."""
+    from opgen.codegen import python_module, render
+    from opgen.tools.samples import example
+
+    if target == "grad":
+        return gradient_formula(operation)
+    programs = python_module.programs(operation)
+    if target == "numpy":
+        return python_module.module_source(operation, programs, "its opdef")
+    function, arguments = _bound(from_operation(operation), (), example(operation, 4096))
+    op_text = render.op_source(list(programs.values()), target, "its opdef")
+    return _kernels(function, arguments, target, op_text)

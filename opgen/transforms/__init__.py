@@ -1,0 +1,1 @@
+"""Tracing Python functions into graphs: fuse, grad, vjp, jvp and vmap."""

@@ -1,0 +1,149 @@
+"""The five transforms. They compose in any order, and all run as fused kernels."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opgen.runtime.call import Memo
+from opgen.runtime.function import tracing
+from opgen.transforms import rules, trees
+from opgen.transforms.trace import Source, Trace
+from opgen.transforms.traced import Traced
+
+_recent = Memo[Traced](64)
+
+
+def _traced(
+    f: Callable[..., Any], rule: Callable[..., Any], *options: Any, backend: str | None
+) -> Traced:
+    return Traced(f, functools.partial(rule, f, *options), rule.__name__, backend)
+
+
+def _reused(f: Callable[..., Any], rule: Callable[..., Any], backend: str | None) -> Traced:
+    """`vjp` and `jvp` take the function anew on each call, and should not trace it anew."""
+    return _recent.get((id(f), rule, backend), lambda: _traced(f, rule, backend=backend))
+
+
+def fuse(f: Callable[..., Any], *, backend: str | None = None) -> Callable[..., Any]:
+    """Graph mode: traces `f` and runs it as fused kernels, without rounding between ops.
+
+    Arrays and floats among the arguments stay run-time values. Anything else is part of the trace.
+    """
+    return _traced(f, rules.fuse, backend=backend)
+
+
+def grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, backend: str | None = None
+) -> Callable[..., Any]:
+    """The gradient of the sum of `f`'s float outputs, for one argument or a tuple of them."""
+    try:
+        chosen = (
+            tuple(map(operator.index, argnums))
+            if isinstance(argnums, Sequence)
+            else operator.index(argnums)
+        )
+    except TypeError:
+        raise TypeError(
+            f"grad: argnums must be an int or a sequence of ints, not {argnums!r}"
+        ) from None
+    return _traced(f, rules.grad, chosen, backend=backend)
+
+
+def vmap(
+    f: Callable[..., Any],
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    randomness: str = "different",
+    *,
+    backend: str | None = None,
+) -> Callable[..., Any]:
+    """Maps `f` over an axis of its positional arguments, with no loop in Python.
+
+    None in `in_axes` leaves an argument unmapped, as keyword arguments are. With `randomness`
+    "same", all samples share their draws.
+    """
+    if randomness not in ("different", "same"):
+        raise ValueError(f'vmap: randomness must be "different" or "same", not {randomness!r}')
+
+    def checked(axes: Any) -> Any:
+        if isinstance(axes, dict):
+            return {key: checked(each) for key, each in axes.items()}
+        if isinstance(axes, tuple | list):
+            return tuple(map(checked, axes))
+        if axes is not None and not hasattr(axes, "__index__"):
+            raise TypeError(f"vmap: an axis must be an int or None, not {axes!r}")
+        return None if axes is None else operator.index(axes)
+
+    mapping = rules.Mapping(checked(in_axes), checked(out_axes), randomness == "same")
+    return _traced(f, rules.vmap, mapping, backend=backend)
+
+
+def jvp(
+    f: Callable[..., Any],
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    *,
+    backend: str | None = None,
+) -> tuple[Any, Any]:
+    """`f(*primals)` and its derivative along `tangents`. A tangent of None holds its primal fixed."""
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise TypeError(
+            "jvp: primals and tangents must be tuples, with one entry for each argument"
+        )
+    outputs, pushed = _reused(f, rules.jvp, backend)(tuple(primals), tuple(tangents))
+    return outputs, pushed
+
+
+def vjp(
+    f: Callable[..., Any], /, *args: Any, backend: str | None = None, **kwargs: Any
+) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
+    """`f(*args, **kwargs)` and its pullback, which repeats the draws that this call made.
+
+    The pullback takes cotangents in the outputs' structure, and returns one gradient for each
+    positional argument that is or holds an array: None for an array of ints or bools.
+    """
+    if isinstance(trace := tracing.get(), Trace):
+        arrays = list(map(rules.is_traced_array, trees.flatten(args)[0]))
+        trace.backend = trace.backend or backend
+        linearised = rules.Linearisation(trace, f, args, kwargs, arrays)
+        outputs, results, pull = linearised.outputs(), linearised.results, linearised.pull
+    else:
+        outputs, results, pull = _run_for_vjp(_reused(f, rules.fuse, backend), args, kwargs)
+    holds_arrays = [any(map(rules.is_traced_array, trees.flatten(each)[0])) for each in args]
+
+    def pullback(*cotangents: Any) -> tuple[Any, ...]:
+        given = cotangents[0] if len(cotangents) == 1 else cotangents
+        if results.kind is not None and not isinstance(given, tuple | list | dict):
+            raise ValueError(
+                "vjp: the pullback takes one cotangent for each output, in their structure"
+            )
+        found = pull(results.spread(given, "vjp: the cotangent"))
+        return tuple(each for each, wanted in zip(found, holds_arrays) if wanted)
+
+    return outputs, pullback
+
+
+def _run_for_vjp(
+    traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, trees.Structure, Callable[[Sequence[Any] | None], tuple[Any, ...]]]:
+    entry, arguments = traced.lookup(args, kwargs)
+    function, backend = entry.function, entry.backend
+    seeds = function.seeds(None)
+    results = function.run(arguments, None, backend, seeds)
+    leaves, structure = trees.flatten(args)
+
+    def pull(cotangents: Sequence[Any] | None) -> tuple[Any, ...]:
+        assert cotangents is not None and function.gradient is not None
+        given = [each for each, kept in zip(cotangents, entry.fixed) if kept is ...]
+        sources = [entry.feeds[at] for at in function.gradient.wiring.targets]
+        wanted = [source is Source.ARGUMENT and at < len(leaves) for source, at in sources]
+        taken = function.gradient.arguments(function, arguments, results, given)
+        found = function.gradient.function.only(wanted).run(taken, None, backend, seeds)
+        by_leaf = {at: each for (_, at), each, keep in zip(sources, found, wanted) if keep}
+        gradients: tuple[Any, ...] = structure.build(by_leaf.get(at) for at in range(len(leaves)))
+        return gradients
+
+    return entry.rebuild(results), entry.structure, pull

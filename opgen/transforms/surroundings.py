@@ -1,0 +1,180 @@
+"""What a function can read besides its arguments, so that a trace of it never goes stale unseen.
+
+The search starts from its closure, its defaults and the globals that its code names. It goes on
+through containers, the functions found there, and the attributes that any of that code names.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Collection
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from opgen.transforms.trace import is_array
+
+Path = tuple[Any, ...]
+
+PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, range)
+_LIBRARIES = frozenset({"opgen", "numpy", "ml_dtypes", "scipy", "torch", "dask", "cupy", "pycuda"})
+_MOST_VALUES = 2000  # beyond this, tracing again is no slower than comparing
+_MISSING = object()
+
+
+def _is_library(module: object) -> bool:
+    top = str(module).partition(".")[0]
+    return top in _LIBRARIES or (top in sys.stdlib_module_names and top != "__main__")
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> frozenset[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    texts = (each for each in code.co_consts if isinstance(each, str) and each.isidentifier())
+    return frozenset(code.co_names).union(texts, *inner)
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _MISSING
+
+
+class _Identity:
+    """Equal only for the very same object, which it keeps alive."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.value is other.value
+
+
+class Surroundings:
+    """Paths under `ignored` are the function's own side effects, such as a counter."""
+
+    def __init__(self, function: object, ignored: Collection[Path] = ()) -> None:
+        self.arrays: list[Any] = []
+        self.facts: dict[Path, Any] = {}  # a trace holds wherever these are equal
+        self.names: set[str] = set()
+        self.unpredictable = False  # it may give other values with nothing here changed
+        self._guards: list[tuple[Callable[[], Any], Any]] = []
+        self._ignored = ignored
+        self._seen: dict[int, Path] = {}
+        self._objects: list[tuple[Path, Any, set[str]]] = []
+        self._pending: list[tuple[Path, Any]] = [((), function)]
+        while self._pending and len(self.facts) <= _MOST_VALUES:
+            self._visit(*self._pending.pop())
+            if not self._pending:
+                self._visit_attributes()
+        self.unpredictable |= bool(self._pending) or "random" in self.names
+
+    def hold(self) -> bool:
+        """Quickly, whether every name is still bound to the same object."""
+        try:
+            for read, expected in self._guards:
+                if read() is not expected:
+                    return False
+        except (LookupError, AttributeError):
+            return False
+        return True
+
+    def changed_since(self, before: Surroundings) -> set[Path]:
+        paths = before.facts.keys() | self.facts.keys()
+        return {p for p in paths if before.facts.get(p, _MISSING) != self.facts.get(p, _MISSING)}
+
+    def _watch(self, path: Path, read: Callable[[], Any]) -> None:
+        if path not in self._ignored:
+            value = read()
+            self._guards.append((read, value))
+            self._pending.append((path, value))
+
+    def _visit(self, path: Path, value: Any) -> None:
+        if path in self._ignored:
+            return
+        if isinstance(value, PLAIN):
+            self.facts[path] = type(value), repr(value)
+        elif id(value) in self._seen:
+            self.facts[path] = self._seen[id(value)]
+        else:
+            self._seen[id(value)] = path
+            self.facts[path] = self._explore(path, value)
+
+    def _explore(self, path: Path, value: Any) -> Any:
+        """Queues what `value` leads to, and returns the fact about it."""
+        if isinstance(value, dict | list | tuple):
+            keys = list(value) if isinstance(value, dict) else range(len(value))
+            size = len(keys)
+            self._guards.append((lambda: len(value) == size, True))
+            for key in keys[: _MOST_VALUES + 1]:
+                self._watch((*path, key), functools.partial(operator.getitem, value, key))
+            return type(value), _Identity(None), tuple(keys[: _MOST_VALUES + 1])
+        if isinstance(value, set):
+            members = frozenset(value)
+            self._guards.append((lambda: value == members, True))
+            return members
+        if isinstance(value, ModuleType | type):
+            if not _is_library(getattr(value, "__module__", value.__name__)) and not hasattr(
+                value, "_load_lazily"
+            ):
+                self._objects.append((path, value, set()))
+        elif hasattr(value, "_opgen") and not hasattr(value, "__wrapped__"):
+            pass
+        elif isinstance(value, FunctionType):
+            self._explore_function(path, value)
+            return value.__code__
+        elif isinstance(value, MethodType):
+            self._pending += [((*path, "self"), value.__self__), ((*path, "()"), value.__func__)]
+            return MethodType
+        elif isinstance(value, functools.partial):
+            self._pending.append(((*path, "()"), (value.func, value.args, value.keywords)))
+        elif is_array(value):
+            self.arrays.append(value)
+            return (
+                len(self.arrays),
+                tuple(getattr(value, "shape", ())),
+                str(getattr(value, "dtype", "")),
+            )
+        elif not isinstance(value, BuiltinFunctionType | np.ufunc):
+            self.unpredictable |= type(value).__module__.startswith(("numpy.random", "random"))
+            self.names |= {"__call__", "__wrapped__", "__getitem__", "forward"}
+            self._objects.append((path, value, set()))
+        return _Identity(value)
+
+    def _explore_function(self, path: Path, function: FunctionType) -> None:
+        if _is_library(function.__module__) and not hasattr(function, "__wrapped__"):
+            return
+        code, scope = function.__code__, function.__globals__
+        names = _names_in(code)
+        self.names |= names
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+            self._watch((*path, name), functools.partial(_contents, cell))
+        for name in sorted(names & scope.keys()):
+            self._watch((*path, "global", name), functools.partial(scope.get, name, _MISSING))
+        if function.__defaults__ or function.__kwdefaults__:
+            self._pending.append(
+                ((*path, "defaults"), (function.__defaults__, function.__kwdefaults__))
+            )
+
+    def _visit_attributes(self) -> None:
+        for path, owner, done in self._objects:
+            for name in sorted(self.names - done):
+                done.add(name)
+                found = inspect.getattr_static(owner, name, _MISSING)
+                if isinstance(found, property):
+                    self._pending.append(((*path, name), found.fget))
+                elif isinstance(found, staticmethod | classmethod):
+                    self._pending.append(((*path, name), found.__func__))
+                elif isinstance(found, FunctionType) and name not in getattr(owner, "__dict__", ()):
+                    self._pending.append(((*path, name), found))
+                elif (
+                    hasattr(owner, name)
+                    and not inspect.isroutine(found)
+                    or isinstance(found, FunctionType)
+                ):
+                    self._watch((*path, name), functools.partial(getattr, owner, name))

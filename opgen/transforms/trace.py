@@ -1,0 +1,255 @@
+"""One run of a Python function on tracers, and the graph that it leaves."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opgen import bridges
+from opgen.codegen.naming import Namer
+from opgen.ir import build, derive, dtypes, meta
+from opgen.ir.evaluate import Evaluator
+from opgen.ir.graph import Check, Graph, Output
+from opgen.ir.node import Kind, Node, ancestors
+from opgen.ir.rewrite import Rewriter
+from opgen.ir.shapes import ShapeError
+from opgen.runtime import backends, binding
+from opgen.runtime.binding import Parameter
+from opgen.runtime.call import array_type
+from opgen.runtime.function import Function, Seeds, intercepted
+from opgen.transforms.tracer import Tracer, refuse, refuse_leak
+
+
+class Source(enum.Enum):
+    ARGUMENT = "a leaf of the call's arguments"
+    CLOSED_OVER = "an array that the function closes over"
+    CONSTANT = "a value made while tracing"
+
+
+class Feed(NamedTuple):
+    """Where a parameter of the graph gets its value: a position, or for a constant the value."""
+
+    source: Source
+    what: Any
+
+
+class Level:
+    """The extent of one transform's call of its function. Its tracers die with it."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.closed = trace, False
+
+
+def is_array(value: object) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return not isinstance(value, str)
+    if isinstance(value, type | Tracer):
+        return False
+    return (hasattr(value, "shape") and hasattr(value, "dtype")) or bool(bridges.device_view(value))
+
+
+def describe(value: Any) -> tuple[tuple[int, ...], str]:
+    """An array's shape and dtype, whatever library it is of."""
+    if not hasattr(value, "dtype"):
+        value = bridges.device_view(value)
+    dtype = value.dtype
+    name = (
+        dtypes.name_of(dtype) if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+    )
+    if name not in dtypes.KINDS:
+        raise TypeError(f"a traced function takes arrays of real numbers, not of {dtype}")
+    return tuple(value.shape), name
+
+
+class Trace:
+    """`closed_over` numbers the watched arrays by identity.
+
+    A trace that may be repeated with other numbers sets `lifts`: they become kernel arguments, and
+    not literals, so that the repeat compiles nothing.
+    """
+
+    def __init__(self, closed_over: Mapping[int, int], lifts: bool, backend: str | None) -> None:
+        self._closed_over, self._lifts, self.backend = closed_over, lifts, backend
+        self._namer, self._evaluate = Namer(), Evaluator({})
+        self._captured: dict[int, Node] = {}
+        self._checks: dict[Check, None] = {}
+        self._slots = 0
+        self.feeds: dict[Node, Feed] = {}
+        self.names: dict[Node, str] = {}
+        self.fresh_seeds: list[Node] = []
+        self.streams: list[Node] = []  # seeds of the calls so far, whose draws `vmap` may spread
+        self.level = Level(self)
+        self.needs_sizes = False  # the graph holds for the traced sizes only
+        self.made_arrays = False  # it took arrays that the function computed for itself
+        self.made_scalars = False  # likewise NumPy scalars, which may be constants or not
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with intercepted(self), self.nested():
+            yield
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        outer, self.level = self.level, Level(self)
+        try:
+            yield
+        finally:
+            self.level.closed, self.level = True, outer
+
+    def wrap(self, node: Node) -> Tracer:
+        return Tracer(node, self.level)
+
+    def slot(self, kind: Kind, shape: Node, dtype: Node) -> Node:
+        self._slots += 1
+        return build.slot(f"argument {self._slots}", kind, shape, dtype)
+
+    def array(self, name: str, value: Any, feed: Feed) -> Node:
+        shape, dtype = describe(value)
+        node = build.array_input(self._namer(name), dtypes.KINDS[dtype])
+        self._evaluate.bind(node, array_type((tuple(map(int, shape)), dtype)))
+        self.feeds[node] = feed
+        return node
+
+    def number(self, name: str, value: Any, feed: Feed, kind: Kind = Kind.REAL) -> Node:
+        node = meta.attribute(self._namer(name), kind)
+        self._evaluate.bind(node, value)
+        self.feeds[node] = feed
+        return node
+
+    def lift(self, value: Any) -> Node:
+        """The node for anything that the function computes with."""
+        if isinstance(value, Tracer):
+            if value.trace is not self:
+                refuse_leak()
+            return value.node
+        if value is None:
+            return meta.ABSENT
+        if binding.is_python_number(value):
+            # Small halves and wholes stay, as the rewrites look for them.
+            plain = isinstance(value, int) or (abs(value) <= 4 and float(2 * value).is_integer())
+            if plain or not self._lifts:
+                return meta.const(value)
+            return self.number("constant", value, Feed(Source.CONSTANT, float(value)))
+        if isinstance(value, np.generic) and is_array(value):
+            self.made_scalars, (_, dtype) = True, describe(value)
+            number = float(value) if dtype in dtypes.FLOATS else value.item()
+            node = self.number(
+                "constant", number, Feed(Source.CONSTANT, number), dtypes.KINDS[dtype]
+            )
+            return build.typed(node, meta.dtype(dtype))
+        if isinstance(value, list | tuple):
+            value = np.asarray(value)
+            return self.array("constant", value, Feed(Source.CONSTANT, value))
+        if not is_array(value):
+            refuse(f"a {type(value).__name__} is not an array or a number", "pass one of those")
+        if id(value) not in self._captured:
+            at = self._closed_over.get(id(value))
+            self.made_arrays |= at is None
+            feed = Feed(Source.CONSTANT, value) if at is None else Feed(Source.CLOSED_OVER, at)
+            self._captured[id(value)] = self.array("captured", value, feed)
+        return self._captured[id(value)]
+
+    def example(self, node: Node, context: str = "while tracing") -> Any:
+        """A host node's value in the call that is being traced."""
+        try:
+            return self._evaluate(node)
+        except ShapeError as problem:
+            raise ValueError(f"{context}: {problem}") from None
+
+    def concretise(self, node: Node) -> Any:
+        """The value of an expression of sizes, which ties the graph to them. Else None."""
+        if not node.host or any(each.op == "attr" for each in ancestors([node])):
+            return None
+        self.needs_sizes = True
+        return self.example(node)
+
+    def require(self, check: Check) -> None:
+        if check.condition is not meta.TRUE:
+            self._checks[check] = None
+
+    def rewrite(self, nodes: Sequence[Node], rewriter: Rewriter) -> list[Node]:
+        found = list(map(rewriter, nodes))
+        self.names |= rewriter.carry(self.names)
+        return found
+
+    def __call__(
+        self, function: Function, arguments: Sequence[Any], out: Any, backend: str | None, seed: Any
+    ) -> list[Any]:
+        """Inlines a call of an op."""
+        if out is not None:
+            refuse(f"{function.name} cannot write to `out` while it is traced", "use its result")
+        backends.check_name(function.name, backend)
+        self.backend = self.backend or backend
+        replacements = {
+            each.node: self._argument(function, each, value)
+            for each, value in zip(function.parameters, arguments)
+        }
+        replacements |= dict(zip(function.graph.seeds, self._seeds(function, seed, replacements)))
+        graph = derive.rewritten(function.graph, Rewriter(replacements))
+        for check in graph.checks:
+            self.require(check)
+        self.names = dict(graph.names) | self.names
+        present = [self.example(output.present) for output in graph.outputs]
+        return [self.wrap(o.value) if there else None for o, there in zip(graph.outputs, present)]
+
+    def _seeds(self, function: Function, seed: Any, arguments: Mapping[Node, Node]) -> list[Node]:
+        count = len(function.graph.seeds)
+        if seed is None and not function.redraws:
+            nodes = [meta.attribute(self._namer("seed"), Kind.SEED) for _ in range(count)]
+            self.fresh_seeds += nodes
+        else:
+            if isinstance(seed, Tracer):
+                refuse("a seed cannot be traced", "pass it as a Python int")
+            values = function.seeds(seed, seed is None and self._draws(function, arguments))
+            nodes = [self.number("seed", v, Feed(Source.CONSTANT, v), Kind.SEED) for v in values]
+        if not isinstance(seed, Seeds):  # a pullback's draws were made before any `vmap` here
+            self.streams += nodes
+        return nodes
+
+    def _draws(self, function: Function, arguments: Mapping[Node, Node]) -> bool:
+        outputs = derive.rewritten(function.graph, Rewriter(arguments)).outputs
+        seeds = set(function.graph.seeds)
+        return any(node in seeds for node in ancestors(output.value for output in outputs))
+
+    def _argument(self, function: Function, parameter: Parameter, value: Any) -> Node:
+        kind, what = parameter.node.kind, f"`{parameter.name}` of {function.name}"
+        if parameter.node.host:
+            return self._attribute(function, parameter, value, what)
+        if value is None and not (parameter.optional or parameter.node in function.graph.built_in):
+            raise TypeError(f"{function.name}: `{parameter.name}` must be an array, not None")
+        node = self.lift(value)
+        if node.kind is Kind.REAL and node is not meta.ABSENT:
+            binding.check_dtype(function.name, parameter, "float64", "floats")
+        if kind is Kind.REAL and node.kind is not kind and not node.host:
+            return build.typed(build.convert(node, kind), meta.dtype("float64"))
+        return build.convert(node, kind)
+
+    def _attribute(self, function: Function, parameter: Parameter, value: Any, what: str) -> Node:
+        kind = parameter.node.kind
+        if isinstance(value, Tracer):
+            node = self.lift(value)
+            feed = self.feeds.get(node)
+            if feed and not node.host and kind is Kind.REAL and not value.ndim:
+                node = self.number(parameter.name, 0.0, feed)  # a NumPy scalar argument
+            if not node.host:
+                refuse(
+                    f"{what} is an attribute, which cannot be an array, differentiated or mapped",
+                    "make it an input of the op",
+                )
+            if kind is Kind.REAL or (kind is node.kind and kind.numeric):
+                return build.convert(node, kind)
+            value = self.concretise(node) if node.kind is not Kind.REAL else 0.0
+        value = binding.attribute_value(function.name, parameter, value)
+        if kind is Kind.SEED:
+            return self.number("seed", value, Feed(Source.CONSTANT, value), kind)
+        return meta.literal(value, kind) if isinstance(value, str | tuple) else self.lift(value)
+
+    def graph(self, name: str, results: Sequence[Node]) -> Graph:
+        names = ["y"] if len(results) == 1 else [f"y{at}" for at in range(len(results))]
+        outputs = tuple(Output(self._namer(each), node) for each, node in zip(names, results))
+        checks, seeds = tuple(self._checks), tuple(self.fresh_seeds)
+        return Graph(name, tuple(self.feeds), seeds, outputs, checks, self.names)

@@ -1,0 +1,255 @@
+"""A transformed function: traces on first sight of each kind of call, and runs the graph after."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from types import MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opgen.ir.graph import Graph
+from opgen.ir.node import Node
+from opgen.runtime import backends
+from opgen.runtime.call import Memo
+from opgen.runtime.fast_path import FastPath
+from opgen.runtime.function import Function, tracing
+from opgen.runtime.op import op_of
+from opgen.runtime.request import Request
+from opgen.transforms import trees
+from opgen.transforms.surroundings import PLAIN, Path, Surroundings
+from opgen.transforms.trace import Feed, Source, Trace, describe, is_array
+from opgen.transforms.tracer import Tracer, refuse_leak
+
+_COMPARABLE_BYTES = 1 << 20  # of closed-over arrays; beyond it, tracing again is the cheaper test
+_READS_ELEMENTS = frozenset({"float", "int", "bool", "item", "tolist"})
+
+_functions = Memo[Function]()
+
+Body = Callable[[Trace, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def _function(graph: Graph) -> Function:
+    """One Function for each distinct graph, however often it is traced."""
+    key = graph.name, graph.parameters, graph.seeds, graph.outputs, graph.checks
+    return _functions.get(key, lambda: Function(graph, prefix="fused"))
+
+
+class Entry(NamedTuple):
+    """One trace."""
+
+    function: Function
+    feeds: list[Feed]
+    backend: str | None
+    structure: trees.Structure
+    fixed: list[Any]  # for each leaf of the result: itself, or `...` for the graph's next output
+    contents: list[tuple[int, bytes]]  # closed-over arrays that Python read while tracing
+    lasting: bool = False  # it serves later calls too
+
+    def arguments(self, leaves: Sequence[Any], closed_over: Sequence[Any]) -> list[Any]:
+        pools = {Source.ARGUMENT: leaves, Source.CLOSED_OVER: closed_over}
+        return [
+            what if source is Source.CONSTANT else pools[source][what]
+            for source, what in self.feeds
+        ]
+
+    def rebuild(self, results: Sequence[Any]) -> Any:
+        outputs = iter(results)
+        return self.structure.build(next(outputs) if leaf is ... else leaf for leaf in self.fixed)
+
+
+class _State:
+    """The traces that hold for one binding of the function's surroundings."""
+
+    def __init__(
+        self, owner: Traced, surroundings: Surroundings, entries: Memo[dict[Any, Entry]]
+    ) -> None:
+        self.surroundings, self.entries = surroundings, entries
+        self.tail = (*surroundings.arrays, None, owner._backend, None)
+        self.fast = FastPath(functools.partial(owner._missed, self))
+
+
+def _kind(leaf: Any) -> Hashable:
+    """What a trace assumes of an argument. None: nothing can be assumed."""
+    if isinstance(leaf, Tracer):
+        refuse_leak()
+    if is_array(leaf):
+        shape, dtype = describe(leaf)
+        return len(shape), dtype
+    if isinstance(leaf, float):
+        return float
+    return (type(leaf), leaf) if isinstance(leaf, (*PLAIN, type)) or op_of(leaf) else None
+
+
+class Traced:
+    """`body` applies the transform to `function` inside a trace."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(
+        self, function: Callable[..., Any], body: Body, name: str, backend: str | None
+    ) -> None:
+        if not callable(function):
+            raise TypeError(
+                f"opgen.{name} takes a function or an op, not {type(function).__name__}"
+            )
+        backends.check_name(f"opgen.{name}", backend)
+        functools.update_wrapper(self, function, updated=())
+        self._body, self._backend = body, backend
+        self._name = f"{name}({getattr(function, '_name', getattr(function, '__name__', 'f'))})"
+        self._side_effects: set[Path] = set()
+        self._lifts = False
+        self._state: _State | None = None
+
+    def __repr__(self) -> str:
+        return f"<opgen {self._name}>"
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_state": None, "_side_effects": set()}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        state = self._state
+        if state is not None and not kwargs and state.surroundings.hold():
+            return state.fast.call(*args, *state.tail)
+        return self._run(args, kwargs)
+
+    def _missed(self, state: _State, *args: Any) -> Any:
+        return self._run(args[: -len(state.tail)], {})
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        backend = self._backend
+        if "backend" in kwargs and "backend" not in self._parameters:
+            backend = kwargs.pop("backend") or backend
+        if isinstance(trace := tracing.get(), Trace):
+            trace.backend = trace.backend or backend
+            return self._body(trace, args, kwargs)
+        state, entry, leaves = self._entry(args, kwargs)
+        arguments = entry.arguments(leaves, state.surroundings.arrays)
+
+        def learn(request: Request) -> None:
+            self._learn(state, entry, (*args, *state.tail), len(args), request)
+
+        flat = not kwargs and backend == self._backend and all(a is b for a, b in zip(args, leaves))
+        cached = flat and len(args) == len(leaves) and entry.lasting and not entry.contents
+        backend = backend or entry.backend
+        return entry.rebuild(
+            entry.function.run(arguments, None, backend, learn=learn if cached else None)
+        )
+
+    def _learn(
+        self, state: _State, entry: Entry, arguments: Sequence[Any], count: int, request: Request
+    ) -> None:
+        positions: dict[Node, int] = {}
+        for node, (source, what) in zip(entry.function.graph.parameters, entry.feeds):
+            if source is not Source.CONSTANT:
+                positions[node] = what + count * (source is Source.CLOSED_OVER)
+                if node.host and not isinstance(arguments[positions[node]], float):
+                    return  # the fast path would not look inside a 0-d array
+        bare = entry.structure == trees.LEAF
+        plain = bare or entry.structure == trees.flatten((0,) * len(entry.fixed))[1]
+        if (
+            plain
+            and all(leaf is ... for leaf in entry.fixed)
+            and positions.keys() >= request.arrays.keys()
+        ):
+            state.fast.learn(
+                arguments, request, positions, 0 if bare else range(len(entry.fixed)), True
+            )
+
+    def resolve(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Function, list[Any], Callable[[Sequence[Any]], Any]]:
+        """For a call: the traced Function, its arguments, and what makes `f`'s result of its outputs."""
+        entry, arguments = self.lookup(args, kwargs)
+        return entry.function, arguments, entry.rebuild
+
+    def lookup(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Entry, list[Any]]:
+        state, entry, leaves = self._entry(args, kwargs)
+        return entry, entry.arguments(leaves, state.surroundings.arrays)
+
+    @functools.cached_property
+    def _parameters(self) -> list[str]:
+        try:
+            return list(inspect.signature(self.__wrapped__).parameters)
+        except (TypeError, ValueError):
+            return []
+
+    def _current_state(self) -> _State:
+        state = self._state
+        if state is None or not state.surroundings.hold():
+            found = Surroundings(self.__wrapped__, self._side_effects)
+            same = state is not None and found.facts == state.surroundings.facts
+            self._lifts |= state is not None and not same
+            state = self._state = _State(self, found, state.entries if state and same else Memo())
+        return state
+
+    def _entry(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[_State, Entry, list[Any]]:
+        leaves, structure = trees.flatten((args, kwargs))
+        leaves = [np.asarray(leaf) if type(leaf) is list else leaf for leaf in leaves]
+        kinds = tuple(map(_kind, leaves))
+        state = self._current_state()
+        sizes = tuple(describe(leaf)[0] for leaf in leaves if is_array(leaf))
+        by_sizes = state.entries.get((structure, kinds), dict)
+        entry = by_sizes.get(None) or by_sizes.get(sizes)
+        arrays = state.surroundings.arrays
+        if entry and all(arrays[at].tobytes() == data for at, data in entry.contents):
+            return state, entry, leaves
+
+        before = state.surroundings
+        self._lifts |= entry is not None
+        trace = Trace({id(a): at for at, a in enumerate(arrays)}, self._lifts, self._backend)
+        entry = self._trace(trace, leaves, structure)
+        read = self._read_in_python(trace, before)
+        comparable = all(type(arrays[at]) is np.ndarray for at in read)
+        comparable = comparable and sum(arrays[at].nbytes for at in read) <= _COMPARABLE_BYTES
+        if None in kinds or trace.made_arrays or before.unpredictable or not comparable:
+            self._lifts = True  # it is traced anew on every call
+            return state, entry, leaves
+        if changed := Surroundings(self.__wrapped__, self._side_effects).changed_since(before):
+            self._side_effects |= changed
+            after = Surroundings(self.__wrapped__, self._side_effects)
+            if list(map(id, after.arrays)) != list(map(id, arrays)):
+                self._state = None
+                return state, entry, leaves
+            state = self._state = _State(self, after, state.entries)
+        entry = entry._replace(contents=[(at, arrays[at].tobytes()) for at in read], lasting=True)
+        if len(by_sizes) > 256:
+            by_sizes.clear()
+        by_sizes[sizes if trace.needs_sizes else None] = entry
+        return state, entry, leaves
+
+    def _read_in_python(self, trace: Trace, surroundings: Surroundings) -> list[int]:
+        """The closed-over arrays whose elements may have gone into the graph as numbers."""
+        inputs = {what for source, what in trace.feeds.values() if source is Source.CLOSED_OVER}
+        suspect = trace.made_scalars or bool(surroundings.names & _READS_ELEMENTS)
+        return [at for at in range(len(surroundings.arrays)) if suspect or at not in inputs]
+
+    def _trace(self, trace: Trace, leaves: Sequence[Any], structure: trees.Structure) -> Entry:
+        positional, keywords = structure.parts
+        labels = [*self._parameters[: len(positional.parts)], *["argument"] * len(positional.parts)]
+        names = positional.spread(labels[: len(positional.parts)], "")
+        names += keywords.spread({key: key for key in keywords.keys}, "")
+
+        def stand_in(at: int, leaf: Any) -> Any:
+            feed = Feed(Source.ARGUMENT, at)
+            name = names[at] if names[at].isidentifier() else "argument"
+            if not is_array(leaf):
+                return (
+                    trace.wrap(trace.number(name, leaf, feed)) if isinstance(leaf, float) else leaf
+                )
+            return trace.wrap(trace.array(name, leaf, feed))
+
+        with trace.running():
+            args, kwargs = structure.build(stand_in(at, leaf) for at, leaf in enumerate(leaves))
+            results, shape = trees.flatten(self._body(trace, args, kwargs))
+            fixed = [leaf if leaf is None or isinstance(leaf, str) else ... for leaf in results]
+            nodes = [trace.lift(leaf) for leaf, kept in zip(results, fixed) if kept is ...]
+        function = _function(trace.graph(self._name, nodes))
+        return Entry(function, list(trace.feeds.values()), trace.backend, shape, fixed, [])

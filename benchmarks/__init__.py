@@ -1,0 +1,1 @@
+"""The published measurements. Each module prints one table: `python -m benchmarks.NAME`."""

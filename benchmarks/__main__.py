@@ -1,0 +1,40 @@
+"""Prints every CPU table, each from a process of its own, and keeps the figures and the chart."""
+
+from __future__ import annotations
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.common import ROOT
+from opgen.tools.bench.devices import installed
+
+TABLES = ("cpu_set", "layouts", "float64", "fused", "memory", "startup", "overhead")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
+    parser.add_argument("--output", type=Path, default=ROOT / "build" / "bench", metavar="FOLDER")
+    parser.add_argument("--threads", type=int, default=2)
+    options = parser.parse_args()
+    output = options.output.resolve()
+    output.mkdir(parents=True, exist_ok=True)
+    failed = []
+    for name in options.tables:
+        command = [sys.executable, "-m", f"benchmarks.{name}", f"--threads={options.threads}"]
+        command.append(f"--json={output / name}.json")
+        if name == "cpu_set" and installed("matplotlib"):
+            command.append(f"--plot={output / name}.svg")
+        done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=False)
+        sys.stdout.buffer.write(done.stdout)
+        sys.stdout.flush()
+        (output / f"{name}.md").write_bytes(done.stdout)
+        failed += [name] * bool(done.returncode)
+    print(f"The tables, their JSON and the chart are in {output}.")
+    sys.exit(f"failed: {', '.join(failed)}" if failed else None)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`opgen bench`: times ops beside the installed peers and a plain copy."""

@@ -1,0 +1,186 @@
+"""Turns an op and its arguments into cases: the same work, as each contender would do it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import opgen
+from opgen.ir import dtypes
+from opgen.language import library
+from opgen.language.operation import Operation
+from opgen.runtime import loaded
+from opgen.runtime.op import Op
+from opgen.tools.bench.devices import Host
+from opgen.tools.bench.formula import translate
+from opgen.tools.bench.peers import Form, Peer
+from opgen.tools.bench.timing import Thunk
+
+DIRECTIONS = ("forward", "backward")
+SEED = 1
+
+
+class Entry(NamedTuple):
+    """A peer's way to do a case."""
+
+    call: Thunk
+    source: str = ""  # of the formula; empty for the peer's own form
+
+
+class Case(NamedTuple):
+    name: str
+    direction: str
+    dtype: str
+    elements: int
+    draws: bool
+    # opgen's call, given a seed. None asks for the call as it is timed.
+    ours: Callable[[int | None], Thunk]
+    theirs: Callable[[Peer], Entry]
+    reference: Thunk | None = None  # the `numpy` back end, with SEED
+    held_bytes: int = 0  # of arrays that opgen's call reads without being given them
+
+
+@lru_cache(maxsize=6)
+def _normal(count: int, stream: int) -> Any:
+    return np.random.default_rng(stream).standard_normal(count, np.float32)
+
+
+def random_array(shape: Sequence[int], dtype: str, stream: int = 0) -> Any:
+    """Standard normal values. Equal arguments may share memory, so never write to it."""
+    values = _normal(int(np.prod(shape)), stream)
+    return values.astype(dtypes.to_numpy(dtype), copy=False).reshape(shape)
+
+
+def _is_built_in(operation: Operation) -> bool:
+    """By content: a user's op may have a built-in one's name."""
+    ops = library.built_in()
+    return operation.name in ops and repr(ops[operation.name]) == repr(operation)
+
+
+class Workload:
+    """`given` holds keyword arguments of the forward, on the host."""
+
+    def __init__(
+        self, operation: Operation, given: Mapping[str, Any], dtype: str, device: Host
+    ) -> None:
+        self.operation, self.dtype, self.device = operation, dtype, device
+        self.built_in = _is_built_in(operation)
+        self.public: Any = (
+            getattr(opgen.ops, operation.name)
+            if self.built_in
+            else loaded.from_operation(operation)
+        )
+        self.op = Op(lambda: operation)
+        self.given = dict(given)
+        bound = operation.signature.bind(**given)
+        bound.apply_defaults()
+        self.values = dict(bound.arguments)
+        if any(each.sets and each.name in given for each in operation.definition.attrs):
+            self.values |= {name: None for name in operation.respelt if name not in given}
+        self.attributes = {name: given[name] for name in operation.attrs if name in given}
+        self.inputs = {name: self.values[name] for name in operation.inputs}
+        self.draws = bool(operation.forward.seeds)
+        self._placed: dict[int, Any] = {}
+        forward = self.op.forward
+        self._arguments = [self.values[node.param[0]] for node in forward.graph.parameters]
+        self._outputs = forward.prepare(forward.bind(self._arguments)[0])[1].outputs
+        self._cotangents: dict[int, Any] = {}
+
+    def cases(self, name: str, elements: int, directions: Sequence[str]) -> Iterator[Case]:
+        for direction in directions:
+            if direction == "forward":
+                ours, theirs = self._forward, self._their_forward
+            elif self.operation.differentiable:
+                ours, theirs = self._backward, self._their_backward
+                for at in self.operation.backward.cotangents.values():
+                    shape, dtype = self._outputs[at] or ((), self.dtype)
+                    self._cotangents[at] = random_array(shape, dtype, 100 + at)
+            else:
+                continue
+            yield Case(
+                *(name, direction, self.dtype, elements, self.draws),
+                partial(ours, self.device.backend),
+                theirs,
+                partial(_call, partial(ours, "numpy", SEED)),
+            )
+
+    def _place(self, value: Any, backend: str) -> Any:
+        if backend == "numpy" or not isinstance(value, np.ndarray):
+            return value
+        if id(value) not in self._placed:
+            self._placed[id(value)] = self.device.put(value)
+        return self._placed[id(value)]
+
+    def _options(self, backend: str, seed: int | None) -> dict[str, Any]:
+        seeded = {"seed": seed} if self.draws and seed is not None else {}
+        return self.attributes | seeded | {"backend": backend}
+
+    def _forward(self, backend: str, seed: int | None) -> Thunk:
+        given = {n: self._place(v, backend) for n, v in self.given.items() if n in self.inputs}
+        bound = self.operation.signature.bind(**given, **self.attributes)
+        options = {k: v for k, v in self._options(backend, seed).items() if k not in self.values}
+        return partial(self.public, *bound.args, **bound.kwargs, **options)
+
+    def _gradient_inputs(self, backend: str, seed: int, on_host: bool = False) -> list[Any]:
+        wiring, inputs = self.operation.backward, list(self.inputs.values())
+        found = {at: inputs[source] for at, source in wiring.saved_inputs.items()}
+        found |= {at: self._cotangents[source] for at, source in wiring.cotangents.items()}
+        if not on_host:
+            found = {at: self._place(value, backend) for at, value in found.items()}
+        if wiring.saved_outputs:
+            # The random stream is the same on every back end.
+            results = (
+                self.public(**self.given | self._options("cpu", seed))
+                if on_host
+                else self._forward(backend, seed)()
+            )
+            results = results if isinstance(results, tuple) else (results,)
+            found |= {at: results[source] for at, source in wiring.saved_outputs.items()}
+        return [found[at] for at in range(len(found))]
+
+    def _backward(self, backend: str, seed: int | None) -> Thunk:
+        seed = SEED if seed is None else seed
+        inputs = self._gradient_inputs(backend, seed)
+        return partial(self.public.grad, *inputs, **self._options(backend, seed))
+
+    def _form(self, peer: Peer) -> tuple[Form, list[Any]] | None:
+        """The peer's own form and its inputs, where it has one for these arguments."""
+        make = peer.forms().get(self.operation.name) if self.built_in else None
+        if make is None:
+            return None
+        supported = inspect.signature(make).parameters
+        for name, parameter in self.operation.signature.parameters.items():
+            value = self.values[name]
+            if name in self.inputs:
+                fits = isinstance(value, np.ndarray) if name in supported else value is None
+            else:
+                fits = value is not None if name in supported else value == parameter.default
+            if not fits:
+                return None
+        arrays = {name: peer.put(self.inputs[name]) for name in self.inputs if name in supported}
+        form = make(**{name: self.values[name] for name in supported} | arrays)
+        return form and (form, list(arrays.values()))
+
+    def _their_forward(self, peer: Peer) -> Entry:
+        if found := self._form(peer):
+            form, inputs = found
+            return Entry(peer.bind(form.forward, [*inputs, *(peer.randomness() * self.draws)]))
+        formula = translate(self.op.forward, self._arguments, peer, self.dtype)
+        return Entry(peer.bind(formula.function, formula.arguments), formula.source)
+
+    def _their_backward(self, peer: Peer) -> Entry:
+        if found := self._form(peer):
+            form, (cotangent,) = found[0], self._cotangents.values()
+            return Entry(peer.bind(form.backward, [peer.put(cotangent), *form.saved()]))
+        attributes = [self.values[name] for name in self.operation.attrs]
+        arguments = [*self._gradient_inputs("cpu", SEED, on_host=True), *attributes]
+        formula = translate(self.op.backward, arguments, peer, self.dtype)
+        return Entry(peer.bind(formula.function, formula.arguments), formula.source)
+
+
+def _call(make: Callable[[], Thunk]) -> Any:
+    return make()()

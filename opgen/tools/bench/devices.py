@@ -1,0 +1,200 @@
+"""Where a benchmark runs: how arrays get there, how time is read, and what a plain copy is."""
+
+from __future__ import annotations
+
+import atexit
+import importlib.util
+import os
+import platform
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from platformdirs import user_cache_path
+
+import opgen
+from opgen.runtime.cuda.session import probe
+from opgen.runtime.function import copier
+from opgen.tools.bench.timing import Thunk, wall_clock
+
+
+def installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def to_tensor(array: Any, device: str) -> Any:
+    """A copy in PyTorch's own memory, which is aligned as PyTorch likes it."""
+    import torch
+
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device, copy=True)
+    return torch.from_numpy(array).to(device, copy=True)
+
+
+class Host:
+    backend = "cpu"
+    torch_device = "cpu"
+    peers: tuple[str, ...] = ("numpy", "torch", "compile", "jax")
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        # Compiled peers outlive the process, and compile in it: a pool of workers would compete.
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(user_cache_path("opgen-bench")))
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+        opgen.set_num_threads(threads)
+
+    def confine(self) -> None:
+        """Keeps the process to as many cores as threads. JAX sizes its pools by that, once."""
+        os.environ["PJRT_NPROC"] = str(self.threads)
+        if hasattr(os, "sched_setaffinity"):
+            cores = sorted(os.sched_getaffinity(0), key=lambda core: (_is_sibling(core), core))
+            os.sched_setaffinity(0, cores[: self.threads])
+
+    def describe(self) -> str:
+        info = Path("/proc/cpuinfo")
+        lines = info.read_text().splitlines() if info.exists() else []
+        names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+        return f"{names[0] if names else platform.machine()}, {self.threads} threads"
+
+    def put(self, array: Any) -> Any:
+        """The array as opgen is given it."""
+        return array
+
+    def wait(self) -> None:
+        """Returns when all queued work is done."""
+
+    def clock(self, call: Thunk, count: int) -> float:
+        return wall_clock(call, count)
+
+    def copies(self, size: int) -> dict[str, Thunk]:
+        """The ways to copy `size` bytes into memory that is mapped already."""
+        source = np.ones(size // 4, np.float32)
+        target = np.ones_like(source)
+        identity = partial(copier("float32").entry.call, source, None, "cpu", None)
+        found: dict[str, Thunk] = {"numpy": partial(np.copyto, target, source), "opgen": identity}
+        if torch := sys.modules.get("torch"):
+            found["torch"] = partial(torch.from_numpy(target).copy_, torch.from_numpy(source))
+        return found
+
+
+def _is_sibling(core: int) -> bool:
+    """Whether this is a second hardware thread of a core."""
+    path = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list")
+    return path.exists() and int(path.read_text().replace("-", ",").split(",")[0]) != core
+
+
+class Gpu(Host):
+    """Everything runs on the default stream, and is timed there by events."""
+
+    backend = "cuda"
+
+    def confine(self) -> None:
+        pass
+
+    def describe(self) -> str:
+        return probe("cuda").partition(";")[0]
+
+    def event(self) -> Any:
+        raise NotImplementedError
+
+    def milliseconds(self, start: Any, end: Any) -> float:
+        raise NotImplementedError
+
+    def clock(self, call: Thunk, count: int) -> float:
+        start, end = self.event(), self.event()
+        call()  # keeps the device busy while the first timed call is being launched
+        start.record()
+        for _ in range(count):
+            call()
+        end.record()
+        end.synchronize()
+        return self.milliseconds(start, end) / 1000
+
+    def wait(self) -> None:
+        end = self.event()
+        end.record()
+        end.synchronize()
+
+
+class TorchGpu(Gpu):
+    """opgen is given tensors, so that every contender allocates from PyTorch's cache."""
+
+    torch_device = "cuda"
+    peers = ("torch", "compile")
+
+    def put(self, array: Any) -> Any:
+        return to_tensor(array, self.torch_device)
+
+    def event(self) -> Any:
+        return sys.modules["torch"].cuda.Event(enable_timing=True)
+
+    def milliseconds(self, start: Any, end: Any) -> float:
+        return float(start.elapsed_time(end))
+
+    def copies(self, size: int) -> dict[str, Thunk]:
+        import torch
+
+        source = torch.ones(size // 4, dtype=torch.float32, device=self.torch_device)
+        return {"device": partial(torch.empty_like(source).copy_, source)}
+
+
+class PyCudaGpu(Gpu):
+    """For a host whose PyTorch has no CUDA: there are no peers, only the copy."""
+
+    peers = ()
+
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        from pycuda import driver, tools
+
+        self._driver = driver
+        driver.Device(0).retain_primary_context().push()
+        atexit.register(driver.Context.pop)
+        self._pool = tools.DeviceMemoryPool()
+
+    def put(self, array: Any) -> Any:
+        from pycuda import gpuarray
+
+        result = gpuarray.empty(array.shape, array.dtype, self._pool.allocate)
+        if array.size:
+            self._driver.memcpy_htod(result.gpudata, array.ravel().view(np.uint8))
+        return result
+
+    def event(self) -> Any:
+        return self._driver.Event()
+
+    def milliseconds(self, start: Any, end: Any) -> float:
+        return float(start.time_till(end))
+
+    def copies(self, size: int) -> dict[str, Thunk]:
+        source, target = self._pool.allocate(size), self._pool.allocate(size)
+        return {"device": partial(self._driver.memcpy_dtod_async, target, source, size)}
+
+
+def open_device(backend: str, threads: int) -> Host:
+    """Raises BackendUnavailable for `cuda` without a GPU."""
+    if backend == "cpu":
+        return Host(threads)
+    probe("cuda")
+    if installed("torch"):
+        import torch
+
+        if torch.cuda.is_available():
+            return TorchGpu(threads)
+    return PyCudaGpu(threads)
+
+
+def to_host(array: Any, step: int) -> Any:
+    """Every `step`th element of any library's array, in C order, as float64."""
+    if hasattr(array, "gpudata"):
+        from pycuda import driver
+
+        memory = np.empty(array.nbytes, np.uint8)
+        if array.size:
+            driver.memcpy_dtoh(memory, int(array.gpudata))
+        array = np.ndarray(array.shape, array.dtype, memory, strides=array.strides)
+    if hasattr(array, "detach"):
+        return array.detach().reshape(-1)[::step].double().cpu().numpy()
+    return np.asarray(array).reshape(-1)[::step].astype(np.float64)

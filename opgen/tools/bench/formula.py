@@ -1,0 +1,225 @@
+"""Prints a graph, for one call, as a plain function of NumPy, PyTorch or JAX.
+
+Attributes, shapes and branches are resolved here. What is left is what a person would write by
+hand, so an eager peer pays for no interpreter.
+"""
+
+from __future__ import annotations
+
+import keyword
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opgen.codegen.naming import Namer
+from opgen.codegen.printer import Binding, Printer, Text, call, operate
+from opgen.ir.node import Kind, Node, walk
+from opgen.ir.primitives import PRIMITIVES
+from opgen.runtime.function import Function
+from opgen.tools.bench.dialects import DIALECTS, Dialect
+from opgen.tools.bench.peers import Peer
+
+_RESERVED = (*keyword.kwlist, "xp", "jax", "special", "rng", "real", "device", "key", "slice")
+_TYPES = {Kind.INT: "int64", Kind.BOOL: "bool"}
+
+
+class Formula(NamedTuple):
+    source: str
+    function: Any
+    arguments: list[Any]  # in the peer's own arrays
+
+
+class _Printer(Printer):
+    def __init__(
+        self, function: Function, arguments: Sequence[Any], dialect: Dialect, real: str
+    ) -> None:
+        super().__init__(function.program.names, Namer([*_RESERVED, "formula", "draws"]))
+        self.call, _ = function.prepare(function.bind(arguments)[0])
+        self.dialect, self.real = dialect, real
+        self.namespace = dialect.names | {"real": dialect.dtype(real)}
+        self._constants: dict[Node, str] = {}
+
+    def is_constant(self, node: Node) -> bool:
+        return node.host or node in self.call.scalars
+
+    def shape(self, node: Node) -> tuple[int, ...]:
+        return tuple(map(int, self.call.evaluate(node.shape)))
+
+    def resolve(self, node: Node) -> Node:
+        """Skips the steps that do nothing in this call."""
+        while not node.host:
+            if node.op == "select":
+                node = self.call.evaluate.taken(node)
+            elif self._is_identity(node):
+                node = node.args[0]
+            else:
+                break
+        return node
+
+    def _is_identity(self, node: Node) -> bool:
+        if node.op == "cast":
+            return self.call.evaluate(node.args[1]) in (None, self.real)
+        reshapes = node.op in ("broadcast", "sum_to", "reduce")
+        return reshapes and self.shape(node) == self.shape(node.args[0])
+
+    def operands(self, node: Node) -> Sequence[Node]:
+        if self.is_constant(node) or node.op in ("input", "uniform", "index"):
+            return ()
+        return [self.resolve(arg) for arg in node.args if arg.kind.numeric][self._skipped(node)]
+
+    def _skipped(self, node: Node) -> slice:
+        """Leaves out the flag `interleaved`."""
+        return {"piece": slice(1), "concat": slice(1, None)}.get(node.op, slice(None))
+
+    def array(self, node: Node, text: Text) -> Text:
+        """A constant as a 0-d array, for the functions that take no Python number."""
+        if not self.is_constant(node):
+            return text
+        if node not in self._constants:
+            name = self._constants[node] = self.namer("constant")
+            value = self.call.value(node)
+            self.namespace[name] = self.dialect.constant(value, _TYPES.get(node.kind, self.real))
+        return Text(self._constants[node])
+
+    def _fill(self, name: str, *operands: object) -> Text:
+        texts = [each if isinstance(each, Text) else Text(str(each)) for each in operands]
+        template = self.dialect.templates.get(name)
+        if template is None:
+            return call(f"xp.{name}", *texts)
+        code = template.format(*(text.within(Binding.ATOM) for text in texts))
+        is_call = template.startswith(("xp.", "jax.", "special.", "rng.", "{0}."))
+        return Text(code, Binding.ATOM if is_call else Binding.SUM)
+
+    def _astype(self, text: Text, dtype: str) -> Text:
+        name = self.namer(f"as_{dtype}")
+        self.namespace[name] = self.dialect.dtype(dtype)
+        return self._fill("astype", text, name)
+
+    def spell(self, node: Node, operands: Sequence[Text]) -> Text:
+        if self.is_constant(node):
+            value = self.call.value(node)
+            plain = math.isfinite(value) and node.kind is not Kind.BOOL
+            return Text(repr(value), Binding.PREFIX) if plain else self.array(node, Text(""))
+        args = self.operands(node)
+        row = PRIMITIVES.get(node.op)
+        if row and row.operator and not all(map(self.is_constant, args)):
+            return operate(row.operator, operands)
+        if node.op == "cube" and args[0] not in self.bound:
+            return operate("**", [self.array(args[0], operands[0]), Text("3")])
+        arrays = [self.array(arg, text) for arg, text in zip(args, operands)]
+        if row:
+            return operate(row.operator, arrays) if row.operator else self._fill(node.op, *arrays)
+        return self._structural(node, arrays)
+
+    def _structural(self, node: Node, arrays: Sequence[Text]) -> Text:
+        evaluate, shape = self.call.evaluate, self.shape(node)
+        match node.op:
+            case "to_real" | "to_int" | "to_bool":
+                return self._astype(arrays[0], _TYPES.get(node.kind, self.real))
+            case "cast":
+                return self._astype(self._astype(arrays[0], evaluate(node.args[1])), self.real)
+            case "saturate":
+                limits = np.iinfo(node.param or evaluate(node.args[1]))
+                bounds = Text(repr(float(limits.min))), Text(repr(float(limits.max)))
+                return self._astype(self._fill("clip", arrays[0], *bounds), "int64")
+            case "broadcast":
+                return self._fill("broadcast_to", arrays[0], shape)
+            case "reduce":
+                return self._fill(node.param, arrays[0], evaluate(node.args[1]))
+            case "sum_to":
+                return self._sum_to(arrays[0], self.shape(node.args[0]), shape)
+            case "rearrange":
+                taken = [axis for axis in evaluate(node.args[1]) if axis is not None]
+                rest = [axis for axis in range(len(self.shape(node.args[0]))) if axis not in taken]
+                if taken != sorted(taken):
+                    arrays = [self._fill("transpose", arrays[0], (*taken, *rest))]
+                return self._fill("reshape", arrays[0], shape)
+            case "uniform":
+                return self._fill("uniform", shape, node.param)
+            case "index" if shape:
+                (axis,) = evaluate(node.args[1])
+                laid = (-1, *[1] * (-axis - 1))
+                line = self._fill("reshape", self._fill("arange", shape[axis]), laid)
+                return self._fill("broadcast_to", line, shape)
+            case "piece":
+                (axis,), interleaved, *shapes = map(evaluate, node.args[1:])
+                start = sum(int(each[axis]) for each in shapes[: node.param])
+                span = f"{node.param}::{len(shapes)}" if interleaved else ""
+                span = span or f"{start}:{start + shape[axis]}"
+                return Text(f"{arrays[0].within(Binding.ATOM)}[..., {span}{', :' * (-axis - 1)}]")
+            case "concat":
+                (axis,), interleaved = map(evaluate, node.args[:2])
+                pieces = f"[{', '.join(text.code for text in arrays)}]"
+                if interleaved:
+                    return self._fill("reshape", self._fill("stack", pieces, axis), shape)
+                return self._fill("concatenate", pieces, axis)
+        raise NotImplementedError(f"`{node.op}` has no spelling for a peer")
+
+    def _sum_to(self, text: Text, source: tuple[int, ...], shape: tuple[int, ...]) -> Text:
+        full = np.broadcast_shapes(source, shape)
+        padded = (1,) * (len(full) - len(shape)) + shape
+        axes = tuple(axis for axis, size in enumerate(padded) if size != full[axis])
+        if source != full:
+            text = self._fill("broadcast_to", text, full)
+        return self._fill("reshape", self._fill("sum", text, axes) if axes else text, shape)
+
+    def define(self, name: str, parameters: Sequence[str], results: Sequence[Node]) -> str:
+        statements = self.statements([node for node in results if not self.is_constant(node)], {})
+        lines = [f"{each.name} = {each.code}" for each in statements]
+        names = [self.array(node, Text(self.bound.get(node, ""))).code for node in results]
+        lines.append(f"return {', '.join(names)},")
+        return "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines]) + "\n"
+
+
+def translate(function: Function, arguments: Sequence[Any], peer: Peer, dtype: str) -> Formula:
+    """`arguments` are those of a call on host arrays.
+
+    A gradient's random masks are drawn here, once: the peer's forward would have saved them.
+    """
+    real = "float32" if peer.library == "numpy" and dtype != "float64" else dtype
+    dialect = DIALECTS[peer.library](peer.device)
+    printer, program = _Printer(function, arguments, dialect, real), function.program
+    outputs = [
+        printer.resolve(value)
+        for value, output in zip(program.outputs, program.graph.outputs)
+        if printer.call.evaluate(output.present)
+    ]
+    nodes = walk(outputs, printer.operands)
+    given = dict(zip(function.graph.parameters, arguments))
+    inputs = [node for node in nodes if node.op == "input" and not printer.is_constant(node)]
+    values = [_operand(peer, given[node], node.kind) for node in inputs]
+    randomness = peer.randomness() if any(node.op == "uniform" for node in nodes) else ()
+    keys = ["key"] * len(randomness)
+    source = ""
+    if function.redraws and (saved := _draws(printer, nodes, outputs)):
+        source = printer.define("draws", keys, saved) + "\n"
+        values += _compiled(source, "draws", printer.namespace)(*randomness)
+        inputs, keys, randomness = inputs + saved, [], ()
+    text = printer.define("formula", [*map(printer.bind, inputs), *keys], outputs)
+    formula = _compiled(text, "formula", printer.namespace)
+    return Formula(source + text, formula, [*values, *randomness])
+
+
+def _operand(peer: Peer, array: Any, kind: Kind) -> Any:
+    array = np.asarray(array)
+    return peer.put(array.astype(bool, copy=False) if kind is Kind.BOOL else array)
+
+
+def _draws(printer: _Printer, nodes: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
+    """The last values that are computed from random draws alone."""
+    random: set[Node] = set()
+    for node in nodes:
+        args = [arg for arg in printer.operands(node) if not printer.is_constant(arg)]
+        if node.op == "uniform" or (args and random.issuperset(args)):
+            random.add(node)
+    used = [arg for node in nodes if node not in random for arg in printer.operands(node)]
+    return [node for node in dict.fromkeys([*used, *outputs]) if node in random]
+
+
+def _compiled(source: str, name: str, names: Mapping[str, Any]) -> Any:
+    # The text holds only this module's spellings, numbers and validated identifiers.
+    namespace = dict(names)
+    exec(compile(source, f"<peer's {name}>", "exec"), namespace)
+    return namespace[name]

@@ -83,16 +83,14 @@ def new(name: str) -> None:
     from opgen.codegen import render
     from opgen.language import folder
 
-    if not name.isidentifier():
-        raise click.ClickException(f"{name!r} is not a valid name: use letters, digits and `_`")
-    text = render.fill("opdef.yaml.j2", name=name)
-    name = folder.load_text(text).name
+    try:
+        name = folder.new_name(name, Path("opdefs"))
+    except OpdefError as problem:
+        raise click.ClickException(str(problem)) from None
     path = Path("opdefs", f"{name}.yaml")
-    for existing in (path, path.with_suffix(".yml")):
-        if existing.exists():
-            raise click.ClickException(f"{existing} exists already")
     path.parent.mkdir(exist_ok=True)
-    path.write_text(text, "utf-8")
+    with path.open("x", encoding="utf-8") as file:
+        file.write(render.fill("opdef.yaml.j2", name=name))
     click.echo(f"wrote {path}; edit it, then run `opgen check {name}` and `opgen build`")
 
 

@@ -62,7 +62,11 @@ def _is_leftover(path: Path) -> bool:
     if not _is_ours(path):
         return False
     marker = f"\ndef {path.stem}(" if path.suffix == ".py" else f" The op {path.stem}."
-    return marker.encode() in path.read_bytes()
+    # A long name is wrapped over several lines of a comment.
+    marker, text = (
+        re.sub(r"[\s/]", "", each) for each in (marker, path.read_text("utf-8", "ignore"))
+    )
+    return marker in text
 
 
 def _changes(folder: Path, files: Mapping[str, str], ops: int) -> Changes:

@@ -13,11 +13,18 @@ from opgen.codegen import render
 from opgen.codegen.naming import Namer
 from opgen.codegen.program import FORMAT, Program
 from opgen.language import library
-from opgen.language.definition import REQUIRED, Attribute, Input
-from opgen.language.operation import Operation, signature
+from opgen.language.definition import REQUIRED, Attribute, Input, Result
+from opgen.language.operation import Operation
+from opgen.language.parameters import signature
 
 _ANNOTATIONS = {"axis": "int", "axes": "int | Sequence[int] | None"}
 _WIDTH = 96
+_TYPE_IMPORTS = """\
+from __future__ import annotations
+from collections.abc import Sequence
+from typing import Any, Literal
+from numpy.typing import ArrayLike
+"""
 
 
 class Api(NamedTuple):
@@ -100,27 +107,35 @@ def _docstring(summary: str, formula: str, results: Sequence[str]) -> str:
 class _Module:
     def __init__(self, operation: Operation) -> None:
         self.operation, definition = operation, operation.definition
-        declared = [*definition.inputs, *definition.outputs, *definition.attrs]
+        declared: list[Input | Attribute | Result] = [
+            *definition.inputs,
+            *definition.outputs,
+            *definition.attrs,
+        ]
         # The functions' bodies read these globals, so no parameter may hide them.
         namer = Namer([*keyword.kwlist, *(each.name for each in declared)])
         self.op = namer("_op")
-        by_name = {each.name: each for each in definition.attrs}
+        defaults = {each.name: each.default for each in definition.attrs}
         self.respellings = [
             Respelling(
                 name,
                 namer(f"_default_{name}"),
-                literal(None if default is REQUIRED else default),
+                literal(None if defaults[name] is REQUIRED else defaults[name]),
                 others,
             )
             for name, others in operation.respelt.items()
-            for default in [by_name[name].default]
         ]
+
+    def _may_be_none(self, each: Input | Attribute, direction: str) -> bool:
+        definition = self.operation.definition
+        optional = any(each.name == i.name and i.default is None for i in definition.inputs)
+        cotangent = direction == "backward" and each.name not in definition.saves
+        return optional or (cotangent if isinstance(each, Input) else each.default is None)
 
     def _api(self, direction: str, arrays: Sequence[Input], doc: str, count: int) -> Api:
         operation = self.operation
         declared: list[Input | Attribute] = [*arrays, *operation.definition.attrs]
         markers = {each.attribute: each.marker for each in self.respellings}
-        optional = {each.name for each in operation.definition.inputs if each.default is None}
         by_name = {each.name: each for each in declared}
         shaped = signature([d._replace(default=None) if d.name in markers else d for d in declared])
         parameters = []
@@ -128,22 +143,10 @@ class _Module:
             each = by_name[name]
             if parameter.kind is inspect.Parameter.KEYWORD_ONLY and "*" not in parameters:
                 parameters.append("*")
-            may_be_none = (
-                each.default is None
-                or name in optional
-                or (
-                    isinstance(each, Input)
-                    and not each.differentiable
-                    and direction == "backward"
-                    and name not in operation.definition.saves
-                )
-            )
-            default = markers.get(name) or (
-                None if each.default is REQUIRED else literal(each.default)
-            )
-            parameters.append(
-                f"{name}: {_annotation(each, may_be_none)}" + (f" = {default}" if default else "")
-            )
+            text = f"{name}: {_annotation(each, self._may_be_none(each, direction))}"
+            if name in markers or each.default is not REQUIRED:
+                text += f" = {markers.get(name) or literal(each.default)}"
+            parameters.append(text)
         draws = bool(operation.forward.seeds)
         parameters += [] if "*" in parameters else ["*"]
         parameters += ["out: Any = None", "backend: str | None = None"]
@@ -183,7 +186,7 @@ class _Module:
 def api_source(operation: Operation) -> tuple[str, str]:
     """The source of the public functions alone, and the global through which they reach the op."""
     module = _Module(operation)
-    return "from __future__ import annotations\n" + module.api_source(), module.op
+    return _TYPE_IMPORTS + module.api_source(), module.op
 
 
 def programs(operation: Operation) -> dict[str, Program]:

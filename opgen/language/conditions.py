@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Mapping
 
 from opgen.ir import build, meta
 from opgen.ir.build import FormulaError
 from opgen.ir.graph import Check
 from opgen.ir.node import Node
 from opgen.language import syntax
+from opgen.language.calls import is_function
 from opgen.language.definition import Attribute, Definition
-from opgen.language.functions import FUNCTIONS
-from opgen.language.lowering import DRAWS, Lowering, Scope
+from opgen.language.expressions import Expressions
+from opgen.language.functions import Value
+from opgen.language.scope import Scope
 from opgen.language.source import Item, error, suggest
 
 
@@ -25,10 +28,6 @@ def calls(definition: Definition) -> list[str]:
     """The names that its formulas call and that may be ops."""
     names = dict.fromkeys(name for formula in formulas(definition) for name in formula.calls)
     return [name for name in names if not is_function(name)]
-
-
-def is_function(name: str) -> bool:
-    return name in FUNCTIONS or name in DRAWS
 
 
 def _assignment(definition: Definition, sets: Item) -> tuple[syntax.Formula, str, ast.expr]:
@@ -53,12 +52,6 @@ def respelt(definition: Definition) -> dict[str, list[str]]:
     return found
 
 
-def _node(scope: Scope, name: str) -> Node:
-    value = scope.values[name]
-    assert isinstance(value, Node)
-    return value
-
-
 def apply_sets(definition: Definition, scope: Scope) -> None:
     """Gives each attribute its value under whichever spelling the call uses."""
     targets: dict[str, Attribute] = {}
@@ -67,10 +60,10 @@ def apply_sets(definition: Definition, scope: Scope) -> None:
             continue
         formula, name, tree = _assignment(definition, attribute.sets)
         target = targets[name] = next(each for each in definition.attrs if each.name == name)
-        value, before = Lowering(formula, scope).node(tree), _node(scope, name)
+        value, before = Expressions(formula, scope).node(tree), scope.node(name)
         if not value.host:
             raise formula.error(tree, "`sets` cannot read an array")
-        unused = meta.is_none(_node(scope, attribute.name))
+        unused = meta.is_none(scope.node(attribute.name))
         try:
             if before.kind.numeric and value.kind.numeric:
                 value = build.convert(value, before.kind)
@@ -83,7 +76,7 @@ def apply_sets(definition: Definition, scope: Scope) -> None:
         scope.checks.append(Check(only_one, definition.name, text, error=TypeError))
     for name, target in targets.items():
         if target.default is not None and target.type != "axes":
-            given = build.apply("logical_not", meta.is_none(_node(scope, name)))
+            given = build.apply("logical_not", meta.is_none(scope.node(name)))
             scope.checks.append(
                 Check(given, definition.name, f"a value for `{name}`", error=TypeError)
             )
@@ -93,26 +86,33 @@ def apply_require(definition: Definition, scope: Scope) -> None:
     spellings = respelt(definition)
     for item in definition.require:
         formula = syntax.parse(item)
-        match formula.statements:
-            case [ast.Expr(ast.Tuple([tree, ast.Constant(str(hint))]))]:
-                pass
-            case [ast.Expr(tree)]:
-                hint = ""
-            case _:
-                raise error(item.place, "a requirement is one condition", "write `0 <= p <= 1`")
-        lowering = Lowering(formula, scope)
-        advice = "it may read attributes, ndim(v) and size(v, axis)"
-        condition = lowering.condition(tree, "`require`", advice)
-        values: dict[str, Node] = {}
-        for part in ast.walk(tree):
-            if isinstance(part, ast.Name) and isinstance(scope.values.get(part.id), Node):
-                for name in (part.id, *spellings.get(part.id, ())):
-                    node = _node(scope, name)
-                    values[name if node.host else f"{name}.shape"] = (
-                        node if node.host else node.shape
-                    )
-            elif isinstance(part, ast.Call):
-                values[ast.unparse(part)] = lowering.node(part)
-        shown = tuple((label, node) for label, node in values.items() if node.host)
-        text = ast.get_source_segment(str(item.value), tree) or ast.unparse(tree)
-        scope.checks.append(Check(condition, definition.name, text, shown, hint))
+        for statement in formula.statements:
+            match statement:
+                case ast.Expr(ast.Tuple([tree, ast.Constant(str(hint))])):
+                    pass
+                case ast.Expr(tree):
+                    hint = ""
+                case _:
+                    cause = "a requirement is a condition"
+                    raise formula.error(statement, cause, "write `0 <= p <= 1`, or `n == 2`")
+            expressions = Expressions(formula, scope)
+            advice = "it may read attributes, ndim(v) and size(v, axis)"
+            condition = expressions.condition(tree, "`require`", advice)
+            shown = _quoted_values(tree, expressions.seen, scope, spellings)
+            text = ast.get_source_segment(str(item.value), tree) or ast.unparse(tree)
+            scope.checks.append(Check(condition, definition.name, text, shown, hint))
+
+
+def _quoted_values(
+    tree: ast.expr, seen: Mapping[ast.expr, Value], scope: Scope, spellings: Mapping[str, list[str]]
+) -> tuple[tuple[str, Node], ...]:
+    """What the error of a failed requirement shows: its attributes, shapes and calls."""
+    values: dict[str, Node] = {}
+    for part in ast.walk(tree):
+        if isinstance(part, ast.Name) and part in seen and part.id in scope.values:
+            for name in (part.id, *spellings.get(part.id, ())):
+                node = scope.node(name)
+                values |= {name: node} if node.host else {f"{name}.shape": node.shape}
+        elif isinstance(part, ast.Call) and isinstance(value := seen[part], Node) and value.host:
+            values[ast.unparse(part)] = value
+    return tuple(values.items())

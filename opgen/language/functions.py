@@ -21,6 +21,23 @@ from opgen.language import limits
 Value = Node | tuple[Node, ...]
 
 
+def single(value: Value) -> Node:
+    if isinstance(value, tuple):
+        raise FormulaError(f"{len(value)} values where one is needed", "unpack: a, b = ...")
+    return value
+
+
+def as_number(node: Node) -> Node:
+    """An operand of arithmetic. An `axis` attribute counts as the int that it was given as."""
+    if node is ABSENT:
+        raise FormulaError("None is not a number", "test for it with `is None`")
+    if node.kind is Kind.AXES:
+        return meta.host("axis_number", Kind.INT, node)
+    if not node.kind.numeric:
+        raise FormulaError("an enum choice or a dtype is not a number")
+    return node
+
+
 def axes_value(value: Value) -> Node:
     """An axis argument: an int, a sequence of ints, an axis attribute, or None."""
     parts = value if isinstance(value, tuple) else (value,)
@@ -45,13 +62,18 @@ def _total(how: str, v: Node, axes: Node) -> Node:
     return build.apply("divide", total, meta.size(v.shape, axes))
 
 
+def _is_pair(v: Node, axis: Value | None) -> bool:
+    """Whether `max(v, axis)` can only have been meant as Python's `max(a, b)`."""
+    if not isinstance(axis, Node) or axis is ABSENT:
+        return False
+    return v.host or not axis.host or axis.kind is Kind.REAL
+
+
 def _reduction(how: str, keeps: bool) -> Callable[..., Node]:
     def function(v: Node, axis: Value | None = None, keepdims: Node | None = None) -> Node:
-        if how in ("max", "min") and isinstance(axis, Node) and axis is not ABSENT:
-            if not axis.host or axis.kind is Kind.REAL:
-                raise FormulaError(
-                    f"`{how}` reduces over axes", f"for two values, write {how}imum(a, b)"
-                )
+        if how in ("max", "min") and _is_pair(v, axis):
+            hint = f"for two values, write {how}imum(a, b)"
+            raise FormulaError(f"`{how}` reduces an array over axes", hint)
         if keepdims is None:
             keepdims = const(keeps and axis is not None and axis is not ABSENT)
         axes = meta.axes(ABSENT if axis is None else axes_value(axis), v.shape)
@@ -87,6 +109,7 @@ def _split(v: Node, n: Node, axis: Value, interleaved: Node = FALSE) -> Value:
 def _concat(pieces: Value, axis: Value, interleaved: Node = FALSE) -> Node:
     if not isinstance(pieces, tuple) or not 1 <= len(pieces) <= limits.PIECES:
         raise FormulaError("`concat` takes a list of arrays", "write concat([a, b], axis)")
+    pieces = tuple(map(as_number, pieces))
     along = meta.axis(axes_value(axis), pieces[0].shape)
     return build.concat(along, flag(interleaved, "interleaved"), *pieces)
 
@@ -154,7 +177,17 @@ def _primitive(name: str) -> Function:
     return Function(partial(build.apply, name), len(PRIMITIVES[name].derivatives))
 
 
+def _logical(name: str) -> Function:
+    """NumPy's, which test any number for truth, where `&` works on the bits of an int."""
+
+    def function(*args: Node) -> Node:
+        return build.apply(name, *(build.convert(arg, Kind.BOOL) for arg in args))
+
+    return Function(function, len(PRIMITIVES[name].derivatives))
+
+
 _REDUCTIONS = ("sum", "mean", "max", "min", "logsumexp")
+_FIRST_AXIS = const(0)
 
 # The first that a call finds, before any op.
 FUNCTIONS = (
@@ -200,19 +233,11 @@ NUMPY_FUNCTIONS = (
         "mod": _primitive("remainder"),
         "positive": Function(lambda v: v, 1),
         "reciprocal": Function(lambda v: build.formula("1 / v", v=v), 1),
-        "split": Function(lambda v, n, axis=const(0): _split(v, n, axis)),
-        "concatenate": Function(lambda pieces, axis=const(0): _concat(pieces, axis)),
-        "concat": Function(lambda pieces, axis=const(0): _concat(pieces, axis)),
+        "split": Function(lambda v, n, axis=_FIRST_AXIS: _split(v, n, axis)),
+        "concatenate": Function(lambda pieces, axis=_FIRST_AXIS: _concat(pieces, axis)),
+        "concat": Function(lambda pieces, axis=_FIRST_AXIS: _concat(pieces, axis)),
     }
-    | {
-        name: Function(
-            lambda *args, name=name: build.apply(
-                name, *(build.convert(a, Kind.BOOL) for a in args)
-            ),
-            len(PRIMITIVES[name].derivatives),
-        )
-        for name in ("logical_and", "logical_or", "logical_not")
-    }
+    | {name: _logical(name) for name in ("logical_and", "logical_or", "logical_not")}
 )
 
 CONSTANTS = {"pi": const(math.pi), "inf": const(math.inf), "nan": const(math.nan)} | {

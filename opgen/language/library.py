@@ -3,25 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from opgen import resources
 from opgen.language import conditions, limits
-from opgen.language.definition import Definition, define, from_plain
+from opgen.language.calls import is_function
+from opgen.language.definition import Definition
 from opgen.language.operation import Operation
+from opgen.language.schema import define, from_plain
 from opgen.language.source import OpdefError, Place, error
 
 _BUILT_IN = "opgen."  # marks the built-in ops among those that a generated module carries
 
 
-class Library(Mapping[str, Operation]):
-    """The ops of one folder, over those of a parent. Each is read and compiled when first needed."""
+Reader = Callable[[], Definition]
 
-    def __init__(
-        self, readers: Mapping[str, Callable[[], Definition]], parent: Library | None = None
-    ) -> None:
+
+class TooLarge(OpdefError):
+    """An op exceeds a limit once its calls are inlined."""
+
+
+class _Callee(NamedTuple):
+    owner: Library
+    name: str
+    calls: int
+    place: Callable[[], Place]  # of the first call; finding it takes a pass over the text
+
+
+class Library(Mapping[str, Operation]):
+    """The ops of one folder, over those of a parent. Each is compiled when first needed."""
+
+    def __init__(self, readers: Mapping[str, Reader], parent: Library | None = None) -> None:
         self._readers, self.parent = readers, parent
         self._definitions: dict[str, Definition] = {}
         self._sizes: dict[str, tuple[int, int]] = {}
@@ -47,14 +61,14 @@ class Library(Mapping[str, Operation]):
             self._definitions[name] = self._readers[name]()
         return self._definitions[name]
 
-    def _callees(self, name: str) -> list[tuple[Library, str, int, Callable[[], Place]]]:
+    def _callees(self, name: str) -> list[_Callee]:
         found = []
         for formula in conditions.formulas(self.definition(name)):
             for called, count in formula.calls.items():
-                owner = None if conditions.is_function(called) else self._owner(called)
+                owner = None if is_function(called) else self._owner(called)
                 if owner:
-                    tree = formula.first_calls[called]
-                    found.append((owner, called, count, lambda f=formula, t=tree: f.place(t)))
+                    place = partial(formula.place, formula.first_calls[called])
+                    found.append(_Callee(owner, called, count, place))
         return found
 
     def measure(self, name: str, callers: tuple[tuple[Library, str], ...] = ()) -> tuple[int, int]:
@@ -73,12 +87,12 @@ class Library(Mapping[str, Operation]):
             inner = (0, len(callers)) if deep else owner.measure(called, callers)
             size, depth = size + count * inner[0], max(depth, 1 + inner[1])
             if depth > limits.CALL_DEPTH:
-                raise TooLarge(
-                    *error(place(), f"calls nest deeper than the limit of {limits.CALL_DEPTH}").args
-                )
+                cause = f"calls nest deeper than the limit of {limits.CALL_DEPTH}"
+                raise TooLarge(*error(place(), cause, "write some of them out").args)
         if size > limits.OPERATIONS:
-            cause = f"with its calls inlined, the op exceeds the limit of {limits.OPERATIONS} operations"
-            raise TooLarge(*error(definition.forward.key, cause).args)
+            cause = f"the op has more operations than the limit of {limits.OPERATIONS}"
+            hint = "each call counts as all the operations of the op that it calls"
+            raise TooLarge(*error(definition.forward.key, cause, hint).args)
         self._sizes[name] = size, depth
         return size, depth
 
@@ -108,14 +122,10 @@ def carried(operation: Operation) -> dict[str, dict[str, Any]]:
     return found
 
 
-class TooLarge(OpdefError):
-    """An op exceeds a limit once its calls are inlined."""
-
-
 def from_carried(carried: Mapping[str, Mapping[str, Any]]) -> Library:
-    def readers(built_in: bool) -> dict[str, Callable[[], Definition]]:
+    def readers(built_in: bool) -> dict[str, Reader]:
         return {
-            key.removeprefix(_BUILT_IN): lambda d=data: from_plain(d, f"<opdef {d['name']}>")
+            key.removeprefix(_BUILT_IN): partial(from_plain, data, f"<opdef {data['name']}>")
             for key, data in carried.items()
             if key.startswith(_BUILT_IN) == built_in
         }
@@ -139,9 +149,13 @@ def read(path: Path) -> Definition:
 
 @cache
 def built_in() -> Library:
-    return Library({path.stem: lambda p=path: read(p) for path in opdef_files(resources.OPDEFS)})
+    return Library({path.stem: partial(read, path) for path in opdef_files(resources.OPDEFS)})
+
+
+def known(definition: Definition) -> Reader:
+    return lambda: definition
 
 
 def of(definitions: Sequence[Definition]) -> Library:
     """These ops, over the built-in ones."""
-    return Library({each.name: lambda d=each: d for each in definitions}, built_in())
+    return Library({each.name: known(each) for each in definitions}, built_in())

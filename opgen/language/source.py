@@ -63,14 +63,20 @@ class OpdefError(ValueError):
     __module__ = "opgen"
 
 
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
 def error(place: Place, cause: str, hint: str = "") -> OpdefError:
-    report = [f"{place}: {cause}"]
+    report = [_printable(f"{place}: {cause[:400]}")]
     if text := place.text:
         start = max(place.column - 100, 0)
-        shown = "".join(char if char.isprintable() else " " for char in text[start : start + 160])
-        report += [f"    {shown}", " " * (4 + place.column - start) + "^"]
+        report += [
+            f"    {_printable(text[start : start + 160])}",
+            " " * (4 + place.column - start) + "^",
+        ]
     if hint:
-        report.append(f"hint: {hint}")
+        report.append(f"hint: {_printable(hint)}")
     return OpdefError("\n".join(report))
 
 

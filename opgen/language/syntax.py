@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import warnings
 from collections import Counter
+from functools import lru_cache
 from typing import NamedTuple
 
 from opgen.language import limits
@@ -60,6 +61,8 @@ def _syntax_tree(item: Item) -> ast.Module:
         hint = "formulas are Python statements, such as `y = x * 2`"
         if item.style != "|" and item.value.count("=") > 1:
             hint = "write `|` after the key, so that YAML keeps one statement per line"
+        elif "never closed" in problem.msg and item.place.text[: item.place.column].count("["):
+            hint = "in a [...] list, YAML ends an item at each comma; write one `- item` per line"
         raise error(place, f"invalid formula: {problem.msg}", hint) from None
     except (RecursionError, MemoryError):
         raise _too_deep(item.place) from None
@@ -73,6 +76,25 @@ def _too_deep(place: Place) -> OpdefError:
 
 
 def parse(item: Item) -> Formula:
+    return _parse(_Identity(item))
+
+
+class _Identity:
+    """A cache key for an item, whose lists have no hash."""
+
+    def __init__(self, item: Item) -> None:
+        self.item = item
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.item is self.item
+
+
+@lru_cache(maxsize=64)  # measuring, finding calls and lowering all read the same formula
+def _parse(key: _Identity) -> Formula:
+    item = key.item
     module = _syntax_tree(item)
     formula = Formula(item, module.body, 0, Counter(), {})
     operations = 0
@@ -86,5 +108,6 @@ def parse(item: Item) -> Formula:
         if isinstance(tree, ast.Call) and isinstance(tree.func, ast.Name):
             formula.calls[tree.func.id] += 1
             formula.first_calls.setdefault(tree.func.id, tree)
-        stack += [(child, depth + 1) for child in ast.iter_child_nodes(tree)]
+        if not isinstance(tree, ast.Name | ast.Constant):
+            stack += [(child, depth + 1) for child in ast.iter_child_nodes(tree)][::-1]
     return formula._replace(operations=operations)

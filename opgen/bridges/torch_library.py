@@ -1,0 +1,47 @@
+"""`to_torch`: an op or a fused function as an operator that torch.compile can capture."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from opgen.runtime.op import op_of
+
+# Never dropped: compiled code finds its operators by name.
+_registered: dict[Callable[..., Any], Any] = {}
+
+
+def to_torch(op: Callable[..., Any]) -> Any:
+    """Register an op, its gradient or a transformed function with `torch.library`.
+
+    The operator takes and returns just what `op` does, and works under
+    `torch.compile(fullgraph=True)`. Eager code does not need it.
+    """
+    from opgen.transforms.traced import Traced
+
+    if op_of(op) is None and not isinstance(op, Traced):
+        raise TypeError(
+            f"to_torch takes an op or the result of opgen.fuse, not {type(op).__name__}"
+        )
+    if op not in _registered:
+        _registered[op] = _register(op)
+    return _registered[op]
+
+
+def _register(op: Callable[..., Any]) -> Any:
+    """A composite operator: tracing it records those of `torch_operators`, and their gradients."""
+    import torch
+
+    from opgen.bridges.torch_operators import LIBRARY, operator_name
+
+    # AOTAutograd's disk cache knows an operator only by its name. A hit from another process
+    # could be of an older definition, and would call operators that nothing here has registered.
+    name = operator_name(getattr(op, "__name__", "fused"), secrets.token_hex(6))
+    LIBRARY.define(f"{name}(...) -> ...", tags=[torch.Tag.pt2_compliant_tag])
+    LIBRARY.impl(name, op, "CompositeImplicitAutograd")
+    packet = getattr(torch.ops.opgen, name)
+    # No schema can say "a tensor or a number", hold a 64-bit seed or describe a fused function's
+    # results, so calls go to the composite's body without being boxed for the dispatcher.
+    packet._op = packet.default._op = op
+    return packet.default

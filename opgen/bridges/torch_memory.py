@@ -1,0 +1,108 @@
+"""Runs a function's kernels on the memory of tensors, unseen by autograd and the dispatcher."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opgen.bridges import device_arrays
+from opgen.ir import dtypes
+from opgen.runtime import overlap
+from opgen.runtime.function import Function, Seeds
+
+_dispatch_keys = torch._C._dispatch_keys
+_to_dlpack = torch._C._to_dlpack
+
+
+def _key_sets(device: str) -> list[int]:
+    """The dispatch keys of an ordinary tensor, and of one made in inference mode."""
+    keys, one = torch._C.DispatchKey, torch._C.DispatchKeySet
+    inference = one(getattr(keys, device)) | one(getattr(keys, f"Autocast{device}"))
+    tracked = one(keys.ADInplaceOrView) | one(getattr(keys, f"Autograd{device}"))
+    return [inference.raw_repr(), (inference | tracked).raw_repr()]
+
+
+_PLAIN_KEYS = frozenset(_key_sets("CPU") + _key_sets("CUDA"))
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds its values: it is not fake, wrapped, sparse, negated lazily..."""
+    return type(tensor) in _PLAIN_TYPES and _dispatch_keys(tensor).raw_repr() in _PLAIN_KEYS
+
+
+def dtype_name(tensor: Tensor) -> str | None:
+    """None for a type that kernels cannot read."""
+    name = str(tensor.dtype).removeprefix("torch.")
+    return name if name in dtypes.KINDS else None
+
+
+class _Exporter:
+    """Lends NumPy a tensor's memory.
+
+    `Tensor.numpy` would forbid resizing that storage ever after, which sharded training relies on,
+    and `Tensor.__dlpack__` costs more than a small kernel.
+    """
+
+    __slots__ = ("tensor",)
+    tensor: Tensor
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return _to_dlpack(self.tensor)
+
+
+def _readable(tensor: Tensor) -> Any:
+    if tensor.is_cuda:
+        return tensor
+    exporter: Any = _Exporter()
+    if tensor.dtype is torch.bfloat16:
+        exporter.tensor = tensor.view(torch.int16)
+        return np.from_dlpack(exporter).view(dtypes.to_numpy("bfloat16"))
+    exporter.tensor = tensor
+    return np.from_dlpack(exporter)
+
+
+def _writable(tensor: Tensor | None) -> Any:
+    """The caller keeps the tensor alive."""
+    if tensor is None or tensor.is_cuda:
+        return tensor
+    return overlap.ghost(device_arrays.TORCH.describe(tensor))
+
+
+def as_tensor(array: Any) -> Any:
+    if type(array) is not np.ndarray:
+        return array
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def compute(
+    function: Function, arguments: Sequence[Any], backend: str | None, seeds: Sequence[int]
+) -> list[Any]:
+    """One tensor or None for each output. Every tensor given is plain."""
+    arrays = [_readable(value) if isinstance(value, Tensor) else value for value in arguments]
+    if len(seeds) > 1:  # the fast path takes one seed for all streams
+        return list(map(as_tensor, function.execute(arrays, None, backend, Seeds(seeds))))
+    if any(isinstance(value, Tensor) for value in arrays):
+        return function.execute(arrays, None, backend, Seeds(seeds))
+    found = function.entry.call(*arrays, None, backend, seeds[0] if seeds else None)
+    return list(map(as_tensor, found)) if type(found) is tuple else [as_tensor(found)]
+
+
+def compute_into(
+    function: Function,
+    arguments: Sequence[Any],
+    targets: Sequence[Tensor | None],
+    backend: str | None,
+    seeds: Sequence[int],
+) -> list[Any]:
+    """`compute`, with a tensor or None to write each output to."""
+    arrays = [_readable(value) if isinstance(value, Tensor) else value for value in arguments]
+    found = function.execute(arrays, tuple(map(_writable, targets)), backend, Seeds(seeds))
+    torch.autograd.graph.increment_version([each for each in targets if each is not None])
+    return [as_tensor(made) if given is None else given for made, given in zip(found, targets)]

@@ -1,0 +1,274 @@
+"""Calls on PyTorch tensors, with autograd and the transforms of `torch.func`.
+
+Every rule here calls another function through `apply`, so that rules compose to any depth.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from opgen.bridges import torch_memory, torch_operators, torch_rules, torch_shapes
+from opgen.bridges.torch_memory import is_plain
+from opgen.bridges.torch_operators import seed_values
+from opgen.bridges.torch_rules import Backward, Outline
+from opgen.runtime import binding, overlap
+from opgen.runtime.function import Function
+
+_SEED_LIMIT = 2**63 - 1
+_FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+
+_transforming = torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_plan_backward = lru_cache(maxsize=1024)(torch_rules.plan_backward)
+
+# Seeds are a sequence of ints, or a tensor where a tracer or `vmap` has to follow them.
+TorchSeeds = Any
+
+
+class _Drawn(NamedTuple):
+    """Takes a forward call's seeds through `Function.run`."""
+
+    seeds: TorchSeeds
+
+
+def intercept(
+    function: Function, arguments: Sequence[Any], out: Any, backend: str | None, seed: Any
+) -> list[Any]:
+    """One tensor for each output, or None where that is absent."""
+    if torch.compiler.is_dynamo_compiling():  # without `to_torch`, the call is a graph break
+        return _uncompiled(function, arguments, out, backend, seed)  # type: ignore[no-any-return]
+    arguments = _checked(function, arguments)
+    seeds = _seeds(function, arguments, seed) if function.graph.seeds else ()
+    if out is None:
+        return apply(function, arguments, backend, seeds)
+    return _write(function, arguments, out, backend, seeds)
+
+
+_uncompiled: Any = torch._disable_dynamo(intercept)
+
+
+def _checked(function: Function, arguments: Sequence[Any]) -> list[Any]:
+    """The arguments, with no tensor left in an attribute's place."""
+    name, checked, first = function.name, list(arguments), None
+    if torch._C._get_tracing_state():
+        raise RuntimeError(f"{name}: torch.jit.trace cannot record it; use opgen.to_torch")
+    for at, value in enumerate(arguments):
+        if not isinstance(value, Tensor):
+            continue
+        parameter = function.parameters[at]
+        if parameter.node.host:
+            checked[at] = binding.attribute_value(name, parameter, value)
+            continue
+        if value.dtype not in _FLOATS:
+            binding.check_dtype(name, parameter, torch_memory.dtype_name(value), value.dtype)
+        if first is None:
+            first = at
+        elif value.device != arguments[first].device:
+            raise ValueError(
+                f"{name}: `{function.parameters[first].name}` is on {arguments[first].device} and "
+                f"`{parameter.name}` is on {value.device}; move them to one device"
+            )
+    return checked
+
+
+def _seeds(function: Function, arguments: Sequence[Any], seed: Any) -> TorchSeeds:
+    """Without a seed, those of torch's CPU generator, which checkpointing saves and restores."""
+    count = len(function.graph.seeds)
+    if type(seed) is _Drawn:
+        return seed.seeds
+    if isinstance(seed, torch.SymInt):
+        return [seed] * count
+    if seed is not None:
+        return function.seeds(seed)
+    if function.redraws:
+        return function.seeds(None, torch_shapes.prepare(function, arguments)[1].draws)
+    if _transforming() and torch_shapes.prepare(function, arguments)[1].draws:
+        # `vmap` applies its `randomness` to this draw: it raises, shares it or batches it.
+        return torch.randint(_SEED_LIMIT, (count,), device="cpu")
+    with torch._C._DisableFuncTorch():
+        drawn = torch.randint(_SEED_LIMIT, (count,), device="cpu")
+        return drawn.tolist() if type(drawn) is Tensor and not _dispatch_modes() else drawn
+
+
+def apply(
+    function: Function, arguments: Sequence[Any], backend: str | None, seeds: TorchSeeds
+) -> list[Any]:
+    """Runs a checked call, and tells whatever is differentiating or batching it."""
+    if _transforming():
+        return list(_Transformed.apply(function, backend, seeds, *arguments))  # type: ignore[no-untyped-call]
+    tracked, plain = False, not _dispatch_modes()
+    for value in arguments:
+        if isinstance(value, Tensor):
+            tracked = tracked or value.requires_grad
+            plain = plain and is_plain(value)
+    if not plain or isinstance(seeds, Tensor):
+        # What a transform has saved outlives it in wrappers that only get in the way.
+        seeds, *arguments = torch._functorch.utils.unwrap_dead_wrappers((seeds, *arguments))
+        plain = _all_plain([seeds, *arguments])
+    if (tracked and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
+        return list(_record(function, backend, seeds, *arguments, plain))
+    return _run(function, arguments, backend, seeds, plain)
+
+
+def _all_plain(values: Sequence[Any]) -> bool:
+    return not _dispatch_modes() and all(is_plain(v) for v in values if isinstance(v, Tensor))
+
+
+def _run(
+    function: Function, arguments: Sequence[Any], backend: str | None, seeds: Any, plain: bool
+) -> list[Any]:
+    if plain:
+        return torch_memory.compute(function, arguments, backend, seed_values(seeds))
+    return torch_operators.dispatch(function, arguments, backend, seeds, apply)
+
+
+def _write(
+    function: Function, arguments: Sequence[Any], out: Any, backend: str | None, seeds: TorchSeeds
+) -> list[Any]:
+    name = function.name
+    targets = overlap.unpack(name, out, len(function.graph.outputs))
+    given = [target for target in targets if target is not None]
+    for target in given:
+        if not isinstance(target, Tensor):
+            raise TypeError(f"{name}: `out` must hold tensors, not {type(target).__name__}")
+        if target.is_inference() and not torch.is_inference_mode_enabled():
+            raise RuntimeError(f"{name}: `out` is an inference tensor, and inference mode is off")
+    tensors = [value for value in (*arguments, *given) if isinstance(value, Tensor)]
+    if given and any(map(_is_differentiated, tensors)):
+        raise RuntimeError(
+            f"{name}: `out=` cannot be differentiated, but an argument requires grad; "
+            "leave it out, or call under torch.no_grad()"
+        )
+    if len({tensor.device for tensor in tensors}) > 1:
+        raise ValueError(f"{name}: `out` must be on the device of the inputs")
+    if given and not _transforming() and _all_plain([seeds, *tensors]):
+        return torch_memory.compute_into(function, arguments, targets, backend, seed_values(seeds))
+    results = apply(function, arguments, backend, seeds)
+    for target, result in zip(targets, results):
+        if target is not None and (result is None or _type_of(target) != _type_of(result)):
+            wanted = None if result is None else _type_of(result)
+            raise ValueError(f"{name}: `out` must match its result, {wanted}: {_type_of(target)}")
+    return [made if given is None else given.copy_(made) for made, given in zip(results, targets)]
+
+
+def _type_of(tensor: Tensor) -> tuple[tuple[int, ...], torch.dtype]:
+    return tuple(tensor.shape), tensor.dtype
+
+
+def _is_differentiated(tensor: Tensor) -> bool:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+# The autograd functions take the function, the back end and the seeds, and then its arguments.
+_SEEDS, _FIRST = 2, 3
+
+
+def _remember(ctx: Any, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+    """Saves what the gradient reads. `ctx.values` is the inputs and results, less the tensors."""
+    function, values = inputs[0], [*inputs, *results]
+    ctx.set_materialize_grads(False)
+    ctx.first_result = first_result = len(inputs)
+    needed = ctx.needs_input_grad[_FIRST:first_result]
+    if forward_ad._current_level >= 0:
+        ctx.primals = [at for at, value in enumerate(inputs) if isinstance(value, Tensor)]
+        ctx.save_for_forward(*[inputs[at] for at in ctx.primals])
+    ctx.values = kept = [None if isinstance(value, Tensor) else value for value in values]
+    ctx.plan = plan = _plan_backward(function, needed) if True in needed else None
+    if type(plan) is not Backward:
+        return
+    for at in plan.outlined:
+        if isinstance(values[_FIRST + at], Tensor):
+            kept[_FIRST + at] = Outline.of(values[_FIRST + at])
+    ctx.shaping = {at: Outline.of(results[at]) for at in plan.shaping}
+    read = [_SEEDS, *[_FIRST + at for at in plan.inputs]]
+    read += [first_result + at for at in plan.outputs]
+    ctx.saved = [at for at in read if isinstance(values[at], Tensor)]
+    ctx.save_for_backward(*[values[at] for at in ctx.saved])
+
+
+def _recalled(ctx: Any, positions: Sequence[int]) -> list[Any]:
+    values = list(ctx.values)
+    for at, tensor in zip(positions, ctx.saved_tensors):
+        values[at] = tensor
+    return values
+
+
+def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+    gradients: list[Any] = [None] * len(ctx.needs_input_grad)
+    plan = ctx.plan
+    if plan is None or all(cotangent is None for cotangent in cotangents):
+        return tuple(gradients)
+    if type(plan) is not Backward:
+        raise type(plan)(*plan.args)
+    values = [v.zeros() if type(v) is Outline else v for v in _recalled(ctx, ctx.saved)]
+    function, backend, seeds, *arguments = values[: ctx.first_result]
+    given = list(cotangents)
+    for at, outline in ctx.shaping.items():
+        if given[at] is None:
+            given[at] = outline.zeros()
+    gradient = plan.gradient
+    arguments = gradient.arguments(function, arguments, values[ctx.first_result :], given)
+    found = gradient.function.run(arguments, None, backend, _Drawn(seeds))
+    for at, value in zip(gradient.wiring.targets, found):
+        gradients[_FIRST + at] = value
+    return tuple(gradients)
+
+
+def _jvp(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
+    function, backend, seeds, *arguments = _recalled(ctx, ctx.primals)[: ctx.first_result]
+    derived, arguments, floats = torch_rules.pushforward(function, arguments, tangents[_FIRST:])
+    found = dict(zip(floats, apply(derived, arguments, backend, seeds))) if floats else {}
+    return tuple(found.get(at) for at in range(len(function.graph.outputs)))
+
+
+class Opgen(torch.autograd.Function):
+    """Takes, last of all, whether the tensors are plain."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Any, ...]:
+        function, backend, seeds, *arguments, plain = inputs
+        results = _run(function, arguments, backend, seeds, plain)
+        _remember(ctx, inputs[:-1], results)
+        return tuple(results)
+
+    backward = staticmethod(_backward)
+    jvp = staticmethod(_jvp)
+
+
+# `Function.apply` first looks for transforms and dead wrappers, as `apply` has done.
+_record: Any = super(torch.autograd.Function, Opgen).apply  # type: ignore[misc]
+
+
+class _Transformed(torch.autograd.Function):
+    """The form that `torch.func` requires, in which PyTorch inspects a signature on each call."""
+
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Any, ...]:
+        function, backend, seeds, *arguments = inputs
+        return tuple(_run(function, arguments, backend, seeds, _all_plain(inputs)))
+
+    setup_context = staticmethod(_remember)
+    backward = staticmethod(_backward)
+    jvp = staticmethod(_jvp)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[Any], *inputs: Any) -> tuple[tuple[Any, ...], int]:
+        function, backend, seeds, *arguments = inputs
+        # Seeds are batched by just the `vmap`s that the forward call drew under, so a gradient
+        # redraws the same numbers even where more of them, such as jacrev's, surround it.
+        in_axes = [axis if isinstance(v, Tensor) else None for v, axis in zip(inputs, in_dims)]
+        seed_axis = in_axes[_SEEDS]
+        if seed_axis is not None:
+            seeds = seeds.select(seed_axis, 0)
+        derived, arguments = torch_rules.batched(
+            function, arguments, in_axes[_FIRST:], info.batch_size, seed_axis is None
+        )
+        return tuple(apply(derived, arguments, backend, seeds)), 0

@@ -1,0 +1,161 @@
+"""Compares an op's backward with the derived one, and with finite differences of its forward.
+
+The backward is bounded over a small box around each input. A kink inside the box widens the bounds
+to the slopes on both sides, and by the mean value theorem a difference across the box lies in them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import reduce
+
+import numpy as np
+
+from opgen.ir import dtypes
+from opgen.ir.graph import Graph
+from opgen.tools.check.bounds import DIFFERENCES, FORMULAS, Bounds
+from opgen.tools.check.comparison import DECISIVE, Comparison
+from opgen.tools.check.interpret import Interpreter
+from opgen.tools.check.precise import Array
+from opgen.tools.check.subject import Subject
+from opgen.tools.check.values import Sample
+
+_STEP = 2.0**-21  # of each value: half the box
+_NEGLIGIBLE = float(np.finfo(np.float32).tiny)
+
+
+def _radius(x: Array) -> Array:
+    return _STEP * np.where(x == 0, _STEP, np.abs(x))
+
+
+def _is_finite(bounds: Bounds) -> Array:
+    return np.isfinite(bounds.low) & np.isfinite(bounds.high) & ~bounds.nan
+
+
+class _Point:
+    """The forward at one sample, whose floats are float64."""
+
+    def __init__(self, subject: Subject, sample: Sample) -> None:
+        self.subject, self.sample = subject, sample
+        self.forward = Interpreter(subject.operation.forward, sample.arguments, sample.seed)
+        self.varying = {
+            each.name: np.asarray(sample.inputs[each.name], np.float64)
+            for each in subject.definition.inputs
+            if each.differentiable and sample.inputs[each.name] is not None
+        }
+        self.given = {
+            name: Bounds.exactly(x).widened(_radius(x)) for name, x in self.varying.items()
+        }
+        self.nodes = self.forward.run(FORMULAS, self.given)
+        # A saved output carries its rounding error into the backward, and so what it has lost.
+        outputs = self.forward.results(self.nodes)
+        self.given |= outputs
+        self.defined = {
+            n: _is_finite(y) for n, y in outputs.items() if f"d{n}" in sample.cotangents
+        }
+        for name, defined in self.defined.items():  # off the domain, any gradient will do
+            cotangent = Bounds.exactly(sample.cotangents[f"d{name}"].astype(np.float64))
+            self.given[f"d{name}"] = cotangent.spanning(~defined, -np.inf, np.inf, True)
+
+    def gradients(self, graph: Graph) -> dict[str, Bounds]:
+        saved = {  # for their shapes and types; `given` has their values
+            name: np.zeros(self.forward.shape(node), dtypes.to_numpy(self.forward.dtype(node)))
+            for name, node in self.forward.outputs.items()
+        }
+        call = Interpreter(graph, saved | self.sample.arguments, self.sample.seed)
+        return call.results(call.run(FORMULAS, self.given))
+
+    def in_domain(self, shape: tuple[int, ...]) -> Array:
+        parts = [each if each.shape == shape else np.all(each) for each in self.defined.values()]
+        return np.broadcast_to(reduce(np.logical_and, parts), shape)
+
+    def acts_elementwise(self, name: str) -> bool:
+        shape = self.varying[name].shape
+        node = self.subject.operation.inputs[name]
+        laid = any(each.op == "rearrange" and each.args[0] is node for each in self.forward.nodes)
+        same = all(each.shape == shape for each in self.defined.values())
+        return self.forward.is_pointwise and same and not laid
+
+    def _rise(self, name: str, step: Array, elementwise: bool) -> Bounds:
+        """The change in the sum of cotangents times outputs, from x - step to x + step."""
+        x, apply = self.varying[name], DIFFERENCES.apply
+        ends = [
+            self.forward.results(
+                self.forward.run(DIFFERENCES, {name: Bounds.exactly(at)}, self.nodes)
+            )
+            for at in (x + step, x - step)
+        ]
+        total = Bounds.exactly(np.float64(0))
+        for output in self.defined:
+            change = apply("subtract", [end[output] for end in ends])
+            term = apply("multiply", [change, self.given[f"d{output}"]])
+            total = apply("add", [total, term if elementwise else _total(term)])
+        return total
+
+    def slope(self, name: str, step: Array, elementwise: bool) -> Bounds:
+        """Per `step`. A jump shows as a difference between two step lengths, and widens it."""
+        long, short = (
+            DIFFERENCES.apply(
+                "multiply",
+                [self._rise(name, step * part, elementwise), DIFFERENCES.constant(0.5 / part)],
+            )
+            for part in (1.0, 0.5)
+        )
+        found = long.widened(4 * np.abs(long.value - short.value) + (short.high - short.low))
+        return found._replace(nan=long.nan | short.nan)
+
+
+def _total(terms: Bounds) -> Bounds:
+    shape = np.broadcast_shapes(*map(np.shape, terms))
+    total = DIFFERENCES.reduce("sum", terms.broadcast(shape), tuple(range(len(shape))))
+    return total.map(lambda field: np.reshape(field, ()))
+
+
+def _comparison(
+    check: str, output: str, got: Bounds, expected: Bounds, defined: Array, labels: tuple[str, str]
+) -> Comparison:
+    known = defined & _is_finite(expected)
+    # A backward that only overflows is ill-conditioned. One that can be nothing but NaN is wrong.
+    apart = ~expected.widened(_NEGLIGIBLE).admits(got) & (~got.nan | np.isnan(got.low))
+    decisive = known & got.within(DECISIVE) & expected.within(DECISIVE)
+    shape = np.shape(known)
+    value = np.broadcast_to(got.value, shape)
+    return Comparison(
+        check, "backward", output, value, expected.broadcast(shape), known & apart, decisive, labels
+    )
+
+
+def _differences(point: _Point, backward: Mapping[str, Bounds], label: str) -> Iterator[Comparison]:
+    rng = np.random.default_rng(0)
+    for name, x in point.varying.items():
+        got, step = backward[f"d{name}"], _radius(x)
+        labels = label, "finite differences"
+        if point.acts_elementwise(name):
+            slope = point.slope(name, step, elementwise=True)
+            slope = FORMULAS.apply("divide", [slope, Bounds.exactly(step)])
+            defined = point.in_domain(x.shape)
+        else:  # along one random direction, as each element would cost evaluations of its own
+            step = step * rng.choice([-1.0, 1.0], x.shape)
+            per_step = DIFFERENCES.constant(1 / _STEP)
+            slope = FORMULAS.apply(
+                "multiply", [point.slope(name, step, elementwise=False), per_step]
+            )
+            got = _total(FORMULAS.apply("multiply", [got, Bounds.exactly(step / _STEP)]))
+            defined = point.in_domain(())
+            labels = f"{label}, along a random direction", labels[1]
+        yield _comparison("finite differences", f"d{name}", got, slope, defined, labels)
+
+
+def compare(subject: Subject, sample: Sample) -> list[Comparison]:
+    point = _Point(subject, sample)
+    backward = point.gradients(subject.operation.backward.graph)
+    label = "written backward" if subject.definition.backward else "backward"
+    found = []
+    if subject.derived:
+        for name, derived in point.gradients(subject.derived).items():
+            shape = derived.value.shape
+            # Off the domain, `given` has left the gradients unbounded, unless they are constants.
+            defined = point.in_domain(shape) | ~np.isnan(backward[name].low)
+            labels = label, "derived gradient"
+            found.append(_comparison(labels[1], name, backward[name], derived, defined, labels))
+    return [*found, *_differences(point, backward, label)]

@@ -1,0 +1,171 @@
+"""Evaluates a graph node by node, with bounds. No generated code or launch plan takes part."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opgen.ir import dtypes
+from opgen.ir.evaluate import ArrayType, Evaluator
+from opgen.ir.graph import Graph
+from opgen.ir.node import Kind, Node, walk
+from opgen.ir.shapes import Dim
+from opgen.tools.check import precise
+from opgen.tools.check.bounds import Arithmetic, Bounds, image
+from opgen.tools.check.precise import Array
+
+_MIXING = ("reduce", "sum_to", "piece", "concat", "rearrange")
+
+
+def _type_of(value: Any) -> ArrayType | None:
+    if value is None or not isinstance(value, np.ndarray):
+        return None if value is None else ArrayType((), None)
+    return ArrayType(tuple(map(Dim, value.shape)), dtypes.name_of(value.dtype))
+
+
+class Interpreter:
+    """One call of a graph. `arguments` has its inputs and attributes by name; the rest are None."""
+
+    def __init__(self, graph: Graph, arguments: Mapping[str, Any], seed: int) -> None:
+        self.graph, self.arguments = graph, arguments
+        bound: dict[Node, Any] = dict.fromkeys(graph.seeds, seed)
+        for node in graph.parameters:
+            value = arguments.get(node.param[0])
+            bound[node] = value if node.host else _type_of(value)
+        self.host = Evaluator(bound)
+        self.outputs = {out.name: out.value for out in graph.outputs if self.host(out.present)}
+        self.nodes = walk(self.outputs.values(), self._operands)
+
+    def _operands(self, node: Node) -> Sequence[Node]:
+        if node.host:
+            return ()
+        if node.op == "result":
+            return (node.args[0].args[node.param],)
+        if node.op in ("piece", "reduce"):
+            return node.args[:1]
+        args = node.args[2:] if node.op == "concat" else self.host.live_args(node)
+        return [arg for arg in args if arg.kind.numeric]
+
+    def shape(self, node: Node) -> tuple[int, ...]:
+        return tuple(map(int, self.host(node.shape)))
+
+    def dtype(self, node: Node) -> str:
+        return str(self.host(node.dtype) or "float64")
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each element of an output reads one element of each input."""
+        return all(
+            node.op not in _MIXING or (node.op == "rearrange" and node.args[0].op == "input")
+            for node in self.nodes
+        )
+
+    def constants(self) -> list[float]:
+        """The numbers that the formula reads, which is where its kinks tend to be."""
+        numbers = (self.host(n) for n in self.nodes if n.host and n.kind in (Kind.REAL, Kind.INT))
+        return sorted({abs(float(number)) for number in numbers if np.isfinite(number)})
+
+    def run(
+        self,
+        arithmetic: Arithmetic,
+        given: Mapping[str, Bounds] | None = None,
+        frozen: Mapping[Node, Bounds] | None = None,
+    ) -> dict[Node, Bounds]:
+        """Each node's bounds. `given` replaces the values of some inputs.
+
+        With the `frozen` result of an earlier run, this is the function that the gradient is the
+        derivative of: what is hidden from the gradient stays as it was in that run.
+        """
+        found: dict[Node, Bounds] = {}
+        for node in self.nodes:
+            args = [found[arg] for arg in self._operands(node)]
+            if node.host or node.op == "input":
+                replaced = (given or {}).get(node.param[0]) if node.op == "input" else None
+                found[node] = self._leaf(node, arithmetic, replaced)
+            elif frozen and node.op == "stop_gradient":
+                found[node] = Bounds.exactly(frozen[node].value)
+            elif frozen and node.op in ("surrogate", "cast") and node.kind is Kind.REAL:
+                before = Bounds.exactly(frozen[self._operands(node)[-1]].value)
+                change = arithmetic.apply("subtract", [args[-1], before])
+                found[node] = arithmetic.apply("add", [Bounds.exactly(frozen[node].value), change])
+            else:
+                found[node] = self._compute(node, args, arithmetic)
+        return found
+
+    def results(self, found: Mapping[Node, Bounds]) -> dict[str, Bounds]:
+        """The outputs of a run, not yet rounded to their storage types."""
+        return {name: found[n].broadcast(self.shape(n)) for name, n in self.outputs.items()}
+
+    def _leaf(self, node: Node, arithmetic: Arithmetic, replaced: Bounds | None) -> Bounds:
+        wanted = {Kind.REAL: arithmetic.wide, Kind.INT: np.int64, Kind.BOOL: np.bool_}[node.kind]
+        if replaced is not None:
+            return image("to_bool", lambda x: x.astype(wanted), [replaced])
+        value = self.host(node) if node.host else self.arguments[node.param[0]]
+        if node.kind is not Kind.REAL:
+            return Bounds.exactly(np.asarray(value).astype(wanted))
+        if isinstance(value, np.ndarray):
+            return Bounds.exactly(value.astype(np.float64).astype(wanted))
+        return arithmetic.constant(float(value))
+
+    def _compute(self, node: Node, args: list[Bounds], arithmetic: Arithmetic) -> Bounds:
+        match node.op:
+            case "select" | "result" | "typed" | "stop_gradient" | "surrogate" | "broadcast":
+                return args[0]
+            case "cast":
+                return arithmetic.store(args[0], self.host(node.args[1]))
+            case "saturate":
+                dtype = self.host(node.args[1])
+                return image(node.op, lambda x: precise.saturated(x, dtype), args)
+            case "uniform":
+                draw = precise.uniform(self.host(node.args[0]), self.shape(node), node.param)
+                return Bounds.exactly(draw.astype(arithmetic.wide))
+            case "index":
+                shape, axes = self.shape(node), self.host(node.args[1])
+                return Bounds.exactly(np.indices(shape, np.int64, sparse=True)[axes[0]])
+            case "equal" if node.args[1].op == "reduce" and node.args[1].args[0] is node.args[0]:
+                return self._is_extreme(node, args, arithmetic)
+        if node.op not in _MIXING:
+            return arithmetic.apply(node.op, args)
+        full = [arg.broadcast(self.shape(of)) for arg, of in zip(args, self._operands(node))]
+        return self._mix(node, full, arithmetic)
+
+    def _is_extreme(self, node: Node, args: list[Bounds], arithmetic: Arithmetic) -> Bounds:
+        """`x == max(x)`. However x is rounded, the only element that can be largest is."""
+        found = arithmetic.apply("equal", args).broadcast(self.shape(node))
+        if node.args[1].param == "sum":
+            return found
+        rivals = np.sum(found.high, self.host(node.args[1].args[1]), keepdims=True)
+        return found.spanning(found.high & (rivals == 1) & ~args[1].nan, True, True)
+
+    def _mix(self, node: Node, args: list[Bounds], arithmetic: Arithmetic) -> Bounds:
+        """The nodes that move or gather elements."""
+        shape, source = self.shape(node), args[0]
+        if node.op == "reduce":
+            return arithmetic.reduce(node.param, source, self.host(node.args[1]))
+        if node.op == "sum_to":
+            full = np.broadcast_shapes(source.value.shape, shape)
+            padded = (1,) * (len(full) - len(shape)) + shape
+            axes = tuple(at for at, size in enumerate(full) if size != padded[at])
+            total = arithmetic.reduce("sum", source.broadcast(full), axes)
+            return total.map(lambda field: np.reshape(field, shape))
+        if node.op == "rearrange":
+            kept = [axis for axis in self.host(node.args[1]) if axis is not None]
+            return source.map(lambda x: np.moveaxis(x, kept, range(len(kept))).reshape(shape))
+        if node.op == "piece":
+            (axis,), interleaved, *shapes = map(self.host, node.args[1:])
+            places = _places([each[axis] for each in shapes], interleaved)[node.param]
+            return source.map(lambda field: np.take(field, places, axis))
+        (axis,), interleaved = map(self.host, node.args[:2])
+        sizes = [arg.value.shape[axis] for arg in args]
+        order = np.argsort(np.concatenate(_places(sizes, interleaved)))
+        return Bounds(*(np.take(np.concatenate(parts, axis), order, axis) for parts in zip(*args)))
+
+
+def _places(sizes: Sequence[int], interleaved: bool) -> list[Array]:
+    """Where the elements of each piece lie in the whole."""
+    whole = np.arange(sum(sizes))
+    if interleaved:
+        return [whole[at :: len(sizes)] for at in range(len(sizes))]
+    return np.split(whole, np.cumsum(sizes[:-1], dtype=np.int64))

@@ -1,0 +1,130 @@
+"""Runs every comparison that applies to an op, and gathers the report."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from opgen.ir.dtypes import FLOATS
+from opgen.language.source import OpdefError, error
+from opgen.runtime.cpu.threads import get_num_threads
+from opgen.tools.check import cases, gradients, kernels, values
+from opgen.tools.check import reference as references
+from opgen.tools.check.cases import Case
+from opgen.tools.check.comparison import Comparison, Judge
+from opgen.tools.check.report import Failure, Report, Tally, failure
+from opgen.tools.check.shrink import shrink
+from opgen.tools.check.subject import Subject
+from opgen.tools.check.values import Reach, Sample
+
+Progress = Callable[[int, int], None]  # told how many trials are done, and of how many
+
+_MAX_WORKERS = 8  # they mostly wait for compilers; the rest of the work holds the GIL
+
+
+class Trial(NamedTuple):
+    judge: Judge
+    case: Case
+    reaches: Sequence[Reach]
+    compiles: bool = False
+
+
+class _Outcome(NamedTuple):
+    tallies: list[tuple[tuple[str, str, str], Tally]]
+    failed: list[tuple[Sample, Comparison]]
+
+
+def kernel_trials(subject: Subject, backends: Sequence[str], chosen: Sequence[Case]) -> list[Trial]:
+    judge = partial(kernels.compare, subject, backends)
+    reaches = (Reach.ORDINARY, Reach.WIDE, Reach.EXTREME)
+    return [Trial(judge, case, reaches, compiles=True) for case in chosen]
+
+
+def gradient_trials(subject: Subject, chosen: Sequence[Case]) -> list[Trial]:
+    judge = partial(gradients.compare, subject)
+    reaches = (Reach.ORDINARY, Reach.WIDE, Reach.FAR)
+    chosen = chosen if subject.operation.differentiable else []
+    return [Trial(judge, case._replace(dtype="float64"), reaches) for case in chosen]
+
+
+def _all_trials(
+    subject: Subject,
+    backends: Sequence[str],
+    dtypes: Sequence[str],
+    reference: references.Reference | None,
+) -> list[Trial]:
+    branches = cases.branch_cases(subject)
+    formulas = [*branches, *cases.shape_cases(subject)]
+    trials = kernel_trials(subject, backends, cases.kernel_cases(subject, branches, dtypes))
+    trials += gradient_trials(subject, formulas)
+    if reference is not None:
+        judge = partial(references.compare, subject, reference)
+        # A reference has one spelling of each attribute, and takes arrays.
+        usual = [case for case in formulas if case.attrs.keys() == branches[0].attrs.keys()]
+        wide = [case._replace(dtype="float64", scalars=False) for case in usual]
+        trials += [Trial(judge, case, (Reach.ORDINARY, Reach.WIDE)) for case in wide]
+    return trials
+
+
+@np.errstate(all="ignore")
+def _attempt(subject: Subject, trial: Trial) -> _Outcome:
+    outcome = _Outcome([], [])
+    for sample in values.draw(subject, trial.case, trial.reaches):
+        for each in trial.judge(sample):
+            key = each.check, each.direction, trial.case.dtype
+            outcome.tallies.append((key, Tally.of(sample, each)))
+            if each.failed:
+                outcome.failed.append((sample, each))
+    return outcome
+
+
+def run(subject: Subject, trials: Sequence[Trial], progress: Progress | None = None) -> Report:
+    report = Report(subject.name)
+    first_failures: dict[tuple[str, str], tuple[Judge, Sample, Comparison]] = {}
+    pool = ThreadPoolExecutor(min(get_num_threads(), _MAX_WORKERS))
+    try:
+        started = [trial.compiles and pool.submit(_attempt, subject, trial) for trial in trials]
+        # The rest run here meanwhile, so a user's reference need not be safe in threads.
+        queue = sorted(zip(trials, started), key=lambda pair: pair[0].compiles)
+        for done, (trial, future) in enumerate(queue, 1):
+            outcome = future.result() if future else _attempt(subject, trial)
+            for key, tally in outcome.tallies:
+                report.tallies.setdefault(key, Tally()).add(tally)
+            for sample, each in outcome.failed:
+                first_failures.setdefault((each.check, each.direction), (trial.judge, sample, each))
+            if progress:
+                progress(done, len(trials))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if any(check == "derived gradient" for check, _ in first_failures):
+        first_failures.pop(("finite differences", "backward"), None)  # the same fault again
+    with np.errstate(all="ignore"):
+        for judge, sample, comparison in first_failures.values():
+            report.failures.append(failure(subject, *shrink(subject, judge, sample, comparison)))
+    return report
+
+
+def check_op(
+    subject: Subject,
+    backends: Sequence[str],
+    dtypes: Sequence[str] = FLOATS,
+    reference: references.Reference | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """An op that cannot be called, or is NaN wherever it is tried, has not passed."""
+    try:
+        trials = _all_trials(subject, backends, dtypes, reference)
+    except OpdefError as problem:
+        return Report(subject.name, failures=[Failure("samples", str(problem))])
+    report = run(subject, trials, progress)
+    forward = [tally for key, tally in report.tallies.items() if key[1] == "forward"]
+    if not report.failures and not any(tally.decisive for tally in forward):
+        cause = f"found no input at which the value of `{subject.name}` is a well-determined number"
+        hint = "say where it is defined, as in `samples: {ranges: {x: [2, 3]}}`"
+        message = str(error(subject.definition.forward.key, cause, hint))
+        report.failures.append(Failure("samples", message))
+    return report

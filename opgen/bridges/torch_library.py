@@ -25,23 +25,32 @@ def to_torch(op: Callable[..., Any]) -> Any:
             f"to_torch takes an op or the result of opgen.fuse, not {type(op).__name__}"
         )
     if op not in _registered:
-        _registered[op] = _register(op)
+        _registered[op] = _register(op, isinstance(op, Traced))
     return _registered[op]
 
 
-def _register(op: Callable[..., Any]) -> Any:
+def _register(op: Callable[..., Any], fused: bool) -> Any:
     """A composite operator: tracing it records those of `torch_operators`, and their gradients."""
     import torch
+    from torch.utils._pytree import tree_map_only
 
     from opgen.bridges.torch_operators import LIBRARY, operator_name
 
+    def with_plain_numbers(*args: Any, **kwargs: Any) -> Any:
+        """A fused function is Python code, which may do anything with a number."""
+        if torch._C._len_torch_dispatch_stack():
+            for symbol, plain in ((torch.SymInt, int), (torch.SymFloat, float)):
+                args, kwargs = tree_map_only(symbol, plain, (args, kwargs))
+        return op(*args, **kwargs)
+
+    body = with_plain_numbers if fused else op
     # AOTAutograd's disk cache knows an operator only by its name. A hit from another process
     # could be of an older definition, and would call operators that nothing here has registered.
     name = operator_name(getattr(op, "__name__", "fused"), secrets.token_hex(6))
     LIBRARY.define(f"{name}(...) -> ...", tags=[torch.Tag.pt2_compliant_tag])
-    LIBRARY.impl(name, op, "CompositeImplicitAutograd")
+    LIBRARY.impl(name, body, "CompositeImplicitAutograd")
     packet = getattr(torch.ops.opgen, name)
     # No schema can say "a tensor or a number", hold a 64-bit seed or describe a fused function's
     # results, so calls go to the composite's body without being boxed for the dispatcher.
-    packet._op = packet.default._op = op
+    packet._op = packet.default._op = body
     return packet.default

@@ -152,10 +152,24 @@ def _digest(function: Function, details: object) -> str:
     return blake2b(text + b"".join(node.digest for node in nodes), digest_size=8).hexdigest()
 
 
+def _refuse_closed_over(function: Function, arguments: Sequence[Any]) -> None:
+    """A real tensor among fake ones would be neither differentiated nor seen to change."""
+    mode = torch._guards.detect_fake_mode(arguments)
+    if mode is None or mode.allow_non_fake_inputs:
+        return
+    for parameter, value in zip(function.parameters, arguments):
+        if isinstance(value, Tensor) and torch_memory.is_plain(value):
+            raise TypeError(
+                f"{function.name}: torch.compile cannot see the tensor `{parameter.name}`, which "
+                "the function closes over; pass it as an argument"
+            )
+
+
 def dispatch(
     function: Function, arguments: Sequence[Any], backend: str | None, seeds: Any, apply: Apply
 ) -> list[Any]:
     """Runs a call as an operator, below autograd. One tensor or None for each output."""
+    _refuse_closed_over(function, arguments)
     arguments = [_normalised(function, *pair) for pair in zip(function.parameters, arguments)]
     tensors = [value for value in arguments if isinstance(value, Tensor)]
     types = torch_shapes.result_types(function, arguments)

@@ -111,9 +111,10 @@ def apply(
         # What a transform has saved outlives it in wrappers that only get in the way.
         seeds, *arguments = torch._functorch.utils.unwrap_dead_wrappers((seeds, *arguments))
         plain = _all_plain([seeds, *arguments])
-    if (tracked and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
+    # A traced graph enters forward mode without telling `forward_ad`.
+    if (tracked and torch.is_grad_enabled()) or forward_ad._current_level >= 0 or not plain:
         return list(_record(function, backend, seeds, *arguments, plain))
-    return _run(function, arguments, backend, seeds, plain)
+    return torch_memory.compute(function, arguments, backend, seed_values(seeds))
 
 
 def _all_plain(values: Sequence[Any]) -> bool:
@@ -177,9 +178,8 @@ def _remember(ctx: Any, inputs: Sequence[Any], results: Sequence[Any]) -> None:
     ctx.set_materialize_grads(False)
     ctx.first_result = first_result = len(inputs)
     needed = ctx.needs_input_grad[_FIRST:first_result]
-    if forward_ad._current_level >= 0:
-        ctx.primals = [at for at, value in enumerate(inputs) if isinstance(value, Tensor)]
-        ctx.save_for_forward(*[inputs[at] for at in ctx.primals])
+    ctx.primals = [at for at, value in enumerate(inputs) if isinstance(value, Tensor)]
+    ctx.save_for_forward(*[inputs[at] for at in ctx.primals])  # released when the call returns
     ctx.values = kept = [None if isinstance(value, Tensor) else value for value in values]
     ctx.plan = plan = _plan_backward(function, needed) if True in needed else None
     if type(plan) is not Backward:

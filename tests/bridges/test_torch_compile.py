@@ -1,0 +1,242 @@
+"""`opgen.to_torch` under opcheck, torch.compile, torch.export and autocast."""
+
+import numpy as np
+import pytest
+
+import opgen
+from opgen import ops, to_torch
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+close = torch.testing.assert_close
+pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+def randn(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def compiled(function, backend="aot_eager"):
+    """The function compiled for any size, and the list of graphs that it takes to run it."""
+    graphs = []
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    return torch.compile(function, fullgraph=True, dynamic=True, backend=counting), graphs
+
+
+def agree(ours, theirs, *arguments):
+    """In value and in every gradient."""
+    leaves = [each for each in arguments if getattr(each, "requires_grad", False)]
+    found, expected = ours(*arguments), theirs(*arguments)
+    close(found, expected)
+    cotangent = torch.randn_like(expected)
+    close(*(torch.autograd.grad(each, leaves, cotangent) for each in (found, expected)))
+
+
+scaled_gelu = opgen.fuse(lambda x, b, scale=1.0: {"y": ops.gelu(x + b) * scale, "x": [x + b]})
+
+SAMPLES = {
+    "gelu": lambda: (ops.gelu, (randn(5, 3).detach().t().requires_grad_(),), {}),
+    "rms_norm": lambda: (ops.rms_norm, (randn(3, 5), randn(5)), {"eps": 1e-3}),
+    "absent input": lambda: (ops.rms_norm, (randn(3, 5),), {"axis": [0, 1]}),
+    "cross_entropy": lambda: (ops.cross_entropy, (randn(3, 5), torch.tensor([1, -100, 4])), {}),
+    "dropout": lambda: (ops.dropout, (randn(3, 5),), {"keep_prob": 0.7, "seed": 2**64 - 1}),
+    "glu": lambda: (ops.glu, (randn(3, 8),), {}),
+    "gradient": lambda: (ops.gelu_grad, (randn(3, 5), randn(3, 5)), {}),
+    "fused": lambda: (scaled_gelu, (randn(3, 5), randn(5), 0.5), {}),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_opcheck(name):
+    op, args, kwargs = SAMPLES[name]()
+    assert set(torch.library.opcheck(to_torch(op), args, kwargs).values()) == {"SUCCESS"}
+
+
+def test_opcheck_of_the_operators_in_a_captured_graph():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x, w = randn(3, 5), randn(5)
+    graph = make_fx(lambda x, w: ops.rms_norm(x, w), tracing_mode="symbolic")(x, w)
+    (node,) = (node for node in graph.graph.nodes if "opgen" in str(node.target))
+    assert set(torch.library.opcheck(node.target, (x, w, 1e-6, -1)).values()) == {"SUCCESS"}
+    agree(graph, lambda x, w: F.rms_norm(x, (7,), w, 1e-6), randn(4, 7), randn(7))
+
+
+def test_inductor_compiles_one_graph_for_all_sizes():
+    norm, glu, loss = map(to_torch, (ops.rms_norm, ops.glu, ops.cross_entropy))
+
+    def ours(x, w, target):
+        return loss(glu(norm(x.t(), w)) * 2, target)
+
+    def theirs(x, w, target):
+        return F.cross_entropy(F.glu(F.rms_norm(x.t(), w.shape, w, 1e-6)) * 2, target)
+
+    function, graphs = compiled(ours, "inductor")
+    for rows, columns in ((5, 8), (9, 12), (3, 20)):
+        agree(function, theirs, randn(columns, rows), randn(columns), torch.arange(rows) % 4)
+    assert len(graphs) == 1
+
+
+def test_ints_and_seeds_stay_symbolic():
+    adamw, dropout = to_torch(ops.adamw), to_torch(ops.dropout)
+
+    def step(x, count):
+        return adamw(x, x, x, x, count)[0], dropout(x, seed=count)[1]
+
+    function, graphs = compiled(step)
+    for count in (2, 3, 4):
+        x = torch.rand(50)
+        close(function(x, count), step(x, count))
+    assert len(graphs) == 1
+
+
+def test_a_size_that_chooses_a_shape_is_guarded():
+    text = (
+        "{name: shrink, inputs: [x], outputs: [y], forward: 'y = x if size(x, 0) < 4 else sum(x)'}"
+    )
+    op = to_torch(opgen.loads(text))
+    function, _ = compiled(lambda x: torch.ones(op(x).shape))
+    assert [function(torch.ones(size)).shape for size in (3, 5, 2)] == [(3,), (), (2,)]
+
+
+def test_sizes_that_depend_on_data():
+    gelu = to_torch(ops.gelu)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        function, _ = compiled(lambda x: gelu(x[x > 0]).sum())
+        agree(function, lambda x: F.gelu(x[x > 0]).sum(), randn(20))
+
+
+def test_checks_run_on_every_call():
+    glu = to_torch(ops.glu)
+    function, _ = compiled(lambda x: glu(x))
+    function(torch.ones(3, 8))
+    with pytest.raises(ValueError, match="does not split"):
+        function(torch.ones(3, 9))
+
+
+def test_a_fused_function_compiles():
+    op = to_torch(scaled_gelu)
+    function, graphs = compiled(lambda x, b: op(x, b, scale=0.5)["y"])
+    for size in (5, 6):
+        agree(function, lambda x, b: F.gelu(x + b) * 0.5, randn(3, size), randn(size))
+    assert len(graphs) == 1
+
+
+def test_closed_over_arrays():
+    table, weight = np.arange(4, dtype=np.float32), randn(4)
+    constant = to_torch(opgen.fuse(lambda x: x * table))
+    agree(compiled(lambda x: constant(x))[0], lambda x: x * torch.arange(4), randn(4))
+    learnt = to_torch(opgen.fuse(lambda x: x * weight))
+    with pytest.raises(Exception, match="pass it as an argument"):
+        compiled(lambda x: learnt(x))[0](randn(4))
+
+
+def test_out_compiles():
+    relu = to_torch(ops.relu)
+    x, out = torch.randn(5), torch.empty(5)
+    compiled(lambda x, out: relu(x, out=out))[0](x, out)
+    close(out, F.relu(x))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_torch_func_sees_through_the_operator(compile):
+    def derivatives(gelu):
+        def all_of_them(x):
+            per_sample = torch.vmap(torch.func.grad(lambda x: gelu(x).sum()))(x)
+            return per_sample, torch.func.jvp(gelu, (x,), (x.cos(),))[1]
+
+        return all_of_them
+
+    ours, x = derivatives(to_torch(ops.gelu)), torch.randn(3, 5)
+    ours = torch.compile(ours, fullgraph=True, backend="aot_eager") if compile else ours
+    close(ours(x), derivatives(F.gelu)(x))
+
+
+def test_double_backward_through_the_operator():
+    x = torch.randn(4, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(to_torch(ops.gelu), (x,))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_autocast(compile):
+    gelu, norm = to_torch(ops.gelu), to_torch(ops.rms_norm)
+    linear, weight, x = torch.nn.Linear(8, 8), randn(8), torch.randn(4, 8)
+
+    def block(x):
+        return norm(gelu(linear(x)), weight)
+
+    with torch.autocast("cpu", torch.bfloat16):
+        y = (compiled(block)[0] if compile else block)(x)
+        hidden = F.gelu(linear(x).float()).bfloat16().float()
+    expected = F.rms_norm(hidden, (8,), weight, 1e-6)
+    close(y, expected.bfloat16())
+    close(*(torch.autograd.grad(each.sum(), weight) for each in (y, expected)))
+
+
+def test_redefining_an_op():
+    def cell(x):
+        return op(x)
+
+    function, x = torch.compile(cell, fullgraph=True, backend="aot_eager"), randn(3)
+    for factor in (2, 3):
+        text = f"{{name: α, inputs: [x], outputs: [y], forward: y = {factor} * x}}"
+        op = to_torch(opgen.loads(text))
+        agree(function, lambda x, factor=factor: factor * x, x)
+
+
+def test_to_torch_registers_once_and_only_ops():
+    assert to_torch(ops.gelu) is to_torch(ops.gelu)
+    with pytest.raises(TypeError, match="to_torch takes an op"):
+        to_torch(lambda x: x)
+
+
+redrawn = opgen.loads(
+    "{name: redrawn, inputs: [x], outputs: [y], forward: 'y = where(uniform() < 0.5, x, 0)'}"
+)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_draws_follow_the_generator_and_survive_checkpoints(backend):
+    from torch.utils.checkpoint import checkpoint
+
+    drop, dropout = to_torch(redrawn), to_torch(ops.dropout)
+
+    def twice(x):
+        first = checkpoint(lambda x: drop(x) * dropout(x)[0], x, use_reentrant=False)
+        return first, drop(x), drop(x)
+
+    function, x = compiled(twice, backend)[0], torch.ones(400, requires_grad=True)
+    function(x)
+    torch.manual_seed(1)
+    checkpointed, second, third = results = function(x)
+    assert not torch.equal(second, third) and not torch.equal(second, function(x)[1])
+    (gradient,) = torch.autograd.grad(sum(results).sum(), x)
+    close(gradient, 2 * checkpointed + second + third)
+    torch.manual_seed(1)
+    close(function(x), results)
+
+
+def test_a_plain_op_is_a_graph_break():
+    function = torch.compile(lambda x: ops.gelu(x * 2) + 1, backend="aot_eager")
+    for size in (3, 4):
+        agree(function, lambda x: F.gelu(x * 2) + 1, randn(size))
+
+
+def test_export():
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            return ops.gelu(x) + 1
+
+    shapes = {"x": {0: torch.export.Dim("rows")}}
+    program = torch.export.export(Module(), (torch.randn(3, 5),), dynamic_shapes=shapes)
+    agree(program.module(), lambda x: F.gelu(x) + 1, randn(7, 5))

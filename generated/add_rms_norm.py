@@ -15,10 +15,14 @@ def _numpy_forward(x, residual, weight, axes, n, eps, order, no_weight, real):
     # n = size(total, axis)
     # no_weight = weight is None
     total = x + residual
-    normal = total * nm.rsqrt(nm.reduce_sum(np.square(total), axes) / n + eps)
+    square_total = np.square(total)
+    sum_square_total = nm.reduce_sum(square_total, axes)
+    power = sum_square_total / n + eps
+    scale = nm.rsqrt(power)
+    normal = total * scale
     if not no_weight:
-        weight_2 = nm.rearrange(weight, order)
-    y = normal if no_weight else normal * weight_2
+        weight = nm.rearrange(weight, order)
+    y = normal if no_weight else normal * weight
     return [y, total]
 
 
@@ -38,34 +42,36 @@ def _numpy_backward(
     residual_shape,
     shape_2,
     order_2,
-    weight_shape,
     real,
 ):
     # no_weight = weight is None
-    # n = size(total, axis)
-    dy_2 = np.broadcast_to(dy, shape)
+    # n = size(dnormal, axis)
+    dy = np.broadcast_to(dy, shape)
     if not no_weight:
-        weight_2 = nm.rearrange(weight, order)
-    value = dy_2 if no_weight else dy_2 * weight_2
+        weight = nm.rearrange(weight, order)
+    dnormal = dy if no_weight else dy * weight
     total = x + residual
-    sum = nm.reduce_sum(np.square(total), axes) / n + eps
-    value_2 = nm.rsqrt(sum)
-    product = 2 * (-0.5 * nm.reduce_sum(value * total, axes) * value_2 / sum / n)
-    dx_2 = np.broadcast_to(dtotal, shape) + value * value_2 + product * total
-    dx = nm.sum_to(dx_2, x_shape)
-    dresidual = nm.sum_to(dx_2, residual_shape)
-    if not no_weight:
-        normal = total * value_2
-        total_2 = nm.rearrange(nm.sum_to(dy_2 * normal, shape_2), order_2)
-    dweight_2 = real(0) if no_weight else total_2
-    dweight = np.broadcast_to(dweight_2, weight_shape)
+    square_total = np.square(total)
+    sum_square_total = nm.reduce_sum(square_total, axes)
+    power = sum_square_total / n + eps
+    scale = nm.rsqrt(power)
+    dnormal_times_total = dnormal * total
+    sum_dnormal_times_total = nm.reduce_sum(dnormal_times_total, axes)
+    dpower = -0.5 * sum_dnormal_times_total * scale / power
+    dtotal_2 = np.broadcast_to(dtotal, shape) + dnormal * scale + 2 * (dpower / n) * total
+    dx = nm.sum_to(dtotal_2, x_shape)
+    dresidual = nm.sum_to(dtotal_2, residual_shape)
+    normal = total * scale
+    dweight_term = dy * normal
+    dweight_sum = nm.sum_to(dweight_term, shape_2)
+    dweight = nm.rearrange(dweight_sum, order_2)
     return [dx, dresidual, dweight]
 
 
 _op = link(
     __file__,
     format=1,
-    numpy={"84f1eb019f16": _numpy_forward, "8b437c12624b": _numpy_backward},
+    numpy={"84f1eb019f16": _numpy_forward, "f83e199e0808": _numpy_backward},
     opdefs={
         "add_rms_norm": {
             "name": "add_rms_norm",
@@ -78,7 +84,9 @@ _op = link(
             },
             "forward": (
                 "total = x + residual\n"
-                "normal = total * rsqrt(mean(total**2, axis) + eps)\n"
+                "power = mean(total**2, axis) + eps\n"
+                "scale = rsqrt(power)\n"
+                "normal = total * scale\n"
                 "y = normal if weight is None else normal * weight\n"
             ),
         },
@@ -99,7 +107,9 @@ def add_rms_norm(
     """The rms_norm of x + residual, and that sum, for the next layer's residual.
 
         total = x + residual
-        normal = total * rsqrt(mean(total**2, axis) + eps)
+        power = mean(total**2, axis) + eps
+        scale = rsqrt(power)
+        normal = total * scale
         y = normal if weight is None else normal * weight
 
     Returns (y, total).

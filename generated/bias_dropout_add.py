@@ -37,12 +37,12 @@ def _numpy_backward(
     # one_minus_p = 1 - p
     if training:
         keep = nm.uniform(seed, shape, draw=0, real=real) >= threshold
-    dy_2 = np.broadcast_to(dy, shape_2)
-    dx_2 = np.where(keep, dy_2 / one_minus_p, 0) if training else dy_2
-    dx_3 = np.broadcast_to(dx_2, shape_2)
-    dx = nm.sum_to(dx_3, x_shape)
-    dbias = nm.sum_to(dx_3, bias_shape)
-    dresidual = nm.sum_to(dy_2, residual_shape)
+    dy = np.broadcast_to(dy, shape_2)
+    dh = np.where(keep, dy / one_minus_p, 0) if training else dy
+    dh_2 = np.broadcast_to(dh, shape_2)
+    dx = nm.sum_to(dh_2, x_shape)
+    dbias = nm.sum_to(dh_2, bias_shape)
+    dresidual = nm.sum_to(dy, residual_shape)
     return [dx, dbias, dresidual]
 
 

@@ -21,10 +21,10 @@ def _numpy_backward(x, bias, dy, shape, x_shape, bias_shape, real):
     low = np.maximum(x + bias, -40)
     cdf = 0.5 * nm.erfc(-0.7071067811865476 * low)
     value = np.minimum(low, 40)
-    sum = cdf + value * (0.3989422804014327 * np.exp(-0.5 * np.square(value)))
-    dx_2 = np.broadcast_to(dy, shape) * sum
-    dx = nm.sum_to(dx_2, x_shape)
-    dbias = nm.sum_to(dx_2, bias_shape)
+    total = cdf + value * (0.3989422804014327 * np.exp(-0.5 * np.square(value)))
+    dx_term = np.broadcast_to(dy, shape) * total
+    dx = nm.sum_to(dx_term, x_shape)
+    dbias = nm.sum_to(dx_term, bias_shape)
     return [dx, dbias]
 
 

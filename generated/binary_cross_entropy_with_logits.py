@@ -26,20 +26,21 @@ def _numpy_forward(
 ):
     # no_pos_weight = pos_weight is None
     # no_weight = weight is None
-    # n = size(each, None)
+    # n = size(each_2, None)
     # reduction_is_sum = reduction == 'sum'
     # reduction_is_none = reduction == 'none'
     positive = target if no_pos_weight else pos_weight * target
-    product = (1 - target) * np.logaddexp(input, 0)
-    each = positive * np.logaddexp(-input, 0) + product
+    each = positive * np.logaddexp(-input, 0) + (1 - target) * np.logaddexp(input, 0)
     each_2 = each if no_weight else weight * each
     if not reduction_is_none:
-        total = nm.reduce_sum(each_2, axes)
+        sum_each_2 = nm.reduce_sum(each_2, axes)
     if not reduction_is_none and not reduction_is_sum:
-        ratio = nm.rearrange(total / n, order)
+        ratio = sum_each_2 / n
+    if not reduction_is_none and reduction_is_sum:
+        sum_each_2_2 = nm.rearrange(sum_each_2, order)
     if not reduction_is_none:
-        value = nm.rearrange(total, order) if reduction_is_sum else ratio
-    loss = each_2 if reduction_is_none else value
+        choice = sum_each_2_2 if reduction_is_sum else nm.rearrange(ratio, order)
+    loss = each_2 if reduction_is_none else choice
     return [loss]
 
 
@@ -80,49 +81,49 @@ def _numpy_backward(
     # is None else ~(pos_weight is None)
     if not reduction_is_none:
         dloss_2 = nm.rearrange(np.broadcast_to(dloss, shape_2), order)
-        value = dloss_2 if reduction_is_sum else dloss_2 / n
-    value_2 = np.broadcast_to(dloss, shape) if reduction_is_none else value
+        choice = dloss_2 if reduction_is_sum else dloss_2 / n
+    deach = np.broadcast_to(dloss, shape) if reduction_is_none else choice
     one_minus_target = 1 - target
     sigmoid_input = nm.sigmoid(input)
     positive = target if no_pos_weight else pos_weight * target
-    negative_input = -input
-    value_3 = nm.sigmoid(negative_input)
+    minus_input = -input
+    value = nm.sigmoid(minus_input)
     if no_weight:
-        product = value_2 * one_minus_target * sigmoid_input
-        difference = np.broadcast_to(product - value_2 * positive * value_3, shape_3)
-    product_2 = value_2 * weight
+        difference = deach * one_minus_target * sigmoid_input - deach * positive * value
+        sum_difference = nm.sum_to(np.broadcast_to(difference, shape_3), input_shape)
+    deach_2 = deach * weight
     if not no_weight:
-        product_3 = product_2 * one_minus_target * sigmoid_input
-        difference_2 = np.broadcast_to(product_3 - product_2 * positive * value_3, shape_4)
-        total = nm.sum_to(difference_2, input_shape)
-    dinput = nm.sum_to(difference, input_shape) if no_weight else total
-    value_4 = np.logaddexp(negative_input, 0)
-    product_4 = value_2 * value_4
-    value_5 = np.logaddexp(input, 0)
+        difference_2 = deach_2 * one_minus_target * sigmoid_input - deach_2 * positive * value
+        sum_difference_2 = nm.sum_to(np.broadcast_to(difference_2, shape_4), input_shape)
+    dinput = sum_difference if no_weight else sum_difference_2
+    value_2 = np.logaddexp(minus_input, 0)
+    dpositive = deach * value_2
+    value_3 = np.logaddexp(input, 0)
     if no_weight:
-        difference_3 = (product_4 if no_pos_weight else real(0)) - value_2 * value_5
-        sum = difference_3 + (real(0) if no_pos_weight else product_4 * pos_weight)
-    product_5 = product_2 * value_4
+        difference_3 = (dpositive if no_pos_weight else real(0)) - deach * value_3
+        total = difference_3 + (real(0) if no_pos_weight else dpositive * pos_weight)
+        sum_total = nm.sum_to(np.broadcast_to(total, shape_3), target_shape)
+    dpositive_2 = deach_2 * value_2
     if not no_weight:
-        difference_4 = (product_5 if no_pos_weight else real(0)) - product_2 * value_5
-        sum_2 = difference_4 + (real(0) if no_pos_weight else product_5 * pos_weight)
-        total_2 = nm.sum_to(np.broadcast_to(sum_2, shape_4), target_shape)
-    if no_weight:
-        total_3 = nm.sum_to(np.broadcast_to(sum, shape_3), target_shape)
-    dtarget = total_3 if no_weight else total_2
-    if not no_weight:
-        each = positive * value_4 + one_minus_target * value_5
-        total_4 = nm.sum_to(np.broadcast_to(value_2 * each, shape_4), weight_shape)
-    dweight_2 = real(0) if no_weight else total_4
-    dweight = np.broadcast_to(dweight_2, weight_shape)
+        difference_4 = (dpositive_2 if no_pos_weight else real(0)) - deach_2 * value_3
+        total_2 = difference_4 + (real(0) if no_pos_weight else dpositive_2 * pos_weight)
+        sum_total_2 = nm.sum_to(np.broadcast_to(total_2, shape_4), target_shape)
+    dtarget = sum_total if no_weight else sum_total_2
+    each = positive * value_2 + one_minus_target * value_3
+    dweight_term = deach * each
+    dweight = nm.sum_to(np.broadcast_to(dweight_term, shape_4), weight_shape)
     if flag and flag_3:
-        product_6 = np.broadcast_to(product_4 * target, shape_3)
+        dpositive_times_target = dpositive * target
+        dpositive_times_target_2 = np.broadcast_to(dpositive_times_target, shape_3)
+        sum_dpositive_times_target = nm.sum_to(dpositive_times_target_2, pos_weight_shape)
     if flag_2 and flag_3:
-        product_7 = np.broadcast_to(product_5 * target, shape_4)
+        dpositive_2_times_target = dpositive_2 * target
+        dpositive_2_times_target_2 = np.broadcast_to(dpositive_2_times_target, shape_4)
+        sum_dpositive_2_times_target = nm.sum_to(dpositive_2_times_target_2, pos_weight_shape)
     if flag_3:
-        value_6 = nm.sum_to(product_7, pos_weight_shape) if flag_2 else real(0)
-        sum_3 = (nm.sum_to(product_6, pos_weight_shape) if flag else real(0)) + value_6
-    dpos_weight_2 = sum_3 if flag_3 else real(0)
+        choice_2 = sum_dpositive_2_times_target if flag_2 else real(0)
+        total_3 = (sum_dpositive_times_target if flag else real(0)) + choice_2
+    dpos_weight_2 = total_3 if flag_3 else real(0)
     dpos_weight = np.broadcast_to(dpos_weight_2, pos_weight_shape)
     return [dinput, dtarget, dweight, dpos_weight]
 
@@ -130,7 +131,7 @@ def _numpy_backward(
 _op = link(
     __file__,
     format=1,
-    numpy={"d8c0164d69b0": _numpy_forward, "7e44ba276cc2": _numpy_backward},
+    numpy={"d8c0164d69b0": _numpy_forward, "f3054c2eaffb": _numpy_backward},
     opdefs={
         "binary_cross_entropy_with_logits": {
             "name": "binary_cross_entropy_with_logits",

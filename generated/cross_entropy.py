@@ -26,7 +26,7 @@ def _numpy_forward(
     one_minus_label_smoothing,
     n_2,
     label_smoothing,
-    flag,
+    label_smoothing_positive,
     axes_4,
     order_3,
     axes_5,
@@ -40,35 +40,46 @@ def _numpy_forward(
     # no_weight = weight is None
     # one_minus_label_smoothing = 1 - label_smoothing
     # n_2 = size(logits, axis)
-    # flag = label_smoothing > 0
+    # label_smoothing_positive = label_smoothing > 0
     # reduction_is_sum = reduction == 'sum'
     # reduction_is_none = reduction == 'none'
-    label = nm.rearrange(target, order)
-    counted = label != ignore_index
-    known = (label >= 0) & (label < n)
-    hit = nm.index(logits_shape, axes) == label
+    target = nm.rearrange(target, order)
+    counted = target != ignore_index
+    known = (target >= 0) & (target < n)
+    hit = nm.index(logits_shape, axes) == target
     if not no_weight:
-        weight_2 = nm.rearrange(weight, order_2)
-        total = nm.reduce_sum(np.where(hit, weight_2, 0), axes_2)
-    scale = real(1) if no_weight else total
-    shifted = logits - nm.reduce_max(logits, axes_3)
-    log_total = np.log(nm.reduce_sum(np.exp(shifted), axes_3))
-    each = scale * (log_total - nm.reduce_sum(np.where(hit, shifted, 0), axes_2))
-    if flag:
+        weight = nm.rearrange(weight, order_2)
+        masked_weight = np.where(hit, weight, 0)
+        sum_masked_weight = nm.reduce_sum(masked_weight, axes_2)
+    scale = real(1) if no_weight else sum_masked_weight
+    max_logits = nm.reduce_max(logits, axes_3)
+    shifted = logits - max_logits
+    exp_shifted = np.exp(shifted)
+    sum_exp_shifted = nm.reduce_sum(exp_shifted, axes_3)
+    log_total = np.log(sum_exp_shifted)
+    masked_shifted = np.where(hit, shifted, 0)
+    sum_masked_shifted = nm.reduce_sum(masked_shifted, axes_2)
+    each = scale * (log_total - sum_masked_shifted)
+    if label_smoothing_positive:
         surprise = log_total - shifted
-        total_2 = nm.reduce_sum(surprise if no_weight else weight_2 * surprise, axes_3)
-        spread = total_2 / n_2
-        sum = one_minus_label_smoothing * each + label_smoothing * spread
-    each_2 = sum if flag else each
+        choice = surprise if no_weight else weight * surprise
+        sum_choice = nm.reduce_sum(choice, axes_3)
+        spread = sum_choice / n_2
+        total = one_minus_label_smoothing * each + label_smoothing * spread
+    each_2 = total if label_smoothing_positive else each
     each_3 = np.where(counted, np.where(known, each_2, np.nan), 0)
-    if not reduction_is_none:
-        total_3 = nm.rearrange(nm.reduce_sum(each_3, axes_5), order_4)
-    if not reduction_is_none and not reduction_is_sum:
-        value = np.broadcast_to(np.where(counted, scale, 0), shape)
-        ratio = total_3 / nm.rearrange(nm.reduce_sum(value, axes_5), order_4)
     if reduction_is_none:
-        total_4 = nm.rearrange(nm.reduce_sum(each_3, axes_4), order_3)
-    loss = total_4 if reduction_is_none else total_3 if reduction_is_sum else ratio
+        sum_each_3 = nm.reduce_sum(each_3, axes_4)
+    if not reduction_is_none:
+        sum_each_3_2 = nm.reduce_sum(each_3, axes_5)
+        sum_each_3_2_2 = nm.rearrange(sum_each_3_2, order_4)
+    if not reduction_is_none and not reduction_is_sum:
+        masked_scale = np.where(counted, scale, 0)
+        sum_masked_scale = nm.reduce_sum(np.broadcast_to(masked_scale, shape), axes_5)
+        ratio = sum_each_3_2_2 / nm.rearrange(sum_masked_scale, order_4)
+    if not reduction_is_none:
+        choice_2 = sum_each_3_2_2 if reduction_is_sum else ratio
+    loss = nm.rearrange(sum_each_3, order_3) if reduction_is_none else choice_2
     return [loss]
 
 
@@ -99,7 +110,7 @@ def _numpy_backward(
     reduction_is_none,
     label_smoothing,
     n_2,
-    flag,
+    label_smoothing_positive,
     axes_4,
     one_minus_label_smoothing,
     shape_7,
@@ -110,45 +121,62 @@ def _numpy_backward(
     # reduction_is_sum = reduction == 'sum'
     # reduction_is_none = reduction == 'none'
     # n_2 = size(logits, axis)
-    # flag = label_smoothing > 0
+    # label_smoothing_positive = label_smoothing > 0
     # one_minus_label_smoothing = 1 - label_smoothing
-    label = nm.rearrange(target, order)
-    counted = label != ignore_index
-    known = (label >= 0) & (label < n)
+    target = nm.rearrange(target, order)
+    counted = target != ignore_index
+    known = (target >= 0) & (target < n)
     chosen = counted & known
-    chosen_2 = nm.sum_to(real(chosen), shape) > 0
-    chosen_3 = real(chosen_2)
-    if not reduction_is_none:
-        dloss_2 = np.broadcast_to(dloss, shape_4)
-    hit = nm.index(logits_shape, axes) == label
-    if not no_weight:
-        weight_2 = nm.rearrange(weight, order_3)
-        total = nm.reduce_sum(np.where(hit, weight_2, 0), axes_2)
-    scale = real(1) if no_weight else total
-    if not reduction_is_none and not reduction_is_sum:
-        value = np.broadcast_to(np.where(counted, scale, 0), shape_5)
-        ratio = dloss_2 / nm.rearrange(nm.reduce_sum(value, axes_3), order_4)
-    if not reduction_is_none:
-        value_2 = np.broadcast_to(dloss_2 if reduction_is_sum else ratio, shape_6)
+    chosen_2 = real(chosen)
+    sum_chosen_2 = nm.sum_to(chosen_2, shape)
+    sum_chosen_2_positive = sum_chosen_2 > 0
+    sum_chosen_2_positive_2 = real(sum_chosen_2_positive)
+    sum_sum_chosen_2_positive_2 = nm.sum_to(sum_chosen_2_positive_2, shape_2)
     if reduction_is_none:
-        dloss_3 = nm.rearrange(np.broadcast_to(dloss, shape_3), order_2)
-    value_3 = dloss_3 if reduction_is_none else nm.rearrange(value_2, order_5)
-    total_2 = nm.sum_to(np.broadcast_to(np.where(chosen, value_3, 0), shape_5), shape)
-    if flag:
-        ratio_2 = nm.sum_to(total_2, shape_2) * label_smoothing / n_2
-        value_4 = ratio_2 if no_weight else ratio_2 * weight_2
-        total_3 = nm.reduce_sum(np.broadcast_to(value_4, logits_shape), axes_4)
-    product = (total_2 * one_minus_label_smoothing if flag else total_2) * scale
-    total_4 = nm.sum_to(np.where(chosen_2, product, 0), shape_2)
-    shifted = logits - nm.reduce_max(logits, axes_4)
+        dloss_2 = nm.rearrange(np.broadcast_to(dloss, shape_3), order_2)
+    if not reduction_is_none:
+        dloss_3 = np.broadcast_to(dloss, shape_4)
+    hit = nm.index(logits_shape, axes) == target
+    if not no_weight:
+        weight = nm.rearrange(weight, order_3)
+        masked_weight = np.where(hit, weight, 0)
+        sum_masked_weight = nm.reduce_sum(masked_weight, axes_2)
+    scale = real(1) if no_weight else sum_masked_weight
+    if not reduction_is_none and not reduction_is_sum:
+        masked_scale = np.where(counted, scale, 0)
+        sum_masked_scale = nm.reduce_sum(np.broadcast_to(masked_scale, shape_5), axes_3)
+        dloss_over_sum_masked_scale = dloss_3 / nm.rearrange(sum_masked_scale, order_4)
+    if not reduction_is_none:
+        choice = dloss_3 if reduction_is_sum else dloss_over_sum_masked_scale
+        choice_2 = nm.rearrange(np.broadcast_to(choice, shape_6), order_5)
+    deach = dloss_2 if reduction_is_none else choice_2
+    masked_deach = np.where(chosen, deach, 0)
+    sum_masked_deach = nm.sum_to(np.broadcast_to(masked_deach, shape_5), shape)
+    if label_smoothing_positive:
+        sum_sum_masked_deach = nm.sum_to(sum_masked_deach, shape_2)
+        dspread = sum_sum_masked_deach * label_smoothing
+        ratio = dspread / n_2
+        dsurprise = ratio if no_weight else ratio * weight
+        sum_dsurprise = nm.reduce_sum(np.broadcast_to(dsurprise, logits_shape), axes_4)
+        product = sum_masked_deach * one_minus_label_smoothing
+    deach_2 = product if label_smoothing_positive else sum_masked_deach
+    deach_2_times_scale = deach_2 * scale
+    masked = np.where(sum_chosen_2_positive, deach_2_times_scale, 0)
+    sum_masked = nm.sum_to(masked, shape_2)
+    dlog_total = (sum_dsurprise if label_smoothing_positive else real(0)) + sum_masked
+    max_logits = nm.reduce_max(logits, axes_4)
+    shifted = logits - max_logits
     exp_shifted = np.exp(shifted)
-    sum = (total_3 if flag else real(0)) + total_4
-    product_2 = sum / nm.reduce_sum(exp_shifted, axes_4) * exp_shifted
-    sum_2 = (-value_4 if flag else real(0)) + product_2
-    total_5 = nm.sum_to(np.where(chosen_2, -product, 0), shape_7)
-    value_5 = np.where((nm.sum_to(chosen_3, shape_7) > 0) & hit, total_5, 0)
-    value_6 = np.where(nm.sum_to(chosen_3, shape_2) > 0, sum_2, 0)
-    dlogits = value_6 + nm.sum_to(value_5, logits_shape)
+    sum_exp_shifted = nm.reduce_sum(exp_shifted, axes_4)
+    choice_3 = -dsurprise if label_smoothing_positive else real(0)
+    dshifted = choice_3 + dlog_total / sum_exp_shifted * exp_shifted
+    sum_sum_chosen_2_positive_2_2 = nm.sum_to(sum_chosen_2_positive_2, shape_7)
+    masked_2 = np.where(sum_chosen_2_positive, -deach_2_times_scale, 0)
+    sum_masked_2 = nm.sum_to(masked_2, shape_7)
+    masked_sum_masked_2 = np.where((sum_sum_chosen_2_positive_2_2 > 0) & hit, sum_masked_2, 0)
+    sum_masked_sum_masked_2 = nm.sum_to(masked_sum_masked_2, logits_shape)
+    masked_dshifted = np.where(sum_sum_chosen_2_positive_2 > 0, dshifted, 0)
+    dlogits = masked_dshifted + sum_masked_sum_masked_2
     return [dlogits]
 
 

@@ -24,8 +24,8 @@ def _numpy_backward(dy, seed, shape, threshold, x_shape, one_minus_p, training, 
     # one_minus_p = 1 - p
     if training:
         keep = nm.uniform(seed, shape, draw=0, real=real) >= threshold
-    dy_2 = np.broadcast_to(dy, x_shape)
-    dx = np.where(keep, dy_2 / one_minus_p, 0) if training else dy_2
+    dy = np.broadcast_to(dy, x_shape)
+    dx = np.where(keep, dy / one_minus_p, 0) if training else dy
     return [dx]
 
 

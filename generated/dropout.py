@@ -17,8 +17,8 @@ def _numpy_forward(x, seed, x_shape, threshold, one_minus_p, upscale, training, 
     if training:
         u = nm.uniform(seed, x_shape, draw=0, real=real)
         chosen = u >= threshold
-        value = np.where(chosen, x / one_minus_p if upscale else x, 0)
-    y = value if training else x if upscale else x * one_minus_p
+        masked = np.where(chosen, x / one_minus_p if upscale else x, 0)
+    y = masked if training else x if upscale else x * one_minus_p
     mask = chosen if training else np.broadcast_to(np.True_, x_shape)
     return [y, mask]
 
@@ -27,9 +27,9 @@ def _numpy_backward(mask, dy, dy_shape, one_minus_p, upscale, training, real):
     # one_minus_p = 1 - p
     # upscale = mode == 'upscale_in_train'
     if training:
-        value = dy / one_minus_p if upscale else dy
-        value_2 = np.where(np.broadcast_to(mask, dy_shape), value, 0)
-    dx = value_2 if training else dy if upscale else dy * one_minus_p
+        choice = dy / one_minus_p if upscale else dy
+        masked = np.where(np.broadcast_to(mask, dy_shape), choice, 0)
+    dx = masked if training else dy if upscale else dy * one_minus_p
     return [dx]
 
 

@@ -38,15 +38,21 @@ def _numpy_forward(
     if training:
         keep = nm.uniform(seed, shape, draw=0, real=real) >= threshold
     total = (np.where(keep, x / one_minus_p, 0) if training else x) + residual
-    shifted = total - nm.reduce_sum(total, axes) / n
-    centred = shifted - nm.reduce_sum(shifted, axes) / n
-    normal = centred * nm.rsqrt(nm.reduce_sum(np.square(centred), axes) / n + eps)
+    sum_total = nm.reduce_sum(total, axes)
+    shifted = total - sum_total / n
+    sum_shifted = nm.reduce_sum(shifted, axes)
+    centred = shifted - sum_shifted / n
+    square_centred = np.square(centred)
+    sum_square_centred = nm.reduce_sum(square_centred, axes)
+    variance = sum_square_centred / n + eps
+    rstd = nm.rsqrt(variance)
+    normal = centred * rstd
     if not no_weight:
-        weight_2 = nm.rearrange(weight, order)
-    scaled = normal if no_weight else normal * weight_2
+        weight = nm.rearrange(weight, order)
+    scaled = normal if no_weight else normal * weight
     if not no_bias:
-        bias_2 = nm.rearrange(bias, order_2)
-    y = scaled if no_bias else scaled + bias_2
+        bias = nm.rearrange(bias, order_2)
+    y = scaled if no_bias else scaled + bias
     return [y]
 
 
@@ -90,7 +96,6 @@ def _numpy_backward(
     weight_shape,
     shape_8,
     order_3,
-    bias_shape,
     real,
 ):
     # threshold = p, rounded to the grid of the draws
@@ -119,93 +124,106 @@ def _numpy_backward(
         keep = nm.uniform(seed, shape, draw=0, real=real) >= threshold
     dy_2 = np.broadcast_to(dy, shape_2)
     total = (np.where(keep, x / one_minus_p, 0) if training else x) + residual
-    shifted = total - nm.reduce_sum(total, axes) / n
-    centred = shifted - nm.reduce_sum(shifted, axes) / n
-    sum = nm.reduce_sum(np.square(centred), axes) / n + eps
-    value = nm.rsqrt(sum)
+    sum_total = nm.reduce_sum(total, axes)
+    shifted = total - sum_total / n
+    sum_shifted = nm.reduce_sum(shifted, axes)
+    centred = shifted - sum_shifted / n
+    square_centred = np.square(centred)
+    sum_square_centred = nm.reduce_sum(square_centred, axes)
+    variance = sum_square_centred / n + eps
+    rstd = nm.rsqrt(variance)
     if flag and flag_10 and flag_2 and flag_4 and flag_5 and flag_8 and flag_9:
-        total_2 = nm.reduce_sum(np.broadcast_to(dy_2 * centred, shape_3), axes)
+        dy_times_centred = dy_2 * centred
+        sum_dy_times_centred = nm.reduce_sum(np.broadcast_to(dy_times_centred, shape_3), axes)
     if flag_10:
-        weight_2 = nm.rearrange(weight, order)
-        product = dy_2 * weight_2
+        weight = nm.rearrange(weight, order)
+        dnormal = dy_2 * weight
     if flag_10 and flag_9 and not no_bias:
-        value_2 = dy_2 if no_weight else product
+        dnormal_2 = dy_2 if no_weight else dnormal
     if flag_10 and flag_2 and flag_4 and flag_5 and flag_8 and flag_9 and not no_bias:
-        total_3 = nm.sum_to(np.broadcast_to(value_2 * centred, shape_4), shape_5)
+        dnormal_2_times_centred = dnormal_2 * centred
+        sum_dnormal_2_times_centred = nm.sum_to(np.broadcast_to(dnormal_2_times_centred, shape_4), shape_5)
     if flag_10 and flag_2 and flag_4 and flag_5 and flag_8 and flag_9:
-        sum_2 = (total_2 if flag else real(0)) + (real(0) if no_bias else total_3)
+        choice = real(0) if no_bias else sum_dnormal_2_times_centred
     if flag_10 and flag_3 and flag_4 and flag_5 and flag_8 and flag_9:
-        total_4 = nm.sum_to(np.broadcast_to(product * centred, shape_6), shape_5)
+        dnormal_times_centred = dnormal * centred
+        sum_dnormal_times_centred = nm.sum_to(np.broadcast_to(dnormal_times_centred, shape_6), shape_5)
     if flag_10 and flag_4 and flag_5 and flag_8 and flag_9:
-        sum_3 = (sum_2 if flag_2 else real(0)) + (total_4 if flag_3 else real(0))
+        choice_2 = (sum_dy_times_centred if flag else real(0)) + choice if flag_2 else real(0)
+        drstd = choice_2 + (sum_dnormal_times_centred if flag_3 else real(0))
+        dvariance = -0.5 * drstd * rstd / variance
     if flag_10 and flag_5 and flag_8 and flag_9:
-        value_3 = 2 * (-0.5 * sum_3 * value / sum / n) * centred if flag_4 else real(0)
-        sum_4 = (dy_2 * value if flag else real(0)) + value_3
+        choice_3 = 2 * (dvariance / n) * centred if flag_4 else real(0)
+        dcentred = (dy_2 * rstd if flag else real(0)) + choice_3
     if flag_10 and flag_5 and flag_6 and flag_7 and flag_8 and flag_9:
-        total_5 = nm.reduce_sum(np.broadcast_to(-sum_4, shape_3), axes)
+        minus_dcentred = -dcentred
+        sum_minus_dcentred = nm.reduce_sum(np.broadcast_to(minus_dcentred, shape_3), axes)
     if flag_10 and flag_9 and not no_bias:
-        product_2 = value_2 * value
+        dcentred_2 = dnormal_2 * rstd
     if flag_10 and flag_6 and flag_7 and flag_8 and flag_9 and not no_bias:
-        total_6 = nm.sum_to(np.broadcast_to(-product_2, shape_4), shape_5)
+        minus_dcentred_2 = -dcentred_2
+        sum_minus_dcentred_2 = nm.sum_to(np.broadcast_to(minus_dcentred_2, shape_4), shape_5)
     if flag_10 and flag_6 and flag_7 and flag_8 and flag_9:
-        sum_5 = (total_5 if flag_5 else real(0)) + (real(0) if no_bias else total_6)
+        choice_4 = real(0) if no_bias else sum_minus_dcentred_2
+        total_2 = (sum_minus_dcentred if flag_5 else real(0)) + choice_4
     if flag_10 and flag_3:
-        product_3 = product * value
+        dcentred_3 = dnormal * rstd
     if flag_10 and flag_3 and flag_7 and flag_8 and flag_9:
-        total_7 = nm.sum_to(np.broadcast_to(-product_3, shape_6), shape_5)
+        minus_dcentred_3 = -dcentred_3
+        sum_minus_dcentred_3 = nm.sum_to(np.broadcast_to(minus_dcentred_3, shape_6), shape_5)
     if flag_10 and flag_7 and flag_8 and flag_9:
-        ratio = ((sum_5 if flag_6 else real(0)) + (total_7 if flag_3 else real(0))) / n
+        choice_5 = sum_minus_dcentred_3 if flag_3 else real(0)
     if flag_10 and flag_8 and flag_9:
-        sum_6 = (sum_4 if flag_5 else real(0)) + (ratio if flag_7 else real(0))
-        value_4 = np.where(keep, sum_6 / one_minus_p, 0) if training else sum_6
-        total_8 = nm.sum_to(np.broadcast_to(value_4, shape_3), x_shape)
+        choice_6 = ((total_2 if flag_6 else real(0)) + choice_5) / n if flag_7 else real(0)
+        dshifted = (dcentred if flag_5 else real(0)) + choice_6
+        choice_7 = np.where(keep, dshifted / one_minus_p, 0) if training else dshifted
+        sum_choice = nm.sum_to(np.broadcast_to(choice_7, shape_3), x_shape)
     if flag_10 and flag_9 and not no_bias:
-        value_5 = np.where(keep, product_2 / one_minus_p, 0) if training else product_2
-        total_9 = nm.sum_to(np.broadcast_to(value_5, shape_4), x_shape)
+        choice_2_2 = np.where(keep, dcentred_2 / one_minus_p, 0) if training else dcentred_2
+        sum_choice_2 = nm.sum_to(np.broadcast_to(choice_2_2, shape_4), x_shape)
     if flag_10 and flag_9:
-        sum_7 = (total_8 if flag_8 else real(0)) + (real(0) if no_bias else total_9)
+        total_3 = (sum_choice if flag_8 else real(0)) + (real(0) if no_bias else sum_choice_2)
     if flag_10 and flag_3:
-        value_6 = np.where(keep, product_3 / one_minus_p, 0) if training else product_3
-        total_10 = nm.sum_to(np.broadcast_to(value_6, shape_6), x_shape)
+        choice_3_2 = np.where(keep, dcentred_3 / one_minus_p, 0) if training else dcentred_3
+        sum_choice_3 = nm.sum_to(np.broadcast_to(choice_3_2, shape_6), x_shape)
     if flag_10:
-        sum_8 = (sum_7 if flag_9 else real(0)) + (total_10 if flag_3 else real(0))
-    dx_2 = sum_8 if flag_10 else real(0)
+        total_4 = (total_3 if flag_9 else real(0)) + (sum_choice_3 if flag_3 else real(0))
+    dx_2 = total_4 if flag_10 else real(0)
     dx = np.broadcast_to(dx_2, x_shape)
     if flag_10 and flag_8 and flag_9:
-        total_11 = nm.sum_to(np.broadcast_to(sum_6, shape_3), residual_shape)
+        sum_dshifted = nm.sum_to(np.broadcast_to(dshifted, shape_3), residual_shape)
     if flag_10 and flag_9 and not no_bias:
-        total_12 = nm.sum_to(np.broadcast_to(product_2, shape_4), residual_shape)
+        sum_dcentred_2 = nm.sum_to(np.broadcast_to(dcentred_2, shape_4), residual_shape)
     if flag_10 and flag_9:
-        sum_9 = (total_11 if flag_8 else real(0)) + (real(0) if no_bias else total_12)
+        choice_8 = real(0) if no_bias else sum_dcentred_2
     if flag_10 and flag_3:
-        total_13 = nm.sum_to(np.broadcast_to(product_3, shape_6), residual_shape)
+        sum_dcentred_3 = nm.sum_to(np.broadcast_to(dcentred_3, shape_6), residual_shape)
     if flag_10:
-        sum_10 = (sum_9 if flag_9 else real(0)) + (total_13 if flag_3 else real(0))
-    dresidual_2 = sum_10 if flag_10 else real(0)
+        choice_9 = (sum_dshifted if flag_8 else real(0)) + choice_8 if flag_9 else real(0)
+    dresidual_2 = choice_9 + (sum_dcentred_3 if flag_3 else real(0)) if flag_10 else real(0)
     dresidual = np.broadcast_to(dresidual_2, residual_shape)
     if flag_12:
-        normal = centred * value
-        product_4 = dy_2 * normal
+        normal = centred * rstd
+        dy_times_normal = dy_2 * normal
     if flag_12 and flag_3:
-        total_14 = nm.sum_to(np.broadcast_to(product_4, shape_6), shape_7)
+        sum_dy_times_normal = nm.sum_to(np.broadcast_to(dy_times_normal, shape_6), shape_7)
     if flag_11 and flag_12:
-        total_15 = nm.sum_to(np.broadcast_to(product_4, shape_4), shape_7)
+        sum_dy_times_normal_2 = nm.sum_to(np.broadcast_to(dy_times_normal, shape_4), shape_7)
     if flag_12:
-        sum_11 = (total_14 if flag_3 else real(0)) + (total_15 if flag_11 else real(0))
-        sum_12 = nm.rearrange(np.broadcast_to(sum_11, shape_7), order_2)
-    dweight_2 = sum_12 if flag_12 else real(0)
+        choice_10 = sum_dy_times_normal_2 if flag_11 else real(0)
+        total_2_2 = (sum_dy_times_normal if flag_3 else real(0)) + choice_10
+        total_2_3 = nm.rearrange(np.broadcast_to(total_2_2, shape_7), order_2)
+    dweight_2 = total_2_3 if flag_12 else real(0)
     dweight = np.broadcast_to(dweight_2, weight_shape)
-    if not no_bias:
-        total_16 = nm.rearrange(nm.sum_to(np.broadcast_to(dy, shape_4), shape_8), order_3)
-    dbias_2 = real(0) if no_bias else total_16
-    dbias = np.broadcast_to(dbias_2, bias_shape)
+    dbias_sum = nm.sum_to(np.broadcast_to(dy, shape_4), shape_8)
+    dbias = nm.rearrange(dbias_sum, order_3)
     return [dx, dresidual, dweight, dbias]
 
 
 _op = link(
     __file__,
     format=1,
-    numpy={"b24a35fb3846": _numpy_forward, "372e4ee1e085": _numpy_backward},
+    numpy={"b24a35fb3846": _numpy_forward, "d411045805ea": _numpy_backward},
     opdefs={
         "dropout_add_layer_norm": {
             "name": "dropout_add_layer_norm",
@@ -229,7 +247,9 @@ _op = link(
                 "total = (where(keep, x / (1 - p), 0) if training else x) + residual\n"
                 "shifted = total - stop_gradient(mean(total, axis))\n"
                 "centred = shifted - mean(shifted, axis)\n"
-                "normal = centred * rsqrt(mean(centred**2, axis) + eps)\n"
+                "variance = mean(centred**2, axis) + eps\n"
+                "rstd = rsqrt(variance)\n"
+                "normal = centred * rstd\n"
                 "scaled = normal if weight is None else normal * weight\n"
                 "y = scaled if bias is None else scaled + bias\n"
             ),
@@ -258,7 +278,9 @@ def dropout_add_layer_norm(
         total = (where(keep, x / (1 - p), 0) if training else x) + residual
         shifted = total - stop_gradient(mean(total, axis))
         centred = shifted - mean(shifted, axis)
-        normal = centred * rsqrt(mean(centred**2, axis) + eps)
+        variance = mean(centred**2, axis) + eps
+        rstd = rsqrt(variance)
+        normal = centred * rstd
         scaled = normal if weight is None else normal * weight
         y = scaled if bias is None else scaled + bias
 

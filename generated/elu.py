@@ -15,8 +15,8 @@ def _numpy_forward(x, alpha, real):
 
 
 def _numpy_backward(x, dy, x_shape, alpha, real):
-    dy_2 = np.broadcast_to(dy, x_shape)
-    dx = np.where(x > 0, dy_2, dy_2 * alpha * np.exp(x))
+    dy = np.broadcast_to(dy, x_shape)
+    dx = np.where(x > 0, dy, dy * alpha * np.exp(x))
     return [dx]
 
 

@@ -19,15 +19,17 @@ def _numpy_forward(gate, up, real):
 
 
 def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
-    dy_2 = np.broadcast_to(dy, shape)
+    dy = np.broadcast_to(dy, shape)
+    dy_times_up = dy * up
+    sum_dy_times_up = nm.sum_to(dy_times_up, gate_shape)
     low = np.maximum(gate, -40)
     cdf = 0.5 * nm.erfc(-0.7071067811865476 * low)
     value = np.minimum(low, 40)
-    sum = cdf + value * (0.3989422804014327 * np.exp(-0.5 * np.square(value)))
-    dgate = nm.sum_to(dy_2 * up, gate_shape) * sum
+    total = cdf + value * (0.3989422804014327 * np.exp(-0.5 * np.square(value)))
+    dgate = sum_dy_times_up * total
     y = low * cdf
-    dup_2 = dy_2 * y
-    dup = nm.sum_to(dup_2, up_shape)
+    dup_term = dy * y
+    dup = nm.sum_to(dup_term, up_shape)
     return [dgate, dup]
 
 

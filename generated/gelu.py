@@ -33,10 +33,10 @@ def _numpy_backward(x, dy, x_shape, approximate_is_tanh, real):
     near = np.minimum(low, 40)
     square_near = np.square(near)
     if approximate_is_tanh:
-        sum = 1.5957691216057308 + 0.2140644488178007 * square_near
+        total = 1.5957691216057308 + 0.2140644488178007 * square_near
     if not approximate_is_tanh:
         product_2 = 0.3989422804014327 * np.exp(-0.5 * square_near)
-    pdf = nm.sigmoid_slope(inner) * sum if approximate_is_tanh else product_2
+    pdf = nm.sigmoid_slope(inner) * total if approximate_is_tanh else product_2
     dx = np.broadcast_to(dy, x_shape) * (cdf + near * pdf)
     return [dx]
 

@@ -18,11 +18,12 @@ def _numpy_forward(x, axes, shape, real):
 
 
 def _numpy_backward(x, dy, shape, axes, x_shape, real):
-    dy_2 = np.broadcast_to(dy, shape)
+    dy = np.broadcast_to(dy, shape)
     b = nm.piece(x, axes, np.False_, shape, shape, position=1)
+    product = dy * nm.sigmoid(b)
     a = nm.piece(x, axes, np.False_, shape, shape, position=0)
-    product = dy_2 * a * nm.sigmoid_slope(b)
-    dx_2 = nm.concat(axes, np.False_, dy_2 * nm.sigmoid(b), product)
+    product_2 = dy * a * nm.sigmoid_slope(b)
+    dx_2 = nm.concat(axes, np.False_, product, product_2)
     dx = np.broadcast_to(dx_2, x_shape)
     return [dx]
 

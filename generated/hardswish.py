@@ -15,8 +15,8 @@ def _numpy_forward(x, real):
 
 
 def _numpy_backward(x, dy, x_shape, real):
-    dy_2 = np.broadcast_to(dy, x_shape)
-    dx = np.where(x <= -3, 0, np.where(x >= 3, dy_2, dy_2 * (x + 1.5) / 3))
+    dy = np.broadcast_to(dy, x_shape)
+    dx = np.where(x <= -3, 0, np.where(x >= 3, dy, dy * (x + 1.5) / 3))
     return [dx]
 
 

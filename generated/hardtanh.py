@@ -15,8 +15,7 @@ def _numpy_forward(x, min_val, max_val, real):
 
 
 def _numpy_backward(x, dy, min_val, max_val, x_shape, real):
-    chosen = ~(x <= min_val) & ~(x >= max_val)
-    dx = np.where(chosen, np.broadcast_to(dy, x_shape), 0)
+    dx = np.where(~(x <= min_val) & ~(x >= max_val), np.broadcast_to(dy, x_shape), 0)
     return [dx]
 
 

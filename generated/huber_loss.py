@@ -31,12 +31,14 @@ def _numpy_forward(
     product_2 = delta * (abs_error - product)
     each = np.where(abs_error < delta, 0.5 * np.square(error), product_2)
     if not reduction_is_none:
-        total = nm.reduce_sum(each, axes)
+        sum_each = nm.reduce_sum(each, axes)
     if not reduction_is_none and not reduction_is_sum:
-        ratio = nm.rearrange(total / n, order)
+        ratio = sum_each / n
+    if not reduction_is_none and reduction_is_sum:
+        sum_each_2 = nm.rearrange(sum_each, order)
     if not reduction_is_none:
-        value = nm.rearrange(total, order) if reduction_is_sum else ratio
-    loss = each if reduction_is_none else value
+        choice = sum_each_2 if reduction_is_sum else nm.rearrange(ratio, order)
+    loss = each if reduction_is_none else choice
     return [loss]
 
 
@@ -62,14 +64,13 @@ def _numpy_backward(
     error = input - target
     if not reduction_is_none:
         dloss_2 = nm.rearrange(np.broadcast_to(dloss, shape_2), order)
-        value = dloss_2 if reduction_is_sum else dloss_2 / n
-    value_2 = np.broadcast_to(dloss, shape) if reduction_is_none else value
-    product = value_2 * delta * np.sign(error)
-    product_2 = 2 * (value_2 * 0.5) * error
-    dinput_2 = np.where(np.absolute(error) < delta, product_2, product)
-    dinput = nm.sum_to(np.broadcast_to(dinput_2, shape_3), input_shape)
-    dtarget_2 = -dinput_2
-    dtarget = nm.sum_to(np.broadcast_to(dtarget_2, shape_3), target_shape)
+        choice = dloss_2 if reduction_is_sum else dloss_2 / n
+    deach = np.broadcast_to(dloss, shape) if reduction_is_none else choice
+    product = deach * delta * np.sign(error)
+    derror = np.where(np.absolute(error) < delta, 2 * (deach * 0.5) * error, product)
+    dinput = nm.sum_to(np.broadcast_to(derror, shape_3), input_shape)
+    dtarget_term = -derror
+    dtarget = nm.sum_to(np.broadcast_to(dtarget_term, shape_3), target_shape)
     return [dinput, dtarget]
 
 

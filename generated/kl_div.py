@@ -17,25 +17,27 @@ def _numpy_forward(
     axes,
     n,
     order,
-    value,
+    choice,
     reduction_is_mean,
     reduction_is_none,
     real,
 ):
     # n = size(each, None)
-    # value = size(input, 0) if reduction == 'batchmean' else 1
+    # choice = size(input, 0) if reduction == 'batchmean' else 1
     # reduction_is_mean = reduction == 'mean'
     # reduction_is_none = reduction == 'none'
     if not log_target:
         difference = nm.xlogy(target, target) - target * input
     each = np.exp(target) * (target - input) if log_target else difference
     if not reduction_is_none:
-        total = nm.reduce_sum(each, axes)
+        sum_each = nm.reduce_sum(each, axes)
+    if not reduction_is_none and reduction_is_mean:
+        ratio = sum_each / n
     if not reduction_is_mean and not reduction_is_none:
-        ratio = nm.rearrange(total, order) / value
+        ratio_2 = nm.rearrange(sum_each, order) / choice
     if not reduction_is_none:
-        value_2 = nm.rearrange(total / n, order) if reduction_is_mean else ratio
-    loss = each if reduction_is_none else value_2
+        choice_2 = nm.rearrange(ratio, order) if reduction_is_mean else ratio_2
+    loss = each if reduction_is_none else choice_2
     return [loss]
 
 
@@ -47,7 +49,7 @@ def _numpy_backward(
     shape_2,
     order,
     n,
-    value,
+    choice,
     reduction_is_mean,
     reduction_is_none,
     log_target,
@@ -56,33 +58,33 @@ def _numpy_backward(
     target_shape,
     real,
 ):
-    # n = size(broadcast_like(target, dinput), None)
-    # value = size(dinput, 0) if reduction == 'batchmean' else 1
+    # n = size(broadcast_like(target, input), None)
+    # choice = size(input, 0) if reduction == 'batchmean' else 1
     # reduction_is_mean = reduction == 'mean'
     # reduction_is_none = reduction == 'none'
     dloss_2 = np.broadcast_to(dloss, shape)
-    if not reduction_is_mean and not reduction_is_none:
-        ratio = nm.rearrange(np.broadcast_to(dloss_2 / value, shape_2), order)
     if not reduction_is_none and reduction_is_mean:
-        ratio_2 = nm.rearrange(np.broadcast_to(dloss, shape_2), order) / n
+        dloss_3 = nm.rearrange(np.broadcast_to(dloss, shape_2), order)
+    if not reduction_is_mean and not reduction_is_none:
+        ratio = dloss_2 / choice
+        ratio_2 = nm.rearrange(np.broadcast_to(ratio, shape_2), order)
     if not reduction_is_none:
-        value_2 = ratio_2 if reduction_is_mean else ratio
-    value_3 = dloss_2 if reduction_is_none else value_2
+        choice_2 = dloss_3 / n if reduction_is_mean else ratio_2
+    deach = dloss_2 if reduction_is_none else choice_2
     if log_target:
         exp_target = np.exp(target)
-        product = value_3 * exp_target
+        product = deach * exp_target
     if not log_target:
-        value_4 = -value_3
-    dinput_2 = -product if log_target else value_4 * target
-    dinput = nm.sum_to(np.broadcast_to(dinput_2, shape_3), input_shape)
+        minus_deach = -deach
+    dinput_term = -product if log_target else minus_deach * target
+    dinput = nm.sum_to(np.broadcast_to(dinput_term, shape_3), input_shape)
     if not log_target:
         chosen = target == 0
-        value_5 = np.where(chosen & (target <= 0), 0, value_3 * np.log(target))
-        value_6 = np.where(chosen, 0, value_3 * target / target)
-    value_7 = value_3 * (target - input) * exp_target if log_target else real(0)
-    value_8 = product if log_target else value_4 * input + value_5 + value_6
-    dtarget_2 = value_8 + value_7
-    dtarget = nm.sum_to(np.broadcast_to(dtarget_2, shape_3), target_shape)
+        masked = np.where(chosen & (target <= 0), 0, deach * np.log(target))
+        total = minus_deach * input + masked + np.where(chosen, 0, deach * target / target)
+    choice_3 = deach * (target - input) * exp_target if log_target else real(0)
+    dtarget_term = (product if log_target else total) + choice_3
+    dtarget = nm.sum_to(np.broadcast_to(dtarget_term, shape_3), target_shape)
     return [dinput, dtarget]
 
 

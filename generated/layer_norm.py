@@ -15,15 +15,21 @@ def _numpy_forward(x, weight, bias, axes, n, eps, order, no_weight, order_2, no_
     # n = size(x, axis)
     # no_weight = weight is None
     # no_bias = bias is None
-    shifted = x - nm.reduce_sum(x, axes) / n
-    centred = shifted - nm.reduce_sum(shifted, axes) / n
-    normal = centred * nm.rsqrt(nm.reduce_sum(np.square(centred), axes) / n + eps)
+    sum_x = nm.reduce_sum(x, axes)
+    shifted = x - sum_x / n
+    sum_shifted = nm.reduce_sum(shifted, axes)
+    centred = shifted - sum_shifted / n
+    square_centred = np.square(centred)
+    sum_square_centred = nm.reduce_sum(square_centred, axes)
+    variance = sum_square_centred / n + eps
+    rstd = nm.rsqrt(variance)
+    normal = centred * rstd
     if not no_weight:
-        weight_2 = nm.rearrange(weight, order)
-    scaled = normal if no_weight else normal * weight_2
+        weight = nm.rearrange(weight, order)
+    scaled = normal if no_weight else normal * weight
     if not no_bias:
-        bias_2 = nm.rearrange(bias, order_2)
-    y = scaled if no_bias else scaled + bias_2
+        bias = nm.rearrange(bias, order_2)
+    y = scaled if no_bias else scaled + bias
     return [y]
 
 
@@ -39,41 +45,44 @@ def _numpy_backward(
     eps,
     shape,
     order_2,
-    weight_shape,
     shape_2,
     order_3,
-    no_bias,
-    bias_shape,
     real,
 ):
     # no_weight = weight is None
     # n = size(x, axis)
-    # no_bias = bias is None
-    dy_2 = np.broadcast_to(dy, x_shape)
+    dy = np.broadcast_to(dy, x_shape)
     if not no_weight:
-        weight_2 = nm.rearrange(weight, order)
-    value = dy_2 if no_weight else dy_2 * weight_2
-    shifted = x - nm.reduce_sum(x, axes) / n
-    centred = shifted - nm.reduce_sum(shifted, axes) / n
-    sum = nm.reduce_sum(np.square(centred), axes) / n + eps
-    value_2 = nm.rsqrt(sum)
-    product = 2 * (-0.5 * nm.reduce_sum(value * centred, axes) * value_2 / sum / n)
-    sum_2 = value * value_2 + product * centred
-    dx = sum_2 + nm.reduce_sum(-sum_2, axes) / n
-    if not no_weight:
-        normal = centred * value_2
-        total = nm.rearrange(nm.sum_to(dy_2 * normal, shape), order_2)
-    dweight_2 = real(0) if no_weight else total
-    dweight = np.broadcast_to(dweight_2, weight_shape)
-    dbias_2 = real(0) if no_bias else nm.rearrange(nm.sum_to(dy_2, shape_2), order_3)
-    dbias = np.broadcast_to(dbias_2, bias_shape)
+        weight = nm.rearrange(weight, order)
+    dnormal = dy if no_weight else dy * weight
+    sum_x = nm.reduce_sum(x, axes)
+    shifted = x - sum_x / n
+    sum_shifted = nm.reduce_sum(shifted, axes)
+    centred = shifted - sum_shifted / n
+    square_centred = np.square(centred)
+    sum_square_centred = nm.reduce_sum(square_centred, axes)
+    variance = sum_square_centred / n + eps
+    rstd = nm.rsqrt(variance)
+    dnormal_times_centred = dnormal * centred
+    sum_dnormal_times_centred = nm.reduce_sum(dnormal_times_centred, axes)
+    dvariance = -0.5 * sum_dnormal_times_centred * rstd / variance
+    dcentred = dnormal * rstd + 2 * (dvariance / n) * centred
+    minus_dcentred = -dcentred
+    sum_minus_dcentred = nm.reduce_sum(minus_dcentred, axes)
+    dx = dcentred + sum_minus_dcentred / n
+    normal = centred * rstd
+    dweight_term = dy * normal
+    dweight_sum = nm.sum_to(dweight_term, shape)
+    dweight = nm.rearrange(dweight_sum, order_2)
+    dbias_sum = nm.sum_to(dy, shape_2)
+    dbias = nm.rearrange(dbias_sum, order_3)
     return [dx, dweight, dbias]
 
 
 _op = link(
     __file__,
     format=1,
-    numpy={"fca617502022": _numpy_forward, "b624ce8d391e": _numpy_backward},
+    numpy={"fca617502022": _numpy_forward, "080838267ba6": _numpy_backward},
     opdefs={
         "layer_norm": {
             "name": "layer_norm",
@@ -92,7 +101,9 @@ _op = link(
                 "# The first mean is rounded, which matters where the spread is small. The second takes that out.\n"
                 "shifted = x - stop_gradient(mean(x, axis))\n"
                 "centred = shifted - mean(shifted, axis)\n"
-                "normal = centred * rsqrt(mean(centred**2, axis) + eps)\n"
+                "variance = mean(centred**2, axis) + eps\n"
+                "rstd = rsqrt(variance)\n"
+                "normal = centred * rstd\n"
                 "scaled = normal if weight is None else normal * weight\n"
                 "y = scaled if bias is None else scaled + bias\n"
             ),
@@ -116,7 +127,9 @@ def layer_norm(
         # The first mean is rounded, which matters where the spread is small. The second takes that out.
         shifted = x - stop_gradient(mean(x, axis))
         centred = shifted - mean(shifted, axis)
-        normal = centred * rsqrt(mean(centred**2, axis) + eps)
+        variance = mean(centred**2, axis) + eps
+        rstd = rsqrt(variance)
+        normal = centred * rstd
         scaled = normal if weight is None else normal * weight
         y = scaled if bias is None else scaled + bias
 

@@ -15,8 +15,8 @@ def _numpy_forward(x, negative_slope, real):
 
 
 def _numpy_backward(x, dy, x_shape, negative_slope, real):
-    dy_2 = np.broadcast_to(dy, x_shape)
-    dx = np.where(x > 0, dy_2, dy_2 * negative_slope)
+    dy = np.broadcast_to(dy, x_shape)
+    dx = np.where(x > 0, dy, dy * negative_slope)
     return [dx]
 
 

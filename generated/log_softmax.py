@@ -12,17 +12,23 @@ from opgen.runtime import numpy_math as nm
 
 
 def _numpy_forward(x, axes, real):
-    shifted = x - nm.reduce_max(x, axes)
-    y = shifted - np.log(nm.reduce_sum(np.exp(shifted), axes))
+    max_x = nm.reduce_max(x, axes)
+    shifted = x - max_x
+    exp_shifted = np.exp(shifted)
+    sum_exp_shifted = nm.reduce_sum(exp_shifted, axes)
+    y = shifted - np.log(sum_exp_shifted)
     return [y]
 
 
 def _numpy_backward(x, dy, x_shape, axes, real):
-    dy_2 = np.broadcast_to(dy, x_shape)
-    shifted = x - nm.reduce_max(x, axes)
+    dy = np.broadcast_to(dy, x_shape)
+    minus_dy = -dy
+    sum_minus_dy = nm.reduce_sum(minus_dy, axes)
+    max_x = nm.reduce_max(x, axes)
+    shifted = x - max_x
     exp_shifted = np.exp(shifted)
-    ratio = nm.reduce_sum(-dy_2, axes) / nm.reduce_sum(exp_shifted, axes)
-    dx = dy_2 + ratio * exp_shifted
+    sum_exp_shifted = nm.reduce_sum(exp_shifted, axes)
+    dx = dy + sum_minus_dy / sum_exp_shifted * exp_shifted
     return [dx]
 
 

@@ -10,14 +10,14 @@ from opgen.runtime import link
 from opgen.runtime import numpy_math as nm
 
 
-def _numpy_forward(x, value, one_minus_eps, no_eps, real):
-    # value = -inf if eps is None else eps
+def _numpy_forward(x, choice, one_minus_eps, no_eps, real):
+    # choice = -inf if eps is None else eps
     # one_minus_eps = 1 - eps
     # no_eps = eps is None
-    q = x if no_eps else nm.clip(x, value, one_minus_eps)
+    q = x if no_eps else nm.clip(x, choice, one_minus_eps)
     one_minus_q = 1 - q
-    value_2 = np.log1p((2 * q - 1) / one_minus_q)
-    y = np.where(q < 0.25, np.log(q / one_minus_q), value_2)
+    value = np.log1p((2 * q - 1) / one_minus_q)
+    y = np.where(q < 0.25, np.log(q / one_minus_q), value)
     return [y]
 
 
@@ -26,8 +26,8 @@ def _numpy_backward(x, dy, x_shape, eps, one_minus_eps, no_eps, real):
     # no_eps = eps is None
     slope = np.broadcast_to(dy, x_shape) / (x * (1 - x))
     if not no_eps:
-        value = np.where((x < eps) | (x > one_minus_eps), 0, slope)
-    dx = np.where((x < 0) | (x > 1), np.nan, slope) if no_eps else value
+        masked_slope = np.where((x < eps) | (x > one_minus_eps), 0, slope)
+    dx = np.where((x < 0) | (x > 1), np.nan, slope) if no_eps else masked_slope
     return [dx]
 
 

@@ -21,8 +21,8 @@ def _numpy_backward(x, dy, x_shape, real):
     value = np.logaddexp(x, 0)
     gate = np.tanh(value)
     low = np.maximum(x, -1000)
-    product = np.minimum(low, 1000) * (4 * nm.sigmoid_slope(2 * value))
-    dx = np.broadcast_to(dy, x_shape) * (gate + product * nm.sigmoid(x))
+    product = np.minimum(low, 1000) * (4 * nm.sigmoid_slope(2 * value)) * nm.sigmoid(x)
+    dx = np.broadcast_to(dy, x_shape) * (gate + product)
     return [dx]
 
 

@@ -16,12 +16,14 @@ def _numpy_forward(input, target, axes, order, n, reduction_is_sum, reduction_is
     # reduction_is_none = reduction == 'none'
     each = np.square(input - target)
     if not reduction_is_none:
-        total = nm.reduce_sum(each, axes)
+        sum_each = nm.reduce_sum(each, axes)
     if not reduction_is_none and not reduction_is_sum:
-        ratio = nm.rearrange(total / n, order)
+        ratio = sum_each / n
+    if not reduction_is_none and reduction_is_sum:
+        sum_each_2 = nm.rearrange(sum_each, order)
     if not reduction_is_none:
-        value = nm.rearrange(total, order) if reduction_is_sum else ratio
-    loss = each if reduction_is_none else value
+        choice = sum_each_2 if reduction_is_sum else nm.rearrange(ratio, order)
+    loss = each if reduction_is_none else choice
     return [loss]
 
 
@@ -45,12 +47,12 @@ def _numpy_backward(
     # reduction_is_none = reduction == 'none'
     if not reduction_is_none:
         dloss_2 = nm.rearrange(np.broadcast_to(dloss, shape_2), order)
-        value = dloss_2 if reduction_is_sum else dloss_2 / n
-    product = 2 * (np.broadcast_to(dloss, shape) if reduction_is_none else value)
-    dinput_2 = product * (input - target)
-    dinput = nm.sum_to(np.broadcast_to(dinput_2, shape_3), input_shape)
-    dtarget_2 = -dinput_2
-    dtarget = nm.sum_to(np.broadcast_to(dtarget_2, shape_3), target_shape)
+        choice = dloss_2 if reduction_is_sum else dloss_2 / n
+    deach = np.broadcast_to(dloss, shape) if reduction_is_none else choice
+    dinput_term = 2 * deach * (input - target)
+    dinput = nm.sum_to(np.broadcast_to(dinput_term, shape_3), input_shape)
+    dtarget_term = -dinput_term
+    dtarget = nm.sum_to(np.broadcast_to(dtarget_term, shape_3), target_shape)
     return [dinput, dtarget]
 
 

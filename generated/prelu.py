@@ -11,19 +11,19 @@ from opgen.runtime import numpy_math as nm
 
 
 def _numpy_forward(x, weight, order, real):
-    weight_2 = nm.rearrange(weight, order)
-    y = np.where(x > 0, x, weight_2 * x)
+    weight = nm.rearrange(weight, order)
+    y = np.where(x > 0, x, weight * x)
     return [y]
 
 
 def _numpy_backward(x, weight, dy, x_shape, order, shape, order_2, real):
-    chosen = x > 0
-    dy_2 = np.broadcast_to(dy, x_shape)
-    weight_2 = nm.rearrange(weight, order)
-    dx = np.where(chosen, dy_2, dy_2 * weight_2)
-    dweight_2 = np.where(chosen, 0, dy_2 * x)
-    dweight_3 = nm.sum_to(dweight_2, shape)
-    dweight = nm.rearrange(dweight_3, order_2)
+    x_positive = x > 0
+    dy = np.broadcast_to(dy, x_shape)
+    weight = nm.rearrange(weight, order)
+    dx = np.where(x_positive, dy, dy * weight)
+    dweight_term = np.where(x_positive, 0, dy * x)
+    dweight_sum = nm.sum_to(dweight_term, shape)
+    dweight = nm.rearrange(dweight_sum, order_2)
     return [dx, dweight]
 
 

@@ -14,50 +14,43 @@ from opgen.runtime import numpy_math as nm
 def _numpy_forward(x, weight, axes, n, eps, order, no_weight, real):
     # n = size(x, axis)
     # no_weight = weight is None
-    normal = x * nm.rsqrt(nm.reduce_sum(np.square(x), axes) / n + eps)
+    square_x = np.square(x)
+    sum_square_x = nm.reduce_sum(square_x, axes)
+    power = sum_square_x / n + eps
+    scale = nm.rsqrt(power)
+    normal = x * scale
     if not no_weight:
-        weight_2 = nm.rearrange(weight, order)
-    y = normal if no_weight else normal * weight_2
+        weight = nm.rearrange(weight, order)
+    y = normal if no_weight else normal * weight
     return [y]
 
 
-def _numpy_backward(
-    x,
-    weight,
-    dy,
-    x_shape,
-    order,
-    no_weight,
-    axes,
-    n,
-    eps,
-    shape,
-    order_2,
-    weight_shape,
-    real,
-):
+def _numpy_backward(x, weight, dy, x_shape, order, no_weight, axes, n, eps, shape, order_2, real):
     # no_weight = weight is None
     # n = size(x, axis)
-    dy_2 = np.broadcast_to(dy, x_shape)
+    dy = np.broadcast_to(dy, x_shape)
     if not no_weight:
-        weight_2 = nm.rearrange(weight, order)
-    value = dy_2 if no_weight else dy_2 * weight_2
-    sum = nm.reduce_sum(np.square(x), axes) / n + eps
-    value_2 = nm.rsqrt(sum)
-    product = 2 * (-0.5 * nm.reduce_sum(value * x, axes) * value_2 / sum / n) * x
-    dx = value * value_2 + product
-    if not no_weight:
-        normal = x * value_2
-        total = nm.rearrange(nm.sum_to(dy_2 * normal, shape), order_2)
-    dweight_2 = real(0) if no_weight else total
-    dweight = np.broadcast_to(dweight_2, weight_shape)
+        weight = nm.rearrange(weight, order)
+    dnormal = dy if no_weight else dy * weight
+    square_x = np.square(x)
+    sum_square_x = nm.reduce_sum(square_x, axes)
+    power = sum_square_x / n + eps
+    scale = nm.rsqrt(power)
+    dnormal_times_x = dnormal * x
+    sum_dnormal_times_x = nm.reduce_sum(dnormal_times_x, axes)
+    dpower = -0.5 * sum_dnormal_times_x * scale / power
+    dx = dnormal * scale + 2 * (dpower / n) * x
+    normal = x * scale
+    dweight_term = dy * normal
+    dweight_sum = nm.sum_to(dweight_term, shape)
+    dweight = nm.rearrange(dweight_sum, order_2)
     return [dx, dweight]
 
 
 _op = link(
     __file__,
     format=1,
-    numpy={"79eb4af796b0": _numpy_forward, "9f6f294bf754": _numpy_backward},
+    numpy={"79eb4af796b0": _numpy_forward, "1e1b3ea8ce91": _numpy_backward},
     opdefs={
         "rms_norm": {
             "name": "rms_norm",
@@ -69,7 +62,9 @@ _op = link(
                 "axis": {"type": "axes", "default": "-1"},
             },
             "forward": (
-                "normal = x * rsqrt(mean(x**2, axis) + eps)\n"
+                "power = mean(x**2, axis) + eps\n"
+                "scale = rsqrt(power)\n"
+                "normal = x * scale\n"
                 "y = normal if weight is None else normal * weight\n"
             ),
         },
@@ -88,7 +83,9 @@ def rms_norm(
 ) -> Any:
     """Divides x by its root mean square along `axis`, then scales it.
 
-        normal = x * rsqrt(mean(x**2, axis) + eps)
+        power = mean(x**2, axis) + eps
+        scale = rsqrt(power)
+        normal = x * scale
         y = normal if weight is None else normal * weight
 
     Returns y.

@@ -34,14 +34,15 @@ def _numpy_forward(
     if flag:
         piece_2 = nm.piece(sin, axes_3, interleaved, shape_3, shape_3, position=0)
     sin1 = piece_2 if flag else sin
+    difference = x1 * cos1 - x2 * sin1
     if flag:
         piece_3 = nm.piece(cos, axes_2, interleaved, shape_2, shape_2, position=1)
     cos2 = piece_3 if flag else cos
     if flag:
         piece_4 = nm.piece(sin, axes_3, interleaved, shape_3, shape_3, position=1)
     sin2 = piece_4 if flag else sin
-    difference = x1 * cos1 - x2 * sin1
-    y = nm.concat(axes_4, interleaved, difference, x2 * cos2 + x1 * sin2)
+    total = x2 * cos2 + x1 * sin2
+    y = nm.concat(axes_4, interleaved, difference, total)
     return [y]
 
 
@@ -67,41 +68,55 @@ def _numpy_backward(
     real,
 ):
     # flag = size(cos, -1) == size(x, -1)
-    dy_2 = np.broadcast_to(dy, shape)
-    piece = nm.piece(dy_2, axes, interleaved, shape_2, shape_2, position=1)
+    dy = np.broadcast_to(dy, shape)
+    piece = nm.piece(dy, axes, interleaved, shape_2, shape_2, position=1)
     if flag:
         piece_2 = nm.piece(sin, axes_2, interleaved, shape_3, shape_3, position=1)
     sin2 = piece_2 if flag else sin
-    piece_3 = nm.piece(dy_2, axes, interleaved, shape_2, shape_2, position=0)
+    piece_3 = nm.piece(dy, axes, interleaved, shape_2, shape_2, position=0)
     if flag:
         piece_4 = nm.piece(cos, axes_3, interleaved, shape_4, shape_4, position=0)
     cos1 = piece_4 if flag else cos
+    total = piece * sin2 + piece_3 * cos1
+    sum_total = nm.sum_to(total, shape_5)
     if flag:
         piece_5 = nm.piece(cos, axes_3, interleaved, shape_4, shape_4, position=1)
     cos2 = piece_5 if flag else cos
-    value = -piece_3
+    minus = -piece_3
     if flag:
         piece_6 = nm.piece(sin, axes_2, interleaved, shape_3, shape_3, position=0)
     sin1 = piece_6 if flag else sin
-    total = nm.sum_to(piece * sin2 + piece_3 * cos1, shape_5)
-    total_2 = nm.sum_to(piece * cos2 + value * sin1, shape_5)
-    dx_2 = nm.concat(axes_4, interleaved, total, total_2)
+    total_2 = piece * cos2 + minus * sin1
+    sum_total_2 = nm.sum_to(total_2, shape_5)
+    dx_2 = nm.concat(axes_4, interleaved, sum_total, sum_total_2)
     dx = np.broadcast_to(dx_2, x_shape)
     x1 = nm.piece(x, axes_4, interleaved, shape_5, shape_5, position=0)
-    product = piece_3 * x1
+    dcos1 = piece_3 * x1
+    if flag:
+        sum_dcos1 = nm.sum_to(dcos1, shape_4)
     x2 = nm.piece(x, axes_4, interleaved, shape_5, shape_5, position=1)
-    product_2 = piece * x2
+    dcos2 = piece * x2
     if flag:
-        total_3 = nm.sum_to(product_2, shape_4)
-        joined = nm.concat(axes_3, interleaved, nm.sum_to(product, shape_4), total_3)
-    dcos_2 = joined if flag else nm.sum_to(product_2 + product, cos_shape)
+        sum_dcos2 = nm.sum_to(dcos2, shape_4)
+    if not flag:
+        dcos2_plus_dcos1 = dcos2 + dcos1
+        sum_dcos2_plus_dcos1 = nm.sum_to(dcos2_plus_dcos1, cos_shape)
+    if flag:
+        joined = nm.concat(axes_3, interleaved, sum_dcos1, sum_dcos2)
+    dcos_2 = joined if flag else sum_dcos2_plus_dcos1
     dcos = np.broadcast_to(dcos_2, cos_shape)
-    product_3 = value * x2
-    product_4 = piece * x1
+    dsin1 = minus * x2
     if flag:
-        total_4 = nm.sum_to(product_3, shape_3)
-        joined_2 = nm.concat(axes_2, interleaved, total_4, nm.sum_to(product_4, shape_3))
-    dsin_2 = joined_2 if flag else nm.sum_to(product_4 + product_3, sin_shape)
+        sum_dsin1 = nm.sum_to(dsin1, shape_3)
+    dsin2 = piece * x1
+    if flag:
+        sum_dsin2 = nm.sum_to(dsin2, shape_3)
+    if not flag:
+        dsin2_plus_dsin1 = dsin2 + dsin1
+        sum_dsin2_plus_dsin1 = nm.sum_to(dsin2_plus_dsin1, sin_shape)
+    if flag:
+        joined_2 = nm.concat(axes_2, interleaved, sum_dsin1, sum_dsin2)
+    dsin_2 = joined_2 if flag else sum_dsin2_plus_dsin1
     dsin = np.broadcast_to(dsin_2, sin_shape)
     return [dx, dcos, dsin]
 

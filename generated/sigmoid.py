@@ -16,8 +16,8 @@ def _numpy_forward(x, real):
 
 
 def _numpy_backward(y, dy, dy_shape, real):
-    y_2 = np.broadcast_to(y, dy_shape)
-    dx = dy * y_2 * (1 - y_2)
+    y = np.broadcast_to(y, dy_shape)
+    dx = dy * y * (1 - y)
     return [dx]
 
 

@@ -33,24 +33,25 @@ def _numpy_forward(
     # n = size(entropy, None)
     # reduction_is_sum = reduction == 'sum'
     # reduction_is_none = reduction == 'none'
-    negative_inputs = -inputs
+    minus_inputs = -inputs
     one_minus_targets = 1 - targets
     product = one_minus_targets * np.logaddexp(inputs, 0)
-    entropy = targets * np.logaddexp(negative_inputs, 0) + product
-    product_2 = one_minus_targets * nm.sigmoid(inputs)
-    miss = targets * nm.sigmoid(negative_inputs) + product_2
+    entropy = targets * np.logaddexp(minus_inputs, 0) + product
+    miss = targets * nm.sigmoid(minus_inputs) + one_minus_targets * nm.sigmoid(inputs)
     focus = np.square(miss) if flag else np.where(miss == 0, value, miss ** gamma)
     each = entropy * focus
     if flag_2:
-        product_3 = each * (alpha * targets + one_minus_alpha * one_minus_targets)
-    each_2 = product_3 if flag_2 else each
+        product_2 = each * (alpha * targets + one_minus_alpha * one_minus_targets)
+    each_2 = product_2 if flag_2 else each
     if not reduction_is_none:
-        total = nm.reduce_sum(each_2, axes)
+        sum_each_2 = nm.reduce_sum(each_2, axes)
     if not reduction_is_none and not reduction_is_sum:
-        ratio = nm.rearrange(total / n, order)
+        ratio = sum_each_2 / n
+    if not reduction_is_none and reduction_is_sum:
+        sum_each_2_2 = nm.rearrange(sum_each_2, order)
     if not reduction_is_none:
-        value_2 = nm.rearrange(total, order) if reduction_is_sum else ratio
-    loss = each_2 if reduction_is_none else value_2
+        choice = sum_each_2_2 if reduction_is_sum else nm.rearrange(ratio, order)
+    loss = each_2 if reduction_is_none else choice
     return [loss]
 
 
@@ -86,8 +87,8 @@ def _numpy_backward(
     # flag_3 = alpha >= 0
     # gamma_minus_one = gamma - 1
     # value = 0 ** gamma
-    negative_inputs = -inputs
-    value_2 = nm.sigmoid(negative_inputs)
+    minus_inputs = -inputs
+    value_2 = nm.sigmoid(minus_inputs)
     one_minus_targets = 1 - targets
     sigmoid_inputs = nm.sigmoid(inputs)
     miss = targets * value_2 + one_minus_targets * sigmoid_inputs
@@ -97,35 +98,35 @@ def _numpy_backward(
     chosen_3 = (np.False_ if flag_2 else chosen_2) | flag_2
     if not reduction_is_none:
         dloss_2 = nm.rearrange(np.broadcast_to(dloss, shape_2), order)
-        value_3 = dloss_2 if reduction_is_sum else dloss_2 / n
-    value_4 = np.broadcast_to(dloss, shape) if reduction_is_none else value_3
+        choice = dloss_2 if reduction_is_sum else dloss_2 / n
+    deach = np.broadcast_to(dloss, shape) if reduction_is_none else choice
     if flag_3:
-        product = value_4 * (alpha * targets + one_minus_alpha * one_minus_targets)
-    value_5 = product if flag_3 else value_4
-    value_6 = np.logaddexp(negative_inputs, 0)
-    value_7 = np.logaddexp(inputs, 0)
-    entropy = targets * value_6 + one_minus_targets * value_7
-    product_2 = value_5 * entropy
+        product = deach * (alpha * targets + one_minus_alpha * one_minus_targets)
+    deach_2 = product if flag_3 else deach
+    value_3 = np.logaddexp(minus_inputs, 0)
+    value_4 = np.logaddexp(inputs, 0)
+    entropy = targets * value_3 + one_minus_targets * value_4
+    dfocus = deach_2 * entropy
     if not flag_2:
-        value_8 = np.where(chosen_2, product_2 * gamma * miss ** gamma_minus_one, 0)
-    value_9 = 2 * product_2 * miss if flag_2 else value_8
+        masked = np.where(chosen_2, dfocus * gamma * miss ** gamma_minus_one, 0)
+    dmiss = 2 * dfocus * miss if flag_2 else masked
     slope_inputs = nm.sigmoid_slope(inputs)
     focus = np.square(miss) if flag_2 else np.where(chosen, value, miss ** gamma)
-    product_3 = value_5 * focus
-    value_10 = np.where(chosen_3, value_9 * one_minus_targets * slope_inputs, 0)
-    value_11 = np.where(chosen_3, value_9 * targets * slope_inputs, 0)
-    sum = value_10 + product_3 * one_minus_targets * sigmoid_inputs
-    dinputs_2 = sum - (value_11 + product_3 * targets * value_2)
-    dinputs = nm.sum_to(np.broadcast_to(dinputs_2, shape_3), inputs_shape)
+    dentropy = deach_2 * focus
+    masked_2 = np.where(chosen_3, dmiss * one_minus_targets * slope_inputs, 0)
+    masked_3 = np.where(chosen_3, dmiss * targets * slope_inputs, 0)
+    total = masked_2 + dentropy * one_minus_targets * sigmoid_inputs
+    dinputs_term = total - (masked_3 + dentropy * targets * value_2)
+    dinputs = nm.sum_to(np.broadcast_to(dinputs_term, shape_3), inputs_shape)
     if flag_3:
         each = entropy * focus
-        product_4 = value_4 * each
-    value_12 = product_4 * alpha if flag_3 else real(0)
-    value_13 = product_4 * one_minus_alpha if flag_3 else real(0)
-    sum_2 = value_13 + np.where(chosen_3, value_9 * sigmoid_inputs, 0)
-    sum_3 = value_12 + np.where(chosen_3, value_9 * value_2, 0)
-    dtargets_2 = sum_3 - (sum_2 + product_3 * value_7) + product_3 * value_6
-    dtargets = nm.sum_to(np.broadcast_to(dtargets_2, shape_3), targets_shape)
+        deach_times_each = deach * each
+    choice_2 = deach_times_each * alpha if flag_3 else real(0)
+    choice_3 = deach_times_each * one_minus_alpha if flag_3 else real(0)
+    total_2 = choice_3 + np.where(chosen_3, dmiss * sigmoid_inputs, 0)
+    total_3 = choice_2 + np.where(chosen_3, dmiss * value_2, 0)
+    dtargets_term = total_3 - (total_2 + dentropy * value_4) + dentropy * value_3
+    dtargets = nm.sum_to(np.broadcast_to(dtargets_term, shape_3), targets_shape)
     return [dinputs, dtargets]
 
 

@@ -18,8 +18,8 @@ def _numpy_forward(x, real):
 
 def _numpy_backward(x, dy, x_shape, real):
     low = np.maximum(x, -1000)
-    sum = nm.sigmoid(x) + np.minimum(low, 1000) * nm.sigmoid_slope(x)
-    dx = np.broadcast_to(dy, x_shape) * sum
+    total = nm.sigmoid(x) + np.minimum(low, 1000) * nm.sigmoid_slope(x)
+    dx = np.broadcast_to(dy, x_shape) * total
     return [dx]
 
 

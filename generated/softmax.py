@@ -12,17 +12,24 @@ from opgen.runtime import numpy_math as nm
 
 
 def _numpy_forward(x, axes, real):
-    e = np.exp(x - nm.reduce_max(x, axes))
-    y = e * (1 / nm.reduce_sum(e, axes))
+    max_x = nm.reduce_max(x, axes)
+    e = np.exp(x - max_x)
+    sum_e = nm.reduce_sum(e, axes)
+    scale = 1 / sum_e
+    y = e * scale
     return [y]
 
 
 def _numpy_backward(x, dy, x_shape, axes, real):
-    dy_2 = np.broadcast_to(dy, x_shape)
-    e = np.exp(x - nm.reduce_max(x, axes))
-    total = nm.reduce_sum(e, axes)
-    ratio = 1 / total
-    dx = (dy_2 * ratio - nm.reduce_sum(dy_2 * e, axes) / total * ratio) * e
+    dy = np.broadcast_to(dy, x_shape)
+    max_x = nm.reduce_max(x, axes)
+    e = np.exp(x - max_x)
+    sum_e = nm.reduce_sum(e, axes)
+    scale = 1 / sum_e
+    dy_times_e = dy * e
+    sum_dy_times_e = nm.reduce_sum(dy_times_e, axes)
+    de = dy * scale - sum_dy_times_e / sum_e * scale
+    dx = de * e
     return [dx]
 
 
@@ -39,7 +46,8 @@ _op = link(
             "attrs": {"axis": {"type": "axes", "default": "-1"}},
             "forward": (
                 "e = exp(x - stop_gradient(max(x, axis)))\n"
-                "y = e * (1 / sum(e, axis))\n"
+                "scale = 1 / sum(e, axis)\n"
+                "y = e * scale\n"
             ),
         },
     },
@@ -56,7 +64,8 @@ def softmax(
     """exp(x), scaled to sum to 1 along `axis`.
 
         e = exp(x - stop_gradient(max(x, axis)))
-        y = e * (1 / sum(e, axis))
+        scale = 1 / sum(e, axis)
+        y = e * scale
 
     Returns y.
     """

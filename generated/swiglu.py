@@ -18,14 +18,16 @@ def _numpy_forward(gate, up, real):
 
 
 def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
-    dy_2 = np.broadcast_to(dy, shape)
+    dy = np.broadcast_to(dy, shape)
+    dy_times_up = dy * up
+    sum_dy_times_up = nm.sum_to(dy_times_up, gate_shape)
     sigmoid_gate = nm.sigmoid(gate)
     low = np.maximum(gate, -1000)
-    sum = sigmoid_gate + np.minimum(low, 1000) * nm.sigmoid_slope(gate)
-    dgate = nm.sum_to(dy_2 * up, gate_shape) * sum
+    total = sigmoid_gate + np.minimum(low, 1000) * nm.sigmoid_slope(gate)
+    dgate = sum_dy_times_up * total
     y = low * sigmoid_gate
-    dup_2 = dy_2 * y
-    dup = nm.sum_to(dup_2, up_shape)
+    dup_term = dy * y
+    dup = nm.sum_to(dup_term, up_shape)
     return [dgate, dup]
 
 

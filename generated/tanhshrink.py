@@ -14,8 +14,7 @@ def _numpy_forward(x, real):
     z = np.square(x)
     above = 11486475.0 + z * (810810 + z * (12870 + z * 44))
     below = 34459425.0 + z * (16216200.0 + z * (945945 + z * (13860 + z * 45)))
-    product = nm.cube(x) * (above / below)
-    y = np.where(np.absolute(x) < 1, product, x - np.tanh(x))
+    y = np.where(np.absolute(x) < 1, nm.cube(x) * (above / below), x - np.tanh(x))
     return [y]
 
 

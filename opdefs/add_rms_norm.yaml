@@ -12,5 +12,7 @@ attrs:
   axis: {type: axes, default: -1}
 forward: |
   total = x + residual
-  normal = total * rsqrt(mean(total**2, axis) + eps)
+  power = mean(total**2, axis) + eps
+  scale = rsqrt(power)
+  normal = total * scale
   y = normal if weight is None else normal * weight

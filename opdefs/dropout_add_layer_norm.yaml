@@ -20,6 +20,8 @@ forward: |
   total = (where(keep, x / (1 - p), 0) if training else x) + residual
   shifted = total - stop_gradient(mean(total, axis))
   centred = shifted - mean(shifted, axis)
-  normal = centred * rsqrt(mean(centred**2, axis) + eps)
+  variance = mean(centred**2, axis) + eps
+  rstd = rsqrt(variance)
+  normal = centred * rstd
   scaled = normal if weight is None else normal * weight
   y = scaled if bias is None else scaled + bias

@@ -13,6 +13,8 @@ forward: |
   # The first mean is rounded, which matters where the spread is small. The second takes that out.
   shifted = x - stop_gradient(mean(x, axis))
   centred = shifted - mean(shifted, axis)
-  normal = centred * rsqrt(mean(centred**2, axis) + eps)
+  variance = mean(centred**2, axis) + eps
+  rstd = rsqrt(variance)
+  normal = centred * rstd
   scaled = normal if weight is None else normal * weight
   y = scaled if bias is None else scaled + bias

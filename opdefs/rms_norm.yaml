@@ -9,5 +9,7 @@ attrs:
   eps: {type: float, default: 1e-6}
   axis: {type: axes, default: -1}
 forward: |
-  normal = x * rsqrt(mean(x**2, axis) + eps)
+  power = mean(x**2, axis) + eps
+  scale = rsqrt(power)
+  normal = x * scale
   y = normal if weight is None else normal * weight

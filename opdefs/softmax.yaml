@@ -6,4 +6,5 @@ attrs:
   axis: {type: axes, default: -1}
 forward: |
   e = exp(x - stop_gradient(max(x, axis)))
-  y = e * (1 / sum(e, axis))
+  scale = 1 / sum(e, axis)
+  y = e * scale

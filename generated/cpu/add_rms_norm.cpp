@@ -14,42 +14,35 @@ OPGEN_INLINE void add_rms_norm_forward_1(Real x, Real residual, Real& total, Rea
 
 //   n = size(total, axis)
 //   no_weight = weight is None
-//   total = the sum of square_total of add_rms_norm_forward_1
 OPGEN_INLINE void add_rms_norm_forward_2(
-    Real total, Real total_2, Real weight, Real eps, Real n, bool no_weight, Real& y) {
-  const Real normal = total_2 * rsqrt(total / n + eps);
+    Real sum_square_total, Real total, Real weight, Real eps, Real n, bool no_weight, Real& y) {
+  const Real power = sum_square_total / n + eps;
+  const Real scale = rsqrt(power);
+  const Real normal = total * scale;
   y = no_weight ? normal : normal * weight;
 }
 
-// add_rms_norm_backward, graph 8b437c12624b
+// add_rms_norm_backward, graph f83e199e0808
 //   no_weight = weight is None
 OPGEN_INLINE void add_rms_norm_backward_1(
-    Real x, Real residual, Real dy, Real weight, bool no_weight, Real& value, Real& total,
-    Real& square_total, Real& product) {
-  value = no_weight ? dy : dy * weight;
+    Real x, Real residual, Real dy, Real weight, bool no_weight, Real& dnormal, Real& total,
+    Real& square_total, Real& dnormal_times_total) {
+  dnormal = no_weight ? dy : dy * weight;
   total = x + residual;
   square_total = square(total);
-  product = value * total;
+  dnormal_times_total = dnormal * total;
 }
 
-//   n = size(total, axis)
-//   total = the sum of square_total of add_rms_norm_backward_1
-//   total_2 = the sum of product of add_rms_norm_backward_1
+//   n = size(dnormal, axis)
 OPGEN_INLINE void add_rms_norm_backward_2(
-    Real dy, Real dtotal, Real total, Real value, Real total_2, Real total_3, Real eps, Real n,
-    Real& dx, Real& product) {
-  const Real sum = total / n + eps;
-  const Real value_2 = rsqrt(sum);
-  const Real product_2 = Real(2) * (Real(-0.5) * total_2 * value_2 / sum / n) * total_3;
-  dx = dtotal + value * value_2 + product_2;
-  const Real normal = total_3 * value_2;
-  product = dy * normal;
-}
-
-//   no_weight = weight is None
-//   total = the sum of product of add_rms_norm_backward_2
-OPGEN_INLINE void add_rms_norm_backward_3(Real total, bool no_weight, Real& dweight) {
-  dweight = no_weight ? Real(0) : total;
+    Real dy, Real dtotal, Real sum_square_total, Real dnormal, Real sum_dnormal_times_total,
+    Real total, Real eps, Real n, Real& dtotal_2, Real& dweight_term) {
+  const Real power = sum_square_total / n + eps;
+  const Real scale = rsqrt(power);
+  const Real dpower = Real(-0.5) * sum_dnormal_times_total * scale / power;
+  dtotal_2 = dtotal + dnormal * scale + Real(2) * (dpower / n) * total;
+  const Real normal = total * scale;
+  dweight_term = dy * normal;
 }
 
 }  // namespace opgen

@@ -21,9 +21,9 @@ OPGEN_INLINE void bias_dropout_add_forward(
 //   threshold = p, rounded to the grid of the draws
 //   one_minus_p = 1 - p
 OPGEN_INLINE void bias_dropout_add_backward(
-    Real dy, Real u, Real threshold, Real one_minus_p, bool training, Real& dx) {
+    Real dy, Real u, Real threshold, Real one_minus_p, bool training, Real& dh) {
   const Bool keep = u >= threshold;
-  dx = training ? where(keep, dy / one_minus_p, Real(0)) : dy;
+  dh = training ? where(keep, dy / one_minus_p, Real(0)) : dy;
 }
 
 }  // namespace opgen

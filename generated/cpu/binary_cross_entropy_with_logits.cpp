@@ -11,28 +11,27 @@ namespace opgen {
 //   no_weight = weight is None
 OPGEN_INLINE void binary_cross_entropy_with_logits_forward_1(
     Real input, Real target, Real weight, Real pos_weight, bool no_pos_weight, bool no_weight,
-    Real& each) {
+    Real& each_2) {
   const Real positive = no_pos_weight ? target : pos_weight * target;
   const Real product = (Real(1) - target) * logaddexp(input, Real(0));
-  const Real each_2 = positive * logaddexp(-input, Real(0)) + product;
-  each = no_weight ? each_2 : weight * each_2;
+  const Real each = positive * logaddexp(-input, Real(0)) + product;
+  each_2 = no_weight ? each : weight * each;
 }
 
-//   n = size(each, None)
-//   total = the sum of each of binary_cross_entropy_with_logits_forward_1
-OPGEN_INLINE void binary_cross_entropy_with_logits_forward_2(Real total, Real n, Real& ratio) {
-  ratio = total / n;
+//   n = size(each_2, None)
+OPGEN_INLINE void binary_cross_entropy_with_logits_forward_2(Real sum_each_2, Real n, Real& ratio) {
+  ratio = sum_each_2 / n;
 }
 
 //   reduction_is_sum = reduction == 'sum'
 //   reduction_is_none = reduction == 'none'
-//   total = the sum of each of binary_cross_entropy_with_logits_forward_1
 OPGEN_INLINE void binary_cross_entropy_with_logits_forward_3(
-    Real total, Real ratio, Real each, bool reduction_is_sum, bool reduction_is_none, Real& loss) {
-  loss = reduction_is_none ? each : reduction_is_sum ? total : ratio;
+    Real sum_each_2, Real ratio, Real each_2, bool reduction_is_sum, bool reduction_is_none,
+    Real& loss) {
+  loss = reduction_is_none ? each_2 : reduction_is_sum ? sum_each_2 : ratio;
 }
 
-// binary_cross_entropy_with_logits_backward, graph 7e44ba276cc2
+// binary_cross_entropy_with_logits_backward, graph f3054c2eaffb
 //   n = size(each if weight is None else broadcast_like(broadcast_like(broadcast_like(positive,
 //   weight), target), input), None)
 //   reduction_is_sum = reduction == 'sum'
@@ -41,29 +40,29 @@ OPGEN_INLINE void binary_cross_entropy_with_logits_forward_3(
 OPGEN_INLINE void binary_cross_entropy_with_logits_backward_1(
     Real input, Real target, Real weight, Real pos_weight, Real dloss, Real dloss_2, Real n,
     bool reduction_is_sum, bool reduction_is_none, bool no_pos_weight, Real& difference,
-    Real& difference_2, Real& sum, Real& sum_2, Real& product, Real& product_2, Real& product_3) {
-  const Real value = reduction_is_none ? dloss : reduction_is_sum ? dloss_2 : dloss_2 / n;
+    Real& difference_2, Real& total, Real& total_2, Real& dweight_term,
+    Real& dpositive_times_target, Real& dpositive_2_times_target) {
+  const Real deach = reduction_is_none ? dloss : reduction_is_sum ? dloss_2 : dloss_2 / n;
   const Real one_minus_target = Real(1) - target;
   const Real sigmoid_input = sigmoid(input);
   const Real positive = no_pos_weight ? target : pos_weight * target;
-  const Real negative_input = -input;
-  const Real value_2 = sigmoid(negative_input);
-  difference = value * one_minus_target * sigmoid_input - value * positive * value_2;
-  const Real product_4 = value * weight;
-  const Real product_5 = product_4 * one_minus_target * sigmoid_input;
-  difference_2 = product_5 - product_4 * positive * value_2;
-  const Real value_3 = logaddexp(negative_input, Real(0));
-  const Real product_6 = value * value_3;
-  const Real value_4 = logaddexp(input, Real(0));
-  const Real difference_3 = (no_pos_weight ? product_6 : Real(0)) - value * value_4;
-  sum = difference_3 + (no_pos_weight ? Real(0) : product_6 * pos_weight);
-  const Real product_7 = product_4 * value_3;
-  const Real difference_4 = (no_pos_weight ? product_7 : Real(0)) - product_4 * value_4;
-  sum_2 = difference_4 + (no_pos_weight ? Real(0) : product_7 * pos_weight);
-  const Real each = positive * value_3 + one_minus_target * value_4;
-  product = value * each;
-  product_2 = product_6 * target;
-  product_3 = product_7 * target;
+  const Real minus_input = -input;
+  const Real value = sigmoid(minus_input);
+  difference = deach * one_minus_target * sigmoid_input - deach * positive * value;
+  const Real deach_2 = deach * weight;
+  difference_2 = deach_2 * one_minus_target * sigmoid_input - deach_2 * positive * value;
+  const Real value_2 = logaddexp(minus_input, Real(0));
+  const Real dpositive = deach * value_2;
+  const Real value_3 = logaddexp(input, Real(0));
+  const Real difference_3 = (no_pos_weight ? dpositive : Real(0)) - deach * value_3;
+  total = difference_3 + (no_pos_weight ? Real(0) : dpositive * pos_weight);
+  const Real dpositive_2 = deach_2 * value_2;
+  const Real difference_4 = (no_pos_weight ? dpositive_2 : Real(0)) - deach_2 * value_3;
+  total_2 = difference_4 + (no_pos_weight ? Real(0) : dpositive_2 * pos_weight);
+  const Real each = positive * value_2 + one_minus_target * value_3;
+  dweight_term = deach * each;
+  dpositive_times_target = dpositive * target;
+  dpositive_2_times_target = dpositive_2 * target;
 }
 
 //   no_weight = weight is None
@@ -71,22 +70,14 @@ OPGEN_INLINE void binary_cross_entropy_with_logits_backward_1(
 //   flag_2 = False if weight is None else ~(pos_weight is None)
 //   flag_3 = True if (~(pos_weight is None) if weight is None else False) else False if weight
 //   is None else ~(pos_weight is None)
-//   total = the sum of difference of binary_cross_entropy_with_logits_backward_1
-//   total_2 = the sum of difference of binary_cross_entropy_with_logits_backward_1
-//   total_3 = the sum of sum of binary_cross_entropy_with_logits_backward_1
-//   total_4 = the sum of sum of binary_cross_entropy_with_logits_backward_1
-//   total_5 = the sum of product of binary_cross_entropy_with_logits_backward_1
-//   total_6 = the sum of product of binary_cross_entropy_with_logits_backward_1
-//   total_7 = the sum of product of binary_cross_entropy_with_logits_backward_1
 OPGEN_INLINE void binary_cross_entropy_with_logits_backward_2(
-    Real total, Real total_2, Real total_3, Real total_4, Real total_5, Real total_6, Real total_7,
-    bool no_weight, bool flag, bool flag_2, bool flag_3, Real& dinput, Real& dtarget, Real& dweight,
-    Real& dpos_weight) {
-  dinput = no_weight ? total : total_2;
-  dtarget = no_weight ? total_3 : total_4;
-  dweight = no_weight ? Real(0) : total_5;
-  const Real sum = (flag ? total_6 : Real(0)) + (flag_2 ? total_7 : Real(0));
-  dpos_weight = flag_3 ? sum : Real(0);
+    Real sum_difference, Real sum_difference_2, Real sum_total, Real sum_total_2,
+    Real sum_dpositive_times_target, Real sum_dpositive_2_times_target, bool no_weight, bool flag,
+    bool flag_2, bool flag_3, Real& dinput, Real& dtarget, Real& dpos_weight) {
+  dinput = no_weight ? sum_difference : sum_difference_2;
+  dtarget = no_weight ? sum_total : sum_total_2;
+  const Real choice = flag_2 ? sum_dpositive_2_times_target : Real(0);
+  dpos_weight = flag_3 ? (flag ? sum_dpositive_times_target : Real(0)) + choice : Real(0);
 }
 
 }  // namespace opgen

@@ -9,139 +9,130 @@ namespace opgen {
 
 // cross_entropy_forward, graph 6d959334369a
 OPGEN_INLINE void cross_entropy_forward_1(
-    Int position, Int label, Real weight, Bool& hit, Real& value) {
+    Int position, Int label, Real weight, Bool& hit, Real& masked_weight) {
   hit = position == label;
-  value = where(hit, weight, Real(0));
+  masked_weight = where(hit, weight, Real(0));
 }
 
 //   no_weight = weight is None
-//   total = the sum of value of cross_entropy_forward_1
-//   largest = the max of logits
 OPGEN_INLINE void cross_entropy_forward_2(
-    Real logits, Int label, Real total, Real largest, Bool hit, Int ignore_index, bool no_weight,
-    Bool& counted, Real& scale, Real& shifted, Real& exp_shifted, Real& value, Real& value_2) {
+    Real logits, Int label, Real sum_masked_weight, Real max_logits, Bool hit, Int ignore_index,
+    bool no_weight, Bool& counted, Real& scale, Real& shifted, Real& exp_shifted,
+    Real& masked_shifted, Real& masked_scale) {
   counted = label != ignore_index;
-  scale = no_weight ? Real(1) : total;
-  shifted = logits - largest;
+  scale = no_weight ? Real(1) : sum_masked_weight;
+  shifted = logits - max_logits;
   exp_shifted = exp(shifted);
-  value = where(hit, shifted, Real(0));
-  value_2 = where(counted, scale, Real(0));
+  masked_shifted = where(hit, shifted, Real(0));
+  masked_scale = where(counted, scale, Real(0));
 }
 
-//   no_weight = weight is None
-//   total = the sum of exp_shifted of cross_entropy_forward_2
 OPGEN_INLINE void cross_entropy_forward_3(
-    Real total, Real shifted, Real weight, bool no_weight, Real& log_total, Real& value) {
-  log_total = log(total);
+    Real sum_exp_shifted, Real shifted, Real weight, bool no_weight, Real& log_total,
+    Real& choice) {
+  log_total = log(sum_exp_shifted);
   const Real surprise = log_total - shifted;
-  value = no_weight ? surprise : weight * surprise;
+  choice = no_weight ? surprise : weight * surprise;
 }
 
 //   n = size(logits, axis)
 //   one_minus_label_smoothing = 1 - label_smoothing
 //   n_2 = size(logits, axis)
-//   flag = label_smoothing > 0
-//   total = the sum of value of cross_entropy_forward_2
-//   total_2 = the sum of value of cross_entropy_forward_3
+//   label_smoothing_positive = label_smoothing > 0
 OPGEN_INLINE void cross_entropy_forward_4(
-    Int label, Real log_total, Real total, Real scale, Real total_2, Bool counted,
-    Real label_smoothing, Int n, Real one_minus_label_smoothing, Real n_2, bool flag, Real& each) {
+    Int label, Real log_total, Real sum_masked_shifted, Real scale, Real sum_choice, Bool counted,
+    Real label_smoothing, Int n, Real one_minus_label_smoothing, Real n_2,
+    bool label_smoothing_positive, Real& each_3) {
   const Bool known = (label >= Int(0)) & (label < n);
-  const Real each_2 = scale * (log_total - total);
-  const Real spread = total_2 / n_2;
-  const Real sum = one_minus_label_smoothing * each_2 + label_smoothing * spread;
-  const Real each_3 = flag ? sum : each_2;
-  each = where(counted, where(known, each_3, Real(NOT_A_NUMBER)), Real(0));
+  const Real each = scale * (log_total - sum_masked_shifted);
+  const Real spread = sum_choice / n_2;
+  const Real total = one_minus_label_smoothing * each + label_smoothing * spread;
+  const Real each_2 = label_smoothing_positive ? total : each;
+  each_3 = where(counted, where(known, each_2, Real(NOT_A_NUMBER)), Real(0));
 }
 
+//   sum_each_3_2 = the sum of each_3
 //   reduction_is_sum = reduction == 'sum'
 //   reduction_is_none = reduction == 'none'
-//   total = the sum of each of cross_entropy_forward_4
-//   total_2 = the sum of value of cross_entropy_forward_2
-//   total_3 = the sum of each of cross_entropy_forward_4
 OPGEN_INLINE void cross_entropy_forward_5(
-    Real total, Real total_2, Real total_3, bool reduction_is_sum, bool reduction_is_none,
-    Real& loss) {
-  loss = reduction_is_none ? total_3 : reduction_is_sum ? total : total / total_2;
+    Real sum_each_3_2, Real sum_masked_scale, Real sum_each_3, bool reduction_is_sum,
+    bool reduction_is_none, Real& loss) {
+  const Real choice = reduction_is_sum ? sum_each_3_2 : sum_each_3_2 / sum_masked_scale;
+  loss = reduction_is_none ? sum_each_3 : choice;
 }
 
 // cross_entropy_backward, graph 440f77f2e12c
 //   n = size(logits, axis)
 OPGEN_INLINE void cross_entropy_backward_1(
     Int label, Int position, Real weight, Int ignore_index, Int n, Bool& counted, Bool& chosen,
-    Real& chosen_2, Bool& hit, Real& value) {
+    Real& chosen_2, Bool& hit, Real& masked_weight) {
   counted = label != ignore_index;
   const Bool known = (label >= Int(0)) & (label < n);
   chosen = counted & known;
   chosen_2 = to_real(chosen);
   hit = position == label;
-  value = where(hit, weight, Real(0));
+  masked_weight = where(hit, weight, Real(0));
 }
 
 //   no_weight = weight is None
-//   total = the sum of chosen of cross_entropy_backward_1
-//   total_2 = the sum of value of cross_entropy_backward_1
-//   largest = the max of logits
 OPGEN_INLINE void cross_entropy_backward_2(
-    Real logits, Real total, Real total_2, Bool counted, Real largest, bool no_weight, Bool& chosen,
-    Real& chosen_2, Real& scale, Real& value, Real& exp_shifted) {
-  chosen = total > Real(0);
-  chosen_2 = to_real(chosen);
-  scale = no_weight ? Real(1) : total_2;
-  value = where(counted, scale, Real(0));
-  const Real shifted = logits - largest;
+    Real logits, Real sum_chosen_2, Real sum_masked_weight, Bool counted, Real max_logits,
+    bool no_weight, Bool& sum_chosen_2_positive, Real& sum_chosen_2_positive_2, Real& scale,
+    Real& masked_scale, Real& exp_shifted) {
+  sum_chosen_2_positive = sum_chosen_2 > Real(0);
+  sum_chosen_2_positive_2 = to_real(sum_chosen_2_positive);
+  scale = no_weight ? Real(1) : sum_masked_weight;
+  masked_scale = where(counted, scale, Real(0));
+  const Real shifted = logits - max_logits;
   exp_shifted = exp(shifted);
 }
 
 //   reduction_is_sum = reduction == 'sum'
-//   total = the sum of value of cross_entropy_backward_2
 OPGEN_INLINE void cross_entropy_backward_3(
-    Real dloss, Real total, bool reduction_is_sum, Real& value) {
-  value = reduction_is_sum ? dloss : dloss / total;
+    Real dloss, Real sum_masked_scale, bool reduction_is_sum, Real& choice) {
+  choice = reduction_is_sum ? dloss : dloss / sum_masked_scale;
 }
 
 //   reduction_is_none = reduction == 'none'
 OPGEN_INLINE void cross_entropy_backward_4(
-    Real dloss, Real value, Bool chosen, bool reduction_is_none, Real& value_2) {
-  value_2 = where(chosen, reduction_is_none ? dloss : value, Real(0));
+    Real dloss, Real choice, Bool chosen, bool reduction_is_none, Real& masked_deach) {
+  const Real deach = reduction_is_none ? dloss : choice;
+  masked_deach = where(chosen, deach, Real(0));
 }
 
 //   one_minus_label_smoothing = 1 - label_smoothing
-//   flag = label_smoothing > 0
-//   total = the sum of value of cross_entropy_backward_4
+//   label_smoothing_positive = label_smoothing > 0
 OPGEN_INLINE void cross_entropy_backward_5(
-    Real total, Real scale, Bool chosen, Real one_minus_label_smoothing, bool flag, Real& value,
-    Real& value_2) {
-  const Real product = (flag ? total * one_minus_label_smoothing : total) * scale;
-  value = where(chosen, product, Real(0));
-  value_2 = where(chosen, -product, Real(0));
+    Real sum_masked_deach, Real scale, Bool sum_chosen_2_positive, Real one_minus_label_smoothing,
+    bool label_smoothing_positive, Real& masked, Real& masked_2) {
+  const Real product = sum_masked_deach * one_minus_label_smoothing;
+  const Real deach_2 = label_smoothing_positive ? product : sum_masked_deach;
+  const Real deach_2_times_scale = deach_2 * scale;
+  masked = where(sum_chosen_2_positive, deach_2_times_scale, Real(0));
+  masked_2 = where(sum_chosen_2_positive, -deach_2_times_scale, Real(0));
 }
 
-//   n = size(logits, axis)
-//   no_weight = weight is None
-//   total = the sum of total
-//   total_2 = the sum of chosen of cross_entropy_backward_2
-//   total_3 = the sum of value of cross_entropy_backward_5
+//   sum_sum_chosen_2_positive_2_2 = the sum of sum_chosen_2_positive_2
 OPGEN_INLINE void cross_entropy_backward_6(
-    Real total, Real weight, Real total_2, Bool hit, Real total_3, Real label_smoothing, Real n,
-    bool no_weight, Real& value, Real& value_2) {
-  const Real ratio = total * label_smoothing / n;
-  value = no_weight ? ratio : ratio * weight;
-  value_2 = where((total_2 > Real(0)) & hit, total_3, Real(0));
+    Real sum_sum_masked_deach, Real weight, Real sum_sum_chosen_2_positive_2_2, Bool hit,
+    Real sum_masked_2, Real label_smoothing, Real n, bool no_weight, Real& dsurprise,
+    Real& masked_sum_masked_2) {
+  const Real dspread = sum_sum_masked_deach * label_smoothing;
+  const Real ratio = dspread / n;
+  dsurprise = no_weight ? ratio : ratio * weight;
+  const Bool chosen = (sum_sum_chosen_2_positive_2_2 > Real(0)) & hit;
+  masked_sum_masked_2 = where(chosen, sum_masked_2, Real(0));
 }
 
-//   flag = label_smoothing > 0
-//   total = the sum of chosen of cross_entropy_backward_2
-//   total_2 = the sum of value of cross_entropy_backward_6
-//   total_3 = the sum of value of cross_entropy_backward_5
-//   total_4 = the sum of exp_shifted of cross_entropy_backward_2
-//   total_5 = the sum of value of cross_entropy_backward_6
 OPGEN_INLINE void cross_entropy_backward_7(
-    Real total, Real value, Real total_2, Real total_3, Real total_4, Real exp_shifted,
-    Real total_5, bool flag, Real& dlogits) {
-  const Real product = ((flag ? total_2 : Real(0)) + total_3) / total_4 * exp_shifted;
-  const Real value_2 = where(total > Real(0), (flag ? -value : Real(0)) + product, Real(0));
-  dlogits = value_2 + total_5;
+    Real sum_sum_chosen_2_positive_2, Real dsurprise, Real sum_dsurprise, Real sum_masked,
+    Real sum_exp_shifted, Real exp_shifted, Real sum_masked_sum_masked_2,
+    bool label_smoothing_positive, Real& dlogits) {
+  const Real dlog_total = (label_smoothing_positive ? sum_dsurprise : Real(0)) + sum_masked;
+  const Real choice = label_smoothing_positive ? -dsurprise : Real(0);
+  const Real dshifted = choice + dlog_total / sum_exp_shifted * exp_shifted;
+  const Real masked_dshifted = where(sum_sum_chosen_2_positive_2 > Real(0), dshifted, Real(0));
+  dlogits = masked_dshifted + sum_masked_sum_masked_2;
 }
 
 }  // namespace opgen

@@ -15,8 +15,8 @@ OPGEN_INLINE void dropout_forward(
     Real x, Real u, Real threshold, Real one_minus_p, bool upscale, bool training, Real& y,
     Bool& mask) {
   const Bool chosen = u >= threshold;
-  const Real value = where(chosen, upscale ? x / one_minus_p : x, Real(0));
-  y = training ? value : upscale ? x : x * one_minus_p;
+  const Real masked = where(chosen, upscale ? x / one_minus_p : x, Real(0));
+  y = training ? masked : upscale ? x : x * one_minus_p;
   mask = training ? chosen : Bool(true);
 }
 
@@ -25,8 +25,8 @@ OPGEN_INLINE void dropout_forward(
 //   upscale = mode == 'upscale_in_train'
 OPGEN_INLINE void dropout_backward(
     Bool mask, Real dy, Real one_minus_p, bool upscale, bool training, Real& dx) {
-  const Real value = where(mask, upscale ? dy / one_minus_p : dy, Real(0));
-  dx = training ? value : upscale ? dy : dy * one_minus_p;
+  const Real masked = where(mask, upscale ? dy / one_minus_p : dy, Real(0));
+  dx = training ? masked : upscale ? dy : dy * one_minus_p;
 }
 
 }  // namespace opgen

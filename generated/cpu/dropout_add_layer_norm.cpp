@@ -16,33 +16,30 @@ OPGEN_INLINE void dropout_add_layer_norm_forward_1(
 }
 
 //   n = size(total, axis)
-//   total = the sum of total of dropout_add_layer_norm_forward_1
 OPGEN_INLINE void dropout_add_layer_norm_forward_2(
-    Real total, Real total_2, Real n, Real& shifted) {
-  shifted = total_2 - total / n;
+    Real sum_total, Real total, Real n, Real& shifted) {
+  shifted = total - sum_total / n;
 }
 
-//   n = size(total, axis)
-//   total = the sum of shifted of dropout_add_layer_norm_forward_2
 OPGEN_INLINE void dropout_add_layer_norm_forward_3(
-    Real total, Real shifted, Real n, Real& centred, Real& square_centred) {
-  centred = shifted - total / n;
+    Real sum_shifted, Real shifted, Real n, Real& centred, Real& square_centred) {
+  centred = shifted - sum_shifted / n;
   square_centred = square(centred);
 }
 
-//   n = size(total, axis)
 //   no_weight = weight is None
 //   no_bias = bias is None
-//   total = the sum of square_centred of dropout_add_layer_norm_forward_3
 OPGEN_INLINE void dropout_add_layer_norm_forward_4(
-    Real total, Real centred, Real weight, Real bias, Real eps, Real n, bool no_weight,
+    Real sum_square_centred, Real centred, Real weight, Real bias, Real eps, Real n, bool no_weight,
     bool no_bias, Real& y) {
-  const Real normal = centred * rsqrt(total / n + eps);
+  const Real variance = sum_square_centred / n + eps;
+  const Real rstd = rsqrt(variance);
+  const Real normal = centred * rstd;
   const Real scaled = no_weight ? normal : normal * weight;
   y = no_bias ? scaled : scaled + bias;
 }
 
-// dropout_add_layer_norm_backward, graph 372e4ee1e085
+// dropout_add_layer_norm_backward, graph d411045805ea
 //   threshold = p, rounded to the grid of the draws
 //   one_minus_p = 1 - p
 OPGEN_INLINE void dropout_add_layer_norm_backward_1(
@@ -53,116 +50,95 @@ OPGEN_INLINE void dropout_add_layer_norm_backward_1(
 }
 
 //   n = size(total, axis)
-//   no_bias = bias is None
-//   total = the sum of total of dropout_add_layer_norm_backward_1
-//   total_3 = the sum of dy
 OPGEN_INLINE void dropout_add_layer_norm_backward_2(
-    Real total, Real total_2, Real total_3, Real n, bool no_bias, Real& dbias, Real& shifted) {
-  dbias = no_bias ? Real(0) : total_3;
-  shifted = total_2 - total / n;
+    Real sum_total, Real total, Real n, Real& shifted) {
+  shifted = total - sum_total / n;
 }
 
-//   n = size(total, axis)
 //   no_weight = weight is None
-//   total = the sum of shifted of dropout_add_layer_norm_backward_2
 OPGEN_INLINE void dropout_add_layer_norm_backward_3(
-    Real dy, Real total, Real shifted, Real weight, Real n, bool no_weight, Real& centred,
-    Real& square_centred, Real& product, Real& product_2, Real& value, Real& product_3,
-    Real& product_4) {
-  centred = shifted - total / n;
+    Real dy, Real sum_shifted, Real shifted, Real weight, Real n, bool no_weight, Real& centred,
+    Real& square_centred, Real& dy_times_centred, Real& dnormal, Real& dnormal_2,
+    Real& dnormal_2_times_centred, Real& dnormal_times_centred) {
+  centred = shifted - sum_shifted / n;
   square_centred = square(centred);
-  product = dy * centred;
-  product_2 = dy * weight;
-  value = no_weight ? dy : product_2;
-  product_3 = value * centred;
-  product_4 = product_2 * centred;
+  dy_times_centred = dy * centred;
+  dnormal = dy * weight;
+  dnormal_2 = no_weight ? dy : dnormal;
+  dnormal_2_times_centred = dnormal_2 * centred;
+  dnormal_times_centred = dnormal * centred;
 }
 
-//   n = size(total, axis)
-//   one_minus_p = 1 - p
 //   flag = weight is None if bias is None else False
 //   no_bias = bias is None
 //   flag_2 = True if (weight is None if bias is None else False) else ~(bias is None)
 //   flag_3 = ~(weight is None) if bias is None else False
 //   flag_4 = True if (True if (weight is None if bias is None else False) else ~(bias is None))
 //   else ~(weight is None) if bias is None else False
-//   total = the sum of square_centred of dropout_add_layer_norm_backward_3
-//   total_2 = the sum of product of dropout_add_layer_norm_backward_3
-//   total_3 = the sum of product of dropout_add_layer_norm_backward_3
-//   total_4 = the sum of product of dropout_add_layer_norm_backward_3
 OPGEN_INLINE void dropout_add_layer_norm_backward_4(
-    Real dy, Real total, Real total_2, Real total_3, Real total_4, Real centred, Real value,
-    Real product, Bool keep, Real eps, Real n, Real one_minus_p, bool flag, bool no_bias,
-    bool flag_2, bool flag_3, bool flag_4, bool training, Real& sum, Real& value_2, Real& product_2,
-    Real& value_3, Real& product_3, Real& value_4, Real& value_5, Real& value_6, Real& product_4) {
-  const Real sum_2 = total / n + eps;
-  const Real value_7 = rsqrt(sum_2);
-  const Real sum_3 = (flag ? total_2 : Real(0)) + (no_bias ? Real(0) : total_3);
-  const Real product_5 = Real(-0.5) * ((flag_2 ? sum_3 : Real(0)) + (flag_3 ? total_4 : Real(0)));
-  const Real value_8 = flag_4 ? Real(2) * (product_5 * value_7 / sum_2 / n) * centred : Real(0);
-  sum = (flag ? dy * value_7 : Real(0)) + value_8;
-  value_2 = -sum;
-  product_2 = value * value_7;
-  value_3 = -product_2;
-  product_3 = product * value_7;
-  value_4 = -product_3;
-  value_5 = training ? where(keep, product_2 / one_minus_p, Real(0)) : product_2;
-  value_6 = training ? where(keep, product_3 / one_minus_p, Real(0)) : product_3;
-  const Real normal = centred * value_7;
-  product_4 = dy * normal;
+    Real dy, Real sum_square_centred, Real sum_dy_times_centred, Real sum_dnormal_2_times_centred,
+    Real sum_dnormal_times_centred, Real centred, Real dnormal_2, Real dnormal, Bool keep, Real eps,
+    Real n, Real one_minus_p, bool flag, bool no_bias, bool flag_2, bool flag_3, bool flag_4,
+    bool training, Real& dcentred, Real& minus_dcentred, Real& dcentred_2, Real& minus_dcentred_2,
+    Real& dcentred_3, Real& minus_dcentred_3, Real& choice_2, Real& choice_3,
+    Real& dy_times_normal) {
+  const Real variance = sum_square_centred / n + eps;
+  const Real rstd = rsqrt(variance);
+  const Real choice = no_bias ? Real(0) : sum_dnormal_2_times_centred;
+  const Real choice_4 = flag_2 ? (flag ? sum_dy_times_centred : Real(0)) + choice : Real(0);
+  const Real drstd = choice_4 + (flag_3 ? sum_dnormal_times_centred : Real(0));
+  const Real dvariance = Real(-0.5) * drstd * rstd / variance;
+  const Real choice_5 = flag_4 ? Real(2) * (dvariance / n) * centred : Real(0);
+  dcentred = (flag ? dy * rstd : Real(0)) + choice_5;
+  minus_dcentred = -dcentred;
+  dcentred_2 = dnormal_2 * rstd;
+  minus_dcentred_2 = -dcentred_2;
+  dcentred_3 = dnormal * rstd;
+  minus_dcentred_3 = -dcentred_3;
+  choice_2 = training ? where(keep, dcentred_2 / one_minus_p, Real(0)) : dcentred_2;
+  choice_3 = training ? where(keep, dcentred_3 / one_minus_p, Real(0)) : dcentred_3;
+  const Real normal = centred * rstd;
+  dy_times_normal = dy * normal;
 }
 
-//   n = size(total, axis)
-//   one_minus_p = 1 - p
+//   sum_dy_times_normal_2 = the sum of dy_times_normal
 //   flag = ...
-//   no_bias = bias is None
 //   flag_2 = True if ... else ~(bias is None)
-//   flag_3 = ~(weight is None) if bias is None else False
 //   flag_4 = True if (True if ... else ~(bias is None)) else ~(weight is None) if bias is None
 //   else False
 //   flag_5 = False if bias is None else ~(weight is None)
-//   total = the sum of value of dropout_add_layer_norm_backward_4
-//   total_2 = the sum of value of dropout_add_layer_norm_backward_4
-//   total_3 = the sum of value of dropout_add_layer_norm_backward_4
-//   total_4 = the sum of product of dropout_add_layer_norm_backward_4
-//   total_5 = the sum of product of dropout_add_layer_norm_backward_4
 OPGEN_INLINE void dropout_add_layer_norm_backward_5(
-    Real sum, Real total, Real total_2, Real total_3, Bool keep, Real total_4, Real total_5, Real n,
-    Real one_minus_p, bool flag, bool no_bias, bool flag_2, bool flag_3, bool flag_4, bool training,
-    bool flag_5, Real& sum_2, Real& value, Real& sum_3) {
-  const Real sum_4 = (flag ? total : Real(0)) + (no_bias ? Real(0) : total_2);
-  const Real ratio = ((flag_2 ? sum_4 : Real(0)) + (flag_3 ? total_3 : Real(0))) / n;
-  sum_2 = (flag ? sum : Real(0)) + (flag_4 ? ratio : Real(0));
-  value = training ? where(keep, sum_2 / one_minus_p, Real(0)) : sum_2;
-  sum_3 = (flag_3 ? total_4 : Real(0)) + (flag_5 ? total_5 : Real(0));
+    Real dcentred, Real sum_minus_dcentred, Real sum_minus_dcentred_2, Real sum_minus_dcentred_3,
+    Bool keep, Real sum_dy_times_normal, Real sum_dy_times_normal_2, Real n, Real one_minus_p,
+    bool flag, bool no_bias, bool flag_2, bool flag_3, bool flag_4, bool training, bool flag_5,
+    Real& dshifted, Real& choice, Real& total_2) {
+  const Real choice_2 = no_bias ? Real(0) : sum_minus_dcentred_2;
+  const Real choice_3 = flag_2 ? (flag ? sum_minus_dcentred : Real(0)) + choice_2 : Real(0);
+  const Real ratio = (choice_3 + (flag_3 ? sum_minus_dcentred_3 : Real(0))) / n;
+  dshifted = (flag ? dcentred : Real(0)) + (flag_4 ? ratio : Real(0));
+  choice = training ? where(keep, dshifted / one_minus_p, Real(0)) : dshifted;
+  const Real choice_4 = flag_5 ? sum_dy_times_normal_2 : Real(0);
+  total_2 = (flag_3 ? sum_dy_times_normal : Real(0)) + choice_4;
 }
 
 //   flag = True if ... else True if (True if ... else ~(bias is None)) else ~(weight is None) if
 //   bias is None else False
-//   no_bias = bias is None
 //   flag_2 = True if (True if ... else True if (True if ... else ~(bias is None)) else ~(weight
 //   is None) if bias is None else False) else ~(bias is None)
-//   flag_3 = ~(weight is None) if bias is None else False
 //   flag_4 = ...
 //   flag_5 = True if (~(weight is None) if bias is None else False) else False if bias is None
 //   else ~(weight is None)
-//   total = the sum of value of dropout_add_layer_norm_backward_5
-//   total_2 = the sum of value of dropout_add_layer_norm_backward_4
-//   total_3 = the sum of value of dropout_add_layer_norm_backward_4
-//   total_4 = the sum of sum of dropout_add_layer_norm_backward_5
-//   total_5 = the sum of product of dropout_add_layer_norm_backward_4
-//   total_6 = the sum of product of dropout_add_layer_norm_backward_4
 OPGEN_INLINE void dropout_add_layer_norm_backward_6(
-    Real total, Real total_2, Real total_3, Real total_4, Real total_5, Real total_6, Real sum,
-    bool flag, bool no_bias, bool flag_2, bool flag_3, bool flag_4, bool flag_5, Real& dx,
-    Real& dresidual, Real& dweight) {
-  const Real sum_2 = (flag ? total : Real(0)) + (no_bias ? Real(0) : total_2);
-  const Real sum_3 = (flag_2 ? sum_2 : Real(0)) + (flag_3 ? total_3 : Real(0));
-  dx = flag_4 ? sum_3 : Real(0);
-  const Real sum_4 = (flag ? total_4 : Real(0)) + (no_bias ? Real(0) : total_5);
-  const Real sum_5 = (flag_2 ? sum_4 : Real(0)) + (flag_3 ? total_6 : Real(0));
-  dresidual = flag_4 ? sum_5 : Real(0);
-  dweight = flag_5 ? sum : Real(0);
+    Real sum_choice, Real sum_choice_2, Real sum_choice_3, Real sum_dshifted, Real sum_dcentred_2,
+    Real sum_dcentred_3, Real total_2, bool flag, bool no_bias, bool flag_2, bool flag_3,
+    bool flag_4, bool flag_5, Real& dx, Real& dresidual, Real& dweight) {
+  const Real total = (flag ? sum_choice : Real(0)) + (no_bias ? Real(0) : sum_choice_2);
+  const Real total_3 = (flag_2 ? total : Real(0)) + (flag_3 ? sum_choice_3 : Real(0));
+  dx = flag_4 ? total_3 : Real(0);
+  const Real total_4 = (flag ? sum_dshifted : Real(0)) + (no_bias ? Real(0) : sum_dcentred_2);
+  const Real total_5 = (flag_2 ? total_4 : Real(0)) + (flag_3 ? sum_dcentred_3 : Real(0));
+  dresidual = flag_4 ? total_5 : Real(0);
+  dweight = flag_5 ? total_2 : Real(0);
 }
 
 }  // namespace opgen

@@ -12,11 +12,11 @@ namespace opgen {
 //   upscale = mode == 'upscale_in_train'
 OPGEN_INLINE void dropout_nd_forward(
     Real x, Real u, Real threshold, Real one_minus_p, bool upscale, bool training, Real& y,
-    Bool& mask) {
+    Bool& mask_2) {
   const Bool chosen = u >= threshold;
-  const Real value = where(chosen, upscale ? x / one_minus_p : x, Real(0));
-  y = training ? value : upscale ? x : x * one_minus_p;
-  mask = training ? chosen : Bool(true);
+  const Real masked = where(chosen, upscale ? x / one_minus_p : x, Real(0));
+  y = training ? masked : upscale ? x : x * one_minus_p;
+  mask_2 = training ? chosen : Bool(true);
 }
 
 // dropout_nd_backward, graph b212e209048c
@@ -24,8 +24,8 @@ OPGEN_INLINE void dropout_nd_forward(
 //   upscale = mode == 'upscale_in_train'
 OPGEN_INLINE void dropout_nd_backward(
     Bool mask, Real dy, Real one_minus_p, bool upscale, bool training, Real& dx) {
-  const Real value = where(mask, upscale ? dy / one_minus_p : dy, Real(0));
-  dx = training ? value : upscale ? dy : dy * one_minus_p;
+  const Real masked = where(mask, upscale ? dy / one_minus_p : dy, Real(0));
+  dx = training ? masked : upscale ? dy : dy * one_minus_p;
 }
 
 }  // namespace opgen

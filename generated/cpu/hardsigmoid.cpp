@@ -7,8 +7,8 @@ namespace opgen {
 
 // hardsigmoid_forward, graph 347be8dbf981
 OPGEN_INLINE void hardsigmoid_forward(Real x, Real& y) {
-  const Real value = where(x >= Real(3), Real(1), (x + Real(3)) / Real(6));
-  y = where(x <= Real(-3), Real(0), value);
+  const Real masked = where(x >= Real(3), Real(1), (x + Real(3)) / Real(6));
+  y = where(x <= Real(-3), Real(0), masked);
 }
 
 // hardsigmoid_backward, graph 3cec336f7603

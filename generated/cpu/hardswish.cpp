@@ -7,14 +7,14 @@ namespace opgen {
 
 // hardswish_forward, graph 5ef339e58800
 OPGEN_INLINE void hardswish_forward(Real x, Real& y) {
-  const Real value = where(x >= Real(3), x, x * (x + Real(3)) / Real(6));
-  y = where(x <= Real(-3), Real(0), value);
+  const Real masked = where(x >= Real(3), x, x * (x + Real(3)) / Real(6));
+  y = where(x <= Real(-3), Real(0), masked);
 }
 
 // hardswish_backward, graph 5ad110f6eb9c
 OPGEN_INLINE void hardswish_backward(Real x, Real dy, Real& dx) {
-  const Real value = where(x >= Real(3), dy, dy * (x + Real(1.5)) / Real(3));
-  dx = where(x <= Real(-3), Real(0), value);
+  const Real masked = where(x >= Real(3), dy, dy * (x + Real(1.5)) / Real(3));
+  dx = where(x <= Real(-3), Real(0), masked);
 }
 
 }  // namespace opgen

@@ -16,17 +16,16 @@ OPGEN_INLINE void huber_loss_forward_1(
 }
 
 //   n = size(error, None)
-//   total = the sum of each of huber_loss_forward_1
-OPGEN_INLINE void huber_loss_forward_2(Real total, Real n, Real& ratio) {
-  ratio = total / n;
+OPGEN_INLINE void huber_loss_forward_2(Real sum_each, Real n, Real& ratio) {
+  ratio = sum_each / n;
 }
 
 //   reduction_is_sum = reduction == 'sum'
 //   reduction_is_none = reduction == 'none'
-//   total = the sum of each of huber_loss_forward_1
 OPGEN_INLINE void huber_loss_forward_3(
-    Real total, Real ratio, Real each, bool reduction_is_sum, bool reduction_is_none, Real& loss) {
-  loss = reduction_is_none ? each : reduction_is_sum ? total : ratio;
+    Real sum_each, Real ratio, Real each, bool reduction_is_sum, bool reduction_is_none,
+    Real& loss) {
+  loss = reduction_is_none ? each : reduction_is_sum ? sum_each : ratio;
 }
 
 // huber_loss_backward, graph 5449b2dcb9ab
@@ -35,12 +34,12 @@ OPGEN_INLINE void huber_loss_forward_3(
 //   reduction_is_none = reduction == 'none'
 OPGEN_INLINE void huber_loss_backward(
     Real input, Real target, Real dloss, Real dloss_2, Real delta, Real n, bool reduction_is_sum,
-    bool reduction_is_none, Real& dinput, Real& dtarget) {
+    bool reduction_is_none, Real& derror, Real& dtarget_term) {
   const Real error = input - target;
-  const Real value = reduction_is_none ? dloss : reduction_is_sum ? dloss_2 : dloss_2 / n;
-  const Real product = Real(2) * (value * Real(0.5)) * error;
-  dinput = where(abs(error) < delta, product, value * delta * sign(error));
-  dtarget = -dinput;
+  const Real deach = reduction_is_none ? dloss : reduction_is_sum ? dloss_2 : dloss_2 / n;
+  const Real product = Real(2) * (deach * Real(0.5)) * error;
+  derror = where(abs(error) < delta, product, deach * delta * sign(error));
+  dtarget_term = -derror;
 }
 
 }  // namespace opgen

@@ -12,10 +12,10 @@ OPGEN_INLINE void prelu_forward(Real x, Real weight, Real& y) {
 }
 
 // prelu_backward, graph a3c46f501bad
-OPGEN_INLINE void prelu_backward(Real x, Real dy, Real weight, Real& dx, Real& dweight) {
-  const Bool chosen = x > Real(0);
-  dx = where(chosen, dy, dy * weight);
-  dweight = where(chosen, Real(0), dy * x);
+OPGEN_INLINE void prelu_backward(Real x, Real dy, Real weight, Real& dx, Real& dweight_term) {
+  const Bool x_positive = x > Real(0);
+  dx = where(x_positive, dy, dy * weight);
+  dweight_term = where(x_positive, Real(0), dy * x);
 }
 
 }  // namespace opgen

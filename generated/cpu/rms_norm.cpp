@@ -12,40 +12,34 @@ OPGEN_INLINE void rms_norm_forward_1(Real x, Real& square_x) {
 
 //   n = size(x, axis)
 //   no_weight = weight is None
-//   total = the sum of square_x of rms_norm_forward_1
 OPGEN_INLINE void rms_norm_forward_2(
-    Real x, Real total, Real weight, Real eps, Real n, bool no_weight, Real& y) {
-  const Real normal = x * rsqrt(total / n + eps);
+    Real x, Real sum_square_x, Real weight, Real eps, Real n, bool no_weight, Real& y) {
+  const Real power = sum_square_x / n + eps;
+  const Real scale = rsqrt(power);
+  const Real normal = x * scale;
   y = no_weight ? normal : normal * weight;
 }
 
-// rms_norm_backward, graph 9f6f294bf754
+// rms_norm_backward, graph 1e1b3ea8ce91
 //   no_weight = weight is None
 OPGEN_INLINE void rms_norm_backward_1(
-    Real x, Real dy, Real weight, bool no_weight, Real& value, Real& square_x, Real& product) {
-  value = no_weight ? dy : dy * weight;
+    Real x, Real dy, Real weight, bool no_weight, Real& dnormal, Real& square_x,
+    Real& dnormal_times_x) {
+  dnormal = no_weight ? dy : dy * weight;
   square_x = square(x);
-  product = value * x;
+  dnormal_times_x = dnormal * x;
 }
 
 //   n = size(x, axis)
-//   total = the sum of square_x of rms_norm_backward_1
-//   total_2 = the sum of product of rms_norm_backward_1
 OPGEN_INLINE void rms_norm_backward_2(
-    Real x, Real dy, Real total, Real value, Real total_2, Real eps, Real n, Real& dx,
-    Real& product) {
-  const Real sum = total / n + eps;
-  const Real value_2 = rsqrt(sum);
-  const Real product_2 = Real(2) * (Real(-0.5) * total_2 * value_2 / sum / n) * x;
-  dx = value * value_2 + product_2;
-  const Real normal = x * value_2;
-  product = dy * normal;
-}
-
-//   no_weight = weight is None
-//   total = the sum of product of rms_norm_backward_2
-OPGEN_INLINE void rms_norm_backward_3(Real total, bool no_weight, Real& dweight) {
-  dweight = no_weight ? Real(0) : total;
+    Real x, Real dy, Real sum_square_x, Real dnormal, Real sum_dnormal_times_x, Real eps, Real n,
+    Real& dx, Real& dweight_term) {
+  const Real power = sum_square_x / n + eps;
+  const Real scale = rsqrt(power);
+  const Real dpower = Real(-0.5) * sum_dnormal_times_x * scale / power;
+  dx = dnormal * scale + Real(2) * (dpower / n) * x;
+  const Real normal = x * scale;
+  dweight_term = dy * normal;
 }
 
 }  // namespace opgen

@@ -6,28 +6,25 @@
 namespace opgen {
 
 // softmax_forward, graph 2e3c1e26e440
-//   largest = the max of x
-OPGEN_INLINE void softmax_forward_1(Real x, Real largest, Real& e) {
-  e = exp(x - largest);
+OPGEN_INLINE void softmax_forward_1(Real x, Real max_x, Real& e) {
+  e = exp(x - max_x);
 }
 
-//   total = the sum of e of softmax_forward_1
-OPGEN_INLINE void softmax_forward_2(Real total, Real e, Real& y) {
-  y = e * (Real(1) / total);
+OPGEN_INLINE void softmax_forward_2(Real sum_e, Real e, Real& y) {
+  const Real scale = Real(1) / sum_e;
+  y = e * scale;
 }
 
 // softmax_backward, graph f010d756274c
-//   largest = the max of x
-OPGEN_INLINE void softmax_backward_1(Real x, Real dy, Real largest, Real& e, Real& product) {
-  e = exp(x - largest);
-  product = dy * e;
+OPGEN_INLINE void softmax_backward_1(Real x, Real dy, Real max_x, Real& e, Real& dy_times_e) {
+  e = exp(x - max_x);
+  dy_times_e = dy * e;
 }
 
-//   total = the sum of e of softmax_backward_1
-//   total_2 = the sum of product of softmax_backward_1
-OPGEN_INLINE void softmax_backward_2(Real dy, Real total, Real total_2, Real e, Real& dx) {
-  const Real ratio = Real(1) / total;
-  dx = (dy * ratio - total_2 / total * ratio) * e;
+OPGEN_INLINE void softmax_backward_2(Real dy, Real sum_e, Real sum_dy_times_e, Real e, Real& dx) {
+  const Real scale = Real(1) / sum_e;
+  const Real de = dy * scale - sum_dy_times_e / sum_e * scale;
+  dx = de * e;
 }
 
 }  // namespace opgen

@@ -14,18 +14,18 @@ OPGEN_INLINE void swiglu_forward(Real gate, Real up, Real& y) {
 
 // swiglu_backward, graph 38932f1e57d8
 OPGEN_INLINE void swiglu_backward_1(
-    Real gate, Real up, Real dy, Real& product, Real& sigmoid_gate, Real& low, Real& dup) {
-  product = dy * up;
+    Real gate, Real up, Real dy, Real& dy_times_up, Real& sigmoid_gate, Real& low, Real& dup_term) {
+  dy_times_up = dy * up;
   sigmoid_gate = sigmoid(gate);
   low = maximum(gate, Real(-1000));
   const Real y = low * sigmoid_gate;
-  dup = dy * y;
+  dup_term = dy * y;
 }
 
-//   total = the sum of product of swiglu_backward_1
 OPGEN_INLINE void swiglu_backward_2(
-    Real gate, Real low, Real sigmoid_gate, Real total, Real& dgate) {
-  dgate = total * (sigmoid_gate + minimum(low, Real(1000)) * sigmoid_slope(gate));
+    Real gate, Real low, Real sigmoid_gate, Real sum_dy_times_up, Real& dgate) {
+  const Real total = sigmoid_gate + minimum(low, Real(1000)) * sigmoid_slope(gate);
+  dgate = sum_dy_times_up * total;
 }
 
 }  // namespace opgen

@@ -9,8 +9,8 @@ namespace opgen {
 OPGEN_INLINE void tanhshrink_forward(Real x, Real& y) {
   const Real z = square(x);
   const Real above = Real(11486475.0) + z * (Real(810810) + z * (Real(12870) + z * Real(44)));
-  const Real sum = Real(16216200.0) + z * (Real(945945) + z * (Real(13860) + z * Real(45)));
-  const Real below = Real(34459425.0) + z * sum;
+  const Real total = Real(16216200.0) + z * (Real(945945) + z * (Real(13860) + z * Real(45)));
+  const Real below = Real(34459425.0) + z * total;
   y = where(abs(x) < Real(1), cube(x) * (above / below), x - tanh(x));
 }
 

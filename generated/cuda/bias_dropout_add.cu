@@ -23,9 +23,9 @@ __device__ void bias_dropout_add_forward(
 //   one_minus_p = 1 - p
 template <typename Real>
 __device__ void bias_dropout_add_backward(
-    Real dy, Real u, Real threshold, Real one_minus_p, bool training, Real& dx) {
+    Real dy, Real u, Real threshold, Real one_minus_p, bool training, Real& dh) {
   const bool keep = u >= threshold;
-  dx = training ? (keep ? dy / one_minus_p : Real(0)) : dy;
+  dh = training ? (keep ? dy / one_minus_p : Real(0)) : dy;
 }
 
 }  // namespace opgen

@@ -15,12 +15,12 @@ __device__ void bias_gelu_forward(Real x, Real bias, Real& y) {
 
 // bias_gelu_backward, graph 2471e8fb0027
 template <typename Real>
-__device__ void bias_gelu_backward(Real x, Real bias, Real dy, Real& dx) {
+__device__ void bias_gelu_backward(Real x, Real bias, Real dy, Real& dx_term) {
   const Real low = maximum(x + bias, Real(-40));
   const Real cdf = Real(0.5) * erfc(Real(-0.7071067811865476) * low);
   const Real value = minimum(low, Real(40));
-  const Real product = value * (Real(0.3989422804014327) * exp(Real(-0.5) * square(value)));
-  dx = dy * (cdf + product);
+  const Real total = cdf + value * (Real(0.3989422804014327) * exp(Real(-0.5) * square(value)));
+  dx_term = dy * total;
 }
 
 }  // namespace opgen

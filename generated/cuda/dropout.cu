@@ -16,8 +16,8 @@ __device__ void dropout_forward(
     Real x, Real u, Real threshold, Real one_minus_p, bool upscale, bool training, Real& y,
     bool& mask) {
   const bool chosen = u >= threshold;
-  const Real value = chosen ? (upscale ? x / one_minus_p : x) : Real(0);
-  y = training ? value : upscale ? x : x * one_minus_p;
+  const Real masked = chosen ? (upscale ? x / one_minus_p : x) : Real(0);
+  y = training ? masked : upscale ? x : x * one_minus_p;
   mask = training ? chosen : true;
 }
 
@@ -27,8 +27,8 @@ __device__ void dropout_forward(
 template <typename Real>
 __device__ void dropout_backward(
     bool mask, Real dy, Real one_minus_p, bool upscale, bool training, Real& dx) {
-  const Real value = mask ? (upscale ? dy / one_minus_p : dy) : Real(0);
-  dx = training ? value : upscale ? dy : dy * one_minus_p;
+  const Real masked = mask ? (upscale ? dy / one_minus_p : dy) : Real(0);
+  dx = training ? masked : upscale ? dy : dy * one_minus_p;
 }
 
 }  // namespace opgen

@@ -17,20 +17,19 @@ __device__ void geglu_forward(Real gate, Real up, Real& y) {
 // geglu_backward, graph 63b5408262ec
 template <typename Real>
 __device__ void geglu_backward_1(
-    Real gate, Real up, Real dy, Real& product, Real& low, Real& cdf, Real& dup) {
-  product = dy * up;
+    Real gate, Real up, Real dy, Real& dy_times_up, Real& low, Real& cdf, Real& dup_term) {
+  dy_times_up = dy * up;
   low = maximum(gate, Real(-40));
   cdf = Real(0.5) * erfc(Real(-0.7071067811865476) * low);
   const Real y = low * cdf;
-  dup = dy * y;
+  dup_term = dy * y;
 }
 
-//   total = the sum of product of geglu_backward_1
 template <typename Real>
-__device__ void geglu_backward_2(Real low, Real cdf, Real total, Real& dgate) {
+__device__ void geglu_backward_2(Real low, Real cdf, Real sum_dy_times_up, Real& dgate) {
   const Real value = minimum(low, Real(40));
-  const Real product = value * (Real(0.3989422804014327) * exp(Real(-0.5) * square(value)));
-  dgate = total * (cdf + product);
+  const Real total = cdf + value * (Real(0.3989422804014327) * exp(Real(-0.5) * square(value)));
+  dgate = sum_dy_times_up * total;
 }
 
 }  // namespace opgen

@@ -10,8 +10,7 @@ namespace opgen {
 template <typename Real>
 __device__ void gelu_forward(Real x, bool approximate_is_tanh, Real& y) {
   const Real low = maximum(x, Real(-40));
-  const Real sum = Real(1.5957691216057308) + Real(0.07135481627260025) * square(low);
-  const Real inner = low * sum;
+  const Real inner = low * (Real(1.5957691216057308) + Real(0.07135481627260025) * square(low));
   const Real product = Real(0.5) * erfc(Real(-0.7071067811865476) * low);
   const Real cdf = approximate_is_tanh ? sigmoid(inner) : product;
   y = low * cdf;
@@ -22,15 +21,14 @@ __device__ void gelu_forward(Real x, bool approximate_is_tanh, Real& y) {
 template <typename Real>
 __device__ void gelu_backward(Real x, Real dy, bool approximate_is_tanh, Real& dx) {
   const Real low = maximum(x, Real(-40));
-  const Real sum = Real(1.5957691216057308) + Real(0.07135481627260025) * square(low);
-  const Real inner = low * sum;
+  const Real inner = low * (Real(1.5957691216057308) + Real(0.07135481627260025) * square(low));
   const Real product = Real(0.5) * erfc(Real(-0.7071067811865476) * low);
   const Real cdf = approximate_is_tanh ? sigmoid(inner) : product;
   const Real near = minimum(low, Real(40));
   const Real square_near = square(near);
-  const Real sum_2 = Real(1.5957691216057308) + Real(0.2140644488178007) * square_near;
+  const Real total = Real(1.5957691216057308) + Real(0.2140644488178007) * square_near;
   const Real product_2 = Real(0.3989422804014327) * exp(Real(-0.5) * square_near);
-  const Real pdf = approximate_is_tanh ? sigmoid_slope(inner) * sum_2 : product_2;
+  const Real pdf = approximate_is_tanh ? sigmoid_slope(inner) * total : product_2;
   dx = dy * (cdf + near * pdf);
 }
 

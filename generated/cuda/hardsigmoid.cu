@@ -8,8 +8,7 @@ namespace opgen {
 // hardsigmoid_forward, graph 347be8dbf981
 template <typename Real>
 __device__ void hardsigmoid_forward(Real x, Real& y) {
-  const Real value = x >= Real(3) ? Real(1) : (x + Real(3)) / Real(6);
-  y = x <= Real(-3) ? Real(0) : value;
+  y = x <= Real(-3) ? Real(0) : x >= Real(3) ? Real(1) : (x + Real(3)) / Real(6);
 }
 
 // hardsigmoid_backward, graph 3cec336f7603

@@ -14,8 +14,7 @@ __device__ void hardswish_forward(Real x, Real& y) {
 // hardswish_backward, graph 5ad110f6eb9c
 template <typename Real>
 __device__ void hardswish_backward(Real x, Real dy, Real& dx) {
-  const Real value = x >= Real(3) ? dy : dy * (x + Real(1.5)) / Real(3);
-  dx = x <= Real(-3) ? Real(0) : value;
+  dx = x <= Real(-3) ? Real(0) : x >= Real(3) ? dy : dy * (x + Real(1.5)) / Real(3);
 }
 
 }  // namespace opgen

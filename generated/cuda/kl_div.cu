@@ -15,47 +15,45 @@ __device__ void kl_div_forward_1(Real input, Real target, bool log_target, Real&
 }
 
 //   n = size(each, None)
-//   total = the sum of each of kl_div_forward_1
 template <typename Real>
-__device__ void kl_div_forward_2(Real total, Real n, Real& ratio) {
-  ratio = total / n;
+__device__ void kl_div_forward_2(Real sum_each, Real n, Real& ratio) {
+  ratio = sum_each / n;
 }
 
-//   value = size(input, 0) if reduction == 'batchmean' else 1
+//   choice = size(input, 0) if reduction == 'batchmean' else 1
 //   reduction_is_mean = reduction == 'mean'
 //   reduction_is_none = reduction == 'none'
-//   total = the sum of each of kl_div_forward_1
 template <typename Real>
 __device__ void kl_div_forward_3(
-    Real total, Real ratio, Real each, Real value, bool reduction_is_mean, bool reduction_is_none,
-    Real& loss) {
-  loss = reduction_is_none ? each : reduction_is_mean ? ratio : total / value;
+    Real sum_each, Real ratio, Real each, Real choice, bool reduction_is_mean,
+    bool reduction_is_none, Real& loss) {
+  loss = reduction_is_none ? each : reduction_is_mean ? ratio : sum_each / choice;
 }
 
 // kl_div_backward, graph dec3d52c1d79
-//   value = size(dinput, 0) if reduction == 'batchmean' else 1
+//   choice = size(input, 0) if reduction == 'batchmean' else 1
 template <typename Real>
-__device__ void kl_div_backward_1(Real dloss, Real value, Real& ratio) {
-  ratio = dloss / value;
+__device__ void kl_div_backward_1(Real dloss, Real choice, Real& ratio) {
+  ratio = dloss / choice;
 }
 
-//   n = size(broadcast_like(target, dinput), None)
+//   n = size(broadcast_like(target, input), None)
 //   reduction_is_mean = reduction == 'mean'
 //   reduction_is_none = reduction == 'none'
 template <typename Real>
 __device__ void kl_div_backward_2(
     Real input, Real target, Real dloss, Real dloss_2, Real ratio, Real n, bool reduction_is_mean,
-    bool reduction_is_none, bool log_target, Real& dinput, Real& dtarget) {
-  const Real value = reduction_is_none ? dloss : reduction_is_mean ? dloss_2 / n : ratio;
+    bool reduction_is_none, bool log_target, Real& dinput_term, Real& dtarget_term) {
+  const Real deach = reduction_is_none ? dloss : reduction_is_mean ? dloss_2 / n : ratio;
   const Real exp_target = exp(target);
-  const Real product = value * exp_target;
-  const Real value_2 = -value;
-  dinput = log_target ? -product : value_2 * target;
+  const Real product = deach * exp_target;
+  const Real minus_deach = -deach;
+  dinput_term = log_target ? -product : minus_deach * target;
   const bool chosen = target == Real(0);
-  const Real value_3 = chosen && (target <= Real(0)) ? Real(0) : value * log(target);
-  const Real sum = value_2 * input + value_3 + (chosen ? Real(0) : value * target / target);
-  const Real value_4 = log_target ? value * (target - input) * exp_target : Real(0);
-  dtarget = (log_target ? product : sum) + value_4;
+  const Real masked = chosen && (target <= Real(0)) ? Real(0) : deach * log(target);
+  const Real total = minus_deach * input + masked + (chosen ? Real(0) : deach * target / target);
+  const Real choice = log_target ? deach * (target - input) * exp_target : Real(0);
+  dtarget_term = (log_target ? product : total) + choice;
 }
 
 }  // namespace opgen

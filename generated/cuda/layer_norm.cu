@@ -8,84 +8,65 @@ namespace opgen {
 
 // layer_norm_forward, graph fca617502022
 //   n = size(x, axis)
-//   total = the sum of x
 template <typename Real>
-__device__ void layer_norm_forward_1(Real x, Real total, Real n, Real& shifted) {
-  shifted = x - total / n;
+__device__ void layer_norm_forward_1(Real x, Real sum_x, Real n, Real& shifted) {
+  shifted = x - sum_x / n;
 }
 
-//   n = size(x, axis)
-//   total = the sum of shifted of layer_norm_forward_1
 template <typename Real>
 __device__ void layer_norm_forward_2(
-    Real total, Real shifted, Real n, Real& centred, Real& square_centred) {
-  centred = shifted - total / n;
+    Real sum_shifted, Real shifted, Real n, Real& centred, Real& square_centred) {
+  centred = shifted - sum_shifted / n;
   square_centred = square(centred);
 }
 
-//   n = size(x, axis)
 //   no_weight = weight is None
 //   no_bias = bias is None
-//   total = the sum of square_centred of layer_norm_forward_2
 template <typename Real>
 __device__ void layer_norm_forward_3(
-    Real total, Real centred, Real weight, Real bias, Real eps, Real n, bool no_weight,
+    Real sum_square_centred, Real centred, Real weight, Real bias, Real eps, Real n, bool no_weight,
     bool no_bias, Real& y) {
-  const Real normal = centred * rsqrt(total / n + eps);
+  const Real variance = sum_square_centred / n + eps;
+  const Real rstd = rsqrt(variance);
+  const Real normal = centred * rstd;
   const Real scaled = no_weight ? normal : normal * weight;
   y = no_bias ? scaled : scaled + bias;
 }
 
-// layer_norm_backward, graph b624ce8d391e
+// layer_norm_backward, graph 080838267ba6
 //   n = size(x, axis)
-//   no_bias = bias is None
-//   total = the sum of x
-//   total_2 = the sum of dy
 template <typename Real>
-__device__ void layer_norm_backward_1(
-    Real x, Real total, Real total_2, Real n, bool no_bias, Real& dbias, Real& shifted) {
-  dbias = no_bias ? Real(0) : total_2;
-  shifted = x - total / n;
+__device__ void layer_norm_backward_1(Real x, Real sum_x, Real n, Real& shifted) {
+  shifted = x - sum_x / n;
 }
 
-//   n = size(x, axis)
 //   no_weight = weight is None
-//   total = the sum of shifted of layer_norm_backward_1
 template <typename Real>
 __device__ void layer_norm_backward_2(
-    Real dy, Real weight, Real total, Real shifted, Real n, bool no_weight, Real& value,
-    Real& centred, Real& square_centred, Real& product) {
-  value = no_weight ? dy : dy * weight;
-  centred = shifted - total / n;
+    Real dy, Real weight, Real sum_shifted, Real shifted, Real n, bool no_weight, Real& dnormal,
+    Real& centred, Real& square_centred, Real& dnormal_times_centred) {
+  dnormal = no_weight ? dy : dy * weight;
+  centred = shifted - sum_shifted / n;
   square_centred = square(centred);
-  product = value * centred;
+  dnormal_times_centred = dnormal * centred;
 }
 
-//   n = size(x, axis)
-//   total = the sum of square_centred of layer_norm_backward_2
-//   total_2 = the sum of product of layer_norm_backward_2
 template <typename Real>
 __device__ void layer_norm_backward_3(
-    Real dy, Real total, Real value, Real total_2, Real centred, Real eps, Real n, Real& sum,
-    Real& value_2, Real& product) {
-  const Real sum_2 = total / n + eps;
-  const Real value_3 = rsqrt(sum_2);
-  const Real product_2 = Real(2) * (Real(-0.5) * total_2 * value_3 / sum_2 / n) * centred;
-  sum = value * value_3 + product_2;
-  value_2 = -sum;
-  const Real normal = centred * value_3;
-  product = dy * normal;
+    Real dy, Real sum_square_centred, Real dnormal, Real sum_dnormal_times_centred, Real centred,
+    Real eps, Real n, Real& dcentred, Real& minus_dcentred, Real& dweight_term) {
+  const Real variance = sum_square_centred / n + eps;
+  const Real rstd = rsqrt(variance);
+  const Real dvariance = Real(-0.5) * sum_dnormal_times_centred * rstd / variance;
+  dcentred = dnormal * rstd + Real(2) * (dvariance / n) * centred;
+  minus_dcentred = -dcentred;
+  const Real normal = centred * rstd;
+  dweight_term = dy * normal;
 }
 
-//   n = size(x, axis)
-//   no_weight = weight is None
-//   total = the sum of value of layer_norm_backward_3
-//   total_2 = the sum of product of layer_norm_backward_3
 template <typename Real>
-__device__ void layer_norm_backward_4(
-    Real total, Real sum, Real total_2, Real n, bool no_weight, Real& dx, Real& dweight) {
-  dx = sum + total / n;
-  dweight = no_weight ? Real(0) : total_2;
+__device__ void layer_norm_backward_4(Real sum_minus_dcentred, Real dcentred, Real n, Real& dx) {
+  dx = dcentred + sum_minus_dcentred / n;
 }
 
 }  // namespace opgen

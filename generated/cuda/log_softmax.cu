@@ -6,38 +6,33 @@
 namespace opgen {
 
 // log_softmax_forward, graph a019599f5df0
-//   largest = the max of x
 template <typename Real>
-__device__ void log_softmax_forward_1(Real x, Real largest, Real& shifted, Real& exp_shifted) {
-  shifted = x - largest;
+__device__ void log_softmax_forward_1(Real x, Real max_x, Real& shifted, Real& exp_shifted) {
+  shifted = x - max_x;
   exp_shifted = exp(shifted);
 }
 
-//   total = the sum of exp_shifted of log_softmax_forward_1
 template <typename Real>
-__device__ void log_softmax_forward_2(Real total, Real shifted, Real& y) {
-  y = shifted - log(total);
+__device__ void log_softmax_forward_2(Real sum_exp_shifted, Real shifted, Real& y) {
+  y = shifted - log(sum_exp_shifted);
 }
 
 // log_softmax_backward, graph f149f7a8bd6c
 template <typename Real>
-__device__ void log_softmax_backward_1(Real dy, Real& value) {
-  value = -dy;
+__device__ void log_softmax_backward_1(Real dy, Real& minus_dy) {
+  minus_dy = -dy;
 }
 
-//   largest = the max of x
 template <typename Real>
-__device__ void log_softmax_backward_2(Real x, Real largest, Real& exp_shifted) {
-  const Real shifted = x - largest;
+__device__ void log_softmax_backward_2(Real x, Real max_x, Real& exp_shifted) {
+  const Real shifted = x - max_x;
   exp_shifted = exp(shifted);
 }
 
-//   total = the sum of value of log_softmax_backward_1
-//   total_2 = the sum of exp_shifted of log_softmax_backward_2
 template <typename Real>
 __device__ void log_softmax_backward_3(
-    Real dy, Real total, Real total_2, Real exp_shifted, Real& dx) {
-  dx = dy + total / total_2 * exp_shifted;
+    Real dy, Real sum_minus_dy, Real sum_exp_shifted, Real exp_shifted, Real& dx) {
+  dx = dy + sum_minus_dy / sum_exp_shifted * exp_shifted;
 }
 
 }  // namespace opgen

@@ -6,15 +6,15 @@
 namespace opgen {
 
 // logit_forward, graph ab2f8e0aa6c9
-//   value = -inf if eps is None else eps
+//   choice = -inf if eps is None else eps
 //   one_minus_eps = 1 - eps
 //   no_eps = eps is None
 template <typename Real>
-__device__ void logit_forward(Real x, Real value, Real one_minus_eps, bool no_eps, Real& y) {
-  const Real q = no_eps ? x : clip(x, value, one_minus_eps);
+__device__ void logit_forward(Real x, Real choice, Real one_minus_eps, bool no_eps, Real& y) {
+  const Real q = no_eps ? x : clip(x, choice, one_minus_eps);
   const Real one_minus_q = Real(1) - q;
-  const Real value_2 = log1p((Real(2) * q - Real(1)) / one_minus_q);
-  y = q < Real(0.25) ? log(q / one_minus_q) : value_2;
+  const Real value = log1p((Real(2) * q - Real(1)) / one_minus_q);
+  y = q < Real(0.25) ? log(q / one_minus_q) : value;
 }
 
 // logit_backward, graph 437cc6672752
@@ -24,8 +24,8 @@ template <typename Real>
 __device__ void logit_backward(
     Real x, Real dy, Real eps, Real one_minus_eps, bool no_eps, Real& dx) {
   const Real slope = dy / (x * (Real(1) - x));
-  const Real value = (x < Real(0)) || (x > Real(1)) ? Real(NOT_A_NUMBER) : slope;
-  dx = no_eps ? value : (x < eps) || (x > one_minus_eps) ? Real(0) : slope;
+  const Real masked = (x < Real(0)) || (x > Real(1)) ? Real(NOT_A_NUMBER) : slope;
+  dx = no_eps ? masked : (x < eps) || (x > one_minus_eps) ? Real(0) : slope;
 }
 
 }  // namespace opgen

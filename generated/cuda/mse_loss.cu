@@ -12,19 +12,18 @@ __device__ void mse_loss_forward_1(Real input, Real target, Real& each) {
 }
 
 //   n = size(each, None)
-//   total = the sum of each of mse_loss_forward_1
 template <typename Real>
-__device__ void mse_loss_forward_2(Real total, Real n, Real& ratio) {
-  ratio = total / n;
+__device__ void mse_loss_forward_2(Real sum_each, Real n, Real& ratio) {
+  ratio = sum_each / n;
 }
 
 //   reduction_is_sum = reduction == 'sum'
 //   reduction_is_none = reduction == 'none'
-//   total = the sum of each of mse_loss_forward_1
 template <typename Real>
 __device__ void mse_loss_forward_3(
-    Real total, Real ratio, Real each, bool reduction_is_sum, bool reduction_is_none, Real& loss) {
-  loss = reduction_is_none ? each : reduction_is_sum ? total : ratio;
+    Real sum_each, Real ratio, Real each, bool reduction_is_sum, bool reduction_is_none,
+    Real& loss) {
+  loss = reduction_is_none ? each : reduction_is_sum ? sum_each : ratio;
 }
 
 // mse_loss_backward, graph 9a3647f9b640
@@ -34,10 +33,10 @@ __device__ void mse_loss_forward_3(
 template <typename Real>
 __device__ void mse_loss_backward(
     Real input, Real target, Real dloss, Real dloss_2, Real n, bool reduction_is_sum,
-    bool reduction_is_none, Real& dinput, Real& dtarget) {
-  const Real value = reduction_is_none ? dloss : reduction_is_sum ? dloss_2 : dloss_2 / n;
-  dinput = Real(2) * value * (input - target);
-  dtarget = -dinput;
+    bool reduction_is_none, Real& dinput_term, Real& dtarget_term) {
+  const Real deach = reduction_is_none ? dloss : reduction_is_sum ? dloss_2 : dloss_2 / n;
+  dinput_term = Real(2) * deach * (input - target);
+  dtarget_term = -dinput_term;
 }
 
 }  // namespace opgen

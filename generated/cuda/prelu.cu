@@ -14,10 +14,10 @@ __device__ void prelu_forward(Real x, Real weight, Real& y) {
 
 // prelu_backward, graph a3c46f501bad
 template <typename Real>
-__device__ void prelu_backward(Real x, Real dy, Real weight, Real& dx, Real& dweight) {
-  const bool chosen = x > Real(0);
-  dx = chosen ? dy : dy * weight;
-  dweight = chosen ? Real(0) : dy * x;
+__device__ void prelu_backward(Real x, Real dy, Real weight, Real& dx, Real& dweight_term) {
+  const bool x_positive = x > Real(0);
+  dx = x_positive ? dy : dy * weight;
+  dweight_term = x_positive ? Real(0) : dy * x;
 }
 
 }  // namespace opgen

@@ -12,13 +12,13 @@ namespace opgen {
 template <typename Real>
 __device__ void rope_forward(
     Real cos_, Real sin_, Real piece, Real x1, Real piece_2, Real x2, Real piece_3, Real piece_4,
-    bool flag, Real& difference, Real& sum) {
+    bool flag, Real& difference, Real& total) {
   const Real cos1 = flag ? piece : cos_;
   const Real sin1 = flag ? piece_2 : sin_;
   difference = x1 * cos1 - x2 * sin1;
   const Real cos2 = flag ? piece_3 : cos_;
   const Real sin2 = flag ? piece_4 : sin_;
-  sum = x2 * cos2 + x1 * sin2;
+  total = x2 * cos2 + x1 * sin2;
 }
 
 // rope_backward, graph 5e7adf2e78c6
@@ -26,31 +26,29 @@ __device__ void rope_forward(
 template <typename Real>
 __device__ void rope_backward_1(
     Real cos_, Real sin_, Real piece, Real piece_2, Real piece_3, Real piece_4, Real piece_5,
-    Real piece_6, Real x1, Real x2, bool flag, Real& sum, Real& sum_2, Real& product,
-    Real& product_2, Real& sum_3, Real& product_3, Real& product_4, Real& sum_4) {
+    Real piece_6, Real x1, Real x2, bool flag, Real& total, Real& total_2, Real& dcos1, Real& dcos2,
+    Real& dcos2_plus_dcos1, Real& dsin1, Real& dsin2, Real& dsin2_plus_dsin1) {
   const Real sin2 = flag ? piece : sin_;
   const Real cos1 = flag ? piece_3 : cos_;
-  sum = piece_2 * sin2 + piece_4 * cos1;
+  total = piece_2 * sin2 + piece_4 * cos1;
   const Real cos2 = flag ? piece_5 : cos_;
-  const Real value = -piece_4;
+  const Real minus = -piece_4;
   const Real sin1 = flag ? piece_6 : sin_;
-  sum_2 = piece_2 * cos2 + value * sin1;
-  product = piece_4 * x1;
-  product_2 = piece_2 * x2;
-  sum_3 = product_2 + product;
-  product_3 = value * x2;
-  product_4 = piece_2 * x1;
-  sum_4 = product_4 + product_3;
+  total_2 = piece_2 * cos2 + minus * sin1;
+  dcos1 = piece_4 * x1;
+  dcos2 = piece_2 * x2;
+  dcos2_plus_dcos1 = dcos2 + dcos1;
+  dsin1 = minus * x2;
+  dsin2 = piece_2 * x1;
+  dsin2_plus_dsin1 = dsin2 + dsin1;
 }
 
-//   flag = size(cos, -1) == size(x, -1)
-//   total = the sum of sum of rope_backward_1
-//   total_2 = the sum of sum of rope_backward_1
 template <typename Real>
 __device__ void rope_backward_2(
-    Real joined, Real total, Real joined_2, Real total_2, bool flag, Real& dcos, Real& dsin) {
-  dcos = flag ? joined : total;
-  dsin = flag ? joined_2 : total_2;
+    Real joined, Real sum_dcos2_plus_dcos1, Real joined_2, Real sum_dsin2_plus_dsin1, bool flag,
+    Real& dcos, Real& dsin) {
+  dcos = flag ? joined : sum_dcos2_plus_dcos1;
+  dsin = flag ? joined_2 : sum_dsin2_plus_dsin1;
 }
 
 }  // namespace opgen

@@ -14,32 +14,31 @@ namespace opgen {
 template <typename Real>
 __device__ void sigmoid_focal_loss_forward_1(
     Real inputs, Real targets, Real alpha, Real gamma, Real value, Real one_minus_alpha, bool flag,
-    bool flag_2, Real& each) {
-  const Real negative_inputs = -inputs;
+    bool flag_2, Real& each_2) {
+  const Real minus_inputs = -inputs;
   const Real one_minus_targets = Real(1) - targets;
   const Real product = one_minus_targets * logaddexp(inputs, Real(0));
-  const Real entropy = targets * logaddexp(negative_inputs, Real(0)) + product;
-  const Real miss = targets * sigmoid(negative_inputs) + one_minus_targets * sigmoid(inputs);
+  const Real entropy = targets * logaddexp(minus_inputs, Real(0)) + product;
+  const Real miss = targets * sigmoid(minus_inputs) + one_minus_targets * sigmoid(inputs);
   const Real focus = flag ? square(miss) : miss == Real(0) ? value : pow(miss, gamma);
-  const Real each_2 = entropy * focus;
-  const Real product_2 = each_2 * (alpha * targets + one_minus_alpha * one_minus_targets);
-  each = flag_2 ? product_2 : each_2;
+  const Real each = entropy * focus;
+  const Real product_2 = each * (alpha * targets + one_minus_alpha * one_minus_targets);
+  each_2 = flag_2 ? product_2 : each;
 }
 
 //   n = size(entropy, None)
-//   total = the sum of each of sigmoid_focal_loss_forward_1
 template <typename Real>
-__device__ void sigmoid_focal_loss_forward_2(Real total, Real n, Real& ratio) {
-  ratio = total / n;
+__device__ void sigmoid_focal_loss_forward_2(Real sum_each_2, Real n, Real& ratio) {
+  ratio = sum_each_2 / n;
 }
 
 //   reduction_is_sum = reduction == 'sum'
 //   reduction_is_none = reduction == 'none'
-//   total = the sum of each of sigmoid_focal_loss_forward_1
 template <typename Real>
 __device__ void sigmoid_focal_loss_forward_3(
-    Real total, Real ratio, Real each, bool reduction_is_sum, bool reduction_is_none, Real& loss) {
-  loss = reduction_is_none ? each : reduction_is_sum ? total : ratio;
+    Real sum_each_2, Real ratio, Real each_2, bool reduction_is_sum, bool reduction_is_none,
+    Real& loss) {
+  loss = reduction_is_none ? each_2 : reduction_is_sum ? sum_each_2 : ratio;
 }
 
 // sigmoid_focal_loss_backward, graph c91bd85b8e54
@@ -56,38 +55,39 @@ template <typename Real>
 __device__ void sigmoid_focal_loss_backward(
     Real inputs, Real targets, Real dloss, Real dloss_2, Real alpha, Real gamma, bool flag, Real n,
     Real one_minus_alpha, Real gamma_minus_one, Real value, bool flag_2, bool flag_3,
-    bool reduction_is_sum, bool reduction_is_none, bool flag_4, Real& dinputs, Real& dtargets) {
-  const Real negative_inputs = -inputs;
-  const Real value_2 = sigmoid(negative_inputs);
+    bool reduction_is_sum, bool reduction_is_none, bool flag_4, Real& dinputs_term,
+    Real& dtargets_term) {
+  const Real minus_inputs = -inputs;
+  const Real value_2 = sigmoid(minus_inputs);
   const Real one_minus_targets = Real(1) - targets;
   const Real sigmoid_inputs = sigmoid(inputs);
   const Real miss = targets * value_2 + one_minus_targets * sigmoid_inputs;
   const bool chosen = miss == Real(0);
   const bool chosen_2 = flag_2 ? !chosen : false;
   const bool chosen_3 = (flag_3 ? false : chosen_2) || flag;
-  const Real value_3 = reduction_is_none ? dloss : reduction_is_sum ? dloss_2 : dloss_2 / n;
-  const Real product = value_3 * (alpha * targets + one_minus_alpha * one_minus_targets);
-  const Real value_4 = flag_4 ? product : value_3;
-  const Real value_5 = logaddexp(negative_inputs, Real(0));
-  const Real value_6 = logaddexp(inputs, Real(0));
-  const Real entropy = targets * value_5 + one_minus_targets * value_6;
-  const Real product_2 = value_4 * entropy;
-  const Real value_7 = chosen_2 ? product_2 * gamma * pow(miss, gamma_minus_one) : Real(0);
-  const Real value_8 = flag_3 ? Real(2) * product_2 * miss : value_7;
+  const Real deach = reduction_is_none ? dloss : reduction_is_sum ? dloss_2 : dloss_2 / n;
+  const Real product = deach * (alpha * targets + one_minus_alpha * one_minus_targets);
+  const Real deach_2 = flag_4 ? product : deach;
+  const Real value_3 = logaddexp(minus_inputs, Real(0));
+  const Real value_4 = logaddexp(inputs, Real(0));
+  const Real entropy = targets * value_3 + one_minus_targets * value_4;
+  const Real dfocus = deach_2 * entropy;
+  const Real masked = chosen_2 ? dfocus * gamma * pow(miss, gamma_minus_one) : Real(0);
+  const Real dmiss = flag_3 ? Real(2) * dfocus * miss : masked;
   const Real slope_inputs = sigmoid_slope(inputs);
   const Real focus = flag_3 ? square(miss) : chosen ? value : pow(miss, gamma);
-  const Real product_3 = value_4 * focus;
-  const Real value_9 = chosen_3 ? value_8 * one_minus_targets * slope_inputs : Real(0);
-  const Real value_10 = chosen_3 ? value_8 * targets * slope_inputs : Real(0);
-  const Real sum = value_9 + product_3 * one_minus_targets * sigmoid_inputs;
-  dinputs = sum - (value_10 + product_3 * targets * value_2);
+  const Real dentropy = deach_2 * focus;
+  const Real masked_2 = chosen_3 ? dmiss * one_minus_targets * slope_inputs : Real(0);
+  const Real masked_3 = chosen_3 ? dmiss * targets * slope_inputs : Real(0);
+  const Real total = masked_2 + dentropy * one_minus_targets * sigmoid_inputs;
+  dinputs_term = total - (masked_3 + dentropy * targets * value_2);
   const Real each = entropy * focus;
-  const Real product_4 = value_3 * each;
-  const Real value_11 = chosen_3 ? value_8 * value_2 : Real(0);
-  const Real value_12 = flag_4 ? product_4 * one_minus_alpha : Real(0);
-  const Real sum_2 = value_12 + (chosen_3 ? value_8 * sigmoid_inputs : Real(0));
-  const Real sum_3 = (flag_4 ? product_4 * alpha : Real(0)) + value_11;
-  dtargets = sum_3 - (sum_2 + product_3 * value_6) + product_3 * value_5;
+  const Real deach_times_each = deach * each;
+  const Real choice = flag_4 ? deach_times_each * alpha : Real(0);
+  const Real choice_2 = flag_4 ? deach_times_each * one_minus_alpha : Real(0);
+  const Real total_2 = choice_2 + (chosen_3 ? dmiss * sigmoid_inputs : Real(0));
+  const Real total_3 = choice + (chosen_3 ? dmiss * value_2 : Real(0));
+  dtargets_term = total_3 - (total_2 + dentropy * value_4) + dentropy * value_3;
 }
 
 }  // namespace opgen

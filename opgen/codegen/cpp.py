@@ -39,9 +39,9 @@ class _CppPrinter(Printer):
         return operands(node)
 
     def _literal(self, node: Node) -> Text:
-        value = node.param or (0 if node.op != "const" else node.param)
+        value = node.param if node.op == "const" else 0
         if node.kind is Kind.DTYPE:
-            return Text(dtype_literal(value))
+            return Text(dtype_literal(node.param))
         if node.kind is Kind.BOOL:
             return Text(str(value).lower()) if self.cuda else call("Bool", str(value).lower())
         if node.kind is Kind.INT:
@@ -74,33 +74,35 @@ def _function(program: Program, stage: Stage, cuda: bool) -> Function:
     parameters = [f"{types[node.kind]} {printer.bind(node)}" for node in stage.values]
     printer.flags = {node: printer.namer(describe(node, program.names)) for node in stage.flags}
     parameters += [f"bool {name}" for name in printer.flags.values()]
-    comments = host_comments(printer.bound | printer.flags, program.names, program.nodes)
+    comments = _reductions(program, stage, printer.bound)
+    comments += host_comments(printer.bound | printer.flags, program.names, program.examples)
     results = {node: printer.namer(describe(node, program.names)) for node in stage.results}
     parameters += [f"{types[node.kind]}& {name}" for node, name in results.items()]
-    lines = [
-        ("" if each.node in results else f"const {types[each.node.kind]} ")
-        + f"{each.name} = {each.code};"
-        for each in printer.statements(stage.results, results)
-    ]
-    return Function(
-        stage.name, comments + _sources(program, stage, printer.bound), parameters, lines
-    )
+    lines = []
+    for each in printer.statements(stage.results, results):
+        declaration = "" if each.node in results else f"const {types[each.node.kind]} "
+        lines.append(f"{declaration}{each.name} = {each.code};")
+    return Function(stage.name, comments, parameters, lines)
 
 
-def _sources(program: Program, stage: Stage, bound: dict[Node, str]) -> list[str]:
-    """Where its arguments that are reductions come from."""
+def _reductions(program: Program, stage: Stage, bound: dict[Node, str]) -> list[str]:
+    """Says what each reduction among its arguments reduces, where the name does not."""
     lines = []
     for node in stage.values:
         source = node
         while source.op == "rearrange":
             source = unwrap(source.args[0])
         if source.op in ("reduce", "sum_to"):
-            operand = unwrap(source.args[0])
-            maker = program.stage_of.get(operand)
-            name = describe(operand, program.names) + (f" of {maker.name}" if maker else "")
-            lines.append(f"{bound[node]} = the {source.param or 'sum'} of {name}")
+            how, name = source.param or "sum", describe(source.args[0], program.names)
+            if bound[node] != f"{how}_{name}":
+                lines.append(f"{bound[node]} = the {how} of {name}")
     return lines
 
 
 def functions(program: Program, target: str) -> list[Function]:
-    return [_function(program, stage, target == "cuda") for stage in program.stages]
+    found, said = [], set[str]()
+    for stage in program.stages:
+        function = _function(program, stage, target == "cuda")
+        found.append(function._replace(comments=[c for c in function.comments if c not in said]))
+        said.update(function.comments)
+    return found

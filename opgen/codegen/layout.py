@@ -1,4 +1,4 @@
-"""The layout planner that `cpu` and `cuda` share: lays out outputs, orders loops and merges them."""
+"""The layout planner of `cpu` and `cuda`: lays out outputs, orders loops and merges them."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ def arrange(loops: Sequence[Var], accesses: Iterable[Access]) -> list[Var]:
 
 def _lay_out(root: Root, loads: Sequence[Access]) -> None:
     """As with NumPy's ufuncs, an output's axes lie in the order of its inputs'."""
-    axis_of = {at.var: axis for axis, at in enumerate(root.index) if at.var}
+    axis_of = {at.var: axis for axis, at in enumerate(root.positions) if at.var}
     arranged = iter(arrange(list(axis_of), loads))
     root.buffer.lay_out(
-        [axis_of[next(arranged)] if at.var else axis for axis, at in enumerate(root.index)]
+        [axis_of[next(arranged)] if at.var else axis for axis, at in enumerate(root.positions)]
     )
 
 
@@ -61,8 +61,8 @@ def plan_layout(roots: Sequence[Root]) -> tuple[list[Store], list[Term]]:
         buffer = root.buffer
         if buffer.strides is None:
             _lay_out(root, loads)
-        target = access(buffer, root.value.kind, buffer.name, root.index, buffer.strides or ())
-        stores.append(Store(target, root.value, loops_of(root.index)))
+        target = access(buffer, root.value.kind, buffer.name, root.positions, buffer.strides or ())
+        stores.append(Store(target, root.value, loops_of(root.positions)))
     groups = [store.space for store in stores]
     groups += [g for term in terms if isinstance(term, Reduce) for g in (term.kept, term.over)]
     _merge_loops(groups, [*loads, *(store.target for store in stores)])

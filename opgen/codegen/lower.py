@@ -1,4 +1,4 @@
-"""From a program and one call's shapes to terms: pushes indices from the outputs down to the inputs."""
+"""From a program and one call's shapes to terms, by pushing indices down from the outputs."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Root(NamedTuple):
     """A value to be written to part of a buffer."""
 
     buffer: Buffer
-    index: Index
+    positions: Index
     value: Term
 
 
@@ -98,20 +98,21 @@ class Lowerer:
                 self.roots.append(Root(buffer, index, self._lower(self._key(node, index))))
             except _Straddle as straddle:
                 concat, position = straddle.concat, straddle.position
-                whole = position.var is not None and position == Affine(position.var)
-                whole = whole and position.var.size == self._shape(concat)[self._axis(concat)]
-                if (
-                    whole
-                    and position in index
-                    and (concat is node or position.var not in self._reduced)
-                ):
+                if position in index and self._spans(position, concat, concat is node):
                     parts = self._parts(concat, index)
                     pending[:0] = [
-                        tuple(p if at == position else at for at in index) for p in parts
+                        tuple(part if at == position else at for at in index) for part in parts
                     ]
                 else:
                     self._materialise(concat)
                     pending.insert(0, index)
+
+    def _spans(self, position: Affine, concat: Node, is_root: bool) -> bool:
+        """Whether a loop runs over just the concat's axis, and no reduction needs it whole."""
+        loop = position.var
+        if loop is None or position != Affine(loop) or (loop in self._reduced and not is_root):
+            return False
+        return loop.size == self._shape(concat)[self._axis(concat)]
 
     def _materialise(self, concat: Node) -> None:
         dtype = {Kind.REAL: self._real, Kind.INT: "int64", Kind.BOOL: "bool"}[concat.kind]

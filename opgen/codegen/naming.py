@@ -59,21 +59,27 @@ _NOUNS = {
     "uniform": "u",
     "index": "position",
     "size": "n",
-    "threshold": "threshold",
-    "sum_to": "total",
-    "add": "sum",
+    "add": "total",
     "subtract": "difference",
     "multiply": "product",
     "divide": "ratio",
+    "negative": "minus",
     "sigmoid_slope": "slope",
+    "logical_not": "not",
     "concat": "joined",
-    "piece": "piece",
-    "sum": "total",
-    "max": "largest",
-    "min": "smallest",
+    "sum_to": "sum",
+    "where": "masked",
+    "select": "choice",
 }
 _INFIXES = {"add": "plus", "subtract": "minus", "multiply": "times", "divide": "over"}
 _SAME_THING = ("to_real", "to_int", "to_bool", "rearrange", "broadcast", "cast")
+_LONGEST_PARTS = 24
+
+
+def _word(node: Node, names: Mapping[Node, str]) -> str:
+    while node not in names and node.op in _SAME_THING:
+        node = node.args[0]
+    return names.get(node, "one" if (node.op, node.param) == ("const", 1) else "")
 
 
 def describe(node: Node, names: Mapping[Node, str]) -> str:
@@ -82,11 +88,12 @@ def describe(node: Node, names: Mapping[Node, str]) -> str:
         node = node.args[0]
     if node in names:
         return names[node]
-    words = [
-        names.get(arg, "one" if (arg.op, arg.param) == ("const", 1) else "") for arg in node.args
-    ]
-    if words and all(words) and len("".join(words)) <= 24:
-        if node.op in _INFIXES:
+    noun: str = node.param if node.op == "reduce" else _NOUNS.get(node.op, node.op)
+    parts = {"reduce": node.args[:1], "sum_to": node.args[:1], "where": node.args[1:]}
+    args = [arg for arg in parts.get(node.op, node.args) if (arg.op, arg.param) != ("const", 0)]
+    words = [_word(arg, names) for arg in args]
+    if words and all(words) and len("".join(words)) <= _LONGEST_PARTS:
+        if node.op in _INFIXES and len(words) == 2:
             return f"_{_INFIXES[node.op]}_".join(words)
         if node.op == "is_choice" and node.param.isidentifier() and node.param.isascii():
             return f"{words[0]}_is_{node.param}"
@@ -94,10 +101,17 @@ def describe(node: Node, names: Mapping[Node, str]) -> str:
             return f"{words[0]}_{node.op[:5]}"
         if node.op == "is_none":
             return f"no_{words[0]}"
-        if len(words) == 1 and node.op in PRIMITIVES:
-            return f"{_NOUNS.get(node.op, node.op).removeprefix('logical_')}_{words[0]}"
+        if node.op == "greater" and len(words) == 1:
+            return f"{words[0]}_positive"
+        if (
+            len(words) == 1
+            and node.op != "threshold"
+            and (len(node.args) == 1 or node.op in parts)
+            and node.kind.numeric
+        ):
+            return f"{noun}_{words[0]}"
     if node.kind is Kind.BOOL:
         return "flag" if node.host else "chosen"
     if not node.kind.numeric:
         return node.kind.name.lower()
-    return _NOUNS.get(node.param if node.op == "reduce" else node.op, "value")
+    return "value" if noun in CPP_RESERVED else noun

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import keyword
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -90,13 +91,23 @@ def _guards(program: Program) -> dict[Node, _Guard]:
 def function(program: Program, name: str) -> Function:
     printer = _NumpyPrinter(program.names, Namer([*keyword.kwlist, "np", "nm", "real"]))
     parameters = [*map(printer.bind, program.leaves), "real"]
-    comments = host_comments(printer.bound, program.names, program.nodes)
+    comments = host_comments(printer.bound, program.names, program.examples)
     roots = [node for node in program.outputs if not is_literal(node)]
     named = {
-        node: printer.namer(out.name)
-        for out, node in zip(program.graph.outputs, program.outputs)
+        node: printer.namer(output.name)
+        for output, node in zip(program.graph.outputs, program.outputs)
         if not node.host and node.op != "input"
     }
+    users = Counter(arg for node in program.nodes for arg in node.args)
+    for node in program.nodes:  # an argument that is only read in one form keeps its name
+        source = node.args[0] if node.op in ("broadcast", "rearrange") else node
+        if (
+            source is not node
+            and source.op == "input"
+            and users[source] == 1
+            and source not in roots
+        ):
+            named.setdefault(node, printer.bound[source])
     statements = printer.statements(roots, named)
     guards, lines, heading = _guards(program), [], ""
     for each in statements:

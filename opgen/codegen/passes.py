@@ -22,7 +22,8 @@ _DRIVER_WORDS = """
     p walk task tile row segment at first last j v s count way spot place begin end scratch stream
     Params Index Walk Tile Spot Pack Total Totals Sum Max Min Draws Argument Half BFloat16
     read write sweep splat gather scatter load store iota prefetch item uniform locate min max
-    streaming stream_fence team load_one LANES PIECE run rows segments steps pack share Full lesser i64 u64
+    streaming stream_fence team load_one LANES PIECE transpose pitch
+    run rows segments steps pack share Full lesser i64 u64
 """
 
 
@@ -133,7 +134,9 @@ class BodyBuilder:
         last = max([*level.values(), *(first_pass(store.value) for store in kernel.stores)])
         reduces = [[r for r in kernel.reduces if level[r] == at] for at in range(last + 1)]
         stores = [kernel.stores if at == last else [] for at in range(last + 1)]
-        roots = [[sink.value for sink in (*each, *more)] for each, more in zip(reduces, stores)]
+        roots = [
+            [r.value for r in each] + [s.value for s in more] for each, more in zip(reduces, stores)
+        ]
         made_in = self._choose_kept(roots) if keeps else {}
         passes = tuple(
             self._pass(
@@ -154,7 +157,7 @@ class BodyBuilder:
         return Body(operands, scalars, seeds, kept, passes, per_row)
 
     def _choose_kept(self, roots: Sequence[Sequence[Term]]) -> dict[Term, int]:
-        """The values that later passes read back from a row buffer, with the pass that makes each."""
+        """What later passes read back from a row buffer, with the pass that makes each."""
         first_made: dict[Term, int] = {}
         kept: dict[Term, int] = {}
         for at, wanted in enumerate(roots):
@@ -294,7 +297,7 @@ def _compatible(call: Call, other: Call) -> bool:
 
 
 def _with_prefetches(passes: tuple[Pass, ...]) -> tuple[Pass, ...]:
-    """Memory would idle while a row is worked on in cache, so the longest pass asks for the next."""
+    """Memory would idle while a row is in cache, so the longest pass asks for the next row."""
     if len(passes) == 1:
         return passes
     reads = dict.fromkeys(op for each in passes for op in each.reads)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from opgen.codegen import launch
+from opgen.codegen import cpu_launch, cuda_launch
+from opgen.codegen.launch import Launch
 from opgen.codegen.layout import plan_layout
 from opgen.codegen.lower import Lowerer
 from opgen.codegen.machines import Cpu, Gpu
@@ -58,7 +59,7 @@ class Plan(NamedTuple):
     inputs: dict[Node, Buffer]
     outputs: list[Buffer | None]
     temporaries: list[Buffer]
-    launches: list[launch.Launch]
+    launches: list[Launch]
     in_place: set[tuple[Buffer, Buffer]]  # (input, output): they may be the same memory
 
 
@@ -84,11 +85,13 @@ def make_plan(
     for buffer in outputs:
         if buffer and buffer.strides is None:  # it is empty
             buffer.lay_out(range(len(buffer.shape)))
-    machine, prepare = (Cpu(), launch.for_cpu) if target == "cpu" else (Gpu(), launch.for_cuda)
+    machine, prepare = (
+        (Cpu(), cpu_launch.prepare) if target == "cpu" else (Gpu(), cuda_launch.prepare)
+    )
     kernels = Scheduler(stores, terms, machine, real).run()
     launches = [prepare(kernel, evaluate, real) for kernel in kernels]
     known = {*inputs.values(), *outputs}
-    used = dict.fromkeys(buffer for each in launches for _, buffer in each.buffers)
+    used = dict.fromkeys(buffer for each in launches for _, buffer in each.params.buffers)
     in_place = {
         (source, result)
         for source in inputs.values()
@@ -99,15 +102,15 @@ def make_plan(
 
 
 def _may_overwrite(
-    source: Buffer, result: Buffer, kernels: Sequence[Kernel], launches: Sequence[launch.Launch]
+    source: Buffer, result: Buffer, kernels: Sequence[Kernel], launches: Sequence[Launch]
 ) -> bool:
-    """Whether each element of `source` has been read for the last time when `result`'s is written."""
+    """Whether no element of `source` is read after that of `result` is written."""
     written: list[Access] = []
     for kernel, each in zip(kernels, launches):
-        reads = [access for access in each.accesses if access.source is source]
+        reads = [access for access in each.params.accesses if access.source is source]
         if reads and written:
             return False
-        writes = [access for access in each.accesses if access.source is result]
+        writes = [access for access in each.params.accesses if access.source is result]
         if reads and writes:
             everywhere = {store.target for store in kernel.stores}
             patterns = {(a.offset, frozenset(a.strides.items())) for a in (*reads, *writes)}

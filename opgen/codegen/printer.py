@@ -1,4 +1,4 @@
-"""Prints nodes as statements: parentheses where needed, a temporary where a value is named or shared.
+"""Prints nodes as statements, with a temporary only where a value is named or shared.
 
 A subclass spells literals and operations for one language.
 """
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from opgen.codegen.naming import Namer, describe
 from opgen.ir.node import Node, walk
 
-_WIDTH = 72  # of an expression, before its longest part gets a statement of its own
+_WIDTH = 76  # of an expression, before its longest part gets a statement of its own
 
 
 class Binding(enum.IntEnum):

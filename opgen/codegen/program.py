@@ -1,7 +1,7 @@
 """A graph made ready for any target: stripped, named, and cut into pointwise stages.
 
 A stage is the pointwise work between two reductions. It becomes one C++ function, which depends
-on no shape, dtype or layout. That is why `generated/` can hold the very code that every variant runs.
+on no shape, dtype or layout. So `generated/` can hold the very code that every variant runs.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from functools import cached_property
 from hashlib import blake2b
 from typing import NamedTuple
 
-from opgen.codegen.naming import cpp_spelling
+from opgen.codegen.naming import Namer, cpp_spelling, describe
 from opgen.ir import derive
 from opgen.ir.graph import Graph
 from opgen.ir.node import Kind, Node, ancestors, arrays
@@ -79,6 +79,11 @@ class Program:
         used |= dict.fromkeys(self.outputs)
         hosts = [node for node in used if node.host and not is_literal(node)]
         return [*(node for node in found if node in used), *hosts]
+
+    @property
+    def examples(self) -> list[Node]:
+        """The arrays that a comment may name to speak of a shape, the best first."""
+        return [*self.graph.inputs, *self.nodes]
 
     @cached_property
     def float_inputs(self) -> list[Node]:
@@ -162,15 +167,26 @@ class Program:
 
     @cached_property
     def names(self) -> dict[Node, str]:
-        """What the author called each value. One on its way to an output takes the output's name."""
-        names = {unwrap(node): name for node, name in self.graph.names.items()}
-        for output in self.graph.outputs:
+        """The author's names, and one of its own for each value that passes between stages."""
+        graph, namer = self.graph, Namer()
+        names = {node: namer(node.param[0]) for node in (*graph.parameters, *graph.seeds)}
+        for output in graph.outputs:
+            names.setdefault(unwrap(output.value), namer(output.name))
+        wanted = {unwrap(node): name for node, name in graph.names.items()}
+        for output in graph.outputs:  # what is summed into an output is a term of it
             node = unwrap(output.value)
-            names[node] = output.name
             while node.op in ("sum_to", "rearrange", "to_int"):
                 node = unwrap(node.args[0])
-                names.setdefault(node, output.name)
-        return names | {node: node.param[0] for node in self.graph.parameters + self.graph.seeds}
+                wanted.setdefault(node, f"{output.name}_{'sum' if node.op == 'sum_to' else 'term'}")
+        names |= {node: name for node, name in wanted.items() if node.host and node not in names}
+        for node in self.nodes:
+            if node.op == "rearrange" and unwrap(node.args[0]).op == "input" and node not in names:
+                names[node] = wanted.get(node) or describe(node, names)
+            elif node not in names and (
+                node in wanted or node in self.stage_of or node.op in _REDUCTIONS
+            ):
+                names[node] = namer(wanted.get(node) or describe(node, names))
+        return names
 
 
 def _all(graph: Graph) -> list[Node]:

@@ -23,11 +23,11 @@ Sink = Store | Reduce
 
 
 class Cut(NamedTuple):
-    """A loop in steps. `count` runs over the steps, for the partial results to be indexed by."""
+    """A loop in steps. `counter` runs over the steps, and indexes partial results."""
 
     loop: Var
     step: int
-    count: Var
+    counter: Var
 
 
 def cut(loop: Var, step: int) -> Cut:
@@ -73,9 +73,10 @@ class Scheduler:
         self._reduces = [term for term in terms if isinstance(term, Reduce)]
         for store in stores:
             self._record(store)
+        sinks: list[Sink] = [*stores, *self._reduces]
         self._chained = {
             source
-            for sink in (*stores, *self._reduces)
+            for sink in sinks
             for source in self._sources(sink)
             if isinstance(source, Reduce) and set(source.space) == set(sink.space)
         }
@@ -223,7 +224,7 @@ class Scheduler:
 
     def _leave_partials(self, kernel: Kernel, reduce: Reduce, by: Cut, loops: list[Var]) -> None:
         """Has `kernel` write partial results, and turns `reduce` into the reduction of those."""
-        loops = [by.count if loop is by.loop else loop for loop in loops]
+        loops = [by.counter if loop is by.loop else loop for loop in loops]
         target = temporary(f"{reduce.name}_partial", reduce.kind, self._real, loops)
         if by is kernel.blocks:
             store = Store(target, reduce.value, kernel.space, accumulates=True)

@@ -56,7 +56,7 @@ class Scalar(Term):
 
 
 class Access(Term):
-    """Element `offset + sum(stride * var)` of a buffer, of a draw, or of 0, 1, 2, ... (an index)."""
+    """Element `offset + sum(stride * var)` of a buffer, of a draw, or of 0, 1, 2, ..."""
 
     def __init__(
         self, source: Buffer | Node, kind: Kind, name: str, offset: int, strides: dict[Var, int]

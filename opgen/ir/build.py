@@ -198,10 +198,9 @@ def apply(op: str, *args: Node) -> Node:
             return args[1] if args[0] is neutral else args[0]
     if (is_zero(args[0]) or is_zero(args[-1])) and (folded := _fold_zero(op, args)):
         return folded
-    if not all(arg.op == "const" for arg in args):
-        if rewritten := simplify.rewrite(op, args, apply) or _shift_exponentials(op, args):
-            return rewritten
-    return _pointwise(op, args, kind)
+    constant = all(arg.op == "const" for arg in args)
+    rewritten = None if constant else simplify.rewrite(op, args, apply)
+    return rewritten or _shift_exponentials(op, args) or _pointwise(op, args, kind)
 
 
 def formula(text: str, **bindings: Node) -> Node:

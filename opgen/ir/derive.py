@@ -61,7 +61,7 @@ def tangents(outputs: Sequence[Node], pairs: Sequence[tuple[Node, Node]]) -> lis
             "cotangents; use vjp or grad"
         )
     pushed = gradients(zip(pulled, (tangent for _, tangent in pairs)), probes)
-    # Written backwards that the backward calls may still name the probes, whose values don't matter.
+    # The written backward of an op inside it may still name the probes, whose values don't matter.
     return substitute(pushed, {probe: build.broadcast(meta.ZERO, probe.shape) for probe in probes})
 
 
@@ -74,8 +74,12 @@ def fitted(op: str, name: str, given: Node, shape: Node, what: str) -> tuple[Nod
 
 def gradient_output(name: str, gradient: Node, leaf: Node, fallback: Node) -> Output:
     """A gradient in its input's shape and dtype, or None where that is absent."""
+    absent = meta.is_none(leaf)
+    inner = gradient.args[0] if gradient.op == "broadcast" else gradient
+    if inner.op == "select" and inner.args[0] is absent:
+        gradient = inner.args[2]
     value = build.typed(build.broadcast(gradient, leaf.shape), meta.dtype_or(leaf.dtype, fallback))
-    return Output(name, value, build.formula("~none", none=meta.is_none(leaf)))
+    return Output(name, value, build.formula("~none", none=absent))
 
 
 def float_dtype(nodes: Iterable[Node]) -> Node:

@@ -127,8 +127,8 @@ def _is_reduced(shape: Node) -> bool:
 
 
 class _Sweep:
-    def __init__(self, active: set[Node]) -> None:
-        self.active = active
+    def __init__(self, active: set[Node], names: dict[Node, str]) -> None:
+        self.active, self.names = active, names
         self.always = _Conditions()
         self.terms: dict[Node, dict[Node, _Term]] = {}
         # Cotangents of the results of a call, and of the pieces of a split, wait for each other.
@@ -167,6 +167,8 @@ class _Sweep:
                 self.through_pointwise(node, term)
 
     def through_pointwise(self, node: Node, term: _Term) -> None:
+        if node in self.names and term.value.op in (*PRIMITIVES, "select") and not term.value.host:
+            self.names.setdefault(term.value, f"d{self.names[node]}")
         if node.op in PRIMITIVES:
             bindings = dict(zip("xyz", node.args), g=term.value, out=node)
             for arg, derivative in zip(node.args, PRIMITIVES[node.op].derivatives):
@@ -268,8 +270,13 @@ def _carriers(node: Node) -> Sequence[Node]:
     return [arg for arg in args if not arg.host and arg.kind in (Kind.REAL, Kind.CALL)]
 
 
-def gradients(seeds: Iterable[tuple[Node, Node]], leaves: Sequence[Node]) -> list[Node]:
-    """The gradient for each leaf, given (output, cotangent) pairs. A cotangent may broadcast."""
+def gradients(
+    seeds: Iterable[tuple[Node, Node]], leaves: Sequence[Node], names: dict[Node, str] | None = None
+) -> list[Node]:
+    """The gradient for each leaf, given (output, cotangent) pairs. A cotangent may broadcast.
+
+    `names` gains `d<name>` for the cotangent of each value that it names.
+    """
     pairs = [(output, cotangent) for output, cotangent in seeds if output.kind is Kind.REAL]
     order = walk((output for output, _ in pairs if not output.host), _carriers)
     active = set(leaves)
@@ -277,7 +284,7 @@ def gradients(seeds: Iterable[tuple[Node, Node]], leaves: Sequence[Node]) -> lis
         if any(arg in active for arg in _carriers(node)):
             active.add(node)
 
-    sweep = _Sweep(active)
+    sweep = _Sweep(active, {} if names is None else names)
     for output, cotangent in pairs:
         sweep.send(output, _Term(cotangent, output.shape, sweep.always, sweep.always))
     for node in reversed(order):

@@ -138,7 +138,8 @@ def index(shape: tuple[int, ...], axis: tuple[int]) -> Array:
 
 def philox(counter: Sequence[Array], key: tuple[int, int]) -> list[Array]:
     """Philox4x32-10. Words are held in uint64."""
-    c0, c1, c2, c3 = (np.asarray(word, np.uint64) for word in counter)
+    words: list[Array] = [np.asarray(word, np.uint64) for word in counter]
+    c0, c1, c2, c3 = words
     k0, k1 = key
     for _ in range(10):
         p0, p1 = c0 * np.uint64(0xD2511F53), c2 * np.uint64(0xCD9E8D57)

@@ -33,6 +33,7 @@ class Backward:
     """For a differentiable op. `seeds` are those of its forward graph."""
 
     def __init__(self, forward: Forward, seeds: tuple[Node, ...]) -> None:
+        self._derived_names = dict(forward.scope.names)  # the differentiator adds the cotangents'
         self._forward, self._definition, self._seeds = forward, forward.definition, seeds
         self._targets = [each.name for each in self._definition.inputs if each.differentiable]
         outputs = list(zip(self._definition.outputs, forward.stored))
@@ -86,7 +87,8 @@ class Backward:
         forward = self._forward
         seeds = [(forward.stored[at], slot) for at, slot in self._cotangents.items()]
         try:
-            found = gradients(seeds, [forward.inputs[name] for name in self._targets])
+            leaves = [forward.inputs[name] for name in self._targets]
+            found = gradients(seeds, leaves, self._derived_names)
         except NotDifferentiable as problem:
             hint = "wrap that call in stop_gradient, or give this op a `backward`"
             raise error(self._definition.forward.key, str(problem), hint) from None
@@ -98,7 +100,7 @@ class Backward:
             return self._written(self._definition.backward)
         from_saved = self._from_saved()
         found = {name: from_saved(node) for name, node in self.derived.items()}
-        return OpenGradients(found, from_saved.carry(self._forward.scope.names), [])
+        return OpenGradients(found, from_saved.carry(self._derived_names), [])
 
     def _written(self, backward: Item) -> OpenGradients:
         scope = self.scope()

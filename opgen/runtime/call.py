@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -29,9 +29,9 @@ class Memo(Generic[T]):
     """A cache that forgets its oldest entries, so that ever new shapes don't fill the memory."""
 
     def __init__(self, capacity: int = 256) -> None:
-        self._capacity, self._entries = capacity, dict[Hashable, T]()
+        self._capacity, self._entries = capacity, dict[object, T]()
 
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+    def get(self, key: object, make: Callable[[], T]) -> T:
         found = self._entries.get(key)
         if found is None:
             found = self._entries[key] = make()

@@ -1,4 +1,4 @@
-"""Where a program's source comes from: a generated package if that is current, else the templates."""
+"""Where a program's source comes from: a current generated package, else the templates."""
 
 from __future__ import annotations
 

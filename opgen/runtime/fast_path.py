@@ -39,7 +39,7 @@ class FastPath:
             return
         sources = [positions[node] for node in request.arrays]
         sources += [-1] * (len(plan.outputs) + len(plan.temporaries))
-        seeds = range(len(request.seeds))
+        seeds = range(len(request.seeds) if fresh_seeds or request.specialised.draws else 0)
         words = request.words(values)
         dispatcher.remember(tuple(arguments), runner, sources, words, seeds, fresh_seeds, results)
         self.call = dispatcher

@@ -223,7 +223,9 @@ class Function:
             )
         return Seeds(_SEEDLESS if self.redraws else next_seed() for _ in self.graph.seeds)
 
-    def bind(self, arguments: Sequence[Any], parameters: Sequence[Parameter] = ()) -> tuple[list[Any], dict[Node, Any], bool]:
+    def bind(
+        self, arguments: Sequence[Any], parameters: Sequence[Parameter] = ()
+    ) -> tuple[list[Any], dict[Node, Any], bool]:
         """Each argument's signature, the arrays, and whether any is on a device."""
         signatures, arrays, on_device = [], {}, False
         for parameter, value in zip(parameters or self.parameters, arguments):

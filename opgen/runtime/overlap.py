@@ -23,7 +23,8 @@ def ghost(view: Any) -> Array:
         "strides": view.strides,
         "typestr": f"|V{view.dtype.itemsize}",
     }
-    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(view.dtype)
+    array: Array = np.asarray(SimpleNamespace(__array_interface__=interface)).view(view.dtype)
+    return array
 
 
 def _overlaps_itself(array: Array) -> bool:

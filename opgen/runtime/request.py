@@ -49,7 +49,7 @@ def endangered(
 def plan_values(plan: Plan, seeds: Sequence[Node]) -> list[Node]:
     """Every seed, used or not, and then the other values that the kernels take."""
     return list(
-        dict.fromkeys([*seeds, *(node for each in plan.launches for _, node in each.values)])
+        dict.fromkeys([*seeds, *(node for each in plan.launches for _, node in each.params.values)])
     )
 
 

@@ -13,6 +13,8 @@ from opgen.transforms import rules, trees
 from opgen.transforms.trace import Source, Trace
 from opgen.transforms.traced import Traced
 
+_Pull = Callable[[Sequence[Any]], tuple[Any, ...]]
+
 _recent = Memo[Traced](64)
 
 
@@ -88,7 +90,7 @@ def jvp(
     *,
     backend: str | None = None,
 ) -> tuple[Any, Any]:
-    """`f(*primals)` and its derivative along `tangents`. A tangent of None holds its primal fixed."""
+    """`f(*primals)` and its derivative along `tangents`. None holds a primal fixed."""
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError(
             "jvp: primals and tangents must be tuples, with one entry for each argument"
@@ -109,7 +111,8 @@ def vjp(
         arrays = list(map(rules.is_traced_array, trees.flatten(args)[0]))
         trace.backend = trace.backend or backend
         linearised = rules.Linearisation(trace, f, args, kwargs, arrays)
-        outputs, results, pull = linearised.outputs(), linearised.results, linearised.pull
+        pull: _Pull = linearised.pull
+        outputs, results = linearised.outputs(), linearised.results
     else:
         outputs, results, pull = _run_for_vjp(_reused(f, rules.fuse, backend), args, kwargs)
     holds_arrays = [any(map(rules.is_traced_array, trees.flatten(each)[0])) for each in args]
@@ -128,15 +131,15 @@ def vjp(
 
 def _run_for_vjp(
     traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Any, trees.Structure, Callable[[Sequence[Any] | None], tuple[Any, ...]]]:
+) -> tuple[Any, trees.Structure, _Pull]:
     entry, arguments = traced.lookup(args, kwargs)
     function, backend = entry.function, entry.backend
     seeds = function.seeds(None)
     results = function.run(arguments, None, backend, seeds)
     leaves, structure = trees.flatten(args)
 
-    def pull(cotangents: Sequence[Any] | None) -> tuple[Any, ...]:
-        assert cotangents is not None and function.gradient is not None
+    def pull(cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        assert function.gradient is not None
         given = [each for each, kept in zip(cotangents, entry.fixed) if kept is ...]
         sources = [entry.feeds[at] for at in function.gradient.wiring.targets]
         wanted = [source is Source.ARGUMENT and at < len(leaves) for source, at in sources]

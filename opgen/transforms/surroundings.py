@@ -172,9 +172,7 @@ class Surroundings:
                     self._pending.append(((*path, name), found.__func__))
                 elif isinstance(found, FunctionType) and name not in getattr(owner, "__dict__", ()):
                     self._pending.append(((*path, name), found))
-                elif (
-                    hasattr(owner, name)
-                    and not inspect.isroutine(found)
-                    or isinstance(found, FunctionType)
+                elif (hasattr(owner, name) and not inspect.isroutine(found)) or isinstance(
+                    found, FunctionType
                 ):
                     self._watch((*path, name), functools.partial(getattr, owner, name))

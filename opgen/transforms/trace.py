@@ -110,7 +110,7 @@ class Trace:
     def array(self, name: str, value: Any, feed: Feed) -> Node:
         shape, dtype = describe(value)
         node = build.array_input(self._namer(name), dtypes.KINDS[dtype])
-        self._evaluate.bind(node, array_type((tuple(map(int, shape)), dtype)))
+        self._evaluate.bind(node, array_type((tuple(map(bridges.example_size, shape)), dtype)))
         self.feeds[node] = feed
         return node
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -71,7 +71,7 @@ class _State:
         self.fast = FastPath(functools.partial(owner._missed, self))
 
 
-def _kind(leaf: Any) -> Hashable:
+def _kind(leaf: Any) -> object:
     """What a trace assumes of an argument. None: nothing can be assumed."""
     if isinstance(leaf, Tracer):
         refuse_leak()
@@ -81,6 +81,11 @@ def _kind(leaf: Any) -> Hashable:
     if isinstance(leaf, float):
         return float
     return (type(leaf), leaf) if isinstance(leaf, (*PLAIN, type)) or op_of(leaf) else None
+
+
+def _sizes(leaves: Sequence[Any]) -> Hashable:
+    """Read only where a trace depends on them, since `int` ties torch.compile's code to them."""
+    return tuple(tuple(map(int, describe(leaf)[0])) for leaf in leaves if is_array(leaf))
 
 
 class Traced:
@@ -164,7 +169,7 @@ class Traced:
     def resolve(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Function, list[Any], Callable[[Sequence[Any]], Any]]:
-        """For a call: the traced Function, its arguments, and what makes `f`'s result of its outputs."""
+        """For a call: the Function, its arguments, and what makes a result of its outputs."""
         entry, arguments = self.lookup(args, kwargs)
         return entry.function, arguments, entry.rebuild
 
@@ -195,9 +200,8 @@ class Traced:
         leaves = [np.asarray(leaf) if type(leaf) is list else leaf for leaf in leaves]
         kinds = tuple(map(_kind, leaves))
         state = self._current_state()
-        sizes = tuple(describe(leaf)[0] for leaf in leaves if is_array(leaf))
         by_sizes = state.entries.get((structure, kinds), dict)
-        entry = by_sizes.get(None) or by_sizes.get(sizes)
+        entry = by_sizes.get(None) or (by_sizes.get(_sizes(leaves)) if by_sizes else None)
         arrays = state.surroundings.arrays
         if entry and all(arrays[at].tobytes() == data for at, data in entry.contents):
             return state, entry, leaves
@@ -206,6 +210,7 @@ class Traced:
         self._lifts |= entry is not None
         trace = Trace({id(a): at for at, a in enumerate(arrays)}, self._lifts, self._backend)
         entry = self._trace(trace, leaves, structure)
+        sizes = _sizes(leaves) if trace.needs_sizes else None
         read = self._read_in_python(trace, before)
         comparable = all(type(arrays[at]) is np.ndarray for at in read)
         comparable = comparable and sum(arrays[at].nbytes for at in read) <= _COMPARABLE_BYTES
@@ -222,7 +227,7 @@ class Traced:
         entry = entry._replace(contents=[(at, arrays[at].tobytes()) for at in read], lasting=True)
         if len(by_sizes) > 256:
             by_sizes.clear()
-        by_sizes[sizes if trace.needs_sizes else None] = entry
+        by_sizes[sizes] = entry
         return state, entry, leaves
 
     def _read_in_python(self, trace: Trace, surroundings: Surroundings) -> list[int]:

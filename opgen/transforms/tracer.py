@@ -253,8 +253,7 @@ class Tracer:
         advice = "use ops, operators and the functions of the opdef language"
         return np.array(self._concrete("this call", advice), dtype)
 
-    def _unsupported(self, what: str, *_: Any) -> NoReturn:
-        _ = self.trace
+    def _unsupported(self, what: str, *arguments: Any) -> NoReturn:
         refuse(f"{what} cannot be traced", "do it outside the function, and pass the result in")
 
     __matmul__ = __rmatmul__ = partialmethod(_unsupported, "a matrix product")

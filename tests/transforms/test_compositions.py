@@ -1,4 +1,4 @@
-"""Seeded random compositions of ops and transforms, against the eager loop and finite differences."""
+"""Random compositions of ops and transforms, against the eager loop and finite differences."""
 
 import numpy as np
 import pytest

@@ -60,8 +60,8 @@ def _compile(request: Request, plan: Plan, given: Sequence[object]) -> Compiled:
     launches = [
         native.Launch(
             _kernel(request.code, each.variant),
-            tuple(each.words),
-            tuple((word, slots[source]) for word, source in (*each.buffers, *each.values)),
+            tuple(each.params.words),
+            tuple((word, slots[source]) for word, source in each.params.patches),
             each.tasks,
             each.parallel,
             each.scratch,

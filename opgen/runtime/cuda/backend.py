@@ -48,18 +48,20 @@ def _compile(request: Request, plan: Plan, session: Session) -> _Compiled:
     }
     code, launches = request.code, []
     for each in plan.launches:
-        if 8 * len(each.words) > _MAX_PARAMS:
+        if 8 * len(each.params.words) > _MAX_PARAMS:
             raise ValueError(
                 f"{request.name}: too many operands and unmergeable axes for one CUDA kernel; "
                 "make the inputs contiguous, or fuse less"
             )
         source = partial(code.source, each.variant, "cuda")
         kernel = session.device.compile(code.key(each.variant, "cuda"), source, code.kernel_name)
-        patches = [(word, slots[source]) for word, source in (*each.buffers, *each.values)]
-        words = [word & _MASK for word in each.words]
+        patches = [(word, slots[source]) for word, source in each.params.patches]
+        words = [word & _MASK for word in each.params.words]
         packer = struct.Struct(f"{len(words)}Q")
         launches.append(_Launch(kernel, each.tasks, each.block, words, patches, packer))
-    allocations = [b and (b.shape, dtypes.to_numpy(b.dtype), byte_strides(b)) for b in made]
+    allocations = [
+        (b.shape, dtypes.to_numpy(b.dtype), byte_strides(b)) if b else None for b in made
+    ]
     return _Compiled(plan, allocations, launches, values)
 
 
@@ -67,7 +69,7 @@ def _compiled(
     request: Request, session: Session, views: dict[Node, View], out: Sequence[View | None]
 ) -> _Compiled:
     strides = {node: view.strides for node, view in views.items()}
-    given = [view and view.strides for view in out]
+    given = [view.strides if view else None for view in out]
     found: _Compiled = request.memo.get(
         (session.device, request.call.structure, *strides.values(), *given),
         lambda: _compile(request, request.call.plan("cuda", strides, given), session),

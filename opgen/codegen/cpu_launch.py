@@ -1,0 +1,99 @@
+"""Cuts a kernel into tasks for the thread pool. No choice here changes a result's bits."""
+
+from __future__ import annotations
+
+from opgen.codegen.launch import Launch, Variant, form_of, pack, tile_of
+from opgen.codegen.machines import Cpu, ceil_div, clamp
+from opgen.codegen.passes import Body, BodyBuilder
+from opgen.codegen.schedule import Kernel, cut
+from opgen.codegen.terms import Var, volume
+from opgen.ir import dtypes
+from opgen.ir.evaluate import Evaluator
+
+_PIECE = 1024  # as in cpu/tile.h: the widest tile of columns, and the draws made at once
+_ROW_CACHE = 1 << 18  # elements of a row that are still worth keeping between passes
+_COLUMN_CACHE = 1 << 16  # elements of a tile of columns that stay in L2
+_STREAM_BYTES = 12 << 20  # of output, from which stores go around the cache
+_PARALLEL_WORK = 3 << 18  # in `Primitive.cost`, from which threads pay
+_CROSSED_RUN, _CROSSED_ROWS = 256, 128  # the tile of a transposed operand
+_CACHE_LINE = 64
+
+
+def _column_run(kernel: Kernel, body: Body) -> int:
+    """As wide as streams well, but enough tiles for all threads, and in cache if read again."""
+    chunks, lane = kernel.chunks, kernel.lane
+    length = chunks.step if chunks else volume(kernel.over)
+    others = volume(kernel.rows) // lane.size * (chunks.counter.size if chunks else 1)
+    cached = len(body.passes) > 1 and length * 64 <= _COLUMN_CACHE
+    run = _PIECE
+    while run > 32 and (
+        others * ceil_div(lane.size, run) < Cpu.TASKS or (cached and length * run > _COLUMN_CACHE)
+    ):
+        run //= 2
+    return run
+
+
+def _pointwise_run(kernel: Kernel, body: Body) -> int:
+    strided = {each.role for each in body.operands if each.mode == "strided"}
+    if strided and len(kernel.space) > 1:
+        # The next rows use the other words of each Philox call, or the rest of each cache line.
+        return _PIECE if strided == {"draw"} else _CROSSED_RUN
+    return _task_size(kernel)
+
+
+def _task_size(kernel: Kernel) -> int:
+    return clamp(volume(kernel.space) // (4 * Cpu.TASKS) // _PIECE * _PIECE, _PIECE, Cpu.TASK)
+
+
+def _crossed(kernel: Kernel, builder: BodyBuilder, rows: Var) -> tuple[int, ...]:
+    """The inputs of a pointwise kernel that are contiguous across its rows, not along them."""
+    if kernel.over or min(rows.size, kernel.lane.size) < 16:
+        return ()
+    return tuple(
+        op.slot
+        for op in builder.body.operands
+        if (op.role, op.mode) == ("load", "strided")
+        and builder.accesses[op.slot].strides.get(rows) == 1
+    )
+
+
+def _row_loop(kernel: Kernel, builder: BodyBuilder) -> Var:
+    """The loop to block: the one along which a strided operand is contiguous, or the fastest."""
+    outer = [loop for loop in kernel.rows if loop is not kernel.lane]
+    strided = [builder.accesses[op.slot] for op in builder.body.operands if op.mode == "strided"]
+    dense = [loop for loop in outer if any(each.strides.get(loop) == 1 for each in strided)]
+    return (dense or outer or [Var(1)])[-1]
+
+
+def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
+    length, lane = volume(kernel.over), kernel.lane
+    keeps = length * (32 if kernel.columns else 1) <= _ROW_CACHE
+    builder = BodyBuilder(kernel, evaluate, keeps)
+    body, rows = builder.body, _row_loop(kernel, builder)
+    run = _column_run(kernel, body) if kernel.columns else _pointwise_run(kernel, body)
+    crossed = _crossed(kernel, builder, rows)
+    per_row = length * (1 if lane in kernel.over else min(run, lane.size))
+    block = _CROSSED_ROWS if crossed else ceil_div(ceil_div(_task_size(kernel), per_row), 4) * 4
+    if kernel.over and per_row > _task_size(kernel):
+        block = 1
+    tile = tile_of(kernel, run, kernel.blocks or cut(rows, block))
+    grid, segments = [*tile, *tile.rest(kernel.rows)], tile.rest(kernel.over)
+
+    if crossed:
+        buffer_bytes = _CROSSED_ROWS * (8 * _CROSSED_RUN + _CACHE_LINE)
+    else:
+        runs = tile.segments.step * volume(each.loop for each in segments)
+        buffer_bytes = 8 * runs * ceil_div(min(tile.lanes.step, lane.size), 16) * 16
+    buffer_bytes = (buffer_bytes // _CACHE_LINE | 5) * _CACHE_LINE  # odd, so they don't alias
+    elements = volume(kernel.space)
+    stores = [op for op, _ in body.passes[-1].writes if op.role == "store"]
+    streaming = elements * sum(dtypes.ITEM_BYTES[op.dtype] for op in stores) >= _STREAM_BYTES
+    cost = 8 + 30 * len(body.seeds) + sum(each.cost + 2 * len(each.reads) for each in body.passes)
+    head = [streaming, buffer_bytes, len(grid), len(segments)]
+    return Launch(
+        Variant(real, form_of(kernel), body, crossed=crossed),
+        pack(builder, head, tile, [*grid, *segments]),
+        tasks=volume(each.counter for each in grid),
+        parallel=elements * cost >= _PARALLEL_WORK,
+        scratch=buffer_bytes * (len(body.kept) + len(crossed)),
+    )

@@ -1,0 +1,60 @@
+// Turns a tile of an operand that is contiguous across a kernel's rows into one contiguous along
+// them. Gathering its elements one by one would fetch each cache line many times.
+#ifndef OPGEN_TRANSPOSE_H
+#define OPGEN_TRANSPOSE_H
+
+#include "tile.h"
+
+namespace opgen {
+namespace detail {
+
+// Alternates the elements of two vectors of N, starting at element FROM of each.
+template <int N, int FROM> constexpr int zipped(int i) { return FROM + i / 2 + i % 2 * N; }
+
+// A square block, 16 bytes wide. Each round of zips rotates the bits of an element's position.
+template <typename T> OPGEN_INLINE void transpose_block(T* to, i64 pitch, const T* from, i64 stride) {
+  constexpr int N = 16 / sizeof(T);
+  Vector<Signed<sizeof(T)>, N> rows[N], next[N];
+#pragma GCC unroll 16
+  for (int k = 0; k < N; ++k) __builtin_memcpy(&rows[k], from + k * stride, 16);
+#pragma GCC unroll 4
+  for (int round = 1; round < N; round *= 2) {
+#pragma GCC unroll 8
+    for (int k = 0; k < N / 2; ++k) {
+      next[2 * k] = shuffle<zipped<N, 0>>(rows[k], rows[k + N / 2]);
+      next[2 * k + 1] = shuffle<zipped<N, N / 2>>(rows[k], rows[k + N / 2]);
+    }
+#pragma GCC unroll 16
+    for (int k = 0; k < N; ++k) rows[k] = next[k];
+  }
+#pragma GCC unroll 16
+  for (int k = 0; k < N; ++k) __builtin_memcpy(to + k * pitch, &rows[k], 16);
+}
+
+}  // namespace detail
+
+// The distance between transposed rows: an odd number of cache lines, so that they don't alias.
+template <typename T> OPGEN_INLINE i64 pitch(i64 run) {
+  return i64(((run * sizeof(T) + 63) / 64 | 1) * 64 / sizeof(T));
+}
+
+// Element j of row i goes from from[j * stride + i] to result[i * pitch + j].
+template <typename T>
+inline const T* transpose(char* scratch, const T* from, i64 stride, i64 run, i64 rows) {
+  constexpr i64 N = 16 / sizeof(T), LINE = 64 / sizeof(T), AHEAD = 8;
+  T* const to = reinterpret_cast<T*>(scratch);
+  const i64 step = pitch<T>(run), whole_run = run / N * N, whole_rows = rows / N * N;
+  for (i64 j = 0; j < whole_run; j += N) {
+    for (i64 k = j; k < j + N; ++k)
+      for (i64 i = 0; i < rows; i += LINE) prefetch(from + k * stride + i, AHEAD * stride);
+    for (i64 i = 0; i < whole_rows; i += N)
+      detail::transpose_block(to + i * step + j, step, from + j * stride + i, stride);
+  }
+  for (i64 j = 0; j < run; ++j)
+    for (i64 i = j < whole_run ? whole_rows : 0; i < rows; ++i) to[i * step + j] = from[j * stride + i];
+  return to;
+}
+
+}  // namespace opgen
+
+#endif

@@ -1,0 +1,106 @@
+"""What the real nvcc makes of every op."""
+
+import inspect
+import re
+import shutil
+import subprocess
+from importlib import metadata
+
+import pytest
+
+import opgen
+from opgen.language import library
+from opgen.runtime.cuda.nvcc import compile_cubin, find_nvcc
+from opgen.runtime.op import op_of
+from opgen.tools.samples import example
+
+NAMES = list(library.built_in())
+HEADLINE = ["elu", "gelu", "dropout", "dropout3d", "bias_dropout_add", "softmax", "layer_norm"]
+
+
+def tool(name):
+    try:
+        files = metadata.files(f"nvidia-cuda-{name}")
+        return next(str(each.locate()) for each in files if each.name == name)
+    except metadata.PackageNotFoundError:
+        return shutil.which(name) or pytest.skip(
+            f"no {name}: NVIDIA has no wheel for this platform"
+        )
+
+
+def source_of(function, arguments):
+    bound = inspect.signature(function).bind(**arguments)
+    return opgen.show(function, *bound.args, target="cuda", **bound.kwargs)
+
+
+def kernels(name, dtype):
+    """The source of each kernel of the forward and the gradient, on large contiguous arrays."""
+    op = getattr(opgen.ops, name)
+    operation = op_of(op)[0].operation
+    arguments = example(operation, 1 << 18, dtype)
+    text = source_of(op, arguments)
+    if operation.differentiable:
+        results = op(**arguments, backend="numpy")
+        results = results if isinstance(results, tuple) else (results,)
+        for output, result in zip(operation.definition.outputs, results):
+            arguments |= {output.name: result, f"d{output.name}": result}
+        wanted = [node.param[0] for node in operation.backward.graph.parameters]
+        given = {key: arguments[key] for key in wanted if key in arguments}
+        text += source_of(op.grad, given)
+    return [part for part in re.split(r"^// ---- .*$", text, flags=re.M) if "__global__" in part]
+
+
+def machine_code(sources, arch, folder):
+    """Compiles the kernels as one file, which takes little longer than one of them."""
+    try:
+        find_nvcc()
+    except opgen.BackendUnavailable as problem:
+        pytest.skip(str(problem))
+    text = "#include <cuda_bf16.h>\n#include <cuda_fp16.h>\n"
+    for at, source in enumerate(sources):
+        source = re.sub(
+            r"^#include .*$|^#(ifndef|define|endif)( OPGEN_\w*CUH)?$", "", source, flags=re.M
+        )
+        source = re.sub(r"(__launch_bounds__\(\d+\)) \w+", rf"\1 kernel_{at}", source)
+        text += f"namespace copy_{at} {{\n{source}\n}}\n"
+    cubin = folder / f"{arch}.cubin"
+    cubin.write_bytes(compile_cubin(text, arch))
+    usage = subprocess.check_output([tool("cuobjdump"), "-res-usage", cubin], text=True)
+    listing = subprocess.check_output([tool("nvdisasm"), "-c", cubin], text=True)
+    parts = re.split(r"^\.text\.kernel_(\d+):$", listing, flags=re.M)
+    code = dict(zip(map(int, parts[1::2]), parts[2::2]))
+    assert sorted(code) == list(range(len(sources)))
+    return usage, code
+
+
+def check(names, dtype, arch, folder):
+    found = [(name, source) for name in names for source in kernels(name, dtype)]
+    usage, code = machine_code([source for _, source in found], arch, folder)
+    assert re.findall(r"STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", usage) == [("0", "0")] * len(found)
+    for at, (name, source) in enumerate(found):
+        driver = source[source.rindex("struct Params") :]
+        floats = re.findall(r"(?:float|double|__half|__nv_bfloat16)\* (\w+);", driver)
+        if any(re.search(rf"load<\d>\(p\.{each} ", driver) for each in floats):
+            assert re.search(r"LDG\.E\.128", code[at]), name
+        if re.search(r"^ {4}store\(p\.(y|dx) ", driver, re.M):
+            assert re.search(r"STG\.E\.128", code[at]), name
+        if dtype != "float64":
+            assert not re.search(r"\b(DFMA|DMUL|DADD|DSETP)|\.F64", code[at]), name
+    wide = {name for at, (name, _) in enumerate(found) if "LDG.E.128" in code[at]}
+    assert wide == set(names)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("part", range(4))
+def test_every_op_in_float32(part, arch, tmp_path):
+    check(NAMES[part::4], "float32", arch, tmp_path)
+
+
+def test_the_headline_ops_in_bfloat16(tmp_path):
+    check(HEADLINE, "bfloat16", "sm_90", tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_op_in_half_types(dtype, tmp_path):
+    check(NAMES, dtype, "sm_80", tmp_path)

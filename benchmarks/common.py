@@ -79,7 +79,8 @@ def plain(groups: Mapping[str, Sequence[Result]]) -> dict[str, Any]:
 
 def publish(options: argparse.Namespace, table: Table) -> None:
     if not options.rounds:
-        print("With no rounds these are the times of first calls, compilation included.\n")
+        print("Compiled and checked. With no rounds there are no figures.")
+        table = table._replace(markdown="")
     print(table.markdown, end="\n\n", flush=True)
     if options.json:
         options.json.write_text(json.dumps(table.data, indent=1) + "\n")

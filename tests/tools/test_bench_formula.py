@@ -1,0 +1,99 @@
+"""Every peer computes what opgen computes: from an op's formula, and in its own form."""
+
+import numpy as np
+import pytest
+
+from opgen.language import folder, library
+from opgen.tools import samples
+from opgen.tools.bench import agreement, peers
+from opgen.tools.bench.cases import DIRECTIONS, SEED, Workload
+from opgen.tools.bench.devices import Host, installed
+
+LIBRARIES = ["numpy", *(pytest.param(name, marks=pytest.mark.peers) for name in ("torch", "jax"))]
+SNAKE = """
+name: elu
+inputs: [x]
+outputs: [y]
+attrs: {rate: {type: float, default: 2}, odd: {type: bool, default: false}}
+forward: y = x + (cos(x) if odd else sin(x * (rate + 1)))
+"""
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """opgen's side runs on `numpy`, so nothing is compiled."""
+    monkeypatch.setattr("opgen.set_num_threads", lambda count: None)
+    found = Host(2)
+    found.backend = "numpy"
+    return found
+
+
+def load(name, device):
+    if not installed(name):
+        pytest.skip(f"{name} is not installed")
+    return peers.load([name], device)[0]
+
+
+def disagreements(workload, peer):
+    for case in workload.cases("op", 0, DIRECTIONS):
+        peer.start(case.dtype)
+        seeds = range(SEED, SEED + (16 if case.draws else 1))
+        ours = [agreement.sample(case.ours(seed)()) for seed in seeds]
+        entry = case.theirs(peer)
+        with np.errstate(all="ignore"):
+            theirs = agreement.sample(entry.call())
+        if problem := agreement.difference(theirs, ours, case.dtype):
+            yield f"{workload.operation.name} {case.direction}: {problem}\n{entry.source}"
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+@pytest.mark.parametrize("own_form", [False, True])
+def test_peers_agree_on_the_library(name, own_form, device):
+    peer, problems = load(name, device), []
+    for op in peer.forms() if own_form else library.built_in():
+        operation = library.built_in()[op]
+        workload = Workload(operation, samples.example(operation, 2048), "float32", device)
+        workload.built_in = own_form
+        problems += disagreements(workload, peer)
+    assert not problems
+
+
+def sources(operation, arguments, device):
+    cases = Workload(operation, arguments, "float32", device).cases("op", 8, ["forward"])
+    return next(cases).theirs(load("numpy", device)).source
+
+
+def test_a_users_op_gets_its_formula_with_host_values_resolved(device):
+    source = sources(folder.load_text(SNAKE), {"x": np.ones(8, np.float32)}, device)
+    assert "xp.sin(x * 3.0)" in source or "xp.sin(3.0 * x)" in source
+    assert "cos" not in source
+
+
+def test_an_own_form_is_used_only_for_the_attributes_it_supports(device):
+    softmax, x = library.built_in()["softmax"], np.ones((4, 4), np.float32)
+    assert not sources(softmax, {"x": x}, device)
+    assert "xp.exp" in sources(softmax, {"x": x, "axis": 0}, device)
+
+
+def test_a_peers_gradient_does_not_pay_for_drawing_the_mask_again(device):
+    text = "{inputs: [x], outputs: [y], forward: 'y = where(uniform() > 0.5, x, 0)'}"
+    workload = Workload(folder.load_text(text), {"x": np.ones(256, np.float32)}, "float32", device)
+    forward, backward = (
+        case.theirs(load("numpy", device)).call for case in workload.cases("op", 256, DIRECTIONS)
+    )
+    assert not np.array_equal(forward(), forward())
+    assert np.array_equal(backward(), backward())
+
+
+def test_wrong_values_shapes_and_distributions_are_noticed():
+    def drop(seed, rate):
+        return agreement.sample((np.random.default_rng(seed).random(4096) > rate) * 1.0)
+
+    x = np.linspace(1, 2, 64)
+    ours = [agreement.sample(x)]
+    assert agreement.difference(agreement.sample(x + 1e-6), ours, "float32") is None
+    assert "differs" in agreement.difference(agreement.sample(x * 1.02), ours, "float32")
+    assert "shape" in agreement.difference(agreement.sample(x[1:]), ours, "float32")
+    runs = [drop(seed, 0.1) for seed in range(16)]
+    assert agreement.difference(drop(99, 0.1), runs, "float32") is None
+    assert "distribution" in agreement.difference(drop(99, 0.2), runs, "float32")

@@ -104,7 +104,8 @@ class _Task:
     seeds: tuple[int, ...]
 
     def __call__(self, blocks: Sequence[Any], block_id: Sequence[int] = ()) -> tuple[Any, ...]:
-        given, arguments, windows = iter(blocks), list(self.arguments), {}
+        given, arguments = iter(blocks), list(self.arguments)
+        windows: dict[int, list[tuple[int, int]]] = {}
         for at, array in enumerate(self.arguments):
             if not isinstance(array, _Array):
                 continue
@@ -205,12 +206,13 @@ class _Builder:
         task = _Task(
             serial.dumps(each.graph), arguments, each.positional, self._backend, self._seeds
         )
-        identity = [output.value.digest for output in each.graph.outputs], repr(arguments)
+        nodes = *each.graph.parameters, *each.graph.seeds, *(o.value for o in each.graph.outputs)
+        identity = [node.digest for node in nodes], repr(arguments)
         token = tokenize(gathered, identity, self._backend, self._seeds)
         return da.map_blocks(task, gathered, meta=meta, name=f"{each.graph.name}-pass-{token}")
 
     def pick(self, each: Pass, blocks: Any, at: int) -> Any:
-        """One result. Part of a total starts with an axis for each loop that it is combined over."""
+        """One result. Part of a total starts with an axis for each loop to be combined."""
         node, dtype, _ = each.results[at]
         loops, spare = self._loops(each, node), len(each.families)
         leading = [loop for loop in range(spare) if loop not in loops]

@@ -135,7 +135,8 @@ class _Operator:
 
     def _describe(self, *given: Any) -> Any:
         arguments, _ = self._unpack(given)
-        device = next(value.device for value in arguments if isinstance(value, Tensor))
+        devices = (v.device for v in arguments if isinstance(v, Tensor) and not v.is_cpu)
+        device = next(devices, "cpu")
         types = filter(None, torch_shapes.result_types(self._function, arguments))
         results = tuple(
             torch.empty_permuted(shape, order or [*range(len(shape))], dtype=dtype, device=device)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 
 from opgen.bridges import torch_memory, torch_operators, torch_rules, torch_shapes
@@ -50,7 +51,7 @@ def intercept(
     return _write(function, arguments, out, backend, seeds)
 
 
-_uncompiled: Any = torch._disable_dynamo(intercept)
+_uncompiled: Any = _disable_dynamo(intercept)  # unlike torch.compiler.disable, it imports nothing
 
 
 def _checked(function: Function, arguments: Sequence[Any]) -> list[Any]:
@@ -67,6 +68,8 @@ def _checked(function: Function, arguments: Sequence[Any]) -> list[Any]:
             continue
         if value.dtype not in _FLOATS:
             binding.check_dtype(name, parameter, torch_memory.dtype_name(value), value.dtype)
+        if not value.ndim and value.is_cpu:  # as in PyTorch, it goes with any device
+            continue
         if first is None:
             first = at
         elif value.device != arguments[first].device:
@@ -146,7 +149,7 @@ def _write(
             f"{name}: `out=` cannot be differentiated, but an argument requires grad; "
             "leave it out, or call under torch.no_grad()"
         )
-    if len({tensor.device for tensor in tensors}) > 1:
+    if len({tensor.device for tensor in (*given, *(each for each in tensors if each.ndim))}) > 1:
         raise ValueError(f"{name}: `out` must be on the device of the inputs")
     if given and not _transforming() and _all_plain([seeds, *tensors]):
         return torch_memory.compute_into(function, arguments, targets, backend, seed_values(seeds))
@@ -165,16 +168,16 @@ def _type_of(tensor: Tensor) -> tuple[tuple[int, ...], torch.dtype]:
 def _is_differentiated(tensor: Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    return forward_ad._current_level >= 0 and torch._unpack_dual(tensor, 0)[1] is not None
 
 
 # The autograd functions take the function, the back end and the seeds, and then its arguments.
 _SEEDS, _FIRST = 2, 3
 
 
-def _remember(ctx: Any, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     """Saves what the gradient reads. `ctx.values` is the inputs and results, less the tensors."""
-    function, values = inputs[0], [*inputs, *results]
+    function, values = inputs[0], [*inputs, *output]
     ctx.set_materialize_grads(False)
     ctx.first_result = first_result = len(inputs)
     needed = ctx.needs_input_grad[_FIRST:first_result]
@@ -187,7 +190,7 @@ def _remember(ctx: Any, inputs: Sequence[Any], results: Sequence[Any]) -> None:
     for at in plan.outlined:
         if isinstance(values[_FIRST + at], Tensor):
             kept[_FIRST + at] = Outline.of(values[_FIRST + at])
-    ctx.shaping = {at: Outline.of(results[at]) for at in plan.shaping}
+    ctx.shaping = {at: Outline.of(output[at]) for at in plan.shaping}
     read = [_SEEDS, *[_FIRST + at for at in plan.inputs]]
     read += [first_result + at for at in plan.outputs]
     ctx.saved = [at for at in read if isinstance(values[at], Tensor)]
@@ -195,7 +198,7 @@ def _remember(ctx: Any, inputs: Sequence[Any], results: Sequence[Any]) -> None:
 
 
 def _recalled(ctx: Any, positions: Sequence[int]) -> list[Any]:
-    values = list(ctx.values)
+    values: list[Any] = [value.zeros() if type(value) is Outline else value for value in ctx.values]
     for at, tensor in zip(positions, ctx.saved_tensors):
         values[at] = tensor
     return values
@@ -208,7 +211,7 @@ def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         return tuple(gradients)
     if type(plan) is not Backward:
         raise type(plan)(*plan.args)
-    values = [v.zeros() if type(v) is Outline else v for v in _recalled(ctx, ctx.saved)]
+    values = _recalled(ctx, ctx.saved)
     function, backend, seeds, *arguments = values[: ctx.first_result]
     given = list(cotangents)
     for at, outline in ctx.shaping.items():
@@ -244,7 +247,7 @@ class Opgen(torch.autograd.Function):
 
 
 # `Function.apply` first looks for transforms and dead wrappers, as `apply` has done.
-_record: Any = super(torch.autograd.Function, Opgen).apply  # type: ignore[misc]
+_record: Any = super(torch.autograd.Function, Opgen).apply
 
 
 class _Transformed(torch.autograd.Function):

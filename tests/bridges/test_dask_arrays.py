@@ -136,6 +136,12 @@ def test_calls_are_lazy_and_named_by_what_they_compute():
         ops.elu(x).compute()
 
 
+def test_the_order_of_parameters_tells_calls_apart():
+    a, b = da.from_array(X, 3), da.from_array(DY, 3)
+    first, second = formula("y = p - q", "p, q")(a, b), formula("y = p - q", "q, p")(a, b)
+    assert_same((first, second), (X - DY, DY - X))
+
+
 def test_numpy_arrays_beside_dask_arrays():
     assert_same(ops.bias_gelu(X, da.from_array(ROW, 3)), ops.bias_gelu(X, ROW, backend="numpy"))
 

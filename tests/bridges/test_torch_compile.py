@@ -42,7 +42,7 @@ def agree(ours, theirs, *arguments):
     close(*(torch.autograd.grad(each, leaves, cotangent) for each in (found, expected)))
 
 
-scaled_gelu = opgen.fuse(lambda x, b, scale=1.0: {"y": ops.gelu(x + b) * scale, "x": [x + b]})
+scaled_gelu = opgen.fuse(lambda x, b, scale=1.0: (ops.gelu(x + b) * scale, [x + b]))
 
 SAMPLES = {
     "gelu": lambda: (ops.gelu, (randn(5, 3).detach().t().requires_grad_(),), {}),
@@ -126,10 +126,17 @@ def test_checks_run_on_every_call():
 
 def test_a_fused_function_compiles():
     op = to_torch(scaled_gelu)
-    function, graphs = compiled(lambda x, b: op(x, b, scale=0.5)["y"])
+    function, graphs = compiled(lambda x, b: op(x, b, scale=0.5)[0])
     for size in (5, 6):
         agree(function, lambda x, b: F.gelu(x + b) * 0.5, randn(3, size), randn(size))
     assert len(graphs) == 1
+
+
+def test_a_fused_function_that_reads_numbers_in_python_is_guarded():
+    op = to_torch(opgen.fuse(lambda x, count: x * len(range(count)) * len(range(x.shape[0]))))
+    function, _ = compiled(lambda x, count: op(x, count))
+    for size, count in ((3, 5), (4, 5), (4, 6)):
+        close(function(torch.ones(size), count), torch.full((size,), float(size * count)))
 
 
 def test_closed_over_arrays():

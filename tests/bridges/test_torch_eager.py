@@ -109,6 +109,7 @@ def test_unusual_tensors():
     close(ops.relu(torch.arange(-1, 2)), torch.tensor([0.0, 0, 1], dtype=torch.float64))
     meta = ops.glu(torch.empty(3, 8, device="meta"))
     assert (meta.shape, meta.device.type) == ((3, 4), "meta")
+    assert ops.mse_loss(torch.tensor(1.0), meta).is_meta
     with torch.inference_mode():
         close(ops.relu(x * 1), F.relu(x))
 
@@ -126,9 +127,9 @@ def test_arrays_and_numbers_beside_tensors():
 
 def test_bad_arguments():
     x = torch.ones(3)
-    with pytest.raises(TypeError, match="`x` must hold real numbers, not torch.complex64"):
+    with pytest.raises(TypeError, match=r"`x` must hold real numbers, not torch.complex64"):
         ops.relu(x.to(torch.complex64))
-    with pytest.raises(TypeError, match="`alpha`.*make it an input"):
+    with pytest.raises(TypeError, match=r"`alpha`.*make it an input"):
         ops.elu(x, torch.tensor(1.0, requires_grad=True))
     with pytest.raises(ValueError, match="`input` is on cpu and `target` is on meta"):
         ops.mse_loss(x, x.to("meta"))
@@ -136,7 +137,7 @@ def test_bad_arguments():
         ops.dropout(x, 1.5)
     with pytest.raises(NotImplementedError, match="Sparse"):
         ops.relu(x.to_sparse())
-    with pytest.raises(RuntimeError, match="jit.trace"), pytest.warns(DeprecationWarning):
+    with pytest.raises(RuntimeError, match=r"jit.trace"), pytest.warns(DeprecationWarning):
         torch.jit.trace(lambda x: ops.relu(x), x)
 
 
@@ -383,6 +384,17 @@ def test_randomness_under_vmap(name):
     assert unmapped.shape == (3, 1, 100) and len(unmapped.unique(dim=0)) == 3
     jacobian, y = torch.func.jacrev(lambda x: (drop(x),) * 2, has_aux=True)(x[0])
     close(jacobian, torch.diag(y))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_tensors():
+    x = randn(5, 33, dtype=torch.float32).cuda().requires_grad_()
+    gelu = opgen.to_torch(ops.gelu)
+    for function in (ops.gelu, torch.compile(lambda x: gelu(x), fullgraph=True)):
+        y, expected = function(x), F.gelu(x)
+        close(y, expected)
+        close(*(torch.autograd.grad(each.sum(), x) for each in (y, expected)))
 
 
 def test_vmap_allows_a_random_op_that_does_not_draw():

@@ -1,0 +1,74 @@
+"""Measures what a call costs on tiny tensors and Dask arrays, where the kernel costs nothing.
+
+python examples/bridge_costs.py
+"""
+
+from __future__ import annotations
+
+import timeit
+from collections.abc import Callable
+from typing import Any
+
+import dask.array
+import numpy as np
+import torch
+from torch.nn import functional
+
+import opgen
+from opgen import ops
+
+CHUNKS = 200
+
+
+def microseconds(call: Callable[[], object], number: int) -> float:
+    call()
+    return min(timeit.repeat(call, number=number, repeat=9)) / number * 1e6
+
+
+def torch_costs(gelu: Any, dropout: Any, registered: Any) -> dict[str, float]:
+    x, tracked = torch.ones(8), torch.ones(8, requires_grad=True)
+    half, mapped = x.bfloat16(), torch.vmap(gelu)
+    compiled = torch.compile(lambda x: registered(x), fullgraph=True)
+    calls = {
+        "gelu": lambda: gelu(x),
+        "gelu, bfloat16": lambda: gelu(half),
+        "dropout": lambda: dropout(x),
+        "gelu, recorded by autograd": lambda: gelu(tracked),
+        "gelu, forward and backward": lambda: gelu(tracked).backward(x),
+        "gelu under vmap": lambda: mapped(x),
+        "a compiled graph of one gelu": lambda: compiled(x),
+    }
+    return {name: microseconds(call, 200) for name, call in calls.items()}
+
+
+def dask_costs(relu: Any, dropout: Any) -> dict[str, float]:
+    da: Any = dask.array
+    x = da.from_array(np.ones(8 * CHUNKS, np.float32), 8)
+
+    def per_chunk(array: Any) -> float:
+        return microseconds(lambda: array.compute(scheduler="synchronous"), 1) / CHUNKS
+
+    return {
+        "Dask: building a relu call": microseconds(lambda: relu(x), 10),
+        "Dask: a chunk of relu": per_chunk(relu(x)),
+        "Dask: a chunk of dropout": per_chunk(dropout(x)),
+    }
+
+
+def dask_dropout(x: Any) -> Any:
+    da: Any = dask.array
+    return da.where(da.random.default_rng(0).random(x.shape, chunks=x.chunks) >= 0.5, 2 * x, 0)
+
+
+def main() -> None:
+    ours = torch_costs(ops.gelu, ops.dropout, opgen.to_torch(ops.gelu))
+    theirs = torch_costs(functional.gelu, functional.dropout, functional.gelu)
+    ours |= dask_costs(ops.relu, lambda x: ops.dropout(x)[0])
+    theirs |= dask_costs(lambda x: np.maximum(x, 0), dask_dropout)
+    print(f"{'microseconds':32}{'opgen':>8}{'library':>10}")
+    for name, cost in ours.items():
+        print(f"{name:32}{cost:8.1f}{theirs[name]:10.1f}")
+
+
+if __name__ == "__main__":
+    main()

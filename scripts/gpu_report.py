@@ -10,7 +10,7 @@ for the host's version of Python:
     scripts/pycuda_wheels.sh .whl 3.12
     pip download --only-binary :all: --python-version 3.12 --no-deps -d .whl \\
         click jinja2 markupsafe ml_dtypes PyYAML mpmath pytest pytest-xdist execnet \\
-        iniconfig packaging pluggy pygments
+        iniconfig packaging pluggy pygments rich markdown-it-py mdurl
 
 The host supplies NumPy 2, nvcc, compute-sanitizer and, for the peers, PyTorch with CUDA.
 Only the standard library is imported here.

@@ -113,12 +113,10 @@ class Jax(Peer):
     name = library = "jax"
 
     def __init__(self, device: Host) -> None:
-        import jax
-
-        jax.config.update("jax_platforms", "cpu")
+        self._jax: Any = import_module("jax")
+        self._jax.config.update("jax_platforms", "cpu")
         # Every result is waited for, so handing the work to another thread only adds latency.
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
-        self._jax: Any = jax
+        self._jax.config.update("jax_cpu_enable_async_dispatch", False)
 
     def start(self, dtype: str) -> None:
         self._jax.config.update("jax_enable_x64", dtype == "float64")

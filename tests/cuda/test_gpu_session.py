@@ -16,6 +16,8 @@ import standin
 from numpy.testing import assert_array_equal
 from small_kernels import BLOCK_SUM, DOUBLE, add, compile_text, kernel_text, run
 
+import opgen
+from opgen import ops
 from opgen.errors import BackendUnavailable, CompileError
 from opgen.runtime.cuda.session import open_session, probe
 
@@ -185,6 +187,51 @@ def test_other_streams_are_ordered_before_and_after():
         driver.memset_d32_async(base.ptr, 0, base.size, stream)  # The owner reuses its array.
         stream.synchronize()
         assert_array_equal(y.get(), 4 * X)
+
+
+@on_standin
+def test_ops_keep_gpuarrays_on_the_device_with_no_copy_or_sync():
+    _, gpuarray = start()
+    x, w = gpuarray.to_gpu(X), gpuarray.to_gpu(X[0].copy())
+
+    def step(_=None):
+        y = ops.dropout(ops.layer_norm(x, w), 0.25, seed=3)[0]
+        return y, ops.layer_norm_grad(x, w, None, y)[1], fused(x, w)
+
+    fused = opgen.grad(lambda x, w: ops.silu(x * w), 1)
+    step()
+    with driver_does(syncs=0, copies=0), ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(step, range(8)))
+    y = ops.dropout(ops.layer_norm(X, X[0]), 0.25, seed=3)[0]
+    expected = y, ops.layer_norm_grad(X, X[0], None, y)[1], fused(X, X[0])
+    for found in results:
+        for got, wanted in zip(found, expected):
+            assert isinstance(got, gpuarray.GPUArray)
+            np.testing.assert_allclose(got.get(), wanted, rtol=1e-4, atol=1e-4)
+
+
+@on_standin
+def test_ops_write_to_device_arrays_that_overlap_their_inputs():
+    _, gpuarray = start()
+    x = gpuarray.to_gpu(X - 300)
+    with driver_does(launches=1, allocations=0):
+        assert ops.relu(x, out=x) is x
+    ops.leaky_relu(x[:-1], out=x[1:])
+    assert_array_equal(x.get()[1:], np.maximum(X - 300, 0)[:-1])
+    with pytest.raises(ValueError, match="device arrays run on `cuda`"):
+        ops.relu(x, backend="cpu")
+    with pytest.raises((TypeError, ValueError), match="host"):
+        ops.swiglu(x, X)
+
+
+@on_standin
+def test_a_random_op_refuses_under_graph_capture():
+    driver, gpuarray = start()
+    stream, x = driver.Stream(NON_BLOCKING), gpuarray.to_gpu(X)
+    on_stream = Foreign(x, stream)
+    standin.library().standin_set_capturing(ctypes.c_void_p(stream.handle), True)
+    with pytest.raises(RuntimeError, match="CUDA graph"):
+        ops.drop_path(on_stream, out=on_stream)
 
 
 @on_standin

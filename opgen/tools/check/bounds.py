@@ -161,10 +161,13 @@ def _between_corners(name: str, args: Sequence[Bounds], found: Bounds) -> Bounds
     if name == "tan":
         pole = (x.high - x.low > 3) | (np.tan(x.low) > np.tan(x.high))
         return found.spanning(pole, -np.inf, np.inf)
+    if name in ("floor_divide", "remainder") and found.is_real:
+        unbounded = (x.low < x.high) & np.isinf(x.high - x.low)  # whose ends give only NaN
+        found = found.spanning(unbounded, -np.inf, np.inf, True)
     if name == "remainder" and found.is_real:
         turns = image("floor_divide", np.floor_divide, args)
         inexact = (x.low < x.high) | (y.low < y.high)
-        jumps = inexact & ((turns.low != turns.high) | ~np.isfinite(turns.low))
+        jumps = inexact & ((turns.low != turns.high) | turns.nan | np.isinf(turns.low))
         divisor_may_vanish = (y.low <= 0) & (y.high >= 0)
         return found.spanning(
             jumps, np.minimum(y.low, 0), np.maximum(y.high, 0), divisor_may_vanish

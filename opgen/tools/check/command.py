@@ -116,8 +116,8 @@ def _note(report: Report) -> str | None:
     worst = total.worst_ill_conditioned
     if report.failures or worst is None or worst.ulps < _NOTABLE_ULPS:
         return None
-    values = f"{worst.got:.6g} for {worst.exact:.6g}"
-    return f"note: {report.op}'s formula is ill-conditioned in places: {worst.where} is {values}"
+    values = f"{worst.got:.6g}, where exact arithmetic gives {worst.exact:.6g}"
+    return f"note: {report.op}'s formula is sensitive to rounding: {worst.where} is {values}"
 
 
 def _check_all(

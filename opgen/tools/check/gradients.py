@@ -13,6 +13,7 @@ import numpy as np
 
 from opgen.ir import dtypes
 from opgen.ir.graph import Graph
+from opgen.ir.node import Node
 from opgen.tools.check.bounds import DIFFERENCES, FORMULAS, Bounds
 from opgen.tools.check.comparison import DECISIVE, Comparison
 from opgen.tools.check.interpret import Interpreter
@@ -21,6 +22,8 @@ from opgen.tools.check.subject import Subject
 from opgen.tools.check.values import Sample
 
 _STEP = 2.0**-21  # of each value: half the box
+_STEPS = ("floor", "ceil", "rint", "trunc", "sign", "floor_divide")
+_CUTS = ("remainder", "copysign", "atan2")  # smooth, but for jumps as large as their values
 _NEGLIGIBLE = float(np.finfo(np.float32).tiny)
 
 
@@ -76,13 +79,27 @@ class _Point:
         same = all(each.shape == shape for each in self.defined.values())
         return self.forward.is_pointwise and same and not laid
 
-    def _rise(self, name: str, step: Array, elementwise: bool) -> Bounds:
-        """The change in the sum of cotangents times outputs, from x - step to x + step."""
-        x, apply = self.varying[name], DIFFERENCES.apply
-        ends = [
-            self.forward.results(
-                self.forward.run(DIFFERENCES, {name: Bounds.exactly(at)}, self.nodes)
+    def jumps(self, nodes: Mapping[Node, Bounds], shape: tuple[int, ...]) -> Array:
+        """Where the forward may jump inside a box, so that a difference means nothing."""
+        found = np.zeros(shape, bool)
+        for node, bounds in nodes.items():
+            if not node.host and (node.op in _STEPS or not bounds.is_real):
+                mask = bounds.low < bounds.high
+            elif not node.host and node.op in _CUTS:
+                mask = bounds.high - bounds.low > np.fmax(-bounds.low, bounds.high) / 2
+            else:
+                continue
+            fits = np.ndim(mask) <= len(shape) and all(
+                size in (1, whole) for size, whole in zip(np.shape(mask)[::-1], shape[::-1])
             )
+            found |= mask if fits else np.any(mask)
+        return found
+
+    def rise(self, name: str, step: Array, elementwise: bool) -> Bounds:
+        """Half the change in the sum of cotangents times outputs, from x - step to x + step."""
+        x, apply, forward = self.varying[name], DIFFERENCES.apply, self.forward
+        ends = [
+            forward.results(forward.run(DIFFERENCES, {name: Bounds.exactly(at)}, self.nodes))
             for at in (x + step, x - step)
         ]
         total = Bounds.exactly(np.float64(0))
@@ -90,19 +107,7 @@ class _Point:
             change = apply("subtract", [end[output] for end in ends])
             term = apply("multiply", [change, self.given[f"d{output}"]])
             total = apply("add", [total, term if elementwise else _total(term)])
-        return total
-
-    def slope(self, name: str, step: Array, elementwise: bool) -> Bounds:
-        """Per `step`. A jump shows as a difference between two step lengths, and widens it."""
-        long, short = (
-            DIFFERENCES.apply(
-                "multiply",
-                [self._rise(name, step * part, elementwise), DIFFERENCES.constant(0.5 / part)],
-            )
-            for part in (1.0, 0.5)
-        )
-        found = long.widened(4 * np.abs(long.value - short.value) + (short.high - short.low))
-        return found._replace(nan=long.nan | short.nan)
+        return apply("multiply", [total, DIFFERENCES.constant(0.5)])
 
 
 def _total(terms: Bounds) -> Bounds:
@@ -128,20 +133,19 @@ def _comparison(
 def _differences(point: _Point, backward: Mapping[str, Bounds], label: str) -> Iterator[Comparison]:
     rng = np.random.default_rng(0)
     for name, x in point.varying.items():
-        got, step = backward[f"d{name}"], _radius(x)
+        got, step, jumps = backward[f"d{name}"], _radius(x), point.jumps(point.nodes, x.shape)
         labels = label, "finite differences"
         if point.acts_elementwise(name):
-            slope = point.slope(name, step, elementwise=True)
-            slope = FORMULAS.apply("divide", [slope, Bounds.exactly(step)])
-            defined = point.in_domain(x.shape)
+            slope = FORMULAS.apply("divide", [point.rise(name, step, True), Bounds.exactly(step)])
+            defined = point.in_domain(x.shape) & ~jumps
         else:  # along one random direction, as each element would cost evaluations of its own
-            step = step * rng.choice([-1.0, 1.0], x.shape)
-            per_step = DIFFERENCES.constant(1 / _STEP)
+            step = np.where(jumps & ~np.all(jumps), 0, step * rng.choice([-1.0, 1.0], x.shape))
+            box = point.forward.run(FORMULAS, {name: Bounds.exactly(x).widened(np.abs(step))})
             slope = FORMULAS.apply(
-                "multiply", [point.slope(name, step, elementwise=False), per_step]
+                "divide", [point.rise(name, step, False), FORMULAS.constant(_STEP)]
             )
             got = _total(FORMULAS.apply("multiply", [got, Bounds.exactly(step / _STEP)]))
-            defined = point.in_domain(())
+            defined = point.in_domain(()) & ~point.jumps(box, ())
             labels = f"{label}, along a random direction", labels[1]
         yield _comparison("finite differences", f"d{name}", got, slope, defined, labels)
 

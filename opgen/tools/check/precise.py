@@ -1,4 +1,4 @@
-"""The primitives in float64 or long double, sharing no code with any back end."""
+"""The primitives in float64 or long double, with none of the back ends' code."""
 
 from __future__ import annotations
 
@@ -24,16 +24,19 @@ def _gaussian(x: Array) -> Array:
 
 
 def _erf_and_erfc(x: Array) -> tuple[Array, Array]:
+    """Neither NumPy nor `math` has them in long double: a series, then a continued fraction."""
     x = np.asarray(x)
+    if np.finfo(x.dtype).eps >= 2**-52:
+        erf, erfc = (np.vectorize(each, otypes=[x.dtype])(x) for each in (math.erf, math.erfc))
+        return erf, erfc
     size = np.minimum(np.abs(x), 200).ravel()
     near = size < _SERIES_END
     small, large = size[near], size[~near]
-    wide = x.dtype.itemsize > 8
     series, twice_square = np.ones_like(small), 2 * small * small
-    for n in range(30 if wide else 20, 0, -1):
+    for n in range(30, 0, -1):
         series = 1 + series * twice_square / (2 * n + 1)
     fraction = large
-    for n in range(130 if wide else 60, 0, -1):
+    for n in range(130, 0, -1):
         fraction = large + (n / 2) / fraction
     erf, erfc = np.empty_like(size), np.empty_like(size)
     erf[near], erfc[~near] = 2 * small * series * _gaussian(small), _gaussian(large) / fraction

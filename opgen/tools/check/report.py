@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from opgen.tools.check.comparison import Comparison
-from opgen.tools.check.precise import Array
+from opgen.tools.check.precise import Array, limits
 from opgen.tools.check.shrink import smallest_wrong
 from opgen.tools.check.subject import Subject
-from opgen.tools.check.values import Sample
+from opgen.tools.check.values import Reach, Sample
 
 _SHOWN = 12  # elements of an array
 _SURROGATE = "if the backward differs on purpose, say so in `forward` with surrogate(value, like)"
@@ -93,7 +93,7 @@ class Tally:
     decisive: int = 0
     wrong: int = 0
     worst: Worst | None = None  # where the formula is well-conditioned
-    worst_ill_conditioned: Worst | None = None
+    worst_ill_conditioned: Worst | None = None  # of inputs of moderate size
 
     @staticmethod
     def of(sample: Sample, comparison: Comparison) -> Tally:
@@ -101,7 +101,9 @@ class Tally:
         found = Tally(np.size(comparison.wrong), decisive, wrong)
         if comparison.conditioned is not None:
             found.worst = _worst(sample, comparison, comparison.conditioned)
-            ill = ~comparison.conditioned & np.isfinite(comparison.expected.value)
+        if comparison.conditioned is not None and sample.reach is not Reach.EXTREME:
+            size, info = np.abs(comparison.expected.value), limits(comparison.dtype)
+            ill = ~comparison.conditioned & (size > float(info.tiny)) & (size < float(info.max))
             found.worst_ill_conditioned = _worst(sample, comparison, ill)
         return found
 

@@ -38,6 +38,7 @@ class Sample(NamedTuple):
     attrs: Attrs
     seed: int
     layout: str = "contiguous"
+    reach: Reach = Reach.ORDINARY
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -147,4 +148,4 @@ def draw(subject: Subject, case: Case, reaches: Sequence[Reach]) -> Iterator[Sam
                 cotangents[f"d{name}"] = np.asarray(values).astype(
                     dtypes.to_numpy(call.dtype(node))
                 )
-        yield Sample(inputs, cotangents, case.attrs, seed, case.layout)
+        yield Sample(inputs, cotangents, case.attrs, seed, case.layout, reach)

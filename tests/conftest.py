@@ -1,11 +1,14 @@
-"""The `backend` fixture, and the rule that in CI only tests that need a GPU may skip."""
+"""Shared fixtures, and the rule that in CI only tests that need a GPU may skip."""
 
 import functools
+import importlib
 import os
+import uuid
 
 import pytest
 
 import opgen
+from opgen.codegen import build as builder
 from opgen.runtime import backends
 from opgen.runtime.cuda.session import probe
 
@@ -72,3 +75,20 @@ def pytest_runtest_makereport(item):
 def pytest_make_collect_report(collector):
     """A module-level `importorskip` skips at collection."""
     return forbid_skip((yield), collector)
+
+
+@pytest.fixture
+def build_package(tmp_path, monkeypatch):
+    """Builds opdefs, given by their files' stems, and imports the package from `tmp_path`."""
+    name = f"built_{uuid.uuid4().hex}"
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def build(opdefs):
+        (tmp_path / "opdefs").mkdir()
+        for stem, text in opdefs.items():
+            (tmp_path / "opdefs" / f"{stem}.yaml").write_text(text, "utf-8")
+        builder.apply(builder.plan_build(tmp_path / "opdefs", tmp_path / name))
+        importlib.invalidate_caches()
+        return importlib.import_module(name)
+
+    return build

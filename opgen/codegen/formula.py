@@ -11,6 +11,7 @@ from opgen.ir import build, meta
 from opgen.ir.node import SCALAR, Kind, Node, ancestors, arrays, walk
 from opgen.ir.primitives import PRIMITIVES
 from opgen.ir.rewrite import Stripper
+from opgen.language.functions import CONSTANTS, FUNCTIONS
 from opgen.language.operation import Operation
 
 _TRANSPARENT = ("to_real", "to_int", "threshold", "axis_number", "axes", "axis", "dtype_or")
@@ -27,6 +28,12 @@ class FormulaPrinter(Printer):
             if not node.host and node.op != "call":
                 self._like.setdefault(node.shape, node)
 
+    def _stand_in(self, node: Node) -> Node:
+        """What is written for an operand: an axis as it was given, and an array for a shape."""
+        if node.op in ("axes", "axis") and node not in self.bound:
+            return node.args[0]
+        return self._example(node) if node.kind is Kind.SHAPE else node
+
     def _example(self, shape: Node) -> Node:
         if shape in self._like:
             return self._like[shape]
@@ -42,13 +49,15 @@ class FormulaPrinter(Printer):
             order = args[1]
             made = order.args[0] if order.op == "inverse_order" else order
             args = (args[0], *made.args[: 3 if made.op == "along_order" else 1])
+        elif node.op == "piece" and args[3].op == "piece_shape":
+            args = args[:3]
         elif node.op == "uniform":
             args = args[1].args[1:] if args[1].op == "kept" else ()
         elif node.op == "slot" or (
             node.kind is Kind.SHAPE and node.op not in ("broadcast_shapes", "select")
         ):
             args = ()
-        return [self._example(arg) if arg.kind is Kind.SHAPE else arg for arg in args]
+        return [self._stand_in(arg) for arg in args]
 
     def spell(self, node: Node, operands: Sequence[Text]) -> Text:
         op = node.op
@@ -108,7 +117,9 @@ class FormulaPrinter(Printer):
             case "piece":
                 whole_, axis, interleaved, *pieces = operands
                 if node.args[3].op == "piece_shape":
-                    parts = call("split", whole_, str(len(pieces)), axis, *_flag(interleaved))
+                    parts = call(
+                        "split", whole_, str(len(node.args[3:])), axis, *_flag(interleaved)
+                    )
                 else:
                     parts = call("split_like", whole_, _listed(pieces), axis, *_flag(interleaved))
                 return Text(f"{parts.code}[{node.param}]")
@@ -164,7 +175,7 @@ def gradient_formula(operation: Operation) -> str:
     strip = Stripper()
     readable = {name: strip(node) for name, node in readable.items()}
     roots = {f"d{name}": _as_written(strip(node), readable[name]) for name, node in found.items()}
-    namer = Namer([*keyword.kwlist, *readable, *roots, "pi", "inf", "nan"])
+    namer = Namer([*keyword.kwlist, *readable, *roots, *FUNCTIONS, *CONSTANTS])
     known = [*readable.values(), *arrays(readable.values())]
     printer = FormulaPrinter({}, namer, [*known, *arrays(roots.values())])
     printer.bound = {node: name for name, node in reversed(readable.items()) if node.op != "const"}
@@ -190,16 +201,11 @@ def _term_shapes(node: Node) -> set[Node]:
 
 def _as_written(gradient: Node, laid: Node) -> Node:
     """Without the last sum and change of layout, which a `backward` leaves to opgen."""
-    while gradient.op in ("broadcast", "select") and gradient.args[-1].op in (
-        "const",
-        "zero",
-        "shape_of",
-    ):
-        if gradient.op == "select":
-            return build.select(
-                gradient.args[0], _as_written(gradient.args[1], laid), meta.const(0.0)
-            )
-        gradient = gradient.args[0]
+    if gradient.op == "broadcast" and gradient.shape.op == "shape_of":
+        return _as_written(gradient.args[0], laid)
+    if gradient.op == "select" and any(branch.host for branch in gradient.args[1:]):
+        condition, *branches = gradient.args
+        return build.select(condition, *(_as_written(branch, laid) for branch in branches))
     if laid.op == "rearrange" and not gradient.host:
         own = gradient.op == "rearrange" and gradient.args[1].args[0] is laid.args[1]
         gradient = gradient.args[0] if own else build.rearrange(gradient, laid.args[1])

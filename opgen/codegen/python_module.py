@@ -101,6 +101,7 @@ def _docstring(summary: str, formula: str, results: Sequence[str]) -> str:
     shown = shown if len(shown) <= 40 else [*shown[:39], "..."]
     parts = [wrapped, textwrap.indent("\n".join(shown), "    "), f"Returns {returns}.\n"]
     body = textwrap.indent("\n\n".join(filter(str.strip, parts)), "    ").lstrip() + "    "
+    body = body.encode(errors="backslashreplace").decode()  # a lone surrogate cannot be printed
     return '"""' + _escaped(body).replace('"""', '\\"\\"\\"') + '"""'
 
 

@@ -156,6 +156,8 @@ def _lay_along(w: Node, x: Node, axis: Value) -> Node:
 
 
 def _sum_along(v: Node, w: Node, x: Node, axis: Value) -> Node:
+    if w.op == "rearrange" and w.args[1] is _along_order(w.args[0], x, axis):
+        w = w.args[0]  # an input with `along`, whose name stands for it as laid
     order = _along_order(w, x, axis)
     total = _sum_like(v, build.rearrange(w, order))
     return build.rearrange(total, meta.host("inverse_order", Kind.ORDER, order, w.shape))

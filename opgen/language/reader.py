@@ -82,7 +82,7 @@ class _Composer:
             raise error(self._place(extra), "a second YAML document", "keep one op per file")
         return item
 
-    def _item(self, event: yaml.Event, depth: int) -> Item:
+    def _item(self, event: yaml.Event, depth: int, is_key: bool = False) -> Item:
         assert isinstance(event, yaml.NodeEvent)
         place, before = self._place(event), self._count
         if depth > limits.YAML_DEPTH:
@@ -97,7 +97,7 @@ class _Composer:
             raise error(place, "YAML tags are not allowed", "remove the `!...`, or quote the text")
         self._add(1, place)
         if isinstance(event, yaml.ScalarEvent):
-            null = event.style is None and event.value in _NULLS
+            null = event.style is None and event.value in _NULLS and not is_key
             item = Item(None if null else event.value, place, place, event.style or "")
         elif isinstance(event, yaml.SequenceStartEvent):
             item = Item(list(self._children(depth)), place, place)
@@ -113,16 +113,18 @@ class _Composer:
             cause = f"more YAML values, aliases expanded, than the limit of {limits.YAML_VALUES}"
             raise error(place, cause)
 
-    def _children(self, depth: int) -> Iterator[Item]:
+    def _children(self, depth: int, keyed: bool = False) -> Iterator[Item]:
+        is_key = keyed
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield self._item(event, depth + 1)
+            yield self._item(event, depth + 1, is_key)
+            is_key = keyed and not is_key
 
     def _mapping(self, depth: int) -> dict[str, Item]:
         found: dict[str, Item] = {}
         merged: dict[str, Item] = {}
-        children = self._children(depth)
+        children = self._children(depth, keyed=True)
         for key in children:
-            name = "null" if key.value is None else key.value
+            name = key.value
             if not isinstance(name, str):
                 raise error(key.place, "a key must be a name")
             if name in found:

@@ -1,0 +1,153 @@
+"""Seeded random formulas and mutations, pasted gradients, and long formulas."""
+
+import random
+import re
+
+import numpy as np
+import pytest
+from language_support import as_tuple, block, close, finite_differences, opdef
+from language_support import random as normal
+
+import opgen
+from opgen import resources
+from opgen.codegen.build import package_files
+from opgen.codegen.formula import gradient_formula
+from opgen.language import folder, library
+from opgen.language.definition import REQUIRED
+
+# Each is finite for any finite arguments, and its kinks are too rare to be hit.
+FORMS = """
+    A + B; A - B; A * B; -A; A / (2 + B ** 2); tanh(A); sin(A); atan(A); erf(A); sigmoid(A)
+    1 / (1 + exp(-A)); log(1 + exp(tanh(A))); exp(cos(A)) - 1; sqrt(1 + A * A); abs(A + 0.37)
+    (1.5 + sin(A)) ** cos(B); logaddexp(A, B); hypot(A, 1); maximum(A, B + 0.13)
+    clip(A, -0.71, 0.83); where(A > 0.21, B, C); where(A > 0.29, log(A) * B, C)
+    A if flag else B; A * p; gelu(A); elu(A, p)
+    mean(A + x, -1); max(A + x, 0); A - logsumexp(B + x, 1); softmax(A * x); A * uniform(); A * w
+    A * index(x, 1); concat(split(A + x, 2, 1), 1, interleaved=True); sum(A * x) / 12
+"""
+FORMS = re.split(r"; |\n +", FORMS.strip())
+
+
+def random_opdef(seed, statements=10):
+    rng, names, lines = random.Random(seed), ["x", "b", "w"], []
+    for at in range(statements):
+        chosen = {letter: rng.choice([*names, *names[-2:] * 2]) for letter in "ABC"}
+        lines.append(f"t{at} = {rng.choice(FORMS).translate(str.maketrans(chosen))}")
+        names.append(f"t{at}")
+    lines.append(f"y = {' + '.join(names[-4:])} + x * uniform()")
+    attrs = "{p: {type: float}, flag: {type: bool}}"
+    return opdef("\n".join(lines), "{x: {}, b: {}, w: {along: 0}}", attrs=attrs)
+
+
+def sample(seed):
+    arrays = [normal(*shape, seed=seed) for shape in ((3, 4), (4,), (3,))]
+    return arrays, normal(3, 4, seed=seed + 1000), {"p": 0.6, "flag": seed % 2, "seed": seed}
+
+
+def pasted(text):
+    return opgen.loads(text + block("backward", gradient_formula(folder.load_text(text))))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_gradients_match_finite_differences_and_can_be_pasted_back(seed):
+    text, (arrays, dy, keys) = random_opdef(seed), sample(seed)
+    function, keys = opgen.loads(text), keys | {"backend": "numpy"}
+    expected = finite_differences(lambda *args: (function(*args, **keys) * dy).sum(), arrays)
+    derived = function.grad(*arrays, dy, **keys)
+    for actual, again, wanted in zip(derived, pasted(text).grad(*arrays, dy, **keys), expected):
+        close(actual, wanted, 1e-5, 1e-6, text)
+        close(again, actual, 1e-11, 1e-12, text)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(3, 30))]
+)
+def test_random_formulas_agree_across_back_ends(backend, seed):
+    text, (arrays, dy, keys) = random_opdef(seed), sample(seed)
+    function = opgen.loads(text)
+    found, expected = (
+        [function(*arrays, **keys, backend=name), *function.grad(*arrays, dy, **keys, backend=name)]
+        for name in (backend, "numpy")
+    )
+    for actual, wanted in zip(found, expected):
+        close(actual, wanted, 1e-10, 1e-11, text)
+
+
+DIFFERENTIABLE = [
+    path.stem for path in library.opdef_files(resources.OPDEFS) if path.stem != "adamw"
+]
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_every_library_ops_derived_gradient_can_be_pasted_back(name):
+    text = re.sub(r"(?ms)^backward:.*", "", (resources.OPDEFS / f"{name}.yaml").read_text("utf-8"))
+    text = re.sub(r"(?m)^saves:.*", "", text)
+    function, again = opgen.loads(text), pasted(text)
+    definition, rng = folder.load_text(text).definition, np.random.default_rng(0)
+    rank = {"dropout1d": 3, "dropout2d": 4, "dropout3d": 5}.get(name, 2)
+    choices = [(each.name, choice) for each in definition.attrs for choice in each.choices]
+    choices += [(each.name, not each.default) for each in definition.attrs if each.type == "bool"]
+    for case, keys in enumerate([{}, {}, *({key: value} for key, value in choices)]):
+        shapes = definition.samples.shapes or [{}]
+        arrays = []
+        for each in definition.inputs:
+            shape = (4,) * (1 if each.along is not None or "bias" in each.name else rank)
+            shape = shapes[case % len(shapes)].get(each.name, shape)
+            values = rng.uniform(*definition.samples.ranges.get(each.name, (-3, 3)), shape)
+            absent = case == 1 and each.default is not REQUIRED
+            arrays.append(
+                None if absent else values.astype(int if each.kind.name == "INT" else float)
+            )
+        keys |= {"backend": "numpy"} | ({"seed": 5} if "uniform" in text else {})
+        results = as_tuple(function(*arrays, **keys))
+        dys = [rng.standard_normal(y.shape) for y in results if y.dtype == float]
+        found, expected = (as_tuple(f.grad(*arrays, *dys, **keys)) for f in (again, function))
+        for actual, wanted in zip(found, expected, strict=True):
+            if actual is not None or wanted is not None:
+                close(actual, wanted, 1e-11, 1e-13, str(keys))
+
+
+PIECES = [
+    *str.split(
+        "( ) [ ] { } , : = == - * ** / & ~ . \" ' # | > @ \\ \t \n 0 -1 2.5 1e999 é \x00", " "
+    ),
+    *str.split(
+        "x y dx dy p axis mode weight None True null if else not and in is x.dtype float16 'a'", " "
+    ),
+    *str.split(
+        "sum max split concat cast size index where clip uniform() dropout(x) () (0,1) int enum",
+        " ",
+    ),
+]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_mutated_text_raises_only_opdef_error(seed):
+    rng, outcomes = random.Random(seed), set()
+    texts = [path.read_text("utf-8") for path in library.opdef_files(resources.OPDEFS)]
+    for _ in range(100):
+        tokens = re.findall(r"\w+|\s+|.", re.sub(r"doc:.*\n(  .*\n)*", "", rng.choice(texts)))
+        at = rng.choice([at for at, token in enumerate(tokens) if token.strip()][::-1][:120])
+        tokens[at : at + rng.choice([0, 1, 1, 1, 3])] = [rng.choice([*PIECES, *tokens, ""])]
+        try:
+            package_files([folder.load_text("".join(tokens))])
+            outcomes.add("built")
+        except opgen.OpdefError as problem:
+            assert re.match(r"<string>:\d+:\d+: \S", str(problem))
+            outcomes.add("refused")
+    assert outcomes == {"built", "refused"}
+
+
+STEPS = ["sin(y) * x + N", "where(y > N, y * x, x - y)", "y * N if flag else x - y"]
+
+
+def long_opdef(statements):
+    lines = [f"y = {STEPS[n % 3].replace('N', str(1 / (n + 2)))}" for n in range(statements)]
+    return opdef("\n".join(["y = x", *lines]), attrs="{flag: {type: bool}}")
+
+
+def test_generated_code_grows_linearly_with_a_formula():
+    short, long = (package_files([folder.load_text(long_opdef(n))]) for n in (200, 2000))
+    for name in ("op.py", "cpu/op.cpp", "cuda/op.cu"):
+        assert 2000 < long[name].count("\n") < 11 * short[name].count("\n")
+        assert len(long[name]) < 12 * len(short[name])

@@ -52,6 +52,7 @@ CORRECT = {
     "powers": opdef("y = a ** b + xlogy(b, a)", inputs="[a, b]"),
     "straight through": opdef("y = surrogate(rint(4 * x) / 4, clip(x, -1, 1))", None),
     "written surrogate": opdef("y = surrogate(sign(x), tanh(x))", "dx = dy / cosh(x) ** 2"),
+    "surrogate inside": opdef("y = atan(surrogate(1, x))"),
     "stop_gradient": opdef("y = x * stop_gradient(sin(x))", "dx = dy * sin(x)"),
     "cast": opdef("y = cast(x * 1.1, float16) ** 2", "dx = dy * 2.2 * cast(x * 1.1, float16)"),
     "narrow output": opdef("y = exp(x)", "dx = dy * y", outputs="{y: {dtype: float16}}"),

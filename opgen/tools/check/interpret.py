@@ -111,6 +111,8 @@ class Interpreter:
 
     def _compute(self, node: Node, args: list[Bounds], arithmetic: Arithmetic) -> Bounds:
         match node.op:
+            case "surrogate" if arithmetic.lenient:  # a finite difference moves it as far as `like`
+                return args[0].widened(args[1].high - args[1].low)
             case "select" | "result" | "typed" | "stop_gradient" | "surrogate" | "broadcast":
                 return args[0]
             case "cast":

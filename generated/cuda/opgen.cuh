@@ -27,6 +27,19 @@ template <typename T> OPGEN_INLINE T cube(T x) { return x * x * x; }
 // Unlike fmax and fmin, these pass a NaN on.
 template <typename T> OPGEN_INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <typename T> OPGEN_INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }
+
+#if __CUDA_ARCH__ >= 800
+OPGEN_INLINE float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+OPGEN_INLINE float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
 template <typename T> OPGEN_INLINE T clip(T x, T low, T high) {
   return minimum(maximum(x, low), high);
 }
@@ -35,9 +48,34 @@ template <typename T> OPGEN_INLINE T sign(T x) {
   return x > T(0) ? T(1) : x < T(0) ? T(-1) : x != x ? x : T(0);
 }
 
-// Of a number from 1 to 2, where the fast float division is right to 2 ULP.
-OPGEN_INLINE float reciprocal(float x) { return __fdividef(1.0f, x); }
+// Of a number of moderate size, for which one instruction is right to 1 ULP.
+OPGEN_INLINE float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1.0f / x;
+#endif
+}
+
 OPGEN_INLINE double reciprocal(double x) { return 1.0 / x; }
+
+// CUDA's own, which the float version below would hide.
+OPGEN_INLINE double cuda_erfc(double x) { return erfc(x); }
+
+// CUDA's erfcf is long enough to keep a half-precision gelu from the memory limit. This is the
+// fit of scripts/fit_polynomials.py: exp(-a^2) / (1 + a (sqrt(pi) - P(a) / Q(a))).
+OPGEN_INLINE float erfc(float x) {
+  const float a = minimum(fabs(x), 10.25f), square = a * a;
+  const float p = fma(fma(fma(0.999871373f, a, 5.77115345f), a, 14.5141754f), a, 16.7508049f);
+  const float q = fma(fma(fma(a + 6.65323305f, a, 20.4667511f), a, 33.5675735f), a, 26.0075893f);
+  const float scale = reciprocal(fma(a, fma(-p, reciprocal(q), 1.77245385f), 1.0f));
+  // exp magnifies the rounding error of the square, so that error is taken out again.
+  const float tail = exp(-square) * fma(fma(-a, a, square), scale, scale);
+  return x < 0.0f ? 2.0f - tail : tail;
+}
+
+OPGEN_INLINE double erfc(double x) { return cuda_erfc(x); }
 
 template <typename Real> OPGEN_INLINE Real sigmoid(Real x) {
   const Real small = exp(-fabs(x));

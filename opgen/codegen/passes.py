@@ -18,6 +18,8 @@ from opgen.ir.node import Kind, Node, walk
 
 TYPES = {Kind.BOOL: "Bool", Kind.INT: "Int", Kind.REAL: "Real"}
 _WORTH_KEEPING = 8  # in `Primitive.cost`: above it, a row buffer beats computing a value again
+# What the templates add to the names of operands, and then of values.
+_SUFFIXES = ("_at", "_in", "_out", "_step", "_draws", "_held", "_acc", "_kept", "_result")
 _DRIVER_WORDS = """
     p walk task tile row segment at first last j v s count way spot place begin end scratch stream
     Params Index Walk Tile Spot Pack Total Totals Sum Max Min Draws Argument Half BFloat16
@@ -80,9 +82,8 @@ class Body(NamedTuple):
 
 
 def _suffixless(name: str) -> str:
-    """The templates add these suffixes to names."""
     name = cpp_spelling(name)
-    return name + "_" if name.endswith(("_at", "_in", "_out", "_kept", "_all", "_step")) else name
+    return name + "_" if name.endswith(_SUFFIXES) else name
 
 
 class BodyBuilder:

@@ -100,23 +100,26 @@ def numpy_function(program: Program, name: str) -> str:
     return fill("python/numpy.py.j2", function=numpy_source.function(program, name))
 
 
-def kernel_source(variant: Variant, target: str, prefix: str, op_text: str) -> str:
-    """One variant's driver, made whole: with `op_text` and the headers in place of its includes."""
+def kernel_source(variants: Sequence[Variant], target: str, prefix: str, op_text: str) -> str:
+    """Drivers as one file that compiles alone: `op_text` and the headers replace their includes."""
     op_file = "op" + SUFFIXES[target]
     seen: set[str] = set()
-
-    def expand(text: str) -> str:
-        return _INCLUDE.sub(included, text)
 
     def included(match: re.Match[str]) -> str:
         name = match[1]
         if name in seen:
             return ""
         seen.add(name)
-        text = (
-            op_text if name == op_file else (resources.TEMPLATES / target / name).read_text("utf-8")
+        path = resources.TEMPLATES / target / name
+        return (
+            _INCLUDE.sub(included, op_text if name == op_file else path.read_text("utf-8")) + "\n"
         )
-        return expand(text) + "\n"
 
-    template = f"{target}/kernel{SUFFIXES[target]}.j2"
-    return expand(fill(template, **variant._asdict(), name=f"{prefix}_kernel", op_file=op_file))
+    drivers = []
+    for number, variant in enumerate(variants, 1):
+        scope, name = "opgen", f"{prefix}_kernel"
+        if len(variants) > 1:
+            scope, name = f"opgen::launch_{number}", f"{name}_{number}"
+        values = {"scope": scope, "name": name, "op_file": op_file}
+        drivers.append(fill(f"{target}/kernel{SUFFIXES[target]}.j2", **variant._asdict(), **values))
+    return _INCLUDE.sub(included, "\n".join(drivers))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from hashlib import blake2b
 from pathlib import Path
@@ -58,11 +58,14 @@ class Code:
         mathematics = self._file(target) or self._program.fingerprint
         return [_generator_digest(target), mathematics, repr(variant)]
 
-    def source(self, variant: Variant, target: str, op_text: str = "") -> str:
+    def source(self, variant: Variant, target: str) -> str:
+        return self.sources([variant], target)
+
+    def sources(self, variants: Sequence[Variant], target: str, op_text: str = "") -> str:
         from opgen.codegen import render
 
         text = op_text or self._file(target) or render.op_source([self._program], target, "a graph")
-        return render.kernel_source(variant, target, self._program.prefix, text)
+        return render.kernel_source(variants, target, self._program.prefix, text)
 
     def numpy_source(self) -> str:
         from opgen.codegen import render

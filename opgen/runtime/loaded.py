@@ -34,7 +34,7 @@ class LoadedOp:
 
 def _wrap(function: Callable[..., Any]) -> LoadedOp:
     # A class of its own makes the function its `__call__`, with no frame in between.
-    members = {"__call__": staticmethod(function), "__doc__": function.__doc__, "_loaded": True}
+    members = {"__call__": staticmethod(function), "__doc__": function.__doc__}
     wrapper: LoadedOp = type(function.__name__, (LoadedOp,), members)()
     functools.update_wrapper(wrapper, function)
     return wrapper

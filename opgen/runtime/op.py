@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 class Op:
     def __init__(self, load: Callable[[], Operation], generated: Generated | None = None) -> None:
         self._load, self._generated = load, generated
+        self.published: tuple[Any, ...] = ()
 
     @cached_property
     def operation(self) -> Operation:
@@ -76,6 +77,7 @@ class Op:
 
     def publish(self, forward: Any, backward: Any = None) -> None:
         """Ties the op's public functions to it and to each other."""
+        self.published = forward, backward
         forward._opgen = self, "forward"
         if backward is not None:
             backward._opgen = self, "backward"
@@ -84,13 +86,9 @@ class Op:
 
 def op_of(value: object) -> tuple[Op, str] | None:
     """The op behind a public function, and "forward" or "backward"."""
-    found = getattr(value, "_opgen", None)
-    # functools.wraps copies attributes onto wrappers, which may do anything.
-    return (
-        None
-        if found is None or (hasattr(value, "__wrapped__") and not hasattr(value, "_loaded"))
-        else found
-    )
+    found: tuple[Op, str] | None = getattr(value, "_opgen", None)
+    # functools.wraps copies the attribute onto wrappers, which may do anything.
+    return found if found and any(value is each for each in found[0].published) else None
 
 
 def link(

@@ -63,15 +63,14 @@ def _kernels(function: Function, arguments: Sequence[Any], target: str, op_text:
         signatures.append(signature)
     call, _ = function.prepare(signatures)
     launches = call.plan(target, strides, [None] * len(function.graph.outputs)).launches
-    count = len(launches)
-    parts = [f"// {function.name}: {count} launch{'es' * (count != 1)}\n"]
+    lines = [f"// {function.name}: {len(launches)} launch{'es' * (len(launches) != 1)}"]
     for number, launch in enumerate(launches, 1):
-        size = f"{launch.tasks} task(s)"
-        if target == "cuda":
-            size = f"{launch.tasks} block(s) of {launch.block[0]} x {launch.block[1]} threads"
-        parts.append(f"// ---- {function.name}, kernel {number} of {count}: {size}\n")
-        parts.append(function.code.source(launch.variant, target, op_text))
-    return "\n".join(parts)
+        unit = (
+            "block(s) of {} x {} threads".format(*launch.block) if target == "cuda" else "task(s)"
+        )
+        lines.append(f"//   {number}. {launch.variant.form}, {launch.tasks} {unit}")
+    variants = [launch.variant for launch in launches]
+    return "\n".join([*lines, "", function.code.sources(variants, target, op_text)])
 
 
 def show(f: Callable[..., Any], /, *args: Any, target: str = "cuda", **kwargs: Any) -> str:

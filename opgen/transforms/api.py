@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opgen import bridges
 from opgen.runtime.call import Memo
 from opgen.runtime.function import tracing
 from opgen.transforms import rules, trees
@@ -134,7 +135,7 @@ def _run_for_vjp(
 ) -> tuple[Any, trees.Structure, _Pull]:
     entry, arguments = traced.lookup(args, kwargs)
     function, backend = entry.function, entry.backend
-    seeds = function.seeds(None)
+    seeds = bridges.draw_seeds(function, arguments)
     results = function.run(arguments, None, backend, seeds)
     leaves, structure = trees.flatten(args)
 

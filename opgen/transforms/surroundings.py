@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from opgen.runtime.op import op_of
 from opgen.transforms.trace import is_array
 
 Path = tuple[Any, ...]
@@ -123,7 +124,7 @@ class Surroundings:
                 value, "_load_lazily"
             ):
                 self._objects.append((path, value, set()))
-        elif hasattr(value, "_opgen") and not hasattr(value, "__wrapped__"):
+        elif callable(value) and op_of(value):
             pass
         elif isinstance(value, FunctionType):
             self._explore_function(path, value)

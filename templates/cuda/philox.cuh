@@ -21,23 +21,24 @@ template <typename Real> struct Draws {
   unsigned long long seed;
   unsigned number;
 
-  OPGEN_INLINE Real one(long long element) const { return pick(words(element), element & 3); }
+  OPGEN_INLINE Real one(long long element) const {
+    const uint4 all = words(element);
+    return to_uniform(element & 2 ? (element & 1 ? all.w : all.z) : (element & 1 ? all.y : all.x));
+  }
 
   // One Philox call for every four elements, and one more if the first is not a call's first word.
   template <int N> OPGEN_INLINE void consecutive(long long first, Real (&u)[N]) const {
-    const int skipped = first & 3;
-    uint4 now = words(first);
+    unsigned bits[N + 4];
 #pragma unroll
-    for (int v = 0; v < N; v += 4) {
-      uint4 next = now;
-      if (skipped != 0 || v + 4 < N) next = words(first + v + 4);
-      if (skipped & 1) now = make_uint4(now.y, now.z, now.w, next.x);
-      if (skipped == 2) now = make_uint4(now.z, now.w, next.x, next.y);
-      if (skipped == 3) now = make_uint4(now.z, now.w, next.y, next.z);
+    for (int v = 0; v < N; v += 4) spread(words(first + v), bits + v);
+    if (const int skipped = first & 3) {
+      spread(words(first + N), bits + N);
 #pragma unroll
-      for (int word = 0; word < 4; ++word) u[v + word] = pick(now, word);
-      now = next;
+      for (int v = 0; v < N; ++v)
+        bits[v] = skipped == 1 ? bits[v + 1] : skipped == 2 ? bits[v + 2] : bits[v + 3];
     }
+#pragma unroll
+    for (int v = 0; v < N; ++v) u[v] = to_uniform(bits[v]);
   }
 
   template <int N> OPGEN_INLINE void spaced(long long first, long long stride, Real (&u)[N]) const {
@@ -52,10 +53,11 @@ template <typename Real> struct Draws {
     return philox(counter, unsigned(seed), unsigned(seed >> 32));
   }
 
-  static OPGEN_INLINE Real pick(uint4 words, int word) {
-    const unsigned bits = word == 0 ? words.x : word == 1 ? words.y : word == 2 ? words.z : words.w;
-    return Real(bits >> 8) * Real(0x1p-24);
+  static OPGEN_INLINE void spread(uint4 words, unsigned* to) {
+    to[0] = words.x, to[1] = words.y, to[2] = words.z, to[3] = words.w;
   }
+
+  static OPGEN_INLINE Real to_uniform(unsigned bits) { return Real(bits >> 8) * Real(0x1p-24); }
 };
 
 }  // namespace opgen

@@ -1,6 +1,7 @@
 """What the real nvcc makes of every op."""
 
 import inspect
+import itertools
 import re
 import shutil
 import subprocess
@@ -34,11 +35,11 @@ def source_of(function, arguments):
 
 
 def kernels(name, dtype):
-    """The source of each kernel of the forward and the gradient, on large contiguous arrays."""
+    """The sources of the forward and the gradient, on large contiguous arrays."""
     op = getattr(opgen.ops, name)
     operation = op_of(op)[0].operation
     arguments = example(operation, 1 << 18, dtype)
-    text = source_of(op, arguments)
+    sources = [source_of(op, arguments)]
     if operation.differentiable:
         results = op(**arguments, backend="numpy")
         results = results if isinstance(results, tuple) else (results,)
@@ -46,8 +47,8 @@ def kernels(name, dtype):
             arguments |= {output.name: result, f"d{output.name}": result}
         wanted = [node.param[0] for node in operation.backward.graph.parameters]
         given = {key: arguments[key] for key in wanted if key in arguments}
-        text += source_of(op.grad, given)
-    return [part for part in re.split(r"^// ---- .*$", text, flags=re.M) if "__global__" in part]
+        sources.append(source_of(op.grad, given))
+    return sources
 
 
 def machine_code(sources, arch, folder):
@@ -57,11 +58,12 @@ def machine_code(sources, arch, folder):
     except opgen.BackendUnavailable as problem:
         pytest.skip(str(problem))
     text = "#include <cuda_bf16.h>\n#include <cuda_fp16.h>\n"
+    numbers = itertools.count()
     for at, source in enumerate(sources):
+        source = re.sub(r"OPGEN_\w*CUH", rf"\g<0>_{at}", source)
         source = re.sub(
-            r"^#include .*$|^#(ifndef|define|endif)( OPGEN_\w*CUH)?$", "", source, flags=re.M
+            r"(__launch_bounds__\(\d+\)) \w+", lambda m: f"{m[1]} kernel_{next(numbers)}", source
         )
-        source = re.sub(r"(__launch_bounds__\(\d+\)) \w+", rf"\1 kernel_{at}", source)
         text += f"namespace copy_{at} {{\n{source}\n}}\n"
     cubin = folder / f"{arch}.cubin"
     cubin.write_bytes(compile_cubin(text, arch))
@@ -69,16 +71,17 @@ def machine_code(sources, arch, folder):
     listing = subprocess.check_output([tool("nvdisasm"), "-c", cubin], text=True)
     parts = re.split(r"^\.text\.kernel_(\d+):$", listing, flags=re.M)
     code = dict(zip(map(int, parts[1::2]), parts[2::2]))
-    assert sorted(code) == list(range(len(sources)))
+    assert sorted(code) == list(range(next(numbers)))
     return usage, code
 
 
 def check(names, dtype, arch, folder):
-    found = [(name, source) for name in names for source in kernels(name, dtype)]
-    usage, code = machine_code([source for _, source in found], arch, folder)
+    sources = [(name, source) for name in names for source in kernels(name, dtype)]
+    usage, code = machine_code([source for _, source in sources], arch, folder)
+    drivers = re.compile(r"^struct Params.*?__global__", re.M | re.S)
+    found = [(name, driver) for name, source in sources for driver in drivers.findall(source)]
     assert re.findall(r"STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", usage) == [("0", "0")] * len(found)
-    for at, (name, source) in enumerate(found):
-        driver = source[source.rindex("struct Params") :]
+    for at, (name, driver) in enumerate(found):
         floats = re.findall(r"(?:float|double|__half|__nv_bfloat16)\* (\w+);", driver)
         if any(re.search(rf"load<\d>\(p\.{each} ", driver) for each in floats):
             assert re.search(r"LDG\.E\.128", code[at]), name

@@ -4,6 +4,7 @@ FILE_BYTES = 2**20
 YAML_DEPTH = 20
 YAML_VALUES = 10_000  # with aliases expanded
 FORMULA_DEPTH = 200
+FORMULA_WORDS = 100_000  # names and numbers; counting them is far quicker than parsing
 OPERATIONS = 200_000  # with called ops inlined
 CALL_DEPTH = 100
 PIECES = 64

@@ -13,6 +13,12 @@ from opgen.language.source import Item, OpdefError, Place, Source, error
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BLOCK_HINT = "write a formula as `forward: |` with its lines indented below, and quote other text"
+# What editors and web pages put into text, and YAML's own message would not name.
+_PASTED = (
+    ("\t", "YAML does not allow a tab here", "use spaces"),
+    ("\xa0", "YAML does not take a no-break space for a space", "retype it"),
+    ("^```", "a Markdown fence is not YAML", "remove the line"),
+)
 
 
 def read_file(path: Path) -> Item:
@@ -47,9 +53,11 @@ def read_text(text: str, path: str) -> Item:
     except yaml.MarkedYAMLError as problem:
         mark = problem.problem_mark or problem.context_mark
         place = Place(source, mark.line, mark.column) if mark else Place(source)
-        if "\t" in place.text:
-            place = place._replace(column=place.text.index("\t"))
-            raise error(place, "YAML does not allow a tab here", "use spaces") from None
+        # YAML notices a missing space after a key only at the next key.
+        for line in (place.line, max(place.line - 1, 0)):
+            for pattern, cause, hint in _PASTED:
+                if found := re.search(pattern, Place(source, line).text):
+                    raise error(Place(source, line, found.start()), cause, hint) from None
         raise error(place, f"invalid YAML: {problem.problem}", _BLOCK_HINT) from None
     except yaml.reader.ReaderError as problem:
         before = text[: problem.position].split("\n")

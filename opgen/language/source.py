@@ -84,5 +84,6 @@ def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
     """A did-you-mean, or `otherwise` where nothing is close."""
     import difflib
 
-    close = difflib.get_close_matches(word[:100], sorted(choices), n=1)
-    return f"did you mean `{close[0]}`?" if close else otherwise
+    folded = {choice.casefold(): choice for choice in sorted(choices)}
+    close = difflib.get_close_matches(word[:100].casefold(), folded, n=1)
+    return f"did you mean `{folded[close[0]]}`?" if close else otherwise

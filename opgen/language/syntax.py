@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 import warnings
 from collections import Counter
 from functools import lru_cache
@@ -45,6 +46,9 @@ def _normalised(text: str) -> str:
 
 def _syntax_tree(item: Item) -> ast.Module:
     assert isinstance(item.value, str)
+    if len(re.findall(r"[\w.]+", item.value)) > limits.FORMULA_WORDS:
+        cause = f"the formula has more names and numbers than the limit of {limits.FORMULA_WORDS}"
+        raise error(item.key, cause)
     for number, line in enumerate(item.value.split("\n")):
         if "\t" in line[: len(line) - len(line.lstrip())]:
             place = item.locate(number, len(line) - len(line.lstrip()))

@@ -24,6 +24,9 @@ FILES = [
     (WHOLE + "doc: §*nothing\n", "unknown YAML alias"),
     (WHOLE + "doc: §!!python/name:os.system\n", "tags are not allowed"),
     (WHOLE + "attrs:\n§\tp: {type: float}\n", "tab", "use spaces"),
+    ("name:§\xa0f\n" + WHOLE, "no-break space"),
+    ("§```yaml\n" + WHOLE + "```\n", "Markdown fence"),
+    (WHOLE + "attrs: {p: {type: §ENUM}}\n", "did you mean `enum`?"),
     (HEAD + "forward: |\n§\ty = x\n", "tab"),
     (HEAD + "forward: |\n  if True:\n  §\ty = x\n", "tab"),
     (HEAD + "forward:\n  t = x\n  §y = t\n", "invalid formula", "write `|` after the key"),
@@ -160,11 +163,12 @@ ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" f
     [
         WHOLE + "#" * limits.FILE_BYTES,
         ALIASES,
+        opdef("y = x" + " + x\ny = x" * 40_000),
         opdef("y = " + "(" * 5000 + "x" + ")" * 5000),
         opdef("y = x" + " + x" * 5000),
         opdef("y = " + "-" * 50_000 + "x"),
     ],
-    ids=["size", "aliases", "brackets", "sum", "signs"],
+    ids=["size", "aliases", "words", "brackets", "sum", "signs"],
 )
 def test_a_file_past_a_limit_is_refused(text):
     with pytest.raises(opgen.OpdefError, match="the limit of"):

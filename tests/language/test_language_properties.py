@@ -60,7 +60,7 @@ def test_random_gradients_match_finite_differences_and_can_be_pasted_back(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(3, 30))]
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(2, 30))]
 )
 def test_random_formulas_agree_across_back_ends(backend, seed):
     text, (arrays, dy, keys) = random_opdef(seed), sample(seed)

@@ -46,8 +46,8 @@ def _normalised(text: str) -> str:
 
 def _syntax_tree(item: Item) -> ast.Module:
     assert isinstance(item.value, str)
-    if len(re.findall(r"[\w.]+", item.value)) > limits.FORMULA_WORDS:
-        cause = f"the formula has more names and numbers than the limit of {limits.FORMULA_WORDS}"
+    if len(re.findall(r"[\w.]+|\S", item.value)) > limits.FORMULA_TOKENS:
+        cause = f"the formula has more tokens than the limit of {limits.FORMULA_TOKENS}"
         raise error(item.key, cause)
     for number, line in enumerate(item.value.split("\n")):
         if "\t" in line[: len(line) - len(line.lstrip())]:

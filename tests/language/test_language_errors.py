@@ -163,12 +163,12 @@ ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" f
     [
         WHOLE + "#" * limits.FILE_BYTES,
         ALIASES,
-        opdef("y = x" + " + x\ny = x" * 40_000),
+        opdef("y = x" + " + x\ny = x" * 50_000),
         opdef("y = " + "(" * 5000 + "x" + ")" * 5000),
         opdef("y = x" + " + x" * 5000),
         opdef("y = " + "-" * 50_000 + "x"),
     ],
-    ids=["size", "aliases", "words", "brackets", "sum", "signs"],
+    ids=["size", "aliases", "tokens", "brackets", "sum", "signs"],
 )
 def test_a_file_past_a_limit_is_refused(text):
     with pytest.raises(opgen.OpdefError, match="the limit of"):

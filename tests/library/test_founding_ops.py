@@ -1,12 +1,12 @@
 """Sigmoid, elu and the dropouts, against what MindSpore's and Paddle's operators promise."""
 
-import subprocess
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from opgen import ops
+import opgen
+from opgen import ops, resources
+from opgen.runtime.code import Code
 
 
 def normal(shape, dtype=np.float32, seed=0):
@@ -22,17 +22,21 @@ def test_sigmoid_and_its_gradient_from_the_output(backend):
 
 
 def test_elu_compiles_nothing_for_a_new_shape_and_alpha(backend, monkeypatch):
+    elu, kernels, cache_key = opgen.load(resources.OPDEFS / "elu.yaml"), set(), Code.key
+
+    def spy(*args):
+        kernels.add(tuple(key := cache_key(*args)))
+        return key
+
+    monkeypatch.setattr(Code, "key", spy)
     cases = [((3, 4, 5), 0.5), ((3, 7, 8, 3), 2), ((3, 7, 8, 3), -0.5), ((3, 4, 5), -2)]
     for shape, alpha in cases:
         x, dy = normal(shape), normal(shape, seed=1)
-        y, dx = ops.elu(x, alpha, backend=backend), ops.elu_grad(x, dy, alpha, backend=backend)
+        y, dx = elu(x, alpha, backend=backend), elu.grad(x, dy, alpha, backend=backend)
         x = x.astype(float)
         assert_allclose(y, np.where(x > 0, x, alpha * (np.exp(x) - 1)), 1e-6)
         assert_allclose(dx, np.where(x > 0, dy, dy * alpha * np.exp(x)), 1e-6)
-        # Without these, a kernel can be neither rendered nor compiled.
-        monkeypatch.setattr("opgen.runtime.code.Code.source", None)
-        monkeypatch.setattr("opgen.runtime.code.Code.key", None)
-        monkeypatch.setattr(subprocess, "Popen", None)
+    assert len(kernels) == (0 if backend == "numpy" else 2)
 
 
 def test_dropout_keeps_where_the_stream_reaches_p(backend):

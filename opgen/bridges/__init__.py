@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
-    from opgen.runtime.function import Interceptor
+    from opgen.runtime.function import Function, Interceptor
 
 _NATIVE = frozenset({np.ndarray, float, int, bool, str, tuple, list, type(None)})
 # The module and class of an array, and the module whose `intercept` takes calls on it.
@@ -41,6 +41,14 @@ def find(arguments: Sequence[Any], out: Any) -> Interceptor | None:
     return interceptor
 
 
+def draw_seeds(function: Function, arguments: Sequence[Any]) -> Any:
+    """What to pass as `seed` to a call and to its gradient. Tensors draw from torch's generator."""
+    tensors = sys.modules.get("torch") and find(arguments, None)
+    if tensors and tensors.__module__ == "opgen.bridges.torch_tensors":
+        return sys.modules[tensors.__module__].draw_seeds(function, arguments)
+    return function.seeds(None)
+
+
 def device_view(value: object) -> Any:
     """The `View` of a device array; None for anything else."""
     if type(value) in _NATIVE or isinstance(value, np.generic):
@@ -49,3 +57,12 @@ def device_view(value: object) -> Any:
 
     library = device_arrays.library_of(value)
     return library and library.describe(value)
+
+
+def example_size(size: Any) -> int:
+    """A size as an int. One of torch.compile's symbols gives its present value, with no guard."""
+    if not hasattr(size, "node"):
+        return int(size)
+    from opgen.bridges.torch_shapes import example
+
+    return int(example(size))

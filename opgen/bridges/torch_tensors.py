@@ -80,6 +80,10 @@ def _checked(function: Function, arguments: Sequence[Any]) -> list[Any]:
     return checked
 
 
+def draw_seeds(function: Function, arguments: Sequence[Any]) -> _Drawn:
+    return _Drawn(_seeds(function, arguments, None) if function.graph.seeds else ())
+
+
 def _seeds(function: Function, arguments: Sequence[Any], seed: Any) -> TorchSeeds:
     """Without a seed, those of torch's CPU generator, which checkpointing saves and restores."""
     count = len(function.graph.seeds)

@@ -1,6 +1,6 @@
 """Measures what a call costs on tiny tensors and Dask arrays, where the kernel costs nothing.
 
-python examples/bridge_costs.py
+OMP_NUM_THREADS=1 python examples/bridge_costs.py
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from torch.nn import functional
 import opgen
 from opgen import ops
 
-CHUNKS = 200
+CHUNKS = 50
 
 
-def microseconds(call: Callable[[], object], number: int) -> float:
+def microseconds(call: Callable[[], object], number: int, repeat: int) -> float:
     call()
-    return min(timeit.repeat(call, number=number, repeat=9)) / number * 1e6
+    return min(timeit.repeat(call, number=number, repeat=repeat)) / number * 1e6
 
 
 def torch_costs(gelu: Any, dropout: Any, registered: Any) -> dict[str, float]:
@@ -38,7 +38,7 @@ def torch_costs(gelu: Any, dropout: Any, registered: Any) -> dict[str, float]:
         "gelu under vmap": lambda: mapped(x),
         "a compiled graph of one gelu": lambda: compiled(x),
     }
-    return {name: microseconds(call, 200) for name, call in calls.items()}
+    return {name: microseconds(call, 10, 300) for name, call in calls.items()}
 
 
 def dask_costs(relu: Any, dropout: Any) -> dict[str, float]:
@@ -46,10 +46,10 @@ def dask_costs(relu: Any, dropout: Any) -> dict[str, float]:
     x = da.from_array(np.ones(8 * CHUNKS, np.float32), 8)
 
     def per_chunk(array: Any) -> float:
-        return microseconds(lambda: array.compute(scheduler="synchronous"), 1) / CHUNKS
+        return microseconds(lambda: array.compute(scheduler="synchronous"), 1, 15) / CHUNKS
 
     return {
-        "Dask: building a relu call": microseconds(lambda: relu(x), 10),
+        "Dask: building a relu call": microseconds(lambda: relu(x), 1, 50),
         "Dask: a chunk of relu": per_chunk(relu(x)),
         "Dask: a chunk of dropout": per_chunk(dropout(x)),
     }

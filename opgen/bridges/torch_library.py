@@ -29,6 +29,20 @@ def to_torch(op: Callable[..., Any]) -> Any:
     return _registered[op]
 
 
+def _refuse_hidden_tangents(values: list[Any]) -> None:
+    """A graph that Dynamo runs as it is enters forward mode unseen, and tangents would be lost."""
+    import torch
+
+    if torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return
+    for value in values:
+        if type(value) is torch.Tensor and torch._unpack_dual(value, 0)[1] is not None:
+            raise RuntimeError(
+                'opgen cannot follow forward_ad under torch.compile(backend="eager"); '
+                "use another backend, or torch.func.jvp"
+            )
+
+
 def _register(op: Callable[..., Any], fused: bool) -> Any:
     """A composite operator: tracing it records those of `torch_operators`, and their gradients."""
     import torch
@@ -36,14 +50,14 @@ def _register(op: Callable[..., Any], fused: bool) -> Any:
 
     from opgen.bridges.torch_operators import LIBRARY, operator_name
 
-    def with_plain_numbers(*args: Any, **kwargs: Any) -> Any:
-        """A fused function is Python code, which may do anything with a number."""
-        if torch._C._len_torch_dispatch_stack():
+    def body(*args: Any, **kwargs: Any) -> Any:
+        if not torch._C._len_torch_dispatch_stack():
+            _refuse_hidden_tangents([*args, *kwargs.values()])
+        elif fused:  # it is Python code, which may do anything with a number
             for symbol, plain in ((torch.SymInt, int), (torch.SymFloat, float)):
                 args, kwargs = tree_map_only(symbol, plain, (args, kwargs))
         return op(*args, **kwargs)
 
-    body = with_plain_numbers if fused else op
     # AOTAutograd's disk cache knows an operator only by its name. A hit from another process
     # could be of an older definition, and would call operators that nothing here has registered.
     name = operator_name(getattr(op, "__name__", "fused"), secrets.token_hex(6))

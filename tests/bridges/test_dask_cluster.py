@@ -70,12 +70,12 @@ def test_an_array_four_times_the_workers_memory(client):
     assert x.nbytes == 4 * 2 * MEMORY_LIMIT
     workers = client.scheduler_info()["workers"].keys()
 
-    y, mask = ops.dropout(x, 0.25, seed=7)
-    _, dbias = ops.bias_gelu_grad(y, np.full(columns, 50, np.float32), mask)  # gelu' is 1 there
+    y, mask = ops.dropout(x, seed=7)
+    _, dbias = ops.bias_gelu_grad(y, np.full(columns, 50, np.float32), y)  # gelu' is 1 there
     kept, dbias, corner = dask.compute(mask.sum(0), dbias, mask[-1, -8:])
 
-    np.testing.assert_array_equal(dbias, kept)
-    assert abs(kept.sum() / x.size - 0.75) < 5 * (0.25 * 0.75 / x.size) ** 0.5
+    np.testing.assert_array_equal(dbias, 2 * kept)
+    assert abs(kept.sum() / x.size - 0.5) < 5 * (0.25 / x.size) ** 0.5
     coarse = da.ones(x.shape, dtype=np.float32, chunks=(rows - 1, columns - 8))
-    np.testing.assert_array_equal(corner, ops.dropout(coarse, 0.25, seed=7)[1][-1, -8:].compute())
+    np.testing.assert_array_equal(corner, ops.dropout(coarse, seed=7)[1][-1, -8:].compute())
     assert client.scheduler_info()["workers"].keys() == workers  # none was killed for its memory

@@ -1,5 +1,7 @@
 """`opgen.to_torch` under opcheck, torch.compile, torch.export and autocast."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -167,6 +169,26 @@ def test_torch_func_sees_through_the_operator(compile):
     ours, x = derivatives(to_torch(ops.gelu)), torch.randn(3, 5)
     ours = torch.compile(ours, fullgraph=True, backend="aot_eager") if compile else ours
     close(ours(x), derivatives(F.gelu)(x))
+
+
+def test_dual_tensors_are_followed_or_refused():
+    from torch.autograd import forward_ad
+
+    gelu, x = to_torch(ops.gelu), torch.randn(5)
+
+    def tangent(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(gelu(forward_ad.make_dual(x, x))).tangent
+
+    found = torch.compile(tangent, fullgraph=True, backend="aot_eager")(x)
+    close(found, torch.func.jvp(F.gelu, (x,), (x,))[1])
+    torch.compiler.reset()
+    try:
+        with pytest.raises(RuntimeError, match="cannot follow forward_ad"):
+            torch.compile(tangent, fullgraph=True, backend="eager")(x)
+    finally:
+        with contextlib.suppress(RuntimeError):  # the graph stopped before it left the level
+            torch._C._exit_dual_level(0)
 
 
 def test_double_backward_through_the_operator():

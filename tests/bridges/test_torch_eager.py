@@ -331,6 +331,15 @@ def test_manual_seed_reproduces_draws():
     assert masks(1) == [first, second] and first != second and masks(2)[0] != first
 
 
+def test_opgens_vjp_draws_from_torchs_generator():
+    x = torch.ones(200)
+    torch.manual_seed(1)
+    y, pullback = opgen.vjp(redrawn, x)
+    torch.manual_seed(1)
+    close(y, redrawn(x))
+    close(pullback(x), (y,))
+
+
 def test_an_explicit_seed_gives_numpys_mask_and_leaves_the_generator():
     state, seed = torch.get_rng_state(), 2**64 - 5
     mask = ops.dropout(torch.ones(200), seed=seed)[1]

@@ -5,16 +5,17 @@ from __future__ import annotations
 import keyword
 from collections.abc import Iterable, Mapping, Sequence
 
-from opgen.codegen.naming import Namer, describe
+from opgen.codegen.naming import Namer
 from opgen.codegen.printer import Binding, Printer, Text, call, conditional, number, operate
 from opgen.ir import build, meta
-from opgen.ir.node import SCALAR, Kind, Node, ancestors, arrays, walk
+from opgen.ir.node import SCALAR, Kind, Node, arrays, walk
 from opgen.ir.primitives import PRIMITIVES
 from opgen.ir.rewrite import Stripper
 from opgen.language.functions import CONSTANTS, FUNCTIONS
 from opgen.language.operation import Operation
 
 _TRANSPARENT = ("to_real", "to_int", "threshold", "axis_number", "axes", "axis", "dtype_or")
+_COMMENT_WIDTH = 144
 _POWERS = {"square": 2, "cube": 3}
 
 
@@ -235,15 +236,20 @@ def host_comments(
 ) -> list[str]:
     """How the host computes each number in `bound` that is no plain attribute."""
     printer = FormulaPrinter(names, Namer(), [node for node in nodes if node in names])
-    printer.bound = {node: name for node, name in names.items() if not node.host}
+    wanted = [node for node in bound if node.host and node.kind.numeric and node.op != "attr"]
+    texts = {n: Text(name) for n, name in names.items() if not n.host or n.op == "select"}
+
+    def spelt(node: Node) -> Text:
+        text = printer.spell(node, [texts[each] for each in printer.operands(node)])
+        return text if len(text.code) <= _COMMENT_WIDTH else Text("...")
+
+    # One walk for all the comments, which may share long chains of conditions.
+    parts = (part for node in wanted for part in printer.operands(node))
+    for node in walk(parts, lambda node: () if node in texts else printer.operands(node)):
+        texts[node] = texts.get(node) or spelt(node)
     lines = []
-    for node, name in bound.items():
-        if node.host and node.kind.numeric and node.op != "attr":
-            inner = {each: describe(each, names) for each in ancestors([node]) if each in names}
-            printer.bound |= {each: said for each, said in inner.items() if each.op == "select"}
-            code = printer.expression(node)
-            if node.op == "threshold":
-                code += ", rounded to the grid of the draws"
-            if code != name:
-                lines.append(f"{name} = {code}")
+    for node in wanted:
+        code = spelt(node).code + ", rounded to the grid of the draws" * (node.op == "threshold")
+        if code != bound[node]:
+            lines.append(f"{bound[node]} = {code}")
     return lines

@@ -24,17 +24,18 @@ def _numpy_forward(x, choice, one_minus_eps, no_eps, real):
 def _numpy_backward(x, dy, x_shape, eps, one_minus_eps, no_eps, real):
     # one_minus_eps = 1 - eps
     # no_eps = eps is None
-    slope = np.broadcast_to(dy, x_shape) / (x * (1 - x))
+    dy = np.broadcast_to(dy, x_shape)
+    spread = x * (1 - x)
     if not no_eps:
-        masked_slope = np.where((x < eps) | (x > one_minus_eps), 0, slope)
-    dx = np.where((x < 0) | (x > 1), np.nan, slope) if no_eps else masked_slope
+        masked = np.where((x < eps) | (x > one_minus_eps), 0, dy / spread)
+    dx = dy / np.where(spread < 0, np.nan, spread) if no_eps else masked
     return [dx]
 
 
 _op = link(
     __file__,
     format=1,
-    numpy={"ab2f8e0aa6c9": _numpy_forward, "437cc6672752": _numpy_backward},
+    numpy={"ab2f8e0aa6c9": _numpy_forward, "b31b8fe1c163": _numpy_backward},
     opdefs={
         "logit": {
             "name": "logit",
@@ -48,11 +49,11 @@ _op = link(
                 "y = where(q < 0.25, log(q / (1 - q)), log1p((2 * q - 1) / (1 - q)))\n"
             ),
             "backward": (
-                "slope = dy / (x * (1 - x))\n"
+                "spread = x * (1 - x)\n"
                 "if eps is None:\n"
-                "    dx = where((x < 0) | (x > 1), nan, slope)\n"
+                "    dx = dy / where(spread < 0, nan, spread)\n"
                 "else:\n"
-                "    dx = where((x < eps) | (x > 1 - eps), 0, slope)\n"
+                "    dx = where((x < eps) | (x > 1 - eps), 0, dy / spread)\n"
             ),
         },
     },
@@ -86,11 +87,11 @@ def logit_grad(
 ) -> Any:
     """The gradient of `logit`. A cotangent of None is zero.
 
-        slope = dy / (x * (1 - x))
+        spread = x * (1 - x)
         if eps is None:
-            dx = where((x < 0) | (x > 1), nan, slope)
+            dx = dy / where(spread < 0, nan, spread)
         else:
-            dx = where((x < eps) | (x > 1 - eps), 0, slope)
+            dx = where((x < eps) | (x > 1 - eps), 0, dy / spread)
 
     Returns dx.
     """

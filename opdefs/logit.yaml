@@ -11,8 +11,8 @@ forward: |
   q = x if eps is None else clip(x, eps, 1 - eps)
   y = where(q < 0.25, log(q / (1 - q)), log1p((2 * q - 1) / (1 - q)))
 backward: |
-  slope = dy / (x * (1 - x))
+  spread = x * (1 - x)
   if eps is None:
-      dx = where((x < 0) | (x > 1), nan, slope)
+      dx = dy / where(spread < 0, nan, spread)
   else:
-      dx = where((x < eps) | (x > 1 - eps), 0, slope)
+      dx = where((x < eps) | (x > 1 - eps), 0, dy / spread)

@@ -16,14 +16,14 @@ OPGEN_INLINE void logit_forward(Real x, Real choice, Real one_minus_eps, bool no
   y = where(q < Real(0.25), log(q / one_minus_q), value);
 }
 
-// logit_backward, graph 437cc6672752
+// logit_backward, graph b31b8fe1c163
 //   one_minus_eps = 1 - eps
 //   no_eps = eps is None
 OPGEN_INLINE void logit_backward(
     Real x, Real dy, Real eps, Real one_minus_eps, bool no_eps, Real& dx) {
-  const Real slope = dy / (x * (Real(1) - x));
-  const Real masked = where((x < Real(0)) | (x > Real(1)), Real(NOT_A_NUMBER), slope);
-  dx = no_eps ? masked : where((x < eps) | (x > one_minus_eps), Real(0), slope);
+  const Real spread = x * (Real(1) - x);
+  const Real masked = where((x < eps) | (x > one_minus_eps), Real(0), dy / spread);
+  dx = no_eps ? dy / where(spread < Real(0), Real(NOT_A_NUMBER), spread) : masked;
 }
 
 }  // namespace opgen

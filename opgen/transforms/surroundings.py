@@ -6,12 +6,22 @@ through containers, the functions found there, and the attributes that any of th
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
+import itertools
 import operator
 import sys
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Collection
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -25,6 +35,16 @@ PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype
 _LIBRARIES = frozenset({"opgen", "numpy", "ml_dtypes", "scipy", "torch", "dask", "cupy", "pycuda"})
 _MOST_VALUES = 2000  # beyond this, tracing again is no slower than comparing
 _MISSING = object()
+_MAPPINGS = (dict, UserDict, ChainMap, MappingProxyType)
+_CONTAINERS = (*_MAPPINGS, list, tuple, deque, UserList)
+_UNPREDICTABLE = frozenset({"random", "vars", "globals"})
+# Methods that syntax calls without naming them, and the one that torch's `__call__` leads to.
+_IMPLICIT = frozenset(
+    {f"__{name}__" for name in ("call", "wrapped", "getitem", "getattr", "iter", "len", "bool")}
+    | {f"__{name}__" for name in ("contains", "enter", "float", "index", "array", "neg")}
+    | {f"__{r}{name}__" for r in ("", "r") for name in ("add", "sub", "mul", "truediv", "pow")}
+    | {"forward"}
+)
 
 
 def _is_library(module: object) -> bool:
@@ -37,6 +57,31 @@ def _names_in(code: CodeType) -> frozenset[str]:
     inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
     texts = (each for each in code.co_consts if isinstance(each, str) and each.isidentifier())
     return frozenset(code.co_names).union(texts, *inner)
+
+
+@functools.lru_cache(maxsize=1024)
+def _imports_in(code: CodeType) -> tuple[str, ...]:
+    found = [each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"]
+    inner = (_imports_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return tuple(name for name in itertools.chain(found, *inner) if not _is_library(name))
+
+
+def _is_decorated(member: object) -> bool:
+    return inspect.ismethoddescriptor(member) and hasattr(member, "__wrapped__")
+
+
+def _methods(owner: object, name: str) -> list[Any]:
+    """Every definition of a method or a property, since `super()` reaches the overridden ones."""
+    found = []
+    for base in (owner if isinstance(owner, type) else type(owner)).__mro__:
+        member = vars(base).get(name)
+        if isinstance(member, property):
+            found.append(member.fget)
+        elif isinstance(member, staticmethod | classmethod):
+            found.append(member.__func__)
+        elif isinstance(member, FunctionType) or _is_decorated(member):
+            found.append(member)
+    return found
 
 
 def _contents(cell: Any) -> Any:
@@ -73,7 +118,7 @@ class Surroundings:
             self._visit(*self._pending.pop())
             if not self._pending:
                 self._visit_attributes()
-        self.unpredictable |= bool(self._pending) or "random" in self.names
+        self.unpredictable |= bool(self._pending) or bool(self.names & _UNPREDICTABLE)
 
     def hold(self) -> bool:
         """Quickly, whether every name is still bound to the same object."""
@@ -89,6 +134,12 @@ class Surroundings:
         paths = before.facts.keys() | self.facts.keys()
         return {p for p in paths if before.facts.get(p, _MISSING) != self.facts.get(p, _MISSING)}
 
+    def numbers(self) -> tuple[tuple[CodeType, ...], list[Any]]:
+        """The code that was found, and the facts about the Python numbers that it can read."""
+        facts = self.facts.values()
+        code = tuple(fact for fact in facts if isinstance(fact, CodeType))
+        return code, [f for f in facts if type(f) is tuple and f[:1] in ((int,), (float,))]
+
     def _watch(self, path: Path, read: Callable[[], Any]) -> None:
         if path not in self._ignored:
             value = read()
@@ -100,6 +151,8 @@ class Surroundings:
             return
         if isinstance(value, PLAIN):
             self.facts[path] = type(value), repr(value)
+            if isinstance(value, str) and "getattr" in self.names and value.isidentifier():
+                self.names.add(value)
         elif id(value) in self._seen:
             self.facts[path] = self._seen[id(value)]
         else:
@@ -108,22 +161,23 @@ class Surroundings:
 
     def _explore(self, path: Path, value: Any) -> Any:
         """Queues what `value` leads to, and returns the fact about it."""
-        if isinstance(value, dict | list | tuple):
-            keys = list(value) if isinstance(value, dict) else range(len(value))
+        if isinstance(value, _CONTAINERS):
+            if not _is_library(type(value).__module__):
+                self._add_object(path, value)
+            keys = list(value) if isinstance(value, _MAPPINGS) else range(len(value))
             size = len(keys)
             self._guards.append((lambda: len(value) == size, True))
             for key in keys[: _MOST_VALUES + 1]:
                 self._watch((*path, key), functools.partial(operator.getitem, value, key))
-            return type(value), _Identity(None), tuple(keys[: _MOST_VALUES + 1])
+            return type(value), tuple(keys[: _MOST_VALUES + 1])
         if isinstance(value, set):
             members = frozenset(value)
             self._guards.append((lambda: value == members, True))
             return members
         if isinstance(value, ModuleType | type):
-            if not _is_library(getattr(value, "__module__", value.__name__)) and not hasattr(
-                value, "_load_lazily"
-            ):
-                self._objects.append((path, value, set()))
+            is_library = _is_library(getattr(value, "__module__", value.__name__))
+            if not is_library and not hasattr(value, "_load_lazily"):
+                self._add_object(path, value)
         elif callable(value) and op_of(value):
             pass
         elif isinstance(value, FunctionType):
@@ -136,16 +190,17 @@ class Surroundings:
             self._pending.append(((*path, "()"), (value.func, value.args, value.keywords)))
         elif is_array(value):
             self.arrays.append(value)
-            return (
-                len(self.arrays),
-                tuple(getattr(value, "shape", ())),
-                str(getattr(value, "dtype", "")),
-            )
+            shape, dtype = getattr(value, "shape", ()), getattr(value, "dtype", "")
+            return len(self.arrays), tuple(shape), str(dtype)
         elif not isinstance(value, BuiltinFunctionType | np.ufunc):
             self.unpredictable |= type(value).__module__.startswith(("numpy.random", "random"))
-            self.names |= {"__call__", "__wrapped__", "__getitem__", "forward"}
-            self._objects.append((path, value, set()))
+            self._add_object(path, value)
         return _Identity(value)
+
+    def _add_object(self, path: Path, value: object) -> None:
+        if not isinstance(value, ModuleType | FunctionType):
+            self.names |= _IMPLICIT
+        self._objects.append((path, value, set()))
 
     def _explore_function(self, path: Path, function: FunctionType) -> None:
         if _is_library(function.__module__) and not hasattr(function, "__wrapped__"):
@@ -157,6 +212,10 @@ class Surroundings:
             self._watch((*path, name), functools.partial(_contents, cell))
         for name in sorted(names & scope.keys()):
             self._watch((*path, "global", name), functools.partial(scope.get, name, _MISSING))
+        for name in _imports_in(code):
+            self._watch((*path, "import", name), functools.partial(sys.modules.get, name))
+        if function.__dict__:
+            self._add_object(path, function)
         if function.__defaults__ or function.__kwdefaults__:
             self._pending.append(
                 ((*path, "defaults"), (function.__defaults__, function.__kwdefaults__))
@@ -164,16 +223,15 @@ class Surroundings:
 
     def _visit_attributes(self) -> None:
         for path, owner, done in self._objects:
+            own = getattr(owner, "__dict__", ())
             for name in sorted(self.names - done):
                 done.add(name)
+                methods = _methods(owner, name)
+                self._pending += [((*path, name, at), each) for at, each in enumerate(methods)]
                 found = inspect.getattr_static(owner, name, _MISSING)
-                if isinstance(found, property):
-                    self._pending.append(((*path, name), found.fget))
-                elif isinstance(found, staticmethod | classmethod):
-                    self._pending.append(((*path, name), found.__func__))
-                elif isinstance(found, FunctionType) and name not in getattr(owner, "__dict__", ()):
-                    self._pending.append(((*path, name), found))
-                elif (hasattr(owner, name) and not inspect.isroutine(found)) or isinstance(
-                    found, FunctionType
-                ):
+                if found is _MISSING and isinstance(owner, _CONTAINERS):
+                    continue  # its `__getattr__` can only lead to its items
+                computed = isinstance(found, property) or inspect.isroutine(found)
+                stored = isinstance(found, FunctionType) and name in own
+                if stored or (not computed and hasattr(owner, name)):
                     self._watch((*path, name), functools.partial(getattr, owner, name))

@@ -65,6 +65,12 @@ def describe(value: Any) -> tuple[tuple[int, ...], str]:
     return tuple(value.shape), name
 
 
+def _elements(value: Any) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        return [value]
+    return [element for part in value for element in _elements(part)]
+
+
 class Trace:
     """`closed_over` numbers the watched arrays by identity.
 
@@ -80,10 +86,11 @@ class Trace:
         self._slots = 0
         self.feeds: dict[Node, Feed] = {}
         self.names: dict[Node, str] = {}
+        self.known: dict[Node, Any] = {}  # array arguments that may serve as axes, flags or seeds
         self.fresh_seeds: list[Node] = []
         self.streams: list[Node] = []  # seeds of the calls so far, whose draws `vmap` may spread
         self.level = Level(self)
-        self.needs_sizes = False  # the graph holds for the traced sizes only
+        self.needs_sizes = False  # the graph holds for the traced sizes and `known` values only
         self.made_arrays = False  # it took arrays that the function computed for itself
         self.made_scalars = False  # likewise NumPy scalars, which may be constants or not
 
@@ -120,6 +127,10 @@ class Trace:
         self.feeds[node] = feed
         return node
 
+    def _constant(self, name: str, value: Any, kind: Kind) -> Node:
+        """A number that is fixed for this trace, but reaches the kernel as an argument."""
+        return self.number(name, value, Feed(Source.CONSTANT, value), kind)
+
     def lift(self, value: Any) -> Node:
         """The node for anything that the function computes with."""
         if isinstance(value, Tracer):
@@ -129,19 +140,22 @@ class Trace:
         if value is None:
             return meta.ABSENT
         if binding.is_python_number(value):
+            literal = meta.const(value)
             # Small halves and wholes stay, as the rewrites look for them.
-            plain = isinstance(value, int) or (abs(value) <= 4 and float(2 * value).is_integer())
-            if plain or not self._lifts:
-                return meta.const(value)
-            return self.number("constant", value, Feed(Source.CONSTANT, float(value)))
+            if not self._lifts or (abs(value) <= 4 and float(2 * value).is_integer()):
+                return literal
+            return self._constant("constant", literal.param, literal.kind)
         if isinstance(value, np.generic) and is_array(value):
             self.made_scalars, (_, dtype) = True, describe(value)
             number = float(value) if dtype in dtypes.FLOATS else value.item()
-            node = self.number(
-                "constant", number, Feed(Source.CONSTANT, number), dtypes.KINDS[dtype]
-            )
+            node = self._constant("constant", number, dtypes.KINDS[dtype])
             return build.typed(node, meta.dtype(dtype))
         if isinstance(value, list | tuple):
+            leaves = _elements(value)
+            if any(isinstance(leaf, Tracer) and not leaf.node.host for leaf in leaves):
+                refuse("a sequence of traced arrays is not an array", "use np.concatenate")
+            self.made_scalars |= any(isinstance(leaf, np.generic) for leaf in leaves)
+            self.made_arrays |= any(isinstance(leaf, np.ndarray) for leaf in leaves)
             value = np.asarray(value)
             return self.array("constant", value, Feed(Source.CONSTANT, value))
         if not is_array(value):
@@ -161,11 +175,18 @@ class Trace:
             raise ValueError(f"{context}: {problem}") from None
 
     def concretise(self, node: Node) -> Any:
-        """The value of an expression of sizes, which ties the graph to them. Else None."""
-        if not node.host or any(each.op == "attr" for each in ancestors([node])):
+        """The value of a `known` node or an expression of sizes, which ties the graph to it.
+
+        None for anything else.
+        """
+        if node not in self.known and (not node.host or any(map(self._varies, ancestors([node])))):
             return None
         self.needs_sizes = True
-        return self.example(node)
+        return self.known[node] if node in self.known else self.example(node)
+
+    def _varies(self, node: Node) -> bool:
+        feed = self.feeds.get(node)
+        return node.op == "attr" and not (feed and feed.source is Source.CONSTANT)
 
     def require(self, check: Check) -> None:
         if check.condition is not meta.TRUE:
@@ -194,7 +215,15 @@ class Trace:
             self.require(check)
         self.names = dict(graph.names) | self.names
         present = [self.example(output.present) for output in graph.outputs]
-        return [self.wrap(o.value) if there else None for o, there in zip(graph.outputs, present)]
+        return [
+            self._result(o.value) if there else None for o, there in zip(graph.outputs, present)
+        ]
+
+    def _result(self, node: Node) -> Tracer:
+        """An op returns arrays, so a call on Python numbers alone gives float64."""
+        if node.kind is Kind.REAL and self.example(node.dtype) is None:
+            node = build.typed(node, meta.dtype("float64"))
+        return self.wrap(node)
 
     def _seeds(self, function: Function, seed: Any, arguments: Mapping[Node, Node]) -> list[Node]:
         count = len(function.graph.seeds)
@@ -202,18 +231,20 @@ class Trace:
             nodes = [meta.attribute(self._namer("seed"), Kind.SEED) for _ in range(count)]
             self.fresh_seeds += nodes
         else:
-            if isinstance(seed, Tracer):
+            if isinstance(seed, Tracer) and (seed := self.concretise(self.lift(seed))) is None:
                 refuse("a seed cannot be traced", "pass it as a Python int")
             values = function.seeds(seed, seed is None and self._draws(function, arguments))
-            nodes = [self.number("seed", v, Feed(Source.CONSTANT, v), Kind.SEED) for v in values]
+            nodes = [self._constant("seed", value, Kind.SEED) for value in values]
         if not isinstance(seed, Seeds):  # a pullback's draws were made before any `vmap` here
             self.streams += nodes
         return nodes
 
     def _draws(self, function: Function, arguments: Mapping[Node, Node]) -> bool:
-        outputs = derive.rewritten(function.graph, Rewriter(arguments)).outputs
-        seeds = set(function.graph.seeds)
-        return any(node in seeds for node in ancestors(output.value for output in outputs))
+        """Whether the call itself draws. Its arguments may come from draws of their own."""
+        probe = meta.attribute("the seed of this call", Kind.SEED)
+        replacements = {**arguments, **dict.fromkeys(function.graph.seeds, probe)}
+        outputs = derive.rewritten(function.graph, Rewriter(replacements)).outputs
+        return probe in ancestors(output.value for output in outputs)
 
     def _argument(self, function: Function, parameter: Parameter, value: Any) -> Node:
         kind, what = parameter.node.kind, f"`{parameter.name}` of {function.name}"
@@ -225,11 +256,17 @@ class Trace:
         if node.kind is Kind.REAL and node is not meta.ABSENT:
             binding.check_dtype(function.name, parameter, "float64", "floats")
         if kind is Kind.REAL and node.kind is not kind and not node.host:
-            return build.typed(build.convert(node, kind), meta.dtype("float64"))
+            real = build.convert(node, kind)
+            if self.example(node.dtype) == "uint64":  # a formula reads it as int64
+                real = build.formula("where(x < 0, x + wrap, x)", x=real, wrap=meta.const(2.0**64))
+            return build.typed(real, meta.dtype("float64"))
         return build.convert(node, kind)
 
     def _attribute(self, function: Function, parameter: Parameter, value: Any, what: str) -> Node:
         kind = parameter.node.kind
+        self.made_scalars |= isinstance(value, np.generic | np.ndarray)
+        if isinstance(value, Tracer) and kind is not Kind.REAL and value.node in self.known:
+            value = self.concretise(self.lift(value))
         if isinstance(value, Tracer):
             node = self.lift(value)
             feed = self.feeds.get(node)
@@ -244,8 +281,8 @@ class Trace:
                 return build.convert(node, kind)
             value = self.concretise(node) if node.kind is not Kind.REAL else 0.0
         value = binding.attribute_value(function.name, parameter, value)
-        if kind is Kind.SEED:
-            return self.number("seed", value, Feed(Source.CONSTANT, value), kind)
+        if kind is Kind.SEED or (kind is Kind.INT and value is not None):
+            return self._constant(parameter.name, value, kind)  # such as an optimiser's step
         return meta.literal(value, kind) if isinstance(value, str | tuple) else self.lift(value)
 
     def graph(self, name: str, results: Sequence[Node]) -> Graph:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -24,9 +24,10 @@ from opgen.transforms.trace import Feed, Source, Trace, describe, is_array
 from opgen.transforms.tracer import Tracer, refuse_leak
 
 _COMPARABLE_BYTES = 1 << 20  # of closed-over arrays; beyond it, tracing again is the cheaper test
-_READS_ELEMENTS = frozenset({"float", "int", "bool", "item", "tolist"})
+_READS_ELEMENTS = frozenset({"float", "int", "bool", "item", "tolist", "math"})
 
 _functions = Memo[Function]()
+_first_numbers = Memo[list[Any]]()  # by code: a loop may make the same closure anew for each step
 
 Body = Callable[[Trace, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -83,9 +84,20 @@ def _kind(leaf: Any) -> object:
     return (type(leaf), leaf) if isinstance(leaf, (*PLAIN, type)) or op_of(leaf) else None
 
 
-def _sizes(leaves: Sequence[Any]) -> Hashable:
+def _known(leaves: Sequence[Any]) -> dict[int, Any]:
+    """NumPy's ints and bools, and lists of ints: arrays, unless the function needs their values."""
+    return {
+        at: np.asarray(leaf).tolist()
+        for at, leaf in enumerate(leaves)
+        if (isinstance(leaf, np.generic) or type(leaf) is list)
+        and np.asarray(leaf).dtype.kind in "biu"
+    }
+
+
+def _sizes(leaves: Sequence[Any], given: Sequence[Any]) -> Hashable:
     """Read only where a trace depends on them, since `int` ties torch.compile's code to them."""
-    return tuple(tuple(map(int, describe(leaf)[0])) for leaf in leaves if is_array(leaf))
+    shapes = tuple(tuple(map(int, describe(leaf)[0])) for leaf in leaves if is_array(leaf))
+    return shapes, repr(_known(given))
 
 
 class Traced:
@@ -106,6 +118,7 @@ class Traced:
         self._name = f"{name}({getattr(function, '_name', getattr(function, '__name__', 'f'))})"
         self._side_effects: set[Path] = set()
         self._lifts = False
+        self._first_integers: dict[int, list[int]] = {}
         self._state: _State | None = None
 
     def __repr__(self) -> str:
@@ -189,28 +202,32 @@ class Traced:
         if state is None or not state.surroundings.hold():
             found = Surroundings(self.__wrapped__, self._side_effects)
             same = state is not None and found.facts == state.surroundings.facts
+            code, numbers = found.numbers()
             self._lifts |= state is not None and not same
+            self._lifts |= _first_numbers.get(code, lambda: numbers) != numbers
             state = self._state = _State(self, found, state.entries if state and same else Memo())
         return state
 
     def _entry(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[_State, Entry, list[Any]]:
-        leaves, structure = trees.flatten((args, kwargs))
-        leaves = [np.asarray(leaf) if type(leaf) is list else leaf for leaf in leaves]
+        given, structure = trees.flatten((args, kwargs))
+        leaves = [np.asarray(leaf) if type(leaf) is list else leaf for leaf in given]
         kinds = tuple(map(_kind, leaves))
         state = self._current_state()
         by_sizes = state.entries.get((structure, kinds), dict)
-        entry = by_sizes.get(None) or (by_sizes.get(_sizes(leaves)) if by_sizes else None)
+        entry = by_sizes.get(None) or (by_sizes.get(_sizes(leaves, given)) if by_sizes else None)
         arrays = state.surroundings.arrays
         if entry and all(arrays[at].tobytes() == data for at, data in entry.contents):
             return state, entry, leaves
 
         before = state.surroundings
-        self._lifts |= entry is not None
+        integers = [leaf for leaf in leaves if type(leaf) is int]
+        first_integers = self._first_integers.setdefault(len(integers), integers)
+        self._lifts |= entry is not None or integers != first_integers
         trace = Trace({id(a): at for at, a in enumerate(arrays)}, self._lifts, self._backend)
-        entry = self._trace(trace, leaves, structure)
-        sizes = _sizes(leaves) if trace.needs_sizes else None
+        entry = self._trace(trace, leaves, structure, _known(given))
+        sizes = _sizes(leaves, given) if trace.needs_sizes else None
         read = self._read_in_python(trace, before)
         comparable = all(type(arrays[at]) is np.ndarray for at in read)
         comparable = comparable and sum(arrays[at].nbytes for at in read) <= _COMPARABLE_BYTES
@@ -236,7 +253,9 @@ class Traced:
         suspect = trace.made_scalars or bool(surroundings.names & _READS_ELEMENTS)
         return [at for at in range(len(surroundings.arrays)) if suspect or at not in inputs]
 
-    def _trace(self, trace: Trace, leaves: Sequence[Any], structure: trees.Structure) -> Entry:
+    def _trace(
+        self, trace: Trace, leaves: Sequence[Any], structure: trees.Structure, known: dict[int, Any]
+    ) -> Entry:
         positional, keywords = structure.parts
         labels = [*self._parameters[: len(positional.parts)], *["argument"] * len(positional.parts)]
         names = positional.spread(labels[: len(positional.parts)], "")
@@ -245,11 +264,12 @@ class Traced:
         def stand_in(at: int, leaf: Any) -> Any:
             feed = Feed(Source.ARGUMENT, at)
             name = names[at] if names[at].isidentifier() else "argument"
-            if not is_array(leaf):
-                return (
-                    trace.wrap(trace.number(name, leaf, feed)) if isinstance(leaf, float) else leaf
-                )
-            return trace.wrap(trace.array(name, leaf, feed))
+            if is_array(leaf):
+                node = trace.array(name, leaf, feed)
+                if at in known:
+                    trace.known[node] = known[at]
+                return trace.wrap(node)
+            return trace.wrap(trace.number(name, leaf, feed)) if isinstance(leaf, float) else leaf
 
         with trace.running():
             args, kwargs = structure.build(stand_in(at, leaf) for at, leaf in enumerate(leaves))

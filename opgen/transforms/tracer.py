@@ -83,6 +83,8 @@ class Tracer:
             )
 
         def lift(value: Any) -> Any:
+            if isinstance(value, Node):
+                return value
             if isinstance(value, tuple) or (name.startswith("concat") and isinstance(value, list)):
                 return tuple(map(trace.lift, value))
             return trace.lift(value)
@@ -91,6 +93,10 @@ class Tracer:
             keywords["axis"] = _axis(keywords["axis"])
         if name in ("sum", "mean", "max", "min", "amax", "amin", "expand_dims") and len(args) > 1:
             args = (args[0], _axis(args[1]), *args[2:])
+        if name == "split" and len(args) > 1 and isinstance(args[1], int | np.integer | Tracer):
+            args = (args[0], meta.const(int(args[1])), *map(_axis, args[2:]))
+        if keywords.get("dtype") is not None:
+            refuse(f"np.{name} takes no dtype while it is traced", "use .astype")
         keywords = {k: v for k, v in keywords.items() if v is not None or k not in ("out", "dtype")}
         try:
             if function.arity is not None and (keywords or len(args) != function.arity):
@@ -117,12 +123,12 @@ class Tracer:
         name = function.__name__
         if name in ("ndim", "shape") or (name == "size" and len(args) + len(keywords) == 1):
             return getattr(self, name)
-        if name in ("var", "std", "squeeze", "transpose", "swapaxes", "astype"):
+        if name == "transpose":
+            return self.transpose(*args[1:], *keywords.values())
+        if name in ("var", "std", "squeeze", "swapaxes", "astype", "copy"):
             return getattr(args[0], name)(*args[1:], **keywords)
         if name == "moveaxis":
-            return self.trace.wrap(
-                build.move_axis(self.node, *map(int, (*args[1:], *keywords.values())))
-            )
+            return self._moved(*args[1:], **keywords)
         if name in ("zeros_like", "ones_like") and len(args) + len(keywords) == 1:
             value = build.convert(meta.const(int(name == "ones_like")), self.node.kind)
             return self.trace.wrap(
@@ -145,7 +151,8 @@ class Tracer:
 
     def var(self, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
         squares = (self - self._method("mean", axis, keepdims=True)) ** 2
-        return squares.sum(axis, keepdims=keepdims) / (self._call("size", self, axis=axis) - ddof)
+        count = self._call("size", self, axis=axis)
+        return squares.sum(axis, keepdims=keepdims) / np.maximum(count - ddof, 0)
 
     def std(self, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
         return np.sqrt(self.var(axis, ddof=ddof, keepdims=keepdims))
@@ -157,18 +164,32 @@ class Tracer:
         stored = build.store_as(self.node, dtypes.KINDS[name], meta.dtype(name))
         return self.trace.wrap(build.typed(stored, meta.dtype(name)))
 
+    def copy(self, order: str = "K") -> Tracer:
+        return self.trace.wrap(self.node)
+
     def _rearranged(self, order: Sequence[int | None]) -> Tracer:
         return self.trace.wrap(build.rearrange(self.node, meta.literal(tuple(order), Kind.ORDER)))
 
     def _positions(self, axes: Any) -> tuple[int, ...]:
-        return np.lib.array_utils.normalize_axis_tuple(axes, self.ndim)
+        return np.lib.array_utils.normalize_axis_tuple(_axis(axes), self.ndim)
 
     def transpose(self, *axes: Any) -> Tracer:
-        listed = axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes
+        listed = _axis(axes[0]) if len(axes) == 1 else axes
+        listed = (listed,) if isinstance(listed, int) else listed
         order = self._positions(listed) if listed else tuple(reversed(range(self.ndim)))
         if len(order) != self.ndim:
             raise ValueError(f"axes {listed} don't match an array of {self.ndim} axes")
         return self._rearranged(order)
+
+    def _moved(self, source: Any, destination: Any) -> Tracer:
+        sources, destinations = self._positions(source), self._positions(destination)
+        if len(sources) != len(destinations):
+            raise ValueError("moveaxis needs as many destinations as sources")
+        moved = dict(zip(destinations, sources))
+        others = (at for at in range(self.ndim) if at not in sources)
+        return self._rearranged(
+            [moved[at] if at in moved else next(others) for at in range(self.ndim)]
+        )
 
     def swapaxes(self, axis1: int, axis2: int) -> Tracer:
         (first,), (second,) = self._positions(axis1), self._positions(axis2)
@@ -192,6 +213,8 @@ class Tracer:
                 "use np.split, or index outside",
             )
         rest = self.ndim - whole.count(True)
+        if sum(part is ... for part in parts) > 1:
+            raise IndexError("an index can only have a single `...`")
         if rest < 0:
             raise IndexError(f"too many indices for an array of {self.ndim} axes")
         axes, order = iter(range(self.ndim)), list[int | None]()
@@ -276,13 +299,12 @@ class Tracer:
 
 
 def _axis(value: Any) -> Any:
-    return (
-        tuple(value)
-        if isinstance(value, list)
-        else int(value)
-        if isinstance(value, np.integer)
-        else value
-    )
+    """An axis argument in Python's ints and tuples."""
+    if isinstance(value, Tracer) and not value.node.host:
+        value = value._concrete("an axis", "pass it as an int")
+    if isinstance(value, list | tuple):
+        return tuple(map(_axis, value))
+    return int(value) if isinstance(value, np.integer) else value
 
 
 _ARITHMETIC = {

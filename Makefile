@@ -44,6 +44,7 @@ setup-all: $(VENV)/.peers $(VENV)/.lint $(VENV)/.pycuda
 $(VENV)/.base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) install -e .
+	$(BIN)/python -m compileall -q opgen generated
 	touch $@
 
 $(VENV)/.test: $(VENV)/.base

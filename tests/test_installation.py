@@ -1,4 +1,4 @@
-"""opgen as a user gets it: a wheel or a git URL in a clean venv, and processes that share a cache."""
+"""opgen as a user gets it: installed in a clean venv, and in processes that share a cache."""
 
 import os
 import shutil

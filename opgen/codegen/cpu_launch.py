@@ -15,7 +15,7 @@ _ROW_CACHE = 1 << 18  # elements of a row that are still worth keeping between p
 _COLUMN_CACHE = 1 << 16  # elements of a tile of columns that stay in L2
 _STREAM_BYTES = 12 << 20  # of output, from which stores go around the cache
 _PARALLEL_WORK = 3 << 18  # in `Primitive.cost`, from which threads pay
-_CROSSED_RUN, _CROSSED_ROWS = 256, 128  # the tile of a transposed operand
+_CROSSED_RUN, _CROSSED_ROWS = 256, 64  # the tile of a transposed operand
 _CACHE_LINE = 64
 
 
@@ -91,7 +91,7 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
     cost = 8 + 30 * len(body.seeds) + sum(each.cost + 2 * len(each.reads) for each in body.passes)
     head = [streaming, buffer_bytes, len(grid), len(segments)]
     return Launch(
-        Variant(real, form_of(kernel), body, crossed=crossed),
+        Variant(real, form_of(kernel), body, None, tile.segments.loop in kernel.over, crossed),
         pack(builder, head, tile, [*grid, *segments]),
         tasks=volume(each.counter for each in grid),
         parallel=elements * cost >= _PARALLEL_WORK,

@@ -37,7 +37,9 @@ class Variant(NamedTuple):
     form: str  # pointwise, rows or columns
     body: Body
     threads: Threads | None = None
-    crossed: tuple[int, ...] = ()  # on the CPU, the operands that each tile transposes first
+    # For the CPU:
+    segmented: bool = False  # a row is more than one run
+    crossed: tuple[int, ...] = ()  # the operands that each tile transposes first
 
 
 class Params(NamedTuple):

@@ -19,12 +19,13 @@ from opgen.ir.node import Kind, Node, walk
 TYPES = {Kind.BOOL: "Bool", Kind.INT: "Int", Kind.REAL: "Real"}
 _WORTH_KEEPING = 8  # in `Primitive.cost`: above it, a row buffer beats computing a value again
 # What the templates add to the names of operands, and then of values.
-_SUFFIXES = ("_at", "_in", "_out", "_step", "_draws", "_held", "_acc", "_kept", "_result")
+_SUFFIXES = ("_at", "_in", "_out", "_step", "_draws", "_held", "_acc", "_kept", "_result", "_next")
 _DRIVER_WORDS = """
     p walk task tile row segment at first last j v s count way spot place begin end scratch stream
     Params Index Walk Tile Spot Pack Total Totals Sum Max Min Draws Argument Half BFloat16
     read write sweep splat gather scatter load store iota prefetch item uniform locate min max
     streaming stream_fence team load_one LANES PIECE transpose pitch
+    start ahead prefetch_line small_iota
     run rows segments steps pack share Full lesser i64 u64
 """
 
@@ -204,7 +205,8 @@ class BodyBuilder:
                 role = "load" if not store else "partial" if store.accumulates else "store"
                 dtype = source.dtype
             elif source.op == "index":
-                role, dtype = "index", "int64"
+                reach = sum(step * loop.size for loop, step in access.strides.items())
+                role, dtype = "index", "int32" if access.offset + reach < 2**31 else "int64"
             else:
                 role, dtype, draw = "draw", "int64", source.param
                 if source.args[0] not in self.seeds:

@@ -118,12 +118,3 @@ class Printer:
             if node in roots or (operands and (uses[node] > 1 or node in self.names)):
                 assign(node)
         return found
-
-    def expression(self, root: Node, limit: int = 2 * _WIDTH) -> str:
-        """`root` in one line, for a comment."""
-        texts = {node: Text(name) for node, name in self.bound.items() if node is not root}
-        for node in walk([root], lambda node: () if node in texts else self.operands(node)):
-            if node not in texts:
-                text = self.spell(node, [texts[each] for each in self.operands(node)])
-                texts[node] = text if len(text.code) <= limit else Text("...")
-        return texts[root].code

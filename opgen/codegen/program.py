@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from hashlib import blake2b
 from typing import NamedTuple
 
 from opgen.codegen.naming import Namer, cpp_spelling, describe
+from opgen.hashing import blake2b
 from opgen.ir import derive
 from opgen.ir.graph import Graph
 from opgen.ir.node import Kind, Node, ancestors, arrays

@@ -10,8 +10,9 @@ from __future__ import annotations
 import enum
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from hashlib import blake2b
 from typing import Any, TypeVar
+
+from opgen.hashing import blake2b
 
 T = TypeVar("T")
 

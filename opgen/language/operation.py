@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from hashlib import blake2b
 
+from opgen.hashing import blake2b
 from opgen.ir import build
 from opgen.ir.differentiate import NotDifferentiable
 from opgen.ir.graph import Check, Graph, Output, Pullback

@@ -12,11 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-try:
-    # The same function as hashlib's, without the milliseconds that loading OpenSSL takes.
-    from _blake2 import blake2b
-except ImportError:
-    from hashlib import blake2b
+from opgen.hashing import blake2b
 
 # Threads that miss the same key share one build.
 _build_locks: dict[str, threading.Lock] = {}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import numpy as np
 from opgen import resources
 from opgen.codegen.launch import Variant
 from opgen.codegen.program import SUFFIXES, Program
+from opgen.hashing import blake2b
 from opgen.ir import numpy_math
 
 

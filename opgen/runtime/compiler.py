@@ -7,8 +7,8 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from opgen.errors import BackendUnavailable, CompileError
 from opgen.runtime import cache
@@ -22,8 +22,7 @@ _ADVICE = (
 _CPU_FIELDS = {"vendor_id", "cpu family", "model", "flags", "Features", "CPU part", "cpu", "isa"}
 
 
-@dataclass(frozen=True)
-class Compiler:
+class Compiler(NamedTuple):
     """A GCC-style driver, which compiles either language when told which with `-x`."""
 
     command: tuple[str, ...]

@@ -32,6 +32,7 @@ template <int N> struct Offsets {
   OPGEN_INLINE i64 operator[](int operand) const { return at[operand]; }
 
   OPGEN_INLINE void advance(const i64 (&stride)[N], i64 steps) {
+#pragma GCC unroll 16
     for (int k = 0; k < N; ++k) at[k] += stride[k] * steps;
   }
 
@@ -62,9 +63,13 @@ template <int N> struct Tile {
     for (i64 axis = 0; axis < walk.segment_rank; ++axis) segments *= grid[walk.grid_rank + axis].size;
   }
 
-  OPGEN_INLINE Offsets<N> start(i64 row, i64 segment) const {
+  OPGEN_INLINE Offsets<N> start_of_row(i64 row) const {
     Offsets<N> offsets = origin;
     offsets.advance(walk.rows.stride, row);
+    return offsets;
+  }
+
+  OPGEN_INLINE Offsets<N> start_of_segment(Offsets<N> offsets, i64 segment) const {
     if (__builtin_expect(segment >= inner_segments, 0)) {
       i64 rest = segment / inner_segments;
       segment %= inner_segments;
@@ -88,17 +93,27 @@ struct Full {
   OPGEN_INLINE constexpr operator int() const { return LANES; }
 };
 
-// Calls body(j, count, way) for each vector of [first, last), WAYS of them to a turn of the loop.
+// Calls body(j, count, way) for each vector of [first, last). The body computes, and returns a
+// function that stores. With no store between them, the compiler interleaves the WAYS vectors of
+// one turn, whose long chains of dependent instructions would otherwise wait in line.
 template <int WAYS, typename Body> OPGEN_INLINE void sweep(i64 first, i64 last, Body body) {
   i64 j = first;
   for (; j + WAYS * LANES <= last; j += WAYS * LANES) {
-#pragma GCC unroll 4
-    for (int way = 0; way < WAYS; ++way) body(j + way * LANES, Full(), way);
+    if constexpr (WAYS == 1) {
+      body(j, Full(), 0)();
+    } else if constexpr (WAYS == 2) {
+      const auto a = body(j, Full(), 0), b = body(j + LANES, Full(), 1);
+      a(), b();
+    } else {
+      const auto a = body(j, Full(), 0), b = body(j + LANES, Full(), 1);
+      const auto c = body(j + 2 * LANES, Full(), 2), d = body(j + 3 * LANES, Full(), 3);
+      a(), b(), c(), d();
+    }
   }
-  for (; j < last; j += LANES) body(j, int(lesser(LANES, last - j)), 0);
+  for (; j < last; j += LANES) body(j, int(lesser(LANES, last - j)), 0)();
 }
 
-#define OPGEN_BODY(j, count, way) [&](i64 j, auto count, int way) __attribute__((always_inline))
+#define OPGEN_INLINED __attribute__((always_inline))
 
 template <typename V, typename T> OPGEN_INLINE V read(const T* p, Full) { return load<V>(p); }
 
@@ -114,8 +129,27 @@ template <typename T, typename V> OPGEN_INLINE void write(T* p, V value, int cou
   store(p, value, count);
 }
 
-template <typename T> OPGEN_INLINE void prefetch(const T* p, i64 ahead) {
-  __builtin_prefetch(reinterpret_cast<const char*>(u64(p) + u64(ahead) * sizeof(T)), 0, 2);
+// An address that may lie outside the array, as only a prefetch's may.
+template <typename T> OPGEN_INLINE const T* ahead(const T* p, i64 elements) {
+  return reinterpret_cast<const T*>(u64(p) + u64(elements) * sizeof(T));
+}
+
+template <typename T> OPGEN_INLINE void prefetch(const T* p, i64 elements) {
+  __builtin_prefetch(ahead(p, elements), 0, 3);
+}
+
+// Once for each cache line of a sweep's turn.
+template <typename T> OPGEN_INLINE void prefetch_line(const T* p, i64 j, int way) {
+  if (way * LANES * sizeof(T) % 64 == 0) prefetch(p, j);
+}
+
+// Positions that are known to be below 2^31 need no carries.
+OPGEN_INLINE Int small_iota(i64 first, i64 step) {
+#if OPGEN_REAL_BITS == 32
+  return Int(u32(first) + detail::Words(detail::lane_numbers()) * u32(step), detail::Words{});
+#else
+  return iota(first, step);
+#endif
 }
 
 struct Sum {

@@ -7,8 +7,7 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -29,8 +28,7 @@ _MAX_AXES = 64
 suspensions: list[object] = []
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     """One run of a kernel over tasks [0, tasks), which may be split between threads anyhow."""
 
     function: int
@@ -45,8 +43,7 @@ class Launch:
     """Bytes of uninitialised, 64-byte aligned memory that each thread needs."""
 
 
-@dataclass(frozen=True)
-class Allocation:
+class Allocation(NamedTuple):
     """An array to allocate. The strides are in bytes, and dense in some order of the axes."""
 
     shape: tuple[int, ...]
@@ -93,7 +90,7 @@ class Dispatcher(Protocol):
 
 def make_runner(buffers: Sequence[Allocation | None], launches: Sequence[Launch]) -> Runner:
     """Return a runner for `launches`, waiting for the runtime to compile if need be."""
-    descriptions = tuple(buffer and _describe(buffer) for buffer in buffers)
+    descriptions = tuple(_describe(buffer) if buffer else None for buffer in buffers)
     program = b"".join(map(_encode, launches))
     slots = [slot + 1 for launch in launches for _, slot in launch.patches]
     slot_count = max([len(buffers), *slots])

@@ -4,8 +4,13 @@
 // itself. When none are left it shuts the gate and waits only for the workers that got in, so a
 // worker that is slow to wake delays nobody.
 
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE 1
+#endif
+
 #include <fenv.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -54,6 +59,7 @@ typedef struct {
 static struct {
   atomic_int thread_limit;
   atomic_bool busy;
+  atomic_int caller_cpu;
   // The holder of `busy` writes these, and only while the gate is shut and empty.
   int workers;
   int threads;
@@ -177,6 +183,22 @@ static void shut_gate_and_wait(void) {
   sleep_until(&pool.seats[0].bell, &pool.gate, GATE_CALLER_ASLEEP);
 }
 
+// Linux, in a virtual machine above all, may wake a worker on the caller's own CPU and leave it
+// there for a second while another idles. Barring that CPU for a moment moves it at once.
+static void leave_callers_cpu(void) {
+#ifdef __linux__
+  int cpu = sched_getcpu();
+  cpu_set_t allowed, others;
+  if (cpu < 0 || cpu != atomic_load(&pool.caller_cpu)) return;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  others = allowed;
+  CPU_CLR(cpu, &others);
+  if (CPU_COUNT(&others) > 0 && sched_setaffinity(0, sizeof others, &others) == 0) {
+    sched_setaffinity(0, sizeof allowed, &allowed);
+  }
+#endif
+}
+
 static void* worker_main(void* argument) {
   Seat* self = argument;
   int seat = (int)(self - pool.seats);
@@ -187,6 +209,7 @@ static void* worker_main(void* argument) {
       sleep_until(&self->bell, &self->state, WORKER_INVITED);
     }
     atomic_store(&self->state, WORKER_IDLE);
+    leave_callers_cpu();
     if (!enter_gate()) continue;
     // The invitation may date from an earlier job, which had more seats than this one.
     char* scratch = seat < pool.threads ? thread_scratch(pool.job.scratch_bytes) : NULL;
@@ -228,6 +251,9 @@ static void hire_workers(int wanted) {
 }
 
 static void run_on_pool(const Job* job, int threads, char* scratch) {
+#ifdef __linux__
+  atomic_store_explicit(&pool.caller_cpu, sched_getcpu(), memory_order_relaxed);
+#endif
   if (pool.workers < threads - 1) hire_workers(threads - 1);
   if (pool.workers < threads - 1) threads = pool.workers + 1;
 

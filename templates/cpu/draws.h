@@ -11,7 +11,10 @@ class Draws {
  public:
   OPGEN_INLINE Draws(u64 seed, u32 number) : seed_(seed), number_(number) {}
 
-  OPGEN_INLINE Real one(i64 element) const { return Real(uniform_at(seed_, number_, element)); }
+  // One draw for a whole run. The next runs take its neighbours, which cost no more made with it.
+  OPGEN_INLINE Real one(i64 element) {
+    return splat<Real>(consecutive(element & -NEIGHBOURS, NEIGHBOURS) + element % NEIGHBOURS);
+  }
 
   // Rows that share their draws, as under channel dropout, make them once.
   OPGEN_INLINE const Scalar* consecutive(i64 first, i64 count) {
@@ -32,7 +35,7 @@ class Draws {
   }
 
  private:
-  static constexpr i64 PLANE = PIECE + UNIFORM_SLACK;
+  static constexpr i64 PLANE = PIECE + UNIFORM_SLACK, NEIGHBOURS = 64;
 
   OPGEN_INLINE bool holds(i64 first, i64 count) {
     if (first == first_ && count == count_) return true;

@@ -17,7 +17,7 @@ test-all: test test-more
 
 # What `test` leaves out, and then the shared suites on `cuda`, over the stand-in driver.
 test-more: $(VENV)/.peers $(VENV)/.pycuda
-	$(PYTEST) -m "exhaustive or peers"
+	$(PYTEST) -m "exhaustive or peers" --durations=10
 	OPGEN_TEST_BACKENDS=cuda $(BIN)/python tests/cuda/standin.py $(PYTEST) -k "cuda and not sim" \
 	    -m "not exhaustive and not peers" tests/test_every_op.py tests/library tests/kernels
 

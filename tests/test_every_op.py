@@ -132,10 +132,10 @@ def test_opgen_check_passes(name, backends):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("name", NAMES)
-def test_every_layout_and_size(name, dtype, backends):
-    subject = subject_of(name)
+def test_every_layout_and_size(name, backends):
+    """In one dtype for each op: `opgen check`, above, has been through all four."""
+    subject, dtype = subject_of(name), turn(name, FLOATS)
     chosen = [
         case._replace(dtype=dtype, layout=layout)
         for case in sized(subject, SIZES + MORE_SIZES)

@@ -159,10 +159,6 @@ __attribute__((noinline)) static void fill_strided(T* out, i64 plane_stride, u64
 // The fills may write this many elements past `count`, in each plane.
 constexpr int UNIFORM_SLACK = 4 * detail::BLOCKS * detail::IN_FLIGHT;
 
-OPGEN_INLINE Scalar uniform_at(u64 seed, u32 k, i64 i) {
-  return detail::to_uniform(detail::one_block(seed, k, u64(i) / 4).word[i & 3]);
-}
-
 // out[j] is draw first + j * stride.
 OPGEN_INLINE void fill_uniform(Scalar* out, u64 seed, u32 k, i64 first, i64 stride, int count) {
   if (stride == 1) detail::fill_consecutive(out, seed, k, first, count);

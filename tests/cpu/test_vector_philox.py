@@ -6,7 +6,7 @@ from vector_harness import COMPILE_ONLY, REALS, RUNNABLE, compile_library, libra
 
 SOURCE = """
 EXPORT slack(i64* out) { *out = UNIFORM_SLACK; }
-EXPORT one(Scalar* out, u64 seed, u64 k, i64 i) { *out = uniform_at(seed, k, i); }
+EXPORT one(Scalar* out, u64 seed, u64 k, i64 i) { fill_uniform(out, seed, k, i, 1, 1); }
 EXPORT fill(Scalar* out, u64 seed, u64 k, i64 first, i64 stride, i64 count) {
   fill_uniform(out, seed, k, first, stride, count);
 }
@@ -79,10 +79,10 @@ def test_stream_starts_with_the_known_answer(lib, slack):
 
 
 def test_single_draws(lib):
-    out = np.zeros(1, lib.real)
+    out = np.zeros(1024, lib.real)  # a fill may write past its count
     for i in [*range(8), CARRY - 1, CARRY, 2**63 - 1]:
         lib.call("one", out, SEED, K, i)
-        assert list(out) == draws(i, 1, 1)
+        assert list(out[:1]) == draws(i, 1, 1)
 
 
 @pytest.mark.parametrize("stride", [1, 0, 2, 7, -3, 2**33 + 1])

@@ -27,7 +27,7 @@ try:
     import pycuda.driver as cuda
 except ImportError as error:
     if isinstance(error, ModuleNotFoundError):
-        _advice = "PyCUDA is not installed: run `pip install 'opgen[cuda]'`."
+        _advice = "PyCUDA is not installed: run `pip install pycuda`."
     else:
         _advice = f"PyCUDA cannot load the NVIDIA driver ({error}): install or update the driver."
     raise BackendUnavailable(f"{_advice} {_SIMULATOR_ADVICE}") from None

@@ -85,7 +85,7 @@ def _check_outputs(json_path: Path | None, plot: Path | None) -> None:
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise click.BadParameter("the name must end in .png, .svg or .pdf", param_hint="--plot")
     if plot and not installed("matplotlib"):
-        raise click.ClickException("--plot needs matplotlib: run `pip install 'opgen[plot]'`")
+        raise click.ClickException("--plot needs matplotlib: run `pip install matplotlib`")
 
 
 def _text(results: Sequence[Result], setting: Mapping[str, Any], source: bool) -> str:

@@ -171,7 +171,7 @@ def command(
     of ./opdefs, or else the built-in ones. --backend and --dtype may be repeated.
     """
     if picture and not importlib.util.find_spec("matplotlib"):
-        raise click.ClickException("--plot needs matplotlib: pip install 'opgen[plot]'")
+        raise click.ClickException("--plot needs matplotlib: pip install matplotlib")
     if picture and (picture.suffix not in (".png", ".svg", ".pdf") or not picture.parent.is_dir()):
         cause = "name a .png, .svg or .pdf file in a folder that exists"
         raise click.BadParameter(cause, param_hint="--plot")

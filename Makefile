@@ -18,8 +18,9 @@ test-all: test test-more
 # What `test` leaves out, and then the shared suites on `cuda`, over the stand-in driver.
 test-more: $(VENV)/.peers $(VENV)/.pycuda
 	$(PYTEST) -m "exhaustive or peers" --durations=10
-	OPGEN_TEST_BACKENDS=cuda $(BIN)/python tests/cuda/standin.py $(PYTEST) -k "cuda and not sim" \
-	    -m "not exhaustive and not peers" tests/test_every_op.py tests/library tests/kernels
+	OPGEN_TEST_BACKENDS=cuda $(BIN)/python tests/cuda/standin.py $(PYTEST) \
+	    -m "not exhaustive and not peers" -k "test_every_op.py or (cuda and not sim)" \
+	    tests/test_every_op.py tests/library tests/kernels
 
 # On a host with a GPU: the tests, compute-sanitizer and the benchmark, with a report.
 test-gpu: $(VENV)/.peers $(VENV)/.pycuda

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opgen.codegen.plan import Plan, Specialised
@@ -51,6 +51,3 @@ def plan_values(plan: Plan, seeds: Sequence[Node]) -> list[Node]:
     return list(
         dict.fromkeys([*seeds, *(node for each in plan.launches for _, node in each.params.values)])
     )
-
-
-Backend = Callable[[Request], list[Any]]

@@ -55,8 +55,9 @@ class Code:
 
     def key(self, variant: Variant, target: str) -> list[str]:
         """Determines `source`, and is found without rendering anything."""
-        mathematics = self._file(target) or self._program.fingerprint
-        return [_generator_digest(target), mathematics, repr(variant)]
+        # An op's file holds two programs, so its text alone does not say whose kernel this is.
+        mathematics = [self._program.fingerprint, self._file(target) or ""]
+        return [_generator_digest(target), *mathematics, repr(variant)]
 
     def source(self, variant: Variant, target: str) -> str:
         return self.sources([variant], target)

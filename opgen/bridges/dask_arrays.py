@@ -18,7 +18,8 @@ from opgen.bridges.chunking import Axes, Chunks, choose_chunks
 from opgen.ir import dtypes, serial
 from opgen.ir.node import Node
 from opgen.runtime import backends, binding
-from opgen.runtime.function import Function, Seeds
+from opgen.runtime.function import Function
+from opgen.runtime.seeds import Seeds
 
 da: Any = dask.array  # its functions have no annotations
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from opgen.bridges import device_arrays
 from opgen.ir import dtypes
 from opgen.runtime import overlap
-from opgen.runtime.function import Function, Seeds
+from opgen.runtime.function import Function
+from opgen.runtime.seeds import Seeds
 
 _dispatch_keys = torch._C._dispatch_keys
 _to_dlpack = torch._C._to_dlpack
@@ -81,17 +82,20 @@ def as_tensor(array: Any) -> Any:
     return torch.from_numpy(array)
 
 
+def _run(
+    function: Function, arrays: Sequence[Any], out: Any, backend: str | None, seeds: Sequence[int]
+) -> Sequence[Any]:
+    on_device = any(isinstance(value, Tensor) for value in (*arrays, *(out or ())))
+    run = function.execute if on_device else function.call  # `call` would send tensors back here
+    return run(arrays, out, backend, Seeds(seeds))
+
+
 def compute(
     function: Function, arguments: Sequence[Any], backend: str | None, seeds: Sequence[int]
 ) -> list[Any]:
     """One tensor or None for each output. Every tensor given is plain."""
     arrays = [_readable(value) if isinstance(value, Tensor) else value for value in arguments]
-    if len(seeds) > 1:  # the fast path takes one seed for all streams
-        return list(map(as_tensor, function.execute(arrays, None, backend, Seeds(seeds))))
-    if any(isinstance(value, Tensor) for value in arrays):
-        return function.execute(arrays, None, backend, Seeds(seeds))
-    found = function.entry.call(*arrays, None, backend, seeds[0] if seeds else None)
-    return list(map(as_tensor, found)) if type(found) is tuple else [as_tensor(found)]
+    return list(map(as_tensor, _run(function, arrays, None, backend, seeds)))
 
 
 def compute_into(
@@ -103,6 +107,6 @@ def compute_into(
 ) -> list[Any]:
     """`compute`, with a tensor or None to write each output to."""
     arrays = [_readable(value) if isinstance(value, Tensor) else value for value in arguments]
-    found = function.execute(arrays, tuple(map(_writable, targets)), backend, Seeds(seeds))
+    found = _run(function, arrays, tuple(map(_writable, targets)), backend, seeds)
     torch.autograd.graph.increment_version([each for each in targets if each is not None])
     return [as_tensor(made) if given is None else given for made, given in zip(found, targets)]

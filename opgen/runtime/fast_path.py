@@ -5,10 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from opgen.ir.node import Node
+from opgen.runtime.binding import is_plain
 from opgen.runtime.cpu import backend as cpu
 from opgen.runtime.cpu import native
 from opgen.runtime.request import Request
+
+
+def _replayable(arguments: Sequence[Any], request: Request, positions: Mapping[Node, int]) -> bool:
+    """Whether every array went to the kernels as it came, and only to them.
+
+    The dispatcher neither converts an array nor looks inside one that stands for an attribute.
+    """
+    return all(
+        request.arrays.get(node) is arguments[at]
+        for node, at in positions.items()
+        if node in request.arrays or isinstance(arguments[at], np.ndarray)
+    ) and all(each is None or is_plain(each) for each in request.out)
 
 
 class FastPath:
@@ -26,9 +41,9 @@ class FastPath:
         outputs: int | Sequence[int],
         fresh_seeds: bool,
     ) -> None:
-        """`positions` finds each array among `arguments`; `outputs` picks one result or a tuple."""
-        if any(arguments[positions[node]] is not array for node, array in request.arrays.items()):
-            return  # one had to be converted
+        """`positions` finds parameters among `arguments`; `outputs` picks one result or a tuple."""
+        if not _replayable(arguments, request, positions):
+            return
         dispatcher = self._dispatcher = self._dispatcher or native.make_dispatcher(self._slow)
         if dispatcher is None:
             return
@@ -38,7 +53,9 @@ class FastPath:
         if results == -1:
             return
         sources = [positions[node] for node in request.arrays]
-        sources += [-1] * (len(plan.outputs) + len(plan.temporaries))
+        out_at = len(arguments) - 3
+        sources += [-1 if each is None else out_at + at for at, each in enumerate(request.out)]
+        sources += [-1] * len(plan.temporaries)
         seeds = range(len(request.seeds) if fresh_seeds or request.specialised.draws else 0)
         words = request.words(values)
         dispatcher.remember(tuple(arguments), runner, sources, words, seeds, fresh_seeds, results)

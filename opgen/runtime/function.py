@@ -23,13 +23,9 @@ from opgen.runtime.code import Code, Generated
 from opgen.runtime.cpu import native
 from opgen.runtime.fast_path import FastPath
 from opgen.runtime.request import Request
-from opgen.runtime.seeds import next_seed
+from opgen.runtime.seeds import Seeds, next_seed
 
 _SEEDLESS = 0  # stands in for a seed that no kernel reads
-
-
-class Seeds(tuple[int, ...]):
-    """One seed for each of a graph's streams, remembered from an earlier call."""
 
 
 class Interceptor(Protocol):
@@ -165,6 +161,13 @@ class Function:
         results = self.run(arguments, out, backend, seed, learn=learn)
         return results[0] if outputs == 0 else tuple(results)
 
+    def call(
+        self, arguments: Sequence[Any], out: Any, backend: str | None, seed: Any
+    ) -> Sequence[Any]:
+        """`run`, through the fast path."""
+        found = self.entry.call(*arguments, out, backend, seed)
+        return found if type(found) is tuple else (found,)
+
     def run(
         self,
         arguments: Sequence[Any],
@@ -207,7 +210,7 @@ class Function:
             self.name, call, specialised, self.code, arrays, targets, seeds, self._plans
         )
         results, backend = backends.run(request, backend)
-        if learn and backend == "cpu" and out is None:
+        if learn and backend == "cpu":
             learn(request)
         return results
 

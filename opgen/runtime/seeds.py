@@ -16,6 +16,10 @@ _fork_numbers = itertools.count(1)
 _forking = threading.local()
 
 
+class Seeds(tuple[int, ...]):
+    """One seed for each of a graph's streams, remembered from an earlier call."""
+
+
 def manual_seed(seed: int) -> None:
     """Restart the sequence of seeds from `seed`, an int in [0, 2**64)."""
     global _fork_numbers

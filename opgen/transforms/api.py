@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opgen import bridges
 from opgen.runtime.call import Memo
 from opgen.runtime.function import tracing
 from opgen.transforms import rules, trees
-from opgen.transforms.trace import Source, Trace
+from opgen.transforms.pullback import Pull, holding_arrays, run_for_vjp
+from opgen.transforms.trace import Trace
 from opgen.transforms.traced import Traced
-
-_Pull = Callable[[Sequence[Any]], tuple[Any, ...]]
 
 _recent = Memo[Traced](64)
 
@@ -109,14 +108,9 @@ def vjp(
     positional argument that is or holds an array: None for an array of ints or bools.
     """
     if isinstance(trace := tracing.get(), Trace):
-        arrays = list(map(rules.is_traced_array, trees.flatten(args)[0]))
-        trace.backend = trace.backend or backend
-        linearised = rules.Linearisation(trace, f, args, kwargs, arrays)
-        pull: _Pull = linearised.pull
-        outputs, results = linearised.outputs(), linearised.results
+        outputs, results, pull = _vjp_in_trace(trace, f, args, kwargs, backend)
     else:
-        outputs, results, pull = _run_for_vjp(_reused(f, rules.fuse, backend), args, kwargs)
-    holds_arrays = [any(map(rules.is_traced_array, trees.flatten(each)[0])) for each in args]
+        outputs, results, pull = run_for_vjp(_reused(f, rules.fuse, backend), args, kwargs)
 
     def pullback(*cotangents: Any) -> tuple[Any, ...]:
         given = cotangents[0] if len(cotangents) == 1 else cotangents
@@ -124,30 +118,23 @@ def vjp(
             raise ValueError(
                 "vjp: the pullback takes one cotangent for each output, in their structure"
             )
-        found = pull(results.spread(given, "vjp: the cotangent"))
-        return tuple(each for each, wanted in zip(found, holds_arrays) if wanted)
+        return tuple(pull(results.spread(given, "vjp: the cotangent")))
 
     return outputs, pullback
 
 
-def _run_for_vjp(
-    traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Any, trees.Structure, _Pull]:
-    entry, arguments = traced.lookup(args, kwargs)
-    function, backend = entry.function, entry.backend
-    seeds = bridges.draw_seeds(function, arguments)
-    results = function.run(arguments, None, backend, seeds)
-    leaves, structure = trees.flatten(args)
+def _vjp_in_trace(
+    trace: Trace,
+    f: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    backend: str | None,
+) -> tuple[Any, trees.Structure, Pull]:
+    arrays = list(map(rules.is_traced_array, trees.flatten(args)[0]))
+    trace.backend = trace.backend or backend
+    linearised, holding = rules.Linearisation(trace, f, args, kwargs, arrays), holding_arrays(args)
 
-    def pull(cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        assert function.gradient is not None
-        given = [each for each, kept in zip(cotangents, entry.fixed) if kept is ...]
-        sources = [entry.feeds[at] for at in function.gradient.wiring.targets]
-        wanted = [source is Source.ARGUMENT and at < len(leaves) for source, at in sources]
-        taken = function.gradient.arguments(function, arguments, results, given)
-        found = function.gradient.function.only(wanted).run(taken, None, backend, seeds)
-        by_leaf = {at: each for (_, at), each, keep in zip(sources, found, wanted) if keep}
-        gradients: tuple[Any, ...] = structure.build(by_leaf.get(at) for at in range(len(leaves)))
-        return gradients
+    def pull(cotangents: Sequence[Any]) -> Sequence[Any]:
+        return list(itertools.compress(linearised.pull(cotangents), holding))
 
-    return entry.rebuild(results), entry.structure, pull
+    return linearised.outputs(), linearised.results, pull

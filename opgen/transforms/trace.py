@@ -20,7 +20,8 @@ from opgen.ir.shapes import ShapeError
 from opgen.runtime import backends, binding
 from opgen.runtime.binding import Parameter
 from opgen.runtime.call import array_type
-from opgen.runtime.function import Function, Seeds, intercepted
+from opgen.runtime.function import Function, intercepted
+from opgen.runtime.seeds import Seeds
 from opgen.transforms.tracer import Tracer, refuse, refuse_leak
 
 

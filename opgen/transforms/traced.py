@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from opgen.ir import dtypes
 from opgen.ir.graph import Graph
 from opgen.ir.node import Node
 from opgen.runtime import backends
@@ -38,7 +41,8 @@ def _function(graph: Graph) -> Function:
     return _functions.get(key, lambda: Function(graph, prefix="fused"))
 
 
-class Entry(NamedTuple):
+@dataclass(eq=False)
+class Entry:
     """One trace."""
 
     function: Function
@@ -50,11 +54,21 @@ class Entry(NamedTuple):
     lasting: bool = False  # it serves later calls too
 
     def arguments(self, leaves: Sequence[Any], closed_over: Sequence[Any]) -> list[Any]:
-        pools = {Source.ARGUMENT: leaves, Source.CLOSED_OVER: closed_over}
+        argument, constant = Source.ARGUMENT, Source.CONSTANT
         return [
-            what if source is Source.CONSTANT else pools[source][what]
+            leaves[what]
+            if source is argument
+            else what
+            if source is constant
+            else closed_over[what]
             for source, what in self.feeds
         ]
+
+    @property
+    def replayable(self) -> bool:
+        """Whether the dispatcher alone can answer later calls, and give the result its form."""
+        plain = self.structure in (trees.LEAF, trees.flat_tuple(len(self.fixed)))
+        return self.lasting and not self.contents and plain and set(self.fixed) == {...}
 
     def rebuild(self, results: Sequence[Any]) -> Any:
         outputs = iter(results)
@@ -74,6 +88,8 @@ class _State:
 
 def _kind(leaf: Any) -> object:
     """What a trace assumes of an argument. None: nothing can be assumed."""
+    if type(leaf) is np.ndarray and (name := dtypes.name_of(leaf.dtype)):
+        return leaf.ndim, name
     if isinstance(leaf, Tracer):
         refuse_leak()
     if is_array(leaf):
@@ -152,12 +168,11 @@ class Traced:
         def learn(request: Request) -> None:
             self._learn(state, entry, (*args, *state.tail), len(args), request)
 
-        flat = not kwargs and backend == self._backend and all(a is b for a, b in zip(args, leaves))
-        cached = flat and len(args) == len(leaves) and entry.lasting and not entry.contents
+        flat = not kwargs and backend == self._backend and all(map(operator.is_, args, leaves))
         backend = backend or entry.backend
-        return entry.rebuild(
-            entry.function.run(arguments, None, backend, learn=learn if cached else None)
-        )
+        if flat and len(args) == len(leaves) and entry.replayable:
+            return entry.rebuild(entry.function.run(arguments, None, backend, learn=learn))
+        return entry.rebuild(entry.function.call(arguments, None, backend, None))
 
     def _learn(
         self, state: _State, entry: Entry, arguments: Sequence[Any], count: int, request: Request
@@ -166,18 +181,9 @@ class Traced:
         for node, (source, what) in zip(entry.function.graph.parameters, entry.feeds):
             if source is not Source.CONSTANT:
                 positions[node] = what + count * (source is Source.CLOSED_OVER)
-                if node.host and not isinstance(arguments[positions[node]], float):
-                    return  # the fast path would not look inside a 0-d array
-        bare = entry.structure == trees.LEAF
-        plain = bare or entry.structure == trees.flatten((0,) * len(entry.fixed))[1]
-        if (
-            plain
-            and all(leaf is ... for leaf in entry.fixed)
-            and positions.keys() >= request.arrays.keys()
-        ):
-            state.fast.learn(
-                arguments, request, positions, 0 if bare else range(len(entry.fixed)), True
-            )
+        if positions.keys() >= request.arrays.keys():
+            outputs = 0 if entry.structure == trees.LEAF else range(len(entry.fixed))
+            state.fast.learn(arguments, request, positions, outputs, True)
 
     def resolve(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -241,7 +247,7 @@ class Traced:
                 self._state = None
                 return state, entry, leaves
             state = self._state = _State(self, after, state.entries)
-        entry = entry._replace(contents=[(at, arrays[at].tobytes()) for at in read], lasting=True)
+        entry.contents, entry.lasting = [(at, arrays[at].tobytes()) for at in read], True
         if len(by_sizes) > 256:
             by_sizes.clear()
         by_sizes[sizes] = entry

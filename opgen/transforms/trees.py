@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+_SEQUENCES = (tuple, list)
+_CONTAINERS = (*_SEQUENCES, dict)
+
 
 class Structure(NamedTuple):
     """A container without its leaves. `kind` is None for a leaf."""
@@ -21,7 +24,7 @@ class Structure(NamedTuple):
     def _build(self, leaves: Iterator[Any]) -> Any:
         if self.kind is None:
             return next(leaves)
-        values = [part._build(leaves) for part in self.parts]
+        values = [next(leaves) if part is LEAF else part._build(leaves) for part in self.parts]
         if issubclass(self.kind, dict):
             return dict(zip(self.keys, values))
         return self.kind(*values) if hasattr(self.kind, "_fields") else self.kind(values)
@@ -31,7 +34,7 @@ class Structure(NamedTuple):
 
     def spread(self, prefix: Any, what: str) -> list[Any]:
         """For each leaf, the entry of `prefix` above it. One value stands for a whole container."""
-        if not isinstance(prefix, tuple | list | dict) or (not self.kind and type(prefix) is list):
+        if not isinstance(prefix, _CONTAINERS) or (not self.kind and type(prefix) is list):
             return [prefix] * self.leaf_count()
         by_key = self.kind is not None and issubclass(self.kind, dict)
         fits = self.kind and by_key == isinstance(prefix, dict) and len(prefix) == len(self.parts)
@@ -47,6 +50,10 @@ class Structure(NamedTuple):
 
 
 LEAF = Structure()
+
+
+def flat_tuple(count: int) -> Structure:
+    return Structure(tuple, (), (LEAF,) * count)
 
 
 def is_number_list(value: object) -> bool:
@@ -66,7 +73,7 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
     def visit(value: Any) -> Structure:
         if isinstance(value, dict):
             return Structure(dict, tuple(value), tuple(map(visit, value.values())))
-        if isinstance(value, tuple | list) and not is_number_list(value):
+        if isinstance(value, _SEQUENCES) and not is_number_list(value):
             return Structure(type(value), (), tuple(map(visit, value)))
         leaves.append(value)
         return LEAF

@@ -375,6 +375,20 @@ class TestDispatcher:
         assert dispatcher(0, *self.TAIL) == "miss"
         assert dispatcher(0, None, "cpu", None)[0] == 2
 
+    def test_out_is_written_unless_it_overlaps_in_a_new_way(self, dispatcher):
+        memory = np.arange(9)
+        x, y = memory[:3], memory[3:6]
+        dispatcher.remember((x, y, None, None), adder(3), [0, 1], [7], [], False, 1)
+        assert dispatcher(y, x, None, None) is x
+        assert x.tolist() == [10, 11, 12]
+        for out in (x, memory[2:5], (y,)):
+            assert dispatcher(x, out, None, None) == "miss"
+
+    def test_each_stream_takes_its_own_seed(self, dispatcher):
+        dispatcher.remember(self.TAIL, echoer(3), [-1], [0, 5, 0], [2, 0], False, 0)
+        assert dispatcher(None, None, seeds.Seeds([1, 2])).tolist() == [2, 5, 1]
+        assert dispatcher(None, None, seeds.Seeds([1])) == dispatcher(None, None, (1, 2)) == "miss"
+
     @pytest.mark.parametrize("fresh", [False, True])
     def test_seeds(self, dispatcher, fresh):
         dispatcher.remember(self.TAIL, echoer(3), [-1], [0, 5, 0, 0], [2, 3, 0], fresh, 0)
@@ -392,7 +406,7 @@ class TestDispatcher:
 
     @pytest.mark.parametrize(
         ("sources", "positions", "results"),
-        [([1], [], 0), ([], [], 0), ([-1], [1], 0), ([-1], [], 1), ([-1], [], (0, -2))],
+        [([2], [], 0), ([], [], 0), ([-1], [1], 0), ([-1], [], 1), ([-1], [], (0, -2))],
     )
     def test_a_bad_index_is_refused(self, dispatcher, sources, positions, results):
         with pytest.raises(ValueError):

@@ -85,12 +85,13 @@ def compiled(request: Request, out: Sequence[Any]) -> Compiled:
 
 def run(request: Request) -> list[Any]:
     arrays, out = request.arrays, request.out
-    if any(array is not None for array in out):
+    if writes := any(array is not None for array in out):
         request.check_out(out)
         out = [array if array is not None and is_plain(array) else None for array in out]
-        for node in endangered(compiled(request, out).plan, arrays, out):
-            arrays[node] = arrays[node].copy(order="K")
     plan, runner, values = compiled(request, out)
+    if writes and (nodes := endangered(plan, arrays, out)):
+        arrays |= {node: arrays[node].copy(order="K") for node in nodes}
+        plan, runner, values = compiled(request, out)
     buffers = runner(
         [*arrays.values(), *out, *[None] * len(plan.temporaries)], request.words(values)
     )

@@ -81,8 +81,9 @@ class Dispatcher(Protocol):
     ) -> None:
         """Answer with `runner` the calls that differ from `args` only in array data and seed.
 
-        `sources` gives each buffer's position in `args`, or -1. `seeds` lists the positions in
-        `values` that take the call's seed; if it has none they are drawn, given `fresh_seeds`.
+        `sources` gives each buffer's position in `args`, or -1; the entries of `out` count on from
+        its position. `seeds` lists the positions in `values` that take the call's seed, or one
+        each of its `Seeds`; if it has none they are drawn, given `fresh_seeds`.
         `results` names the buffer or buffers to return, with -1 for None. Nothing is remembered
         if `args` has no key (see key.c), or if a source is a scalar or a list.
         """
@@ -110,7 +111,7 @@ def make_dispatcher(fallback: Callable[..., object]) -> Dispatcher | None:
     runtime = loader.load()
     if isinstance(runtime, ctypes.CDLL):
         return None
-    return cast(Dispatcher, runtime.Dispatcher(fallback, seeds.states, suspensions))
+    return cast(Dispatcher, runtime.Dispatcher(fallback, seeds.states, seeds.Seeds, suspensions))
 
 
 def release_memory() -> None:

@@ -26,6 +26,7 @@ typedef struct {
   vectorcallfunc vectorcall;
   PyObject* fallback;
   PyObject* seed_states;  // `states` of seeds.py
+  PyObject* seeds_type;   // `Seeds` of seeds.py
   PyObject* suspensions;  // `suspensions` of native.py
   int clock_hand;
   Plan* plans[MAX_PLANS];
@@ -92,14 +93,35 @@ static bool draw_seed(Dispatcher* dispatcher, uint64_t* seed) {
   return true;
 }
 
-// Returns whether the plan can run with this `seed=`. The fallback reports a bad one.
-static bool accept_seed(const Plan* plan, PyObject* argument, uint64_t* seed) {
-  if (argument == Py_None) return plan->fresh_seeds || plan->seed_count == 0;
-  if (!PyLong_CheckExact(argument)) return false;
-  *seed = PyLong_AsUnsignedLongLong(argument);
+static bool read_seed(PyObject* number, uint64_t* seed) {
+  if (!PyLong_CheckExact(number)) return false;
+  *seed = PyLong_AsUnsignedLongLong(number);
   if (*seed != UINT64_MAX || !PyErr_Occurred()) return true;
   PyErr_Clear();
   return false;
+}
+
+// Returns whether the plan can run with this `seed=`, and fills in the seeds that it gives.
+// The fallback reports a bad one.
+static bool accept_seed(const Dispatcher* dispatcher, const Plan* plan, PyObject* argument,
+                        uint64_t* seeds) {
+  if (argument == Py_None) return plan->fresh_seeds || plan->seed_count == 0;
+  if ((PyObject*)Py_TYPE(argument) == dispatcher->seeds_type) {
+    if (PyTuple_GET_SIZE(argument) < plan->seed_count) return false;
+    for (Py_ssize_t index = 0; index < plan->seed_count; index++) {
+      if (!read_seed(PyTuple_GET_ITEM(argument, index), seeds + index)) return false;
+    }
+    return true;
+  }
+  if (!read_seed(argument, seeds)) return false;
+  for (Py_ssize_t index = 1; index < plan->seed_count; index++) seeds[index] = seeds[0];
+  return true;
+}
+
+// The entries of `out=` are numbered on from the arguments before it.
+static inline PyObject* source_at(PyObject* const* args, Py_ssize_t out_at, int64_t source) {
+  Py_ssize_t count;
+  return source < out_at ? args[source] : targets_of(args + out_at, &count)[source - out_at];
 }
 
 static inline PyObject* result_at(const Plan* plan, PyObject** arrays, Py_ssize_t index) {
@@ -108,7 +130,7 @@ static inline PyObject* result_at(const Plan* plan, PyObject** arrays, Py_ssize_
 }
 
 static PyObject* run_plan(Dispatcher* dispatcher, const Plan* plan, PyObject* const* args,
-                          bool draws, uint64_t seed) {
+                          Py_ssize_t out_at, bool draws, uint64_t* seeds) {
   const Runner* runner = plan->runner;
   Py_ssize_t count = runner->buffer_count;
   uint64_t slots[count + runner->value_count + 1];
@@ -118,12 +140,13 @@ static PyObject* run_plan(Dispatcher* dispatcher, const Plan* plan, PyObject* co
   }
   for (Py_ssize_t index = 0; index < plan->seed_count; index++) {
     // A seed that no launch reads is still drawn, to keep the sequence in step.
-    if (draws && !draw_seed(dispatcher, &seed)) return NULL;
-    if (plan->seeds[index] < runner->value_count) values[plan->seeds[index]] = seed;
+    if (draws && !draw_seed(dispatcher, seeds + index)) return NULL;
+    if (plan->seeds[index] < runner->value_count) values[plan->seeds[index]] = seeds[index];
   }
   PyObject* arrays[count + 1];
   for (Py_ssize_t index = 0; index < count; index++) {
-    arrays[index] = plan->sources[index] < 0 ? NULL : Py_NewRef(args[plan->sources[index]]);
+    int64_t source = plan->sources[index];
+    arrays[index] = source < 0 ? NULL : Py_NewRef(source_at(args, out_at, source));
   }
 
   PyObject* result = NULL;
@@ -145,15 +168,16 @@ static PyObject* dispatcher_call(PyObject* self, PyObject* const* args, size_t f
   Dispatcher* dispatcher = (Dispatcher*)self;
   Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
   Key key;
-  uint64_t seed = 0;
   bool eligible = !keywords && PyList_GET_SIZE(dispatcher->suspensions) == 0;
   Plan* plan = eligible && make_key(&key, args, count) ? find_plan(dispatcher, &key) : NULL;
-  if (!plan || !accept_seed(plan, args[count - SEED_FROM_END], &seed)) {
+  uint64_t seeds[plan ? plan->seed_count + 1 : 1];
+  if (!plan || !accept_seed(dispatcher, plan, args[count - SEED_FROM_END], seeds)) {
     return PyObject_Vectorcall(dispatcher->fallback, args, flagged_count, keywords);
   }
   plan->recently_used = true;
   plan->holders++;
-  PyObject* result = run_plan(dispatcher, plan, args, args[count - SEED_FROM_END] == Py_None, seed);
+  bool draws = args[count - SEED_FROM_END] == Py_None;
+  PyObject* result = run_plan(dispatcher, plan, args, count - OUT_FROM_END, draws, seeds);
   release_plan(plan);
   return result;
 }
@@ -192,10 +216,10 @@ static Plan* new_plan(const Key* key, Runner* runner, Py_ssize_t seed_count,
 }
 
 // Returns false if a source is a scalar or a list, which only the fallback can make an array of.
-static bool resolve_sources(Plan* plan, PyObject* args) {
+static bool resolve_sources(Plan* plan, PyObject* const* args, Py_ssize_t out_at) {
   for (Py_ssize_t index = 0; index < plan->runner->buffer_count; index++) {
     if (plan->sources[index] < 0) continue;
-    PyObject* source = PyTuple_GET_ITEM(args, plan->sources[index]);
+    PyObject* source = source_at(args, out_at, plan->sources[index]);
     if (source == Py_None) {
       plan->sources[index] = -1;
     } else if (!PyArray_CheckExact(source)) {
@@ -218,7 +242,10 @@ static PyObject* dispatcher_remember(PyObject* self, PyObject* given, PyObject* 
   }
   Key key;
   Py_ssize_t count = PyTuple_GET_SIZE(args), buffers = runner->buffer_count;
-  if (!make_key(&key, &PyTuple_GET_ITEM(args, 0), count)) Py_RETURN_NONE;
+  PyObject* const* items = PySequence_Fast_ITEMS(args);
+  if (!make_key(&key, items, count)) Py_RETURN_NONE;
+  Py_ssize_t out_at = count - OUT_FROM_END, target_count;
+  targets_of(items + out_at, &target_count);
   Py_ssize_t seed_count = PySequence_Size(seeds);
   if (seed_count < 0 || !check_counts(runner, sources, values)) return NULL;
 
@@ -226,11 +253,11 @@ static PyObject* dispatcher_remember(PyObject* self, PyObject* given, PyObject* 
   results = bare_result ? PyTuple_Pack(1, results) : Py_NewRef(results);
   Plan* plan = results ? new_plan(&key, runner, seed_count, PyTuple_GET_SIZE(results)) : NULL;
   bool valid = plan && read_words(values, runner->value_count, plan->values) &&
-               read_indices(sources, buffers, -1, count - OUT_FROM_END, "sources", plan->sources) &&
+               read_indices(sources, buffers, -1, out_at + target_count, "sources", plan->sources) &&
                read_indices(seeds, seed_count, 0, PySequence_Size(values), "seeds", plan->seeds) &&
                read_indices(results, plan->result_count, -1, buffers, "results", plan->results);
   Py_DecRef(results);
-  if (valid && resolve_sources(plan, args)) {
+  if (valid && resolve_sources(plan, items, out_at)) {
     plan->fresh_seeds = fresh_seeds;
     plan->bare_result = bare_result;
     insert_plan((Dispatcher*)self, &key, plan);
@@ -241,15 +268,16 @@ static PyObject* dispatcher_remember(PyObject* self, PyObject* given, PyObject* 
 }
 
 static PyObject* dispatcher_new(PyTypeObject* type, PyObject* args, PyObject* keywords) {
-  PyObject *fallback, *seed_states, *suspensions;
-  if (!PyArg_ParseTuple(args, "OO!O!", &fallback, &PyList_Type, &seed_states, &PyList_Type,
-                        &suspensions))
+  PyObject *fallback, *seed_states, *seeds_type, *suspensions;
+  if (!PyArg_ParseTuple(args, "OO!O!O!", &fallback, &PyList_Type, &seed_states, &PyType_Type,
+                        &seeds_type, &PyList_Type, &suspensions))
     return NULL;
   Dispatcher* dispatcher = (Dispatcher*)type->tp_alloc(type, 0);
   if (!dispatcher) return NULL;
   dispatcher->vectorcall = dispatcher_call;
   dispatcher->fallback = Py_NewRef(fallback);
   dispatcher->seed_states = Py_NewRef(seed_states);
+  dispatcher->seeds_type = Py_NewRef(seeds_type);
   dispatcher->suspensions = Py_NewRef(suspensions);
   return (PyObject*)dispatcher;
 }
@@ -258,6 +286,7 @@ static PyObject* dispatcher_new(PyTypeObject* type, PyObject* args, PyObject* ke
 static int dispatcher_traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(((Dispatcher*)self)->fallback);
   Py_VISIT(((Dispatcher*)self)->seed_states);
+  Py_VISIT(((Dispatcher*)self)->seeds_type);
   Py_VISIT(((Dispatcher*)self)->suspensions);
   return 0;
 }
@@ -276,6 +305,7 @@ static void dispatcher_dealloc(PyObject* self) {
   }
   Py_DecRef(dispatcher->fallback);
   Py_DecRef(dispatcher->seed_states);
+  Py_DecRef(dispatcher->seeds_type);
   Py_DecRef(dispatcher->suspensions);
   Py_TYPE(self)->tp_free(self);
 }

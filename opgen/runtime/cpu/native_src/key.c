@@ -3,7 +3,10 @@
 
 enum { MAX_KEY_WORDS = 256 };
 
-enum { KIND_NONE, KIND_BOOL, KIND_INT, KIND_FLOAT, KIND_TEXT, KIND_TUPLE, KIND_LIST, KIND_ARRAY };
+enum {
+  KIND_NONE, KIND_BOOL, KIND_INT, KIND_FLOAT, KIND_TEXT, KIND_TUPLE, KIND_LIST, KIND_ARRAY,
+  KIND_OUT, KIND_OVERLAP,
+};
 
 // The arguments that end every call.
 enum { OUT_FROM_END = 3, BACKEND_FROM_END = 2, SEED_FROM_END = 1 };
@@ -84,13 +87,68 @@ static inline bool add_argument(Key* key, PyObject* value) {
   return false;
 }
 
+// The entries of `out=`, which is a tuple or a single one.
+static inline PyObject* const* targets_of(PyObject* const* out, Py_ssize_t* count) {
+  *count = PyTuple_CheckExact(*out) ? PyTuple_GET_SIZE(*out) : 1;
+  return PyTuple_CheckExact(*out) ? PySequence_Fast_ITEMS(*out) : out;
+}
+
+typedef struct {
+  uintptr_t first, end;
+} Extent;
+
+static Extent extent_of(PyArrayObject* array) {
+  uintptr_t data = (uintptr_t)PyArray_DATA(array);
+  Extent extent = {data, data + PyArray_ITEMSIZE(array)};
+  for (int axis = 0; axis < PyArray_NDIM(array); axis++) {
+    if (PyArray_DIM(array, axis) == 0) return (Extent){0, 0};
+    npy_intp reach = (PyArray_DIM(array, axis) - 1) * PyArray_STRIDE(array, axis);
+    *(reach < 0 ? &extent.first : &extent.end) += reach;
+  }
+  return extent;
+}
+
+// Appends which of `others` start where `target` does. With shapes and strides, that tells all
+// about how they overlap. An overlap of any other kind has no key.
+static bool add_overlaps(Key* key, PyArrayObject* target, PyObject* const* others,
+                         Py_ssize_t count) {
+  Extent written = extent_of(target);
+  for (Py_ssize_t index = 0; index < count; index++) {
+    if (!PyArray_CheckExact(others[index])) continue;
+    PyArrayObject* other = (PyArrayObject*)others[index];
+    Extent extent = extent_of(other);
+    if (extent.end <= written.first || written.end <= extent.first) continue;
+    if (PyArray_DATA(other) != PyArray_DATA(target)) return false;
+    if (!add_field(key, KIND_OVERLAP, index, 0)) return false;
+  }
+  return add_field(key, KIND_NONE, 0, 0);
+}
+
+static bool add_targets(Key* key, PyObject* const* args, Py_ssize_t out_at) {
+  Py_ssize_t count;
+  PyObject* const* targets = targets_of(args + out_at, &count);
+  if (!add_field(key, KIND_OUT, count << 1 | PyTuple_CheckExact(args[out_at]), 0)) return false;
+  for (Py_ssize_t index = 0; index < count; index++) {
+    if (!add_argument(key, targets[index])) return false;
+    if (targets[index] == Py_None) continue;
+    PyArrayObject* target = (PyArrayObject*)targets[index];
+    if (!PyArray_CheckExact(targets[index]) || !PyArray_ISWRITEABLE(target) ||
+        !add_overlaps(key, target, args, out_at) || !add_overlaps(key, target, targets, index)) {
+      return false;
+    }
+  }
+  return true;
+}
+
 // Returns whether the call has a key. It raises nothing and runs no Python code.
 static bool make_key(Key* key, PyObject* const* args, Py_ssize_t count) {
-  if (count < OUT_FROM_END || args[count - OUT_FROM_END] != Py_None) return false;
+  Py_ssize_t out_at = count - OUT_FROM_END;
+  if (out_at < 0) return false;
   key->length = 0;
-  for (Py_ssize_t index = 0; index < count - OUT_FROM_END; index++) {
+  for (Py_ssize_t index = 0; index < out_at; index++) {
     if (!add_argument(key, args[index])) return false;
   }
+  if (args[out_at] != Py_None && !add_targets(key, args, out_at)) return false;
   PyObject* backend = args[count - BACKEND_FROM_END];
   if (!add_argument(key, backend)) return false;
   const char* setting = backend == Py_None ? getenv("OPGEN_BACKEND") : NULL;

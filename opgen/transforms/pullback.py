@@ -1,0 +1,79 @@
+"""`vjp` outside any trace: runs a function now, and its gradient whenever it is asked to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from opgen import bridges
+from opgen.runtime.function import Function
+from opgen.transforms import rules, trees
+from opgen.transforms.trace import Source
+from opgen.transforms.traced import Entry, Traced
+
+Pull = Callable[[Sequence[Any]], Sequence[Any]]
+
+
+class _Route(NamedTuple):
+    """How one trace's gradient is called."""
+
+    function: Function
+    taken: list[int]  # its arguments, among the forward's arguments, its results and the cotangents
+    given: list[int | None]  # for each leaf of the positional arguments, the output for it
+    structure: trees.Structure  # of those that hold arrays
+
+
+_routes = WeakKeyDictionary[Entry, _Route]()
+
+
+def holding_arrays(args: Sequence[Any]) -> list[bool]:
+    """Which of the positional arguments a pullback has an entry for."""
+    return [any(map(rules.is_traced_array, trees.flatten(each)[0])) for each in args]
+
+
+def _route(entry: Entry, args: tuple[Any, ...]) -> _Route:
+    function, gradient = entry.function, entry.function.gradient
+    assert gradient is not None
+    first_result = len(function.parameters)
+    first_cotangent = first_result + len(function.graph.outputs)
+    cotangents = [first_cotangent + at for at, kept in enumerate(entry.fixed) if kept is ...]
+    taken = gradient.arguments(
+        function, range(first_result), range(first_result, first_cotangent), cotangents
+    )
+    holding, structure = holding_arrays(args), trees.flatten(args)[1]
+    leaves = [at for at, holds in enumerate(structure.spread(holding, "")) if holds]
+    sources = [entry.feeds[at] for at in gradient.wiring.targets]
+    outputs = {
+        leaf: at
+        for at, (source, leaf) in enumerate(sources)
+        if source is Source.ARGUMENT and leaf in leaves
+    }
+    return _Route(
+        gradient.function.only([at in outputs.values() for at in range(len(sources))]),
+        taken,
+        list(map(outputs.get, leaves)),
+        structure._replace(parts=tuple(p for p, holds in zip(structure.parts, holding) if holds)),
+    )
+
+
+def run_for_vjp(
+    traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, trees.Structure, Pull]:
+    """The outputs, their structure, and what takes a cotangent for each of its leaves."""
+    entry, arguments = traced.lookup(args, kwargs)
+    seeds = bridges.draw_seeds(entry.function, arguments)
+    results = entry.function.call(arguments, None, entry.backend, seeds)
+    route = _routes.get(entry)
+
+    def pull(cotangents: Sequence[Any]) -> Sequence[Any]:
+        nonlocal route
+        route = route or _routes.setdefault(entry, _route(entry, args))
+        values = *arguments, *results, *cotangents
+        found = route.function.call([values[at] for at in route.taken], None, entry.backend, seeds)
+        gradients: Sequence[Any] = route.structure.build(
+            [None if at is None else found[at] for at in route.given]
+        )
+        return gradients
+
+    return entry.rebuild(results), entry.structure, pull

@@ -6,8 +6,7 @@ No library is imported here. A value can only be a tensor if torch is loaded alr
 import functools
 import math
 import sys
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +14,7 @@ DEFAULT_STREAM = 0
 _LEGACY_STREAM = 1  # the array interface's name for the default stream
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     """The memory of an array. `pointer` is its first element's, and `strides` are in bytes."""
 
     pointer: int

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -25,7 +25,11 @@ from opgen.runtime.fast_path import FastPath
 from opgen.runtime.request import Request
 from opgen.runtime.seeds import Seeds, next_seed
 
+if TYPE_CHECKING:
+    from opgen.runtime.cuda.replay import Replays
+
 _SEEDLESS = 0  # stands in for a seed that no kernel reads
+_NO_SEEDS = Seeds()
 
 
 class Interceptor(Protocol):
@@ -100,6 +104,7 @@ class Function:
         self._positions = {node: at for at, node in enumerate(graph.parameters)}
         self._calls, self._specialised = Memo[Call](), Memo[Specialised]()
         self._plans, self._variants = Memo[Any](), Memo[Function]()
+        self._replays: Replays | None = None
         self.entry = FastPath(self._enter)
 
     @cached_property
@@ -198,6 +203,9 @@ class Function:
         learn: Callable[[Request], None] | None = None,
     ) -> list[Any]:
         """`run`, for host and device arrays only, with no cotangent None."""
+        plain = out is None and not windows and backend in (None, "cuda")
+        if plain and self._replays and (found := self._replays.run(arguments, seed, self.seeds)):
+            return found
         signatures, arrays, on_device = self.bind(arguments)
         for at, window in (windows or {}).items():
             signatures[at] = (*signatures[at], *window)
@@ -212,12 +220,19 @@ class Function:
         results, backend = backends.run(request, backend)
         if learn and backend == "cpu":
             learn(request)
+        elif on_device and plain:
+            from opgen.runtime.cuda.replay import Replays
+
+            self._replays = self._replays or Replays()
+            self._replays.learn(arguments, request)
         return results
 
     def seeds(self, seed: Any, draws: bool = True) -> Seeds:
         """The seed of each stream, from what the caller gave."""
         if isinstance(seed, Seeds):
             return seed
+        if seed is None and not self.graph.seeds:
+            return _NO_SEEDS
         if seed is not None:
             return Seeds([binding.seed_value(self.name, seed)] * len(self.graph.seeds))
         if self.redraws and draws and self.graph.seeds:

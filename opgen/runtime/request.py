@@ -11,6 +11,8 @@ from opgen.runtime import overlap
 from opgen.runtime.call import Call, Memo
 from opgen.runtime.code import Code
 
+Patches = tuple[tuple[int, int], ...]  # (word, slot): a call adds the slot to the launch's word
+
 
 class Request(NamedTuple):
     name: str
@@ -46,8 +48,16 @@ def endangered(
     ]
 
 
-def plan_values(plan: Plan, seeds: Sequence[Node]) -> list[Node]:
-    """Every seed, used or not, and then the other values that the kernels take."""
-    return list(
-        dict.fromkeys([*seeds, *(node for each in plan.launches for _, node in each.params.values)])
-    )
+def plan_slots(plan: Plan, seeds: Sequence[Node]) -> tuple[list[Node], list[Patches]]:
+    """The values that a call supplies, every seed first, and each launch's patches.
+
+    A call's slots are the addresses of the inputs, outputs and temporaries, and then those values.
+    """
+    taken = [node for each in plan.launches for _, node in each.params.values]
+    values = list(dict.fromkeys([*seeds, *taken]))
+    sources = [*plan.inputs.values(), *plan.outputs, *plan.temporaries, *values]
+    slots: dict[object, int] = {each: at for at, each in enumerate(sources)}
+    return values, [
+        tuple((word, slots[source]) for word, source in each.params.patches)
+        for each in plan.launches
+    ]

@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import struct
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -208,6 +210,28 @@ def test_ops_keep_gpuarrays_on_the_device_with_no_copy_or_sync():
         for got, wanted in zip(found, expected):
             assert isinstance(got, gpuarray.GPUArray)
             np.testing.assert_allclose(got.get(), wanted, rtol=1e-4, atol=1e-4)
+
+
+@on_standin
+def test_a_repeated_call_notices_every_change():
+    _, gpuarray = start()
+    square = X[:, :20].copy() - 300
+    for _ in range(3):
+        for host, alpha, turned in itertools.product((square, -square), (0.5, 0.0), (False, True)):
+            x = gpuarray.to_gpu(host)
+            x, host = (x.T, host.T) if turned else (x, host)
+            assert_array_equal(ops.leaky_relu(x, alpha).get(), np.maximum(host, alpha * host))
+    x = gpuarray.to_gpu(X)
+    for seed in (1, 2, 1, 2):
+        expected = ops.dropout(X, seed=seed, backend="numpy")[1]
+        assert_array_equal(ops.dropout(x, seed=seed)[1].get(), expected)
+    assert len({ops.dropout(x)[1].get().tobytes() for _ in range(3)}) == 3
+    with pytest.raises(ValueError, match="device arrays run on `cuda`"):
+        ops.dropout(x, backend="cpu")
+    assert_array_equal(ops.leaky_relu(X, 0.5), X)
+    alive = weakref.ref(x)
+    del x
+    assert alive() is None
 
 
 @on_standin

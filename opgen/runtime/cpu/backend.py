@@ -17,7 +17,7 @@ from opgen.runtime.code import Code
 from opgen.runtime.compiler import find_compiler
 from opgen.runtime.cpu import native
 from opgen.runtime.numpy_backend import deliver
-from opgen.runtime.request import Request, endangered, plan_values
+from opgen.runtime.request import Request, endangered, plan_slots
 
 # No contraction into FMAs: a value must not depend on which loop computed it.
 FLAGS = (
@@ -54,19 +54,17 @@ def _allocation(buffer: Buffer | None) -> native.Allocation | None:
 def _compile(request: Request, plan: Plan, given: Sequence[object]) -> Compiled:
     find_compiler()
     native.prepare()
-    buffers = [*plan.inputs.values(), *plan.outputs, *plan.temporaries]
-    values = plan_values(plan, request.call.program.graph.seeds)
-    slots: dict[object, int] = {each: at for at, each in enumerate([*buffers, *values])}
+    values, patches = plan_slots(plan, request.call.program.graph.seeds)
     launches = [
         native.Launch(
             _kernel(request.code, each.variant),
             tuple(each.params.words),
-            tuple((word, slots[source]) for word, source in each.params.patches),
+            pairs,
             each.tasks,
             each.parallel,
             each.scratch,
         )
-        for each in plan.launches
+        for each, pairs in zip(plan.launches, patches)
     ]
     fresh = [buffer if strides is None else None for buffer, strides in zip(plan.outputs, given)]
     allocations = map(_allocation, [*[None] * len(plan.inputs), *fresh, *plan.temporaries])

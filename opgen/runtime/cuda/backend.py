@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from opgen.runtime import overlap
 from opgen.runtime.call import byte_strides
 from opgen.runtime.cuda.session import Kernel, Session, open_session
 from opgen.runtime.numpy_backend import deliver
-from opgen.runtime.request import Request, endangered, plan_values
+from opgen.runtime.request import Patches, Request, endangered, plan_slots
 
 _MAX_PARAMS = 4096  # bytes
 _MASK = 2**64 - 1
@@ -29,25 +30,22 @@ class _Launch(NamedTuple):
     grid: int
     block: tuple[int, int]
     words: list[int]
-    patches: list[tuple[int, int]]  # (word, slot), as on the CPU
+    patches: Patches
     packer: struct.Struct
 
 
-class _Compiled(NamedTuple):
+class Compiled(NamedTuple):
     plan: Plan
     allocations: list[tuple[tuple[int, ...], np.dtype[Any], tuple[int, ...]] | None]
     launches: list[_Launch]
     values: list[Node]
 
 
-def _compile(request: Request, plan: Plan, session: Session) -> _Compiled:
+def _compile(request: Request, plan: Plan, session: Session) -> Compiled:
     made: list[Buffer | None] = [*plan.outputs, *plan.temporaries]
-    values = plan_values(plan, request.call.program.graph.seeds)
-    slots: dict[object, int] = {
-        each: at for at, each in enumerate([*plan.inputs.values(), *made, *values])
-    }
+    values, patches = plan_slots(plan, request.call.program.graph.seeds)
     code, launches = request.code, []
-    for each in plan.launches:
+    for each, pairs in zip(plan.launches, patches):
         if 8 * len(each.params.words) > _MAX_PARAMS:
             raise ValueError(
                 f"{request.name}: too many operands and unmergeable axes for one CUDA kernel; "
@@ -55,25 +53,38 @@ def _compile(request: Request, plan: Plan, session: Session) -> _Compiled:
             )
         source = partial(code.source, each.variant, "cuda")
         kernel = session.device.compile(code.key(each.variant, "cuda"), source, code.kernel_name)
-        patches = [(word, slots[source]) for word, source in each.params.patches]
         words = [word & _MASK for word in each.params.words]
         packer = struct.Struct(f"{len(words)}Q")
-        launches.append(_Launch(kernel, each.tasks, each.block, words, patches, packer))
+        launches.append(_Launch(kernel, each.tasks, each.block, words, pairs, packer))
     allocations = [
         (b.shape, dtypes.to_numpy(b.dtype), byte_strides(b)) if b else None for b in made
     ]
-    return _Compiled(plan, allocations, launches, values)
+    return Compiled(plan, allocations, launches, values)
+
+
+def _key(
+    request: Request, session: Session, views: dict[Node, View], out: Sequence[View | None]
+) -> object:
+    strides = [view and view.strides for view in (*views.values(), *out)]
+    return session.device, request.call.structure, *strides
 
 
 def _compiled(
     request: Request, session: Session, views: dict[Node, View], out: Sequence[View | None]
-) -> _Compiled:
-    strides = {node: view.strides for node, view in views.items()}
-    given = [view.strides if view else None for view in out]
-    found: _Compiled = request.memo.get(
-        (session.device, request.call.structure, *strides.values(), *given),
-        lambda: _compile(request, request.call.plan("cuda", strides, given), session),
-    )
+) -> Compiled:
+    def make() -> Compiled:
+        strides = {node: view.strides for node, view in views.items()}
+        given = [view.strides if view else None for view in out]
+        return _compile(request, request.call.plan("cuda", strides, given), session)
+
+    found: Compiled = request.memo.get(_key(request, session, views, out), make)
+    return found
+
+
+def find_compiled(request: Request, session: Session) -> Compiled | None:
+    """What a call on device arrays, with no `out`, has just run."""
+    views = {node: session.view(array) for node, array in request.arrays.items()}
+    found: Compiled | None = request.memo.peek(_key(request, session, views, request.out))
     return found
 
 
@@ -98,36 +109,46 @@ def _copy_endangered(
     return bool(nodes)
 
 
+def launch(
+    request: Request,
+    compiled: Compiled,
+    session: Session,
+    pointers: list[int],
+    out: Sequence[View | None],
+    values: list[int],
+) -> list[Any]:
+    """Allocates and launches. Returns the new results, and None in the place of each of `out`."""
+    if request.seeds and request.specialised.draws and session.capturing:
+        raise RuntimeError(
+            f"{request.name} draws random numbers, and a CUDA graph would replay one mask "
+            "for ever; call it outside the capture"
+        )
+    slots, handles = pointers.copy(), []
+    for allocation, view in zip_longest(compiled.allocations, out):
+        handle, pointer = session.empty(*allocation) if allocation and not view else (None, 0)
+        handles.append(handle)
+        slots.append(view.pointer if view else pointer)
+    slots += values
+    for kernel, grid, block, fixed, patches, packer in compiled.launches:
+        words = fixed.copy()
+        for word, slot in patches:
+            words[word] = (words[word] + slots[slot]) & _MASK
+        session.launch(kernel, grid, block, packer.pack(*words))
+    outputs = handles[: len(request.out)]
+    return [None if handle is None else session.result(handle) for handle in outputs]
+
+
 def run(request: Request, backend: str) -> list[Any]:
     out = _device_out(request)
     arrays = request.arrays
     everything = [*arrays.values(), *(each for each in request.out if each is not None)]
     with open_session(backend, everything) as session:
-        if request.seeds and request.specialised.draws and session.capturing:
-            raise RuntimeError(
-                f"{request.name} draws random numbers, and a CUDA graph would replay one mask "
-                "for ever; call it outside the capture"
-            )
         views = {node: session.view(array) for node, array in arrays.items()}
         compiled = _compiled(request, session, views, out)
         if any(out) and _copy_endangered(request, compiled.plan, views, out):
             views = {node: session.view(array) for node, array in arrays.items()}
             compiled = _compiled(request, session, views, out)
-        slots = [view.pointer for view in views.values()]
-        handles = []
-        for at, allocation in enumerate(compiled.allocations):
-            view = out[at] if at < len(out) else None
-            handle, pointer = session.empty(*allocation) if allocation and not view else (None, 0)
-            handles.append(handle)
-            slots.append(view.pointer if view else pointer)
-        slots += request.words(compiled.values)
-        for launch in compiled.launches:
-            words = launch.words.copy()
-            for word, slot in launch.patches:
-                words[word] = (words[word] + slots[slot]) & _MASK
-            session.launch(launch.kernel, launch.grid, launch.block, launch.packer.pack(*words))
-        results = [
-            given if view else None if handle is None else session.result(handle)
-            for given, view, handle in zip(request.out, out, handles)
-        ]
+        pointers = [view.pointer for view in views.values()]
+        made = launch(request, compiled, session, pointers, out, request.words(compiled.values))
+    results = [given if view else each for given, view, each in zip(request.out, out, made)]
     return deliver(results, request.out)

@@ -39,7 +39,7 @@ class Device(ABC):
 
 
 class Session(ABC):
-    """One call's use of a device. Every method belongs inside the `with` block.
+    """One call's use of a device. Only `view` of a device array works outside the `with` block.
 
     Pointers from `view` and `empty` stay valid for all the kernels launched in the block.
     """

@@ -38,7 +38,9 @@ def _numpy_forward(
     product = one_minus_targets * np.logaddexp(inputs, 0)
     entropy = targets * np.logaddexp(minus_inputs, 0) + product
     miss = targets * nm.sigmoid(minus_inputs) + one_minus_targets * nm.sigmoid(inputs)
-    focus = np.square(miss) if flag else np.where(miss == 0, value, miss ** gamma)
+    if not flag:
+        masked = np.where(miss == 0, value, nm.power(miss, gamma))
+    focus = np.square(miss) if flag else masked
     each = entropy * focus
     if flag_2:
         product_2 = each * (alpha * targets + one_minus_alpha * one_minus_targets)
@@ -108,15 +110,17 @@ def _numpy_backward(
     entropy = targets * value_3 + one_minus_targets * value_4
     dfocus = deach_2 * entropy
     if not flag_2:
-        masked = np.where(chosen_2, dfocus * gamma * miss ** gamma_minus_one, 0)
+        masked = np.where(chosen_2, dfocus * gamma * nm.power(miss, gamma_minus_one), 0)
     dmiss = 2 * dfocus * miss if flag_2 else masked
     slope_inputs = nm.sigmoid_slope(inputs)
-    focus = np.square(miss) if flag_2 else np.where(chosen, value, miss ** gamma)
+    if not flag_2:
+        masked_2 = np.where(chosen, value, nm.power(miss, gamma))
+    focus = np.square(miss) if flag_2 else masked_2
     dentropy = deach_2 * focus
-    masked_2 = np.where(chosen_3, dmiss * one_minus_targets * slope_inputs, 0)
-    masked_3 = np.where(chosen_3, dmiss * targets * slope_inputs, 0)
-    total = masked_2 + dentropy * one_minus_targets * sigmoid_inputs
-    dinputs_term = total - (masked_3 + dentropy * targets * value_2)
+    masked_3 = np.where(chosen_3, dmiss * one_minus_targets * slope_inputs, 0)
+    masked_4 = np.where(chosen_3, dmiss * targets * slope_inputs, 0)
+    total = masked_3 + dentropy * one_minus_targets * sigmoid_inputs
+    dinputs_term = total - (masked_4 + dentropy * targets * value_2)
     dinputs = nm.sum_to(np.broadcast_to(dinputs_term, shape_3), inputs_shape)
     if flag_3:
         each = entropy * focus

@@ -6,6 +6,7 @@ No library is imported here. A value can only be a tensor if torch is loaded alr
 import functools
 import math
 import sys
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -141,7 +142,8 @@ def library_of(value: Any) -> Library | None:
     if library is TORCH:
         return library if value.is_cuda else None
     if library is FOREIGN:
-        return library if hasattr(value, "__cuda_array_interface__") else None
+        interface = getattr(value, "__cuda_array_interface__", None)
+        return library if isinstance(interface, Mapping) else None
     return library
 
 

@@ -67,4 +67,6 @@ def _register(op: Callable[..., Any], fused: bool) -> Any:
     # No schema can say "a tensor or a number", hold a 64-bit seed or describe a fused function's
     # results, so calls go to the composite's body without being boxed for the dispatcher.
     packet._op = packet.default._op = body
+    packet.default.__doc__ = op.__doc__
+    packet.default.__reduce_ex__ = lambda _: (to_torch, (op,))
     return packet.default

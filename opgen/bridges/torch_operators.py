@@ -41,8 +41,24 @@ def seed_values(seeds: Sequence[int] | Tensor) -> Sequence[int]:
 def _seed_tensor(seeds: Sequence[Any] | Tensor) -> Tensor:
     if isinstance(seeds, Tensor):
         return seeds
-    signed = [seed - 2**64 if type(seed) is int and seed >= 2**63 else seed for seed in seeds]
-    return torch.stack([torch.full((), seed, dtype=torch.int64, device="cpu") for seed in signed])
+    halves = [half for seed in seeds for half in (seed // 2**32, seed % 2**32)]
+    joined: Tensor = torch.ops.opgen.join_seeds(halves)
+    return joined
+
+
+def _join_seeds(halves: Sequence[int]) -> Tensor:
+    return torch.from_numpy(np.array(halves, ">u4").view(">i8").astype(np.int64))
+
+
+# Seeds cross into a graph in halves, since its ints are int64. Being opaque, this operator makes
+# compiled code cut them up in Python.
+LIBRARY.define("join_seeds(SymInt[] halves) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+LIBRARY.impl("join_seeds", _join_seeds, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "opgen::join_seeds",
+    lambda halves: torch.empty(len(halves) // 2, dtype=torch.int64, device="cpu"),
+    lib=LIBRARY,
+)
 
 
 def _normalised(function: Function, parameter: binding.Parameter, value: Any) -> Any:
@@ -51,6 +67,9 @@ def _normalised(function: Function, parameter: binding.Parameter, value: Any) ->
         value = float(value)
     elif isinstance(value, torch.SymBool):
         value = bool(value)
+    if isinstance(value, Tensor) and (value.is_nested or value.layout is not torch.strided):
+        kind = "nested" if value.is_nested else str(value.layout).removeprefix("torch.")
+        raise TypeError(f"{function.name}: `{parameter.name}` must be a dense tensor, not {kind}")
     if value is None or isinstance(value, Tensor):
         return value
     if isinstance(value, torch.SymInt) and parameter.type in ("array", "int", "float"):

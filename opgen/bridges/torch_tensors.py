@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
@@ -22,6 +23,7 @@ from opgen.runtime import binding, overlap
 from opgen.runtime.function import Function
 
 _SEED_LIMIT = 2**63 - 1
+_MUTABLE = (Tensor, np.ndarray, list)
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 
 _transforming = torch._C._are_functorch_transforms_active
@@ -55,16 +57,18 @@ _uncompiled: Any = _disable_dynamo(intercept)  # unlike torch.compiler.disable, 
 
 
 def _checked(function: Function, arguments: Sequence[Any]) -> list[Any]:
-    """The arguments, with no tensor left in an attribute's place."""
+    """The arguments, with nothing that could change later in an attribute's place."""
     name, checked, first = function.name, list(arguments), None
     if torch._C._get_tracing_state():
-        raise RuntimeError(f"{name}: torch.jit.trace cannot record it; use opgen.to_torch")
+        raise RuntimeError(f"{name}: torch.jit.trace cannot record it; use torch.export")
     for at, value in enumerate(arguments):
-        if not isinstance(value, Tensor):
+        if not isinstance(value, _MUTABLE):
             continue
         parameter = function.parameters[at]
         if parameter.node.host:
             checked[at] = binding.attribute_value(name, parameter, value)
+            continue
+        if not isinstance(value, Tensor):
             continue
         if value.dtype not in _FLOATS:
             binding.check_dtype(name, parameter, torch_memory.dtype_name(value), value.dtype)
@@ -90,6 +94,8 @@ def _seeds(function: Function, arguments: Sequence[Any], seed: Any) -> TorchSeed
     if type(seed) is _Drawn:
         return seed.seeds
     if isinstance(seed, torch.SymInt):
+        if not 0 <= seed < 2**64:  # compiled code checks this on each call
+            binding.seed_value(function.name, int(seed))
         return [seed] * count
     if seed is not None:
         return function.seeds(seed)
@@ -194,6 +200,9 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     for at in plan.outlined:
         if isinstance(values[_FIRST + at], Tensor):
             kept[_FIRST + at] = Outline.of(values[_FIRST + at])
+    for at in plan.inputs:  # no version counter would tell that one of these has changed
+        if isinstance(kept[_FIRST + at], np.ndarray | list):
+            kept[_FIRST + at] = np.array(kept[_FIRST + at], subok=True)
     ctx.shaping = {at: Outline.of(output[at]) for at in plan.shaping}
     read = [_SEEDS, *[_FIRST + at for at in plan.inputs]]
     read += [first_result + at for at in plan.outputs]

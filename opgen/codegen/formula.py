@@ -5,6 +5,7 @@ from __future__ import annotations
 import keyword
 from collections.abc import Iterable, Mapping, Sequence
 
+from opgen.caching import cached_property
 from opgen.codegen.naming import Namer
 from opgen.codegen.printer import Binding, Printer, Text, call, conditional, number, operate
 from opgen.ir import build, meta
@@ -19,15 +20,27 @@ _COMMENT_WIDTH = 144
 _POWERS = {"square": 2, "cube": 3}
 
 
-class FormulaPrinter(Printer):
-    """A shape is written as an array that has it, chosen from `known`."""
+def _by_shape(nodes: Sequence[Node]) -> dict[Node, Node]:
+    """The first array of each shape."""
+    return {node.shape: node for node in reversed(nodes) if not node.host and node.op != "call"}
 
-    def __init__(self, names: Mapping[Node, str], namer: Namer, known: Iterable[Node]) -> None:
+
+class FormulaPrinter(Printer):
+    """A shape is written as an array that has it, chosen from `known`.
+
+    A draw names its shape unless that is `draw_shape`.
+    """
+
+    def __init__(
+        self,
+        names: Mapping[Node, str],
+        namer: Namer,
+        known: Iterable[Node],
+        draw_shape: Node | None = None,
+    ) -> None:
         super().__init__(names, namer)
-        self._like: dict[Node, Node] = {}
-        for node in known:
-            if not node.host and node.op != "call":
-                self._like.setdefault(node.shape, node)
+        self._draw_shape, self._known = draw_shape, list(known)
+        self._like = _by_shape(self._known)
 
     def _stand_in(self, node: Node) -> Node:
         """What is written for an operand: an axis as it was given, and an array for a shape."""
@@ -42,6 +55,23 @@ class FormulaPrinter(Printer):
             return shape.args[0]
         return meta.const(0) if shape is SCALAR else shape
 
+    def _draw_arguments(self, draw: Node) -> tuple[list[Node], list[Node]]:
+        """Its axes, if any, and the arrays that broadcast to its shape, unless that is the op's."""
+        shape, *axes = draw.args[1].args if draw.args[1].op == "kept" else draw.args[1:]
+        if self._draw_shape in (None, shape):
+            return axes, []
+        parts = shape.args if shape.op == "broadcast_shapes" else [shape]
+        return axes, [self._least_drawn.get(part, part) for part in parts]
+
+    @cached_property
+    def _least_drawn(self) -> dict[Node, Node]:
+        """For each shape, the array that needs the earliest draws: printing it skips no number."""
+        last: dict[Node, int] = {}
+        for node in arrays(self._known):
+            own = node.param if node.op == "uniform" else -1
+            last[node] = max([own, *(last.get(arg, -1) for arg in node.args)])
+        return _by_shape(sorted(self._known, key=lambda node: last.get(node, -1)))
+
     def operands(self, node: Node) -> Sequence[Node]:
         args: Sequence[Node] = node.args
         if node.op in _TRANSPARENT:
@@ -53,7 +83,8 @@ class FormulaPrinter(Printer):
         elif node.op == "piece" and args[3].op == "piece_shape":
             args = args[:3]
         elif node.op == "uniform":
-            args = args[1].args[1:] if args[1].op == "kept" else ()
+            axes, likes = self._draw_arguments(node)
+            args = [*axes, *likes]
         elif node.op == "slot" or (
             node.kind is Kind.SHAPE and node.op not in ("broadcast_shapes", "select")
         ):
@@ -111,7 +142,10 @@ class FormulaPrinter(Printer):
             case "sum_to":
                 return call("sum_like", *operands)
             case "uniform":
-                return call("uniform", *(f"axes={each.code}" for each in operands))
+                count = len(self._draw_arguments(node)[0])
+                axes, likes = operands[:count], operands[count:]
+                like = [f"like={_nested('broadcast_like', likes).code}"] if likes else []
+                return call("uniform", *(f"axes={each.code}" for each in axes), *like)
             case "concat":
                 axis, interleaved, *pieces = operands
                 return call("concat", _listed(pieces), axis, *_flag(interleaved))
@@ -178,7 +212,8 @@ def gradient_formula(operation: Operation) -> str:
     roots = {f"d{name}": _as_written(strip(node), readable[name]) for name, node in found.items()}
     namer = Namer([*keyword.kwlist, *readable, *roots, *FUNCTIONS, *CONSTANTS])
     known = [*readable.values(), *arrays(readable.values())]
-    printer = FormulaPrinter({}, namer, [*known, *arrays(roots.values())])
+    known += arrays(roots.values())
+    printer = FormulaPrinter({}, namer, known, strip(operation.draw_shape))
     printer.bound = {node: name for name, node in reversed(readable.items()) if node.op != "const"}
     printer.names = dict(printer.bound)
     lines = _redraws(printer, list(roots.values()))

@@ -18,6 +18,7 @@ from opgen.ir.primitives import PRIMITIVES
 
 _Guard = frozenset[tuple[Node, bool]]
 _CONVERSIONS = {"to_real": "real", "to_int": "np.int64", "to_bool": "np.bool_"}
+_RESERVED = (*keyword.kwlist, "__debug__", "np", "nm", "real")
 _FUNCTIONS = {"broadcast": "np.broadcast_to"}
 
 
@@ -52,9 +53,9 @@ class _NumpyPrinter(Printer):
                 for arg, text in zip(node.args, operands)
             ]
         if row := PRIMITIVES.get(node.op):
-            if row.operator:
-                return operate(row.operator, operands)
             own = getattr(row.evaluate, "__module__", None) == numpy_math.__name__
+            if row.operator and not own:
+                return operate(row.operator, operands)
             return call(f"{'nm' if own else 'np'}.{row.evaluate.__name__}", *operands)
         match node.op:
             case "select":
@@ -89,7 +90,7 @@ def _guards(program: Program) -> dict[Node, _Guard]:
 
 
 def function(program: Program, name: str) -> Function:
-    printer = _NumpyPrinter(program.names, Namer([*keyword.kwlist, "np", "nm", "real"]))
+    printer = _NumpyPrinter(program.names, Namer(_RESERVED))
     parameters = [*map(printer.bind, program.leaves), "real"]
     comments = host_comments(printer.bound, program.names, program.examples)
     roots = [node for node in program.outputs if not is_literal(node)]

@@ -7,9 +7,9 @@ on no shape, dtype or layout. So `generated/` can hold the very code that every 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
+from opgen.caching import cached_property
 from opgen.codegen.naming import Namer, cpp_spelling, describe
 from opgen.hashing import blake2b
 from opgen.ir import derive

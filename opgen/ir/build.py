@@ -143,9 +143,22 @@ def _fold_zero(op: str, args: tuple[Node, ...]) -> Node | None:
 
 
 def _is_draw(node: Node) -> bool:
-    while node.op in ("rearrange", "broadcast", "typed"):
-        node = node.args[0]
-    return node.op == "uniform"
+    """Whether it is a draw, or a choice between draws and the constants 0 and 1."""
+    pending, seen, draws = [node], set[Node](), False
+    while pending:
+        node = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        if node.op in ("rearrange", "broadcast", "typed"):
+            pending.append(node.args[0])
+        elif node.op in ("select", "where"):
+            pending += node.args[1:]
+        elif node.op == "uniform":
+            draws = True
+        elif node.op != "const" or node.param not in (0, 1):
+            return False
+    return draws
 
 
 def _snap_to_grid(op: str, args: tuple[Node, ...]) -> tuple[Node, ...]:

@@ -34,6 +34,13 @@ def cube(x: Array) -> Array:
     return x * x * x
 
 
+def power(x: Array, y: Array) -> Array:
+    """C's pow. NumPy takes a square root for a scalar 0.5, which differs at -0 and -inf."""
+    if np.any(y == 0.5):
+        x = np.where((y == 0.5) & ((x == 0) | np.isinf(x)), abs(x), np.result_type(x, y).type(x))
+    return np.power(x, y)
+
+
 def rsqrt(x: Array) -> Array:
     return 1 / np.sqrt(x)
 

@@ -68,7 +68,7 @@ _ROWS = [
     _operator(
         "pow",
         "**",
-        np.power,
+        nm.power,
         (
             "where(y != 0, g * y * x ** (y - 1), 0)",
             "where((x != 0) | (y < 0), g * out * log(x), 0)",

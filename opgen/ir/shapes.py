@@ -163,10 +163,16 @@ def inverse_order(order: Order, source: Shape) -> Order:
     return tuple(order.index(at) if at in order else None for at in range(len(source)))
 
 
+def _axis_name(at: int, shape: Shape) -> str:
+    return "axis -1" if at == -1 else f"axis {at + len(shape)}"
+
+
 def piece_shape(shape: Shape, along: Axes, count: int) -> Shape:
     (at,) = along
     if shape[at] % count:
-        raise ShapeError(f"axis {at} of shape {shape} does not split into {count} equal pieces")
+        raise ShapeError(
+            f"{_axis_name(at, shape)} of shape {shape} does not split into {count} equal pieces"
+        )
     return tuple(
         Dim(shape[at] // count) if other == at else shape[other] for other in range(-len(shape), 0)
     )
@@ -176,7 +182,8 @@ def concat_shape(along: Axes, interleaved: bool, *shapes: Shape) -> Shape:
     (at,) = along
     rest = [reduced(shape, along) for shape in shapes]
     if len(set(shapes if interleaved else rest)) > 1:
-        raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not join along axis {at}")
+        listed = " and ".join(map(str, shapes))
+        raise ShapeError(f"shapes {listed} do not join along {_axis_name(at, shapes[0])}")
     result = list(broadcast_shapes(*rest))
     result[at] = Dim(sum(shape[at] for shape in shapes))
     return tuple(result)

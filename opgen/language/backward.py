@@ -7,9 +7,10 @@ puts a caller's nodes in their place, and `<op>_grad` its own arguments.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
+from opgen.caching import cached_property
 from opgen.ir import build, derive, meta
 from opgen.ir.differentiate import NotDifferentiable, gradients
 from opgen.ir.graph import Check, Graph, Pullback
@@ -174,12 +175,15 @@ class Backward:
             if each in positions
         ]
         filled += [(slot, given[at], outputs[at].name) for at, slot in self._cotangents.items()]
+        unsaved = next((each for each in inputs if each not in saves), "")
+        shaping = next(iter(given.values())).param[0]
+        hint = unsaved and f"{unsaved} is not saved, so {shaping} must have the output's shape"
         replacements, fits = {**stand_in.done, self._live: TRUE}, []
         for slot, node, output in filled:
             what = f"the output {output}"
             value, check = derive.fitted(name, node.param[0], node, stand_in(slot.shape), what)
             replacements[slot] = build.convert(value, slot.kind)
-            fits.append(check)
+            fits.append(check._replace(hint=hint))
         rewriter = Rewriter(replacements)
 
         fallback = derive.float_dtype([*held.values(), *given.values()])

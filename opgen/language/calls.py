@@ -27,6 +27,8 @@ _LOOKALIKES = {
     "random": "uniform",
     "randn": "normal",
     "detach": "stop_gradient",
+    "float": "cast",
+    "int": "cast",
 }
 # Parameters of the language's functions, by what they take. Any other takes one value.
 _ARRAYS = ("v", "w", "x", "value", "like")
@@ -94,8 +96,8 @@ def _call_function(
     return call(**bound)
 
 
-def _draw(scope: Scope, name: str, axes: Value | None = None) -> Node:
-    shape = scope.draw_shape
+def _draw(scope: Scope, name: str, axes: Value | None = None, like: Node | None = None) -> Node:
+    shape = scope.draw_shape if like is None else like.shape
     if axes is not None:
         along = meta.axes(functions.axes_value(axes), shape)
         shape = meta.host("kept", Kind.SHAPE, shape, along)

@@ -78,7 +78,10 @@ class Forward:
                 hint += f"; or, for the output's name, {close}"
             raise error(place, f"the output `{name}` is not assigned{some}", hint)
         if not isinstance(value, Node) or not value.kind.numeric or value is ABSENT:
-            raise error(place, f"the output `{name}` is not one array", "unpack with `a, b = ...`")
+            hint = (
+                "assign an array or a number" if isinstance(value, Node) else "unpack: a, b = ..."
+            )
+            raise error(place, f"the output `{name}` is not one array", hint)
         return value
 
     def _stored(self, value: Node, declared: str | None) -> Node:

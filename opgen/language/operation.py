@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 
+from opgen.caching import cached_property
 from opgen.hashing import blake2b
 from opgen.ir import build
 from opgen.ir.differentiate import NotDifferentiable
@@ -32,6 +32,7 @@ class Operation:
         self.respelt = conditions.respelt(definition)
         self._lowered = lowered = Forward(definition, callees, self.respelt)
         self.inputs, self.attrs, self.draws = lowered.inputs, lowered.attrs, lowered.scope.draws
+        self.draw_shape = lowered.scope.draw_shape
         self.differentiable = (
             definition.has_gradient
             and any(each.differentiable for each in definition.inputs)

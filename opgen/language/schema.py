@@ -82,7 +82,11 @@ def _output(name: str, place: Place, item: Item | None, inputs: list[Input]) -> 
     if spec is None:
         return Result(name, place, None)
     spec = spec._replace(value=unicodedata.normalize("NFKC", as_text(spec, "`dtype`")))
-    return Result(name, place, as_choice(spec, "dtype", [*(i.name for i in inputs), *dtypes.KINDS]))
+    choices = [*(each.name for each in inputs), *dtypes.KINDS]
+    if spec.value in ("int", "float") and spec.value not in choices:
+        hint = "write int64" if spec.value == "int" else "write float32, or an input's name"
+        raise error(spec.place, f"an output's dtype `{spec.value}` needs a width", hint)
+    return Result(name, place, as_choice(spec, "dtype", choices))
 
 
 def _samples(item: Item | None, inputs: list[Input], attrs: list[Attribute]) -> Samples:

@@ -121,7 +121,10 @@ def is_python_number(value: object) -> bool:
 
 def check_dtype(op: str, parameter: Parameter, name: str | None, shown: object) -> str:
     if name is None:
-        raise TypeError(f"{op}: `{parameter.name}` must hold real numbers, not {shown}")
+        raise TypeError(
+            f"{op}: `{parameter.name}` must hold real numbers, not {shown}; "
+            f"the float types are {', '.join(dtypes.FLOATS)}"
+        )
     if parameter.node.kind is not Kind.REAL and name in dtypes.FLOATS:
         wanted = "integers" if parameter.node.kind is Kind.INT else "bools or integers"
         raise TypeError(f"{op}: `{parameter.name}` must hold {wanted}, not {shown}")

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, cached_property
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from opgen import bridges
+from opgen.caching import cached_property
 from opgen.codegen.plan import Specialised
 from opgen.codegen.program import Program
 from opgen.ir import build, derive, dtypes, meta

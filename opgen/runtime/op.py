@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from opgen.caching import cached_property
 from opgen.codegen.program import FORMAT
 from opgen.ir import build, meta
 from opgen.ir.node import Kind, Node

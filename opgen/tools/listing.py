@@ -6,6 +6,7 @@ import inspect
 from pathlib import Path
 
 from opgen import resources
+from opgen.ir import meta
 from opgen.language import folder, library
 from opgen.language.definition import Definition
 from opgen.language.operation import Operation, signature
@@ -42,7 +43,9 @@ def _section(operation: Operation) -> str:
         )
     code = "\n".join([*calls, "", inspect.cleandoc("\n" + str(definition.forward.value))])
     conditions = [
-        f"`{check.text}`" for check in operation.forward.checks if check.error is ValueError
+        f"`{check.text}`"
+        for check in operation.forward.checks
+        if check.error is ValueError and check.condition is not meta.TRUE
     ]
     notes = [" ".join(definition.doc.split())]
     notes += [f"Requires {', '.join(conditions)}."] * bool(conditions)

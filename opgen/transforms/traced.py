@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from opgen.caching import cached_property
 from opgen.ir import dtypes
 from opgen.ir.graph import Graph
 from opgen.ir.node import Node
@@ -196,7 +197,7 @@ class Traced:
         state, entry, leaves = self._entry(args, kwargs)
         return entry, entry.arguments(leaves, state.surroundings.arrays)
 
-    @functools.cached_property
+    @cached_property
     def _parameters(self) -> list[str]:
         try:
             return list(inspect.signature(self.__wrapped__).parameters)

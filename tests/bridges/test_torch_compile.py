@@ -1,6 +1,7 @@
 """`opgen.to_torch` under opcheck, torch.compile, torch.export and autocast."""
 
 import contextlib
+import pickle
 
 import numpy as np
 import pytest
@@ -100,6 +101,26 @@ def test_ints_and_seeds_stay_symbolic():
         x = torch.rand(50)
         close(function(x, count), step(x, count))
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_symbolic_seed_has_the_whole_range_and_no_more(backend):
+    dropout, x = to_torch(ops.dropout), torch.ones(200)
+    function, graphs = compiled(lambda x, seed: dropout(x, seed=seed)[1], backend)
+    for seed in (5, 2**63 + 5, 2**64 - 1, 2**32):
+        assert function(x, seed).tolist() == ops.dropout(x.numpy(), seed=seed)[1].tolist()
+    assert len(graphs) == 1
+    for seed in (-3, 2**64):
+        with pytest.raises(Exception, match="`seed` must be in"):
+            function(x, seed)
+
+
+def test_a_model_that_holds_an_operator_pickles():
+    model = torch.nn.Identity()
+    model.activation = to_torch(ops.gelu)
+    assert pickle.loads(pickle.dumps(model)).activation is model.activation
+    model.activation = to_torch(opgen.loads("inputs: [x]\noutputs: [y]\nforward: y = 3 * x"))
+    assert pickle.loads(pickle.dumps(model)).activation(torch.ones(1)).item() == 3
 
 
 def test_a_size_that_chooses_a_shape_is_guarded():

@@ -409,3 +409,21 @@ def test_cuda_tensors():
 def test_vmap_allows_a_random_op_that_does_not_draw():
     x = torch.ones(3, 4)
     close(torch.vmap(lambda x: ops.dropout(x, training=False)[0])(x), x)
+
+
+@pytest.mark.parametrize("kind", [np.array, list])
+def test_the_gradient_sees_host_arguments_as_they_were_in_the_forward(kind):
+    x, target, axes = randn(2, 3, grad=True), kind([0, 1]), kind([0])
+    loss = ops.cross_entropy(ops.softmax(x, axes), target)
+    expected = F.cross_entropy(x.softmax(0), torch.tensor([0, 1]))
+    target[:], axes[0] = [2, 2], 1
+    close(torch.autograd.grad(loss, x), torch.autograd.grad(expected, x))
+
+
+@pytest.mark.filterwarnings("ignore:.*(prototype|beta)")
+def test_tensors_that_are_not_dense_are_refused():
+    x = randn(3, 4)
+    nested = [torch.nested.nested_tensor([x, x[:1]], layout=k) for k in (torch.jagged, x.layout)]
+    for tensor in (x.to_sparse(), x.to_sparse_csr(), *nested):
+        with pytest.raises(TypeError, match="elu: `x` must be a dense tensor"):
+            ops.elu(tensor)

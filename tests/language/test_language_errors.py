@@ -17,6 +17,7 @@ FILES = [
     ("§" + HEAD, "has no `forward`"),
     (WHOLE + "§---\n" + WHOLE, "a second YAML document"),
     (HEAD + "§foward: y = x\n", "unknown key `foward`", "did you mean `forward`?"),
+    ("inputs: [x]\noutputs: {y: {dtype: §int}}\nforward: y = x\n", "needs a width", "int64"),
     (WHOLE + "§inputs: [z]\n", "duplicate key `inputs`", "line 1"),
     (WHOLE + "§[a]: b\n", "a key must be a name"),
     (WHOLE + "doc: a§: b\n", "invalid YAML"),

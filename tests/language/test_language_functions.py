@@ -235,3 +235,10 @@ def test_exponentials_under_a_sum_do_not_overflow(backend):
     for result in (written, called):
         close(result, [[1000 + np.log(2)], [-1000], [-inf]])
     same(shares, [[0.5, 0.5], [1, 0], [nan, nan]])
+
+
+def test_a_power_of_one_half_from_an_attribute_is_cs_pow(backend):
+    function = op("__debug__ = x ** p\ny = __debug__ + __debug__", attrs="{p: {type: float}}")
+    y = function(floats(-inf, -0.0, 9, -1), 0.5, backend=backend)
+    same(y, [inf, 0, 6, nan])
+    assert not np.signbit(y[1])

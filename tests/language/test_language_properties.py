@@ -23,6 +23,7 @@ FORMS = """
     clip(A, -0.71, 0.83); where(A > 0.21, B, C); where(A > 0.29, log(A) * B, C)
     A if flag else B; A * p; gelu(A); elu(A, p)
     mean(A + x, -1); max(A + x, 0); A - logsumexp(B + x, 1); softmax(A * x); A * uniform(); A * w
+    dropout(A, 0.3)[0] * x; dropout(b, 0.3)[0] * A; bias_dropout_add(b, w, A, 0.3) * B
     A * index(x, 1); concat(split(A + x, 2, 1), 1, interleaved=True); sum(A * x) / 12
 """
 FORMS = re.split(r"; |\n +", FORMS.strip())
@@ -71,6 +72,23 @@ def test_random_formulas_agree_across_back_ends(backend, seed):
     )
     for actual, wanted in zip(found, expected):
         close(actual, wanted, 1e-10, 1e-11, text)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "y = dropout(b, 0.5)[0] * x",
+        "y = drop_path(b, 0.5) * dropout(dropout(w)[0])[0] * x",
+        "first, second = split(x, 2, 1)\ny = dropout(first)[0] * second",
+        "y = x * bias_dropout_add(sum(x, 0), sum(x, 1), 1.0, 0.5)",
+    ],
+)
+def test_a_called_ops_draw_keeps_its_shape_when_pasted_back(forward):
+    text = opdef(forward, "{x: {}, b: {}, w: {along: 0}}")
+    arrays, keys = sample(1)[0], {"seed": 1, "backend": "numpy"}
+    derived = opgen.loads(text).grad(*arrays, 1.0, **keys)
+    for again, actual in zip(pasted(text).grad(*arrays, 1.0, **keys), derived):
+        close(again, actual)
 
 
 DIFFERENTIABLE = [

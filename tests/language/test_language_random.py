@@ -85,6 +85,24 @@ def test_comparing_a_draw_with_an_attribute_is_exact(backend, dtype):
         same(results, [eval(text, {"u": u, "p": p}) for text in tests], f"p = {p}")
 
 
+@pytest.mark.parametrize(
+    "chosen",
+    ["uniform() if on else uniform()", "uniform() if on else 1", "where(x > 0, uniform(), 0)"],
+)
+def test_a_draw_that_comes_through_a_choice_is_compared_exactly(backend, chosen):
+    function = op(f"y = ({chosen}) >= p", attrs="{p: {type: float}, on: {type: bool}}")
+    u = draw(0, 5)
+    p = np.nextafter(u[2], 1)
+    same(function(np.ones(5, np.float32), p, True, seed=SEED, backend=backend), u >= p)
+
+
+def test_a_draw_may_take_the_shape_of_any_value(backend):
+    function = table(["uniform(like=w)", "uniform(axes=0, like=sum(x, 1) + w)"], "[x, w]")
+    first, second = function(np.ones((3, 9)), np.ones(9), seed=SEED, backend=backend)
+    same(first, draw(0, 9))
+    same(second, draw(1, 3, 1))
+
+
 def test_a_backward_redraws_the_forwards_names_and_numbers_its_own_from_zero(backend):
     forward = "first = uniform()\nsecond = uniform()\ny = x * second"
     function, x = op(forward, backward="dx = dy * second + uniform()"), np.ones(9)

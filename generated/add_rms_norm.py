@@ -82,6 +82,9 @@ _op = link(
                 "eps": {"type": "float", "default": "1e-6"},
                 "axis": {"type": "axes", "default": "-1"},
             },
+            "require": [
+                "weight is None or ndim(x) >= ndim(residual), \"the weight lies along the axes of x\"",
+            ],
             "forward": (
                 "total = x + residual\n"
                 "power = mean(total**2, axis) + eps\n"

@@ -207,6 +207,7 @@ _op = link(
             "require": [
                 "0 <= label_smoothing <= 1",
                 "ndim(target) == ndim(logits) - 1, \"target has the shape of logits without the axis of classes\"",
+                "size(target) * size(logits, axis) == size(logits), \"there is one target for each row of logits\"",
             ],
             "samples": {
                 "ranges": {"target": ["0", "4"], "weight": ["0.1", "2"]},

@@ -241,7 +241,10 @@ _op = link(
                 "eps": {"type": "float", "default": "1e-5"},
                 "axis": {"type": "axes", "default": "-1"},
             },
-            "require": ["0 <= p <= 1"],
+            "require": [
+                "0 <= p <= 1",
+                "(weight is None and bias is None) or ndim(x) >= ndim(residual), \"they lie along the axes of x\"",
+            ],
             "forward": (
                 "keep = uniform() >= p\n"
                 "total = (where(keep, x / (1 - p), 0) if training else x) + residual\n"

@@ -132,6 +132,10 @@ _op = link(
             "inputs": ["x", "cos", "sin"],
             "outputs": {"y": {"dtype": "x"}},
             "attrs": {"interleaved": {"type": "bool", "default": "false"}},
+            "require": [
+                "size(cos, -1) <= size(x, -1) or size(cos, -1) == 1",
+                "size(sin, -1) == size(cos, -1)",
+            ],
             "samples": {
                 "shapes": [
                     {"x": ["2", "5", "16"], "cos": ["5", "8"], "sin": ["5", "8"]},

@@ -10,6 +10,8 @@ outputs:
 attrs:
   eps: {type: float, default: 1e-6}
   axis: {type: axes, default: -1}
+require:
+  - weight is None or ndim(x) >= ndim(residual), "the weight lies along the axes of x"
 forward: |
   total = x + residual
   power = mean(total**2, axis) + eps

@@ -15,6 +15,7 @@ attrs:
   axis: {type: axes, default: -1}
 require:
   - 0 <= p <= 1
+  - (weight is None and bias is None) or ndim(x) >= ndim(residual), "they lie along the axes of x"
 forward: |
   keep = uniform() >= p
   total = (where(keep, x / (1 - p), 0) if training else x) + residual

@@ -46,18 +46,17 @@ def no_gradient(function: Function) -> NotDifferentiable:
 def plan_backward(function: Function, needed: Sequence[bool]) -> Backward | NotDifferentiable:
     """An error is returned, to be raised only if a cotangent ever arrives."""
     try:
-        gradient = function.gradient
+        gradient = function.gradient_for(needed)
     except NotDifferentiable as problem:
         return problem
     if gradient is None:
         return no_gradient(function)
-    wiring = gradient.wiring
-    restricted = gradient.function.only([needed[at] for at in wiring.targets])
+    restricted, wiring = gradient
     graph = restricted.graph
     read = set(arrays(output.value for output in graph.outputs))
     inputs = [source for at, source in wiring.saved_inputs.items() if graph.parameters[at] in read]
     return Backward(
-        Gradient(restricted, wiring),
+        gradient,
         inputs,
         [source for source in wiring.saved_inputs.values() if source not in inputs],
         list(wiring.saved_outputs.values()),

@@ -98,11 +98,11 @@ def _fresh_inputs(graph: Graph, prefix: str, names: Iterable[str]) -> list[Node]
     return found
 
 
-def pullback(graph: Graph) -> Pullback:
-    """The gradient of a graph that names no saved values: it takes all the inputs."""
+def pullback(graph: Graph, wanted: Sequence[bool]) -> Pullback:
+    """The gradient for the wanted parameters. It takes all the inputs."""
     inputs = [at for at, node in enumerate(graph.parameters) if not node.host]
     floats = [at for at, output in enumerate(graph.outputs) if output.value.kind is Kind.REAL]
-    targets = tuple(at for at in inputs if graph.parameters[at].kind is Kind.REAL)
+    targets = tuple(at for at in inputs if wanted[at] and graph.parameters[at].kind is Kind.REAL)
     given = _fresh_inputs(graph, "d", (graph.outputs[at].name for at in floats))
     name, seeds, checks = f"{graph.name}_grad", [], list(graph.checks)
     for at, cotangent in zip(floats, given):

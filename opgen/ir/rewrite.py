@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from opgen.ir import build, meta
 from opgen.ir.node import Kind, Node, intern, walk
@@ -82,6 +84,44 @@ class Rewriter:
     def carry(self, names: Mapping[Node, str]) -> dict[Node, str]:
         """The names of the nodes rewritten so far, moved to their new forms."""
         return {self.done[node]: name for node, name in names.items() if node in self.done}
+
+
+class _Repeat(NamedTuple):
+    """A written backward, for another call on the same arguments."""
+
+    rule: build.Rule
+    number: int
+
+    def pullback(
+        self,
+        arguments: Sequence[Node],
+        results: Sequence[Node],
+        cotangents: Sequence[Node | None],
+        live: Node,
+    ) -> list[Node | None]:
+        return self.rule.pullback(arguments, results, cotangents, live)
+
+
+class Inliner(Rewriter):
+    """Keeps equal calls apart: a written backward need not be linear in its cotangents.
+
+    `calls` counts those that the caller has made so far.
+    """
+
+    def __init__(self, replacements: Mapping[Node, Node], calls: Counter[Node]) -> None:
+        super().__init__(replacements)
+        self._calls = calls
+
+    def rewrite(self, node: Node) -> Node:
+        node = super().rewrite(node)
+        while node.op == "call":
+            self._calls[node] += 1
+            if self._calls[node] == 1:
+                break
+            rule, count = node.param
+            rule = _Repeat(rule, self._calls[node])
+            node = build.call(rule, node.args[:count], node.args[count:])[0].args[0]
+        return node
 
 
 class Stripper(Rewriter):

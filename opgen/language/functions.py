@@ -107,8 +107,10 @@ def _split(v: Node, n: Node, axis: Value, interleaved: Node = FALSE) -> Value:
 
 
 def _concat(pieces: Value, axis: Value, interleaved: Node = FALSE) -> Node:
-    if not isinstance(pieces, tuple) or not 1 <= len(pieces) <= limits.PIECES:
+    if not isinstance(pieces, tuple) or not pieces:
         raise FormulaError("`concat` takes a list of arrays", "write concat([a, b], axis)")
+    if len(pieces) > limits.PIECES:
+        raise FormulaError(f"`concat` takes at most {limits.PIECES} arrays", "join them in groups")
     pieces = tuple(map(as_number, pieces))
     along = meta.axis(axes_value(axis), pieces[0].shape)
     return build.concat(along, flag(interleaved, "interleaved"), *pieces)

@@ -10,7 +10,7 @@ from opgen.ir.build import FormulaError
 from opgen.ir.graph import Check
 from opgen.ir.meta import ABSENT
 from opgen.ir.node import Kind, Node
-from opgen.ir.rewrite import Rewriter
+from opgen.ir.rewrite import Inliner
 from opgen.language import functions
 from opgen.language.definition import Attribute, Input
 from opgen.language.functions import Value
@@ -30,7 +30,7 @@ def inline(op: Operation, arguments: Mapping[str, Value], scope: Scope) -> Value
         replacements[op.attrs[attribute.name]] = _argument(op, attribute, arguments)
         if attribute.type == "enum":
             _check_choice(op, attribute, replacements[op.attrs[attribute.name]], scope)
-    graph = derive.rewritten(op.forward, Rewriter(replacements))
+    graph = derive.rewritten(op.forward, Inliner(replacements, scope.calls))
     scope.checks += [check.under(scope.guard) for check in graph.checks]
     for node, name in graph.names.items():
         scope.names.setdefault(node, name)

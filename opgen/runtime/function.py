@@ -105,6 +105,7 @@ class Function:
         self._positions = {node: at for at, node in enumerate(graph.parameters)}
         self._calls, self._specialised = Memo[Call](), Memo[Specialised]()
         self._plans, self._variants = Memo[Any](), Memo[Function]()
+        self._gradients = Memo[Gradient]()
         self._replays: Replays | None = None
         self.entry = FastPath(self._enter)
 
@@ -116,14 +117,21 @@ class Function:
     def code(self) -> Code:
         return Code(self.program, self._generated)
 
-    @cached_property
-    def gradient(self) -> Gradient | None:
-        """None for an op that has none."""
+    def gradient_for(self, wanted: Sequence[bool]) -> Gradient | None:
+        """The gradient for the wanted parameters. None for an op that has none."""
         if self._gradient:
-            return self._gradient()
-        wiring = derive.pullback(self.graph)
-        zeros = dict.fromkeys(wiring.cotangents, meta.ZERO)
-        return Gradient(Function(wiring.graph, self.parameters, zeros=zeros, redraws=True), wiring)
+            if (whole := self._gradient()) is None:
+                return None
+            function, wiring = whole
+            return Gradient(function.only([wanted[at] for at in wiring.targets]), wiring)
+
+        def make() -> Gradient:
+            wiring = derive.pullback(self.graph, wanted)
+            zeros = dict.fromkeys(wiring.cotangents, meta.ZERO)
+            function = Function(wiring.graph, self.parameters, zeros=zeros, redraws=True)
+            return Gradient(function, wiring)
+
+        return self._gradients.get(tuple(wanted), make)
 
     def derived(self, key: Any, make: Callable[[], Graph]) -> Function:
         """A function of a graph made from this one's, cached under `key`."""

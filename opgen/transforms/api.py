@@ -64,8 +64,8 @@ def vmap(
 ) -> Callable[..., Any]:
     """Maps `f` over an axis of its positional arguments, with no loop in Python.
 
-    None in `in_axes` leaves an argument unmapped, as keyword arguments are. With `randomness`
-    "same", all samples share their draws.
+    None in `in_axes` leaves an argument unmapped. Arrays given by keyword are mapped over their
+    first axis. With `randomness` "same", all samples share their draws.
     """
     if randomness not in ("different", "same"):
         raise ValueError(f'vmap: randomness must be "different" or "same", not {randomness!r}')
@@ -110,7 +110,7 @@ def vjp(
     if isinstance(trace := tracing.get(), Trace):
         outputs, results, pull = _vjp_in_trace(trace, f, args, kwargs, backend)
     else:
-        outputs, results, pull = run_for_vjp(_reused(f, rules.fuse, backend), args, kwargs)
+        outputs, results, pull = run_for_vjp(_reused(f, rules.fuse, backend), args, kwargs, backend)
 
     def pullback(*cotangents: Any) -> tuple[Any, ...]:
         given = cotangents[0] if len(cotangents) == 1 else cotangents
@@ -131,7 +131,7 @@ def _vjp_in_trace(
     backend: str | None,
 ) -> tuple[Any, trees.Structure, Pull]:
     arrays = list(map(rules.is_traced_array, trees.flatten(args)[0]))
-    trace.backend = trace.backend or backend
+    trace.use_backend(backend)
     linearised, holding = rules.Linearisation(trace, f, args, kwargs, arrays), holding_arrays(args)
 
     def pull(cotangents: Sequence[Any]) -> Sequence[Any]:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from opgen import bridges
 from opgen.runtime.function import Function
 from opgen.transforms import rules, trees
-from opgen.transforms.trace import Source
+from opgen.transforms.trace import Source, one_backend
 from opgen.transforms.traced import Entry, Traced
 
 Pull = Callable[[Sequence[Any]], Sequence[Any]]
@@ -33,7 +33,13 @@ def holding_arrays(args: Sequence[Any]) -> list[bool]:
 
 
 def _route(entry: Entry, args: tuple[Any, ...]) -> _Route:
-    function, gradient = entry.function, entry.function.gradient
+    function, holding, structure = entry.function, holding_arrays(args), trees.flatten(args)[1]
+    leaves = [at for at, holds in enumerate(structure.spread(holding, "")) if holds]
+    fed = [leaf if source is Source.ARGUMENT else None for source, leaf in entry.feeds]
+    # A NumPy scalar that also gives an attribute its value would get only part of its gradient.
+    attributes = {leaf for leaf, each in zip(fed, function.parameters) if each.node.host}
+    differentiated = set(leaves) - attributes
+    gradient = function.gradient_for([leaf in differentiated for leaf in fed])
     assert gradient is not None
     first_result = len(function.parameters)
     first_cotangent = first_result + len(function.graph.outputs)
@@ -41,36 +47,30 @@ def _route(entry: Entry, args: tuple[Any, ...]) -> _Route:
     taken = gradient.arguments(
         function, range(first_result), range(first_result, first_cotangent), cotangents
     )
-    holding, structure = holding_arrays(args), trees.flatten(args)[1]
-    leaves = [at for at, holds in enumerate(structure.spread(holding, "")) if holds]
-    sources = [entry.feeds[at] for at in gradient.wiring.targets]
-    outputs = {
-        leaf: at
-        for at, (source, leaf) in enumerate(sources)
-        if source is Source.ARGUMENT and leaf in leaves
-    }
+    outputs = {fed[target]: at for at, target in enumerate(gradient.wiring.targets)}
     return _Route(
-        gradient.function.only([at in outputs.values() for at in range(len(sources))]),
+        gradient.function,
         taken,
-        list(map(outputs.get, leaves)),
+        [outputs.get(leaf) if leaf in differentiated else None for leaf in leaves],
         structure._replace(parts=tuple(p for p, holds in zip(structure.parts, holding) if holds)),
     )
 
 
 def run_for_vjp(
-    traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]
+    traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any], backend: str | None
 ) -> tuple[Any, trees.Structure, Pull]:
     """The outputs, their structure, and what takes a cotangent for each of its leaves."""
     entry, arguments = traced.lookup(args, kwargs)
+    backend = one_backend(backend, entry.backend)
     seeds = bridges.draw_seeds(entry.function, arguments)
-    results = entry.function.call(arguments, None, entry.backend, seeds)
+    results = entry.function.call(arguments, None, backend, seeds)
     route = _routes.get(entry)
 
     def pull(cotangents: Sequence[Any]) -> Sequence[Any]:
         nonlocal route
         route = route or _routes.setdefault(entry, _route(entry, args))
         values = *arguments, *results, *cotangents
-        found = route.function.call([values[at] for at in route.taken], None, entry.backend, seeds)
+        found = route.function.call([values[at] for at in route.taken], None, backend, seeds)
         gradients: Sequence[Any] = route.structure.build(
             [None if at is None else found[at] for at in route.given]
         )

@@ -31,11 +31,12 @@ def _is_value(value: object) -> bool:
 
 
 def _results(
-    trace: Trace, f: Callable[..., Any], args: Callable[[], Arguments], kwargs: dict[str, Any]
+    trace: Trace, f: Callable[..., Any], given: Callable[[], tuple[Arguments, dict[str, Any]]]
 ) -> tuple[list[Any], trees.Structure]:
     """The leaves of `f`'s result, as nodes where they are values."""
     with trace.nested():
-        leaves, structure = trees.flatten(f(*args(), **kwargs))
+        args, kwargs = given()
+        leaves, structure = trees.flatten(f(*args, **kwargs))
         return [trace.lift(leaf) if _is_value(leaf) else leaf for leaf in leaves], structure
 
 
@@ -70,9 +71,9 @@ class Linearisation:
                 trace.wrap(self.slots[at]) if at in self.slots else leaf
                 for at, leaf in enumerate(leaves)
             )
-            return self.arguments.build(replaced)
+            return self.arguments.build(replaced), kwargs
 
-        self._outputs, self.results = _results(trace, f, stand_ins, kwargs)
+        self._outputs, self.results = _results(trace, f, stand_ins)
         self._count = len(leaves)
 
     def _close(self, leaves: Sequence[Any]) -> list[Any]:
@@ -169,11 +170,19 @@ class Mapping(NamedTuple):
     same_draws: bool
 
 
+def _has_axes(leaf: Any, trace: Trace) -> bool:
+    """Whether a keyword argument is mapped. A list of ints is taken for an attribute."""
+    if isinstance(leaf, Tracer):
+        return leaf.ndim > 0 and leaf.node not in trace.known
+    return is_array(leaf) and len(leaf.shape) > 0
+
+
 def vmap(
     f: Callable[..., Any], mapping: Mapping, trace: Trace, args: Arguments, kwargs: dict[str, Any]
 ) -> Any:
-    leaves, structure = trees.flatten(args)
-    axes = structure.spread(mapping.in_axes, "vmap: in_axes")
+    leaves, structure = trees.flatten((args, kwargs))
+    axes = structure.parts[0].spread(mapping.in_axes, "vmap: in_axes")
+    axes += [0 if _has_axes(leaf, trace) else None for leaf in leaves[len(axes) :]]
     batches: dict[int, Node] = {}
     for at, (leaf, axis) in enumerate(zip(leaves, axes)):
         if axis is None or leaf is None:
@@ -198,7 +207,7 @@ def vmap(
         )
 
     first_stream = len(trace.streams)
-    results, shape = _results(trace, f, samples, kwargs)
+    results, shape = _results(trace, f, samples)
     streams = () if mapping.same_draws else trace.streams[first_stream:]
     batcher = Batcher({slots[at]: node for at, node in batches.items()}, size, streams)
     trace.rewrite([leaf for leaf in results if isinstance(leaf, Node)], batcher)
@@ -207,7 +216,11 @@ def vmap(
         if not isinstance(leaf, Node):
             return leaf
         if axis is not None:
-            return trace.wrap(build.move_axis(batcher.full(leaf), -1, axis))
+            full = batcher.full(leaf)
+            rank = len(trace.example(full.shape))
+            if not -rank <= axis < rank:
+                raise ValueError(f"vmap: out_axes has {axis}, for a result of {rank} axes")
+            return trace.wrap(build.move_axis(full, -1, axis))
         if leaf in batcher.batched:
             raise ValueError("vmap: out_axes is None for a result that differs between samples")
         return trace.wrap(leaf)

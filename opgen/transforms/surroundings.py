@@ -38,6 +38,7 @@ _MISSING = object()
 _MAPPINGS = (dict, UserDict, ChainMap, MappingProxyType)
 _CONTAINERS = (*_MAPPINGS, list, tuple, deque, UserList)
 _UNPREDICTABLE = frozenset({"random", "vars", "globals"})
+_COMPUTES_NAMES = frozenset({"getattr", "attrgetter", "asdict", "astuple", "replace"})
 # Methods that syntax calls without naming them, and the one that torch's `__call__` leads to.
 _IMPLICIT = frozenset(
     {f"__{name}__" for name in ("call", "wrapped", "getitem", "getattr", "iter", "len", "bool")}
@@ -91,6 +92,10 @@ def _contents(cell: Any) -> Any:
         return _MISSING
 
 
+class Opaque:
+    """One of opgen's wrappers, of which only `__wrapped__` bears on a trace."""
+
+
 class _Identity:
     """Equal only for the very same object, which it keeps alive."""
 
@@ -118,6 +123,7 @@ class Surroundings:
             self._visit(*self._pending.pop())
             if not self._pending:
                 self._visit_attributes()
+        self._guard_namespaces()
         self.unpredictable |= bool(self._pending) or bool(self.names & _UNPREDICTABLE)
 
     def hold(self) -> bool:
@@ -165,8 +171,10 @@ class Surroundings:
             if not _is_library(type(value).__module__):
                 self._add_object(path, value)
             keys = list(value) if isinstance(value, _MAPPINGS) else range(len(value))
-            size = len(keys)
-            self._guards.append((lambda: len(value) == size, True))
+            if isinstance(keys, range):
+                self._guards.append((lambda: len(value) == len(keys), True))
+            else:
+                self._guards.append((lambda: list(value) == keys, True))
             for key in keys[: _MOST_VALUES + 1]:
                 self._watch((*path, key), functools.partial(operator.getitem, value, key))
             return type(value), tuple(keys[: _MOST_VALUES + 1])
@@ -192,7 +200,10 @@ class Surroundings:
             self.arrays.append(value)
             shape, dtype = getattr(value, "shape", ()), getattr(value, "dtype", "")
             return len(self.arrays), tuple(shape), str(dtype)
-        elif not isinstance(value, BuiltinFunctionType | np.ufunc):
+        elif isinstance(value, BuiltinFunctionType):
+            if not isinstance(value.__self__, ModuleType):
+                self._pending.append(((*path, "self"), value.__self__))
+        elif not isinstance(value, np.ufunc):
             self.unpredictable |= type(value).__module__.startswith(("numpy.random", "random"))
             self._add_object(path, value)
         return _Identity(value)
@@ -216,15 +227,17 @@ class Surroundings:
             self._watch((*path, "import", name), functools.partial(sys.modules.get, name))
         if function.__dict__:
             self._add_object(path, function)
-        if function.__defaults__ or function.__kwdefaults__:
-            self._pending.append(
-                ((*path, "defaults"), (function.__defaults__, function.__kwdefaults__))
-            )
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, name):
+                self._watch((*path, name), functools.partial(getattr, function, name))
 
     def _visit_attributes(self) -> None:
         for path, owner, done in self._objects:
-            own = getattr(owner, "__dict__", ())
-            for name in sorted(self.names - done):
+            own, names = getattr(owner, "__dict__", ()), self.names
+            instance = not isinstance(owner, type | ModuleType)
+            if instance and names & _COMPUTES_NAMES and not isinstance(owner, Opaque):
+                names = names | {name for name in own if isinstance(name, str)}
+            for name in sorted(names - done):
                 done.add(name)
                 methods = _methods(owner, name)
                 self._pending += [((*path, name, at), each) for at, each in enumerate(methods)]
@@ -232,6 +245,26 @@ class Surroundings:
                 if found is _MISSING and isinstance(owner, _CONTAINERS):
                     continue  # its `__getattr__` can only lead to its items
                 computed = isinstance(found, property) or inspect.isroutine(found)
-                stored = isinstance(found, FunctionType) and name in own
+                stored = name in own and not isinstance(owner, type)
                 if stored or (not computed and hasattr(owner, name)):
                     self._watch((*path, name), functools.partial(getattr, owner, name))
+
+    def _guard_namespaces(self) -> None:
+        """Sees a method being replaced, and an attribute appearing under a name that is read."""
+        classes: dict[type, None] = {}
+        namespaces = []
+        for _, owner, _ in self._objects:
+            kind = owner if isinstance(owner, type) else type(owner)
+            if not isinstance(owner, Opaque):
+                classes |= dict.fromkeys(c for c in kind.__mro__ if not _is_library(c.__module__))
+                namespaces += (
+                    [vars(owner)] if kind is not owner and hasattr(owner, "__dict__") else []
+                )
+        for members in map(vars, classes):
+            namespaces.append(members)
+            for name in members.keys() & self.names:
+                if inspect.isroutine(members[name]) or isinstance(members[name], property):
+                    self._guards.append((functools.partial(members.get, name), members[name]))
+        for members in namespaces:
+            absent = self.names - members.keys()
+            self._guards.append((functools.partial(members.keys().isdisjoint, absent), True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -14,8 +15,8 @@ from opgen.codegen.naming import Namer
 from opgen.ir import build, derive, dtypes, meta
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.graph import Check, Graph, Output
-from opgen.ir.node import Kind, Node, ancestors
-from opgen.ir.rewrite import Rewriter
+from opgen.ir.node import Kind, Node, ancestors, arrays
+from opgen.ir.rewrite import Inliner, Rewriter, Stripper
 from opgen.ir.shapes import ShapeError
 from opgen.runtime import backends, binding
 from opgen.runtime.binding import Parameter
@@ -66,6 +67,14 @@ def describe(value: Any) -> tuple[tuple[int, ...], str]:
     return tuple(value.shape), name
 
 
+def one_backend(first: str | None, second: str | None) -> str | None:
+    if first and second and first != second:
+        raise ValueError(
+            f"a traced function runs on one back end, but both {first!r} and {second!r} are named"
+        )
+    return first or second
+
+
 def _elements(value: Any) -> list[Any]:
     if not isinstance(value, list | tuple):
         return [value]
@@ -79,11 +88,14 @@ class Trace:
     not literals, so that the repeat compiles nothing.
     """
 
-    def __init__(self, closed_over: Mapping[int, int], lifts: bool, backend: str | None) -> None:
-        self._closed_over, self._lifts, self.backend = closed_over, lifts, backend
+    def __init__(self, closed_over: Mapping[int, int], lifts: bool) -> None:
+        self._closed_over, self._lifts = closed_over, lifts
+        self.backend: str | None = None  # as named inside the function
         self._namer, self._evaluate = Namer(), Evaluator({})
         self._captured: dict[int, Node] = {}
         self._checks: dict[Check, None] = {}
+        self._calls = Counter[Node]()
+        self._lifted: dict[tuple[Kind, str], Node] = {}
         self._slots = 0
         self.feeds: dict[Node, Feed] = {}
         self.names: dict[Node, str] = {}
@@ -132,6 +144,13 @@ class Trace:
         """A number that is fixed for this trace, but reaches the kernel as an argument."""
         return self.number(name, value, Feed(Source.CONSTANT, value), kind)
 
+    def _lifted_number(self, value: float, kind: Kind) -> Node:
+        """Equal numbers share a node, as literals do, so that the same rewrites apply."""
+        key = kind, repr(value)
+        if key not in self._lifted:
+            self._lifted[key] = self._constant("constant", value, kind)
+        return self._lifted[key]
+
     def lift(self, value: Any) -> Node:
         """The node for anything that the function computes with."""
         if isinstance(value, Tracer):
@@ -145,11 +164,11 @@ class Trace:
             # Small halves and wholes stay, as the rewrites look for them.
             if not self._lifts or (abs(value) <= 4 and float(2 * value).is_integer()):
                 return literal
-            return self._constant("constant", literal.param, literal.kind)
+            return self._lifted_number(literal.param, literal.kind)
         if isinstance(value, np.generic) and is_array(value):
             self.made_scalars, (_, dtype) = True, describe(value)
             number = float(value) if dtype in dtypes.FLOATS else value.item()
-            node = self._constant("constant", number, dtypes.KINDS[dtype])
+            node = self._lifted_number(number, dtypes.KINDS[dtype])
             return build.typed(node, meta.dtype(dtype))
         if isinstance(value, list | tuple):
             leaves = _elements(value)
@@ -180,14 +199,38 @@ class Trace:
 
         None for anything else.
         """
-        if node not in self.known and (not node.host or any(map(self._varies, ancestors([node])))):
+        if node in self.known:
+            self.needs_sizes = True
+            return self.known[node]
+        node = self._on_host(node, floats=False)
+        if not node.host or any(map(self._varies, ancestors([node]))):
             return None
         self.needs_sizes = True
-        return self.known[node] if node in self.known else self.example(node)
+        return self.example(node)
+
+    def _on_host(self, node: Node, floats: bool) -> Node:
+        """An expression of NumPy scalar arguments, as one of numbers. Any other stays as it is."""
+        sources = [each for each in arrays([node]) if each.op in ("input", "slot")]
+        if not sources or not all(
+            (each in self.known or (floats and each.kind is Kind.REAL and each in self.feeds))
+            and not self.example(each.shape)
+            for each in sources
+        ):
+            return node
+        numbers = {
+            each: meta.const(self.concretise(each))
+            if each in self.known
+            else self.number(each.param[0], 0.0, self.feeds[each])
+            for each in sources
+        }
+        return Stripper()(Rewriter(numbers)(node))
 
     def _varies(self, node: Node) -> bool:
         feed = self.feeds.get(node)
         return node.op == "attr" and not (feed and feed.source is Source.CONSTANT)
+
+    def use_backend(self, backend: str | None) -> None:
+        self.backend = one_backend(self.backend, backend)
 
     def require(self, check: Check) -> None:
         if check.condition is not meta.TRUE:
@@ -205,13 +248,13 @@ class Trace:
         if out is not None:
             refuse(f"{function.name} cannot write to `out` while it is traced", "use its result")
         backends.check_name(function.name, backend)
-        self.backend = self.backend or backend
+        self.use_backend(backend)
         replacements = {
             each.node: self._argument(function, each, value)
             for each, value in zip(function.parameters, arguments)
         }
         replacements |= dict(zip(function.graph.seeds, self._seeds(function, seed, replacements)))
-        graph = derive.rewritten(function.graph, Rewriter(replacements))
+        graph = derive.rewritten(function.graph, Inliner(replacements, self._calls))
         for check in graph.checks:
             self.require(check)
         self.names = dict(graph.names) | self.names
@@ -269,10 +312,7 @@ class Trace:
         if isinstance(value, Tracer) and kind is not Kind.REAL and value.node in self.known:
             value = self.concretise(self.lift(value))
         if isinstance(value, Tracer):
-            node = self.lift(value)
-            feed = self.feeds.get(node)
-            if feed and not node.host and kind is Kind.REAL and not value.ndim:
-                node = self.number(parameter.name, 0.0, feed)  # a NumPy scalar argument
+            node = self._on_host(self.lift(value), floats=kind is Kind.REAL)
             if not node.host:
                 refuse(
                     f"{what} is an attribute, which cannot be an array, differentiated or mapped",

@@ -23,12 +23,15 @@ from opgen.runtime.function import Function, tracing
 from opgen.runtime.op import op_of
 from opgen.runtime.request import Request
 from opgen.transforms import trees
-from opgen.transforms.surroundings import PLAIN, Path, Surroundings
-from opgen.transforms.trace import Feed, Source, Trace, describe, is_array
+from opgen.transforms.surroundings import PLAIN, Opaque, Path, Surroundings
+from opgen.transforms.trace import Feed, Source, Trace, describe, is_array, one_backend
 from opgen.transforms.tracer import Tracer, refuse_leak
 
 _COMPARABLE_BYTES = 1 << 20  # of closed-over arrays; beyond it, tracing again is the cheaper test
-_READS_ELEMENTS = frozenset({"float", "int", "bool", "item", "tolist", "math"})
+_READS_ELEMENTS = frozenset(
+    {"float", "int", "bool", "round", "item", "tolist", "math", "any", "all"}
+    | {"nonzero", "flatnonzero", "count_nonzero"}
+)
 
 _functions = Memo[Function]()
 _first_numbers = Memo[list[Any]]()  # by code: a loop may make the same closure anew for each step
@@ -117,7 +120,7 @@ def _sizes(leaves: Sequence[Any], given: Sequence[Any]) -> Hashable:
     return shapes, repr(_known(given))
 
 
-class Traced:
+class Traced(Opaque):
     """`body` applies the transform to `function` inside a trace."""
 
     __wrapped__: Callable[..., Any]
@@ -161,7 +164,7 @@ class Traced:
         if "backend" in kwargs and "backend" not in self._parameters:
             backend = kwargs.pop("backend") or backend
         if isinstance(trace := tracing.get(), Trace):
-            trace.backend = trace.backend or backend
+            trace.use_backend(backend)
             return self._body(trace, args, kwargs)
         state, entry, leaves = self._entry(args, kwargs)
         arguments = entry.arguments(leaves, state.surroundings.arrays)
@@ -170,7 +173,7 @@ class Traced:
             self._learn(state, entry, (*args, *state.tail), len(args), request)
 
         flat = not kwargs and backend == self._backend and all(map(operator.is_, args, leaves))
-        backend = backend or entry.backend
+        backend = one_backend(backend, entry.backend)
         if flat and len(args) == len(leaves) and entry.replayable:
             return entry.rebuild(entry.function.run(arguments, None, backend, learn=learn))
         return entry.rebuild(entry.function.call(arguments, None, backend, None))
@@ -232,7 +235,7 @@ class Traced:
         integers = [leaf for leaf in leaves if type(leaf) is int]
         first_integers = self._first_integers.setdefault(len(integers), integers)
         self._lifts |= entry is not None or integers != first_integers
-        trace = Trace({id(a): at for at, a in enumerate(arrays)}, self._lifts, self._backend)
+        trace = Trace({id(a): at for at, a in enumerate(arrays)}, self._lifts)
         entry = self._trace(trace, leaves, structure, _known(given))
         sizes = _sizes(leaves, given) if trace.needs_sizes else None
         read = self._read_in_python(trace, before)

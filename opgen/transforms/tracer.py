@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import partialmethod
@@ -90,11 +92,11 @@ class Tracer:
             return trace.lift(value)
 
         if "axis" in keywords:
-            keywords["axis"] = _axis(keywords["axis"])
+            keywords["axis"] = self._axis(keywords["axis"])
         if name in ("sum", "mean", "max", "min", "amax", "amin", "expand_dims") and len(args) > 1:
-            args = (args[0], _axis(args[1]), *args[2:])
+            args = (args[0], self._axis(args[1]), *args[2:])
         if name == "split" and len(args) > 1 and isinstance(args[1], int | np.integer | Tracer):
-            args = (args[0], meta.const(int(args[1])), *map(_axis, args[2:]))
+            args = (args[0], meta.const(int(args[1])), *map(self._axis, args[2:]))
         if keywords.get("dtype") is not None:
             refuse(f"np.{name} takes no dtype while it is traced", "use .astype")
         keywords = {k: v for k, v in keywords.items() if v is not None or k not in ("out", "dtype")}
@@ -106,7 +108,7 @@ class Tracer:
         except TraceError:
             raise
         except TypeError as problem:
-            refuse(f"np.{name} cannot be traced like this", str(problem.args[0]))
+            refuse(f"np.{name} cannot be traced like this", _without_caller(problem))
         return list(map(trace.wrap, result)) if isinstance(result, tuple) else trace.wrap(result)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
@@ -120,21 +122,40 @@ class Tracer:
     def __array_function__(
         self, function: Callable[..., Any], types: Any, args: Any, keywords: Any
     ) -> Any:
-        name = function.__name__
+        name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+        if not args and "a" in keywords:
+            keywords = dict(keywords)
+            args = (keywords.pop("a"),)
         if name in ("ndim", "shape") or (name == "size" and len(args) + len(keywords) == 1):
             return getattr(self, name)
         if name == "transpose":
             return self.transpose(*args[1:], *keywords.values())
         if name in ("var", "std", "squeeze", "swapaxes", "astype", "copy"):
-            return getattr(args[0], name)(*args[1:], **keywords)
+            method = getattr(args[0], name)
+            try:
+                inspect.signature(method).bind(*args[1:], **keywords)
+            except TypeError as problem:
+                refuse(f"np.{name} cannot be traced like this", str(problem))
+            return method(*args[1:], **keywords)
         if name == "moveaxis":
             return self._moved(*args[1:], **keywords)
-        if name in ("zeros_like", "ones_like") and len(args) + len(keywords) == 1:
+        if name in ("zeros_like", "ones_like"):
+            if len(args) + len(keywords) > 1:
+                refuse(f"np.{name} takes one argument while it is traced", "use .astype")
             value = build.convert(meta.const(int(name == "ones_like")), self.node.kind)
             return self.trace.wrap(
                 build.typed(build.broadcast(value, self.node.shape), self.node.dtype)
             )
         return self._call(name, *args, **keywords)
+
+    def _axis(self, value: Any) -> Any:
+        """An axis argument in Python's ints and tuples."""
+        if isinstance(value, Tracer) and not value.node.host:
+            value = value._concrete("an axis", "pass it as an int")
+        if isinstance(value, list | tuple):
+            return tuple(map(self._axis, value))
+        self.trace.made_scalars |= isinstance(value, np.integer)
+        return int(value) if isinstance(value, np.integer) else value
 
     def _operator(self, name: str, *others: Any) -> Any:
         return self._call(name, self, *others)
@@ -171,10 +192,10 @@ class Tracer:
         return self.trace.wrap(build.rearrange(self.node, meta.literal(tuple(order), Kind.ORDER)))
 
     def _positions(self, axes: Any) -> tuple[int, ...]:
-        return np.lib.array_utils.normalize_axis_tuple(_axis(axes), self.ndim)
+        return np.lib.array_utils.normalize_axis_tuple(self._axis(axes), self.ndim)
 
     def transpose(self, *axes: Any) -> Tracer:
-        listed = _axis(axes[0]) if len(axes) == 1 else axes
+        listed = self._axis(axes[0]) if len(axes) == 1 else axes
         listed = (listed,) if isinstance(listed, int) else listed
         order = self._positions(listed) if listed else tuple(reversed(range(self.ndim)))
         if len(order) != self.ndim:
@@ -291,20 +312,32 @@ class Tracer:
     def __repr__(self) -> str:
         return f"<traced {'number' if self.node.host else 'array'}>"
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        """A size must find its entry in a set or a dict."""
+        if self.node.host or self.node in self.trace.known:
+            return hash(self._concrete("a set or dict look-up", "pass it as an int or a string"))
+        return id(self)
+
+    def __format__(self, spec: str) -> str:
+        value = None if self.level.closed else self.trace.concretise(self.node)
+        return repr(self) if value is None else format(value, spec)
+
+    __str__ = partialmethod(__format__, "")
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._concrete("round()", "use np.rint"), digits)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self._operator("floor_divide", other), self._operator("remainder", other)
 
     if TYPE_CHECKING:
 
         def __sub__(self, other: Any) -> Any: ...
 
 
-def _axis(value: Any) -> Any:
-    """An axis argument in Python's ints and tuples."""
-    if isinstance(value, Tracer) and not value.node.host:
-        value = value._concrete("an axis", "pass it as an int")
-    if isinstance(value, list | tuple):
-        return tuple(map(_axis, value))
-    return int(value) if isinstance(value, np.integer) else value
+def _without_caller(problem: TypeError) -> str:
+    """Python starts a message about arguments with the name of a function that is private here."""
+    return re.sub(r"^\S+\(\) ", "it ", str(problem.args[0]))
 
 
 _ARITHMETIC = {
@@ -317,6 +350,9 @@ _ARITHMETIC = {
     "pow": "pow",
     "and": "bitwise_and",
     "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "lshift": "left_shift",
+    "rshift": "right_shift",
 }
 _OTHERS = {
     "lt": "less",

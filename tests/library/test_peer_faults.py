@@ -139,3 +139,23 @@ def test_cross_entropy_with_ignored_and_unknown_targets(backend):
         assert_allclose(ops.cross_entropy_grad(logits, target, weight, 1.0, **keys), gradient, 1e-6)
     assert np.isnan(ops.cross_entropy(logits, [0, 2], weight, **keys))
     assert not logits.any()
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        ("rope", [(1, 2), (1, 3), (1, 3)]),
+        ("rope", [(1, 2), (1, 1), (1, 3)]),
+        ("add_rms_norm", [(2,), (2, 2), (2,)]),
+        ("dropout_add_layer_norm", [(2,), (2, 2), (2,)]),
+    ],
+)
+def test_shapes_that_broadcast_only_by_accident_are_refused(name, shapes):
+    with pytest.raises(ValueError, match=f"{name} requires"):
+        getattr(ops, name)(*map(np.ones, shapes))
+
+
+@pytest.mark.parametrize(("rows", "targets"), [(4, 1), (1, 4)])
+def test_cross_entropy_takes_one_target_for_each_row(rows, targets):
+    with pytest.raises(ValueError, match="one target for each row"):
+        ops.cross_entropy(np.zeros((rows, 3)), [0] * targets)

@@ -160,3 +160,32 @@ def test_double_backward_matches_pytorch(name, backend):
     expected = torch.autograd.grad((first**2).sum(), (tx, tw))
     for got, wanted in zip(opgen.grad(penalty, (0, 1), backend=backend)(x, w), expected):
         np.testing.assert_allclose(got, wanted, rtol=1e-9, atol=1e-12)
+
+
+CLIPPED = "inputs: [x]\noutputs: [y]\nforward: y = x\nbackward: dx = clip(dy, -1, 1)"
+
+
+def test_each_call_applies_its_own_written_backward(build_package):
+    twice = "inputs: [x]\noutputs: [y]\nforward: y = 0.7 * clipped(x) + 0.8 * clipped(x)"
+    package, x = build_package({"clipped": CLIPPED, "twice": twice}), np.ones(2)
+    np.testing.assert_allclose(package.twice_grad(x, x, backend="numpy"), 1.5)
+    for f, expected in [
+        (lambda x: 0.7 * package.clipped(x) + 0.8 * package.clipped(x), 1.5),
+        (lambda x: package.twice(x) + package.twice(x) + package.clipped(x), 4),
+    ]:
+        np.testing.assert_allclose(opgen.grad(f, backend="numpy")(x), expected)
+
+
+def test_vjp_differentiates_only_the_positional_arrays():
+    floor = opgen.loads("inputs: [x]\noutputs: [y]\nforward: y = floor(x)\nbackward: none")
+    x, w = np.ones(3), np.full(3, 2.5)
+    pullback = opgen.vjp(lambda x, k: x * floor(w) * floor(k), x, k=w, backend="numpy")[1]
+    np.testing.assert_array_equal(pullback(x), [[4, 4, 4]])
+    assert opgen.vjp(lambda n: n * w, np.arange(3), backend="numpy")[1](x) == (None,)
+
+
+def test_a_numpy_scalar_that_is_an_attribute_has_no_gradient_in_vjp():
+    x = -np.ones(2)
+    dx, dalpha = opgen.vjp(lambda x, a: ops.elu(x, a) * a, x, np.float64(2))[1](1.0)
+    np.testing.assert_allclose(dx, 4 * np.exp(x))
+    assert dalpha is None

@@ -76,3 +76,51 @@ def test_a_step_count_does_not_change_the_source():
 def test_refusals(f, error, advice):
     with pytest.raises(error, match=advice):
         opgen.fuse(f)(X)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x * 2 if x.shape[-1] in {2, 4} else x,
+        lambda x: x * {2: 5, 3: 7}.get(x.shape[-1], 0),
+        lambda x: x * {"2": 5, "3": 7}[f"{x.shape[-1]}"] * len(str(5 * x.size)),
+        lambda x: x * round(x.shape[-1] / 2),
+        lambda x: sum(divmod(x, 0.3)) + np.std(a=x),
+    ],
+)
+def test_python_may_use_sizes_as_numbers(f):
+    fused = opgen.fuse(f, backend="numpy")
+    for size in (2, 3, 2):
+        np.testing.assert_allclose(fused(np.arange(1.0, size + 1)), f(np.arange(1.0, size + 1)))
+
+
+def test_arithmetic_on_numpy_scalars_may_give_an_attribute():
+    def f(x, keep, n):
+        return ops.softmax(ops.dropout(x, 1 - keep, seed=n + 1)[0], axis=n - 1)
+
+    fused, x = opgen.fuse(f), np.arange(12.0).reshape(3, 4)
+    for keep, n in zip(np.linspace(0.3, 0.9, 4), np.array([1, 2, 1, 1])):
+        np.testing.assert_allclose(fused(x, keep, n), f(x, keep, n))
+
+
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (lambda x: np.var(x, correction=1), "np.var cannot be traced like this; got an unexpected"),
+        (lambda x: x.max(initial=0), "np.max cannot be traced like this; it got an unexpected"),
+        (lambda x: np.zeros_like(x, dtype="f"), "takes one argument while it is traced"),
+        (lambda x: np.linalg.norm(x), "np.linalg.norm cannot be traced"),
+        (lambda x: (x > 0) ^ (x > 1), "np.bitwise_xor cannot be traced"),
+    ],
+)
+def test_an_unsupported_call_is_named_with_the_users_line(f, message):
+    with pytest.raises(TypeError, match=f"test_eager_agreement.py:[0-9]+: .*{message}"):
+        opgen.fuse(f)(np.ones(3))
+
+
+def test_two_back_ends_cannot_both_be_named():
+    x = np.ones(2)
+    with pytest.raises(ValueError, match="both 'numpy' and 'cuda'"):
+        opgen.fuse(lambda x: ops.relu(x, backend="numpy") + ops.relu(x, backend="cuda"))(x)
+    with pytest.raises(ValueError, match="both 'numpy' and 'cuda'"):
+        opgen.fuse(ops.relu, backend="numpy")(x, backend="cuda")

@@ -1,6 +1,7 @@
 """What a function reaches besides its arguments may change between calls."""
 
 import collections
+import dataclasses
 import math
 import sys
 import types
@@ -73,6 +74,15 @@ def through(container, key):
     return lambda x: x * container[key].gain
 
 
+def through_a_getter(get):
+    return lambda x: x * get("gain")
+
+
+def stored(step):
+    net = types.SimpleNamespace(step=step)
+    return lambda x: net.step(x)
+
+
 ROUTES = {
     "super": lambda layer: layer.forward,
     "fused method": lambda layer: lambda x: layer.fused(x),
@@ -84,6 +94,10 @@ ROUTES = {
     "deque": lambda layer: through(collections.deque([layer]), 0),
     "UserDict": lambda layer: through(collections.UserDict(a=layer), "a"),
     "getattr": lambda layer, name="gain": lambda x: x * getattr(layer, name),
+    "computed name": lambda layer, end="in": lambda x: x * getattr(layer, f"ga{end}"),
+    "stored method": lambda layer: stored(layer.forward),
+    "stored transform": lambda layer: stored(opgen.vmap(lambda x: x * layer.gain)),
+    "bound dict method": lambda layer: through_a_getter(vars(layer).get),
     "vars": lambda layer: lambda x: x * sum(vars(layer).values()),
 }
 
@@ -96,9 +110,43 @@ def test_a_changed_attribute_is_seen(route, monkeypatch):
     fused = opgen.fuse(ROUTES[route](layer), backend="numpy")
     for gain in (2.0, 5.5, -7.25):
         layer.gain = gain
-        np.testing.assert_array_equal(
-            fused(X), X * gain + (route in ("super", "iteration", "list subclass"))
-        )
+        shifted = route in ("super", "iteration", "list subclass", "stored method")
+        np.testing.assert_array_equal(fused(X), X * gain + shifted)
+
+
+def test_names_that_appear_or_are_replaced_are_seen():
+    @dataclasses.dataclass
+    class Config:
+        rate: float = 1.0
+
+        def step(self, x, shift=0.0):
+            return x + shift
+
+    config, order = Config(), {"a": 1.0, "b": 2.0}
+    config.total = np.sum
+
+    def f(x):
+        x = config.step(x) * next(iter(order.values()))
+        return config.total(x * config.extra if hasattr(config, "extra") else x)
+
+    def fields(x):
+        return x * sum(dataclasses.asdict(config).values())
+
+    fused = {each: opgen.fuse(each, backend="numpy") for each in (f, fields)}
+    changes = [
+        lambda: None,
+        lambda: setattr(config, "total", np.mean),
+        lambda: setattr(config, "extra", 3.0),
+        lambda: setattr(config, "rate", 7.0),
+        lambda: setattr(Config.step, "__defaults__", (1.5,)),
+        lambda: setattr(Config, "step", lambda self, x: x * x),
+        lambda: setattr(config, "step", lambda x: -x),
+        lambda: order.update(a=order.pop("a")),
+    ]
+    for change in changes:
+        change()
+        for plain, traced in fused.items():
+            np.testing.assert_allclose(traced(X), plain(X))
 
 
 @pytest.mark.parametrize(
@@ -107,8 +155,10 @@ def test_a_changed_attribute_is_seen(route, monkeypatch):
         lambda x, w: ops.elu(x * w, w[0], backend="numpy"),
         lambda x, w: x * w * math.sqrt(w[0]),
         lambda x, w: x * w * [w[1], w[0]],
+        lambda x, w: x * w * round(w.sum()),
+        lambda x, w: x * w * np.count_nonzero(w > 1),
     ],
-    ids=["attribute", "math", "list"],
+    ids=["attribute", "math", "list", "round", "count"],
 )
 def test_elements_of_an_array_that_is_also_an_input_follow_it(use):
     w = np.ones(2)
@@ -126,6 +176,14 @@ def test_a_closure_made_for_each_step_does_not_change_the_source():
     for rate in rates:
         np.testing.assert_allclose(step(rate)(X), 2 * X * rate)
     assert len({opgen.show(step(rate), X) for rate in rates[1:]}) == 1
+
+
+def test_numbers_that_became_arguments_are_rewritten_as_literals_are():
+    def make(alpha):
+        return opgen.fuse(lambda x: alpha * np.exp(x) - alpha, backend="numpy")
+
+    for alpha in (1.3, 1.7, 2.9):
+        np.testing.assert_allclose(make(alpha)(np.float32([-1e-8])), -1e-8 * alpha, rtol=1e-6)
 
 
 def test_sizes_compare_with_a_number_that_has_changed():

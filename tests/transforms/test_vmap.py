@@ -121,3 +121,16 @@ def test_the_gradient_of_a_mapped_dropout_uses_its_masks():
 def test_bad_maps(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_arrays_given_by_keyword_are_mapped_as_in_jax():
+    x, target = rng.standard_normal((2, 3, 3))
+    losses = opgen.vmap(ops.mse_loss, backend="numpy")(x, target=target, reduction="sum")
+    np.testing.assert_allclose(losses, ((x - target) ** 2).sum(1))
+    same = opgen.vmap(ops.softmax, backend="numpy")(x, axis=[0])
+    np.testing.assert_allclose(same, np.exp(x) / np.exp(x).sum(1, keepdims=True))
+
+
+def test_an_out_axis_beyond_the_result_is_named():
+    with pytest.raises(ValueError, match="out_axes has 2, for a result of 2 axes"):
+        opgen.vmap(ops.relu, 0, 2)(np.ones((2, 3)))

@@ -17,8 +17,8 @@ OPGEN_INLINE void bias_gelu_backward(Real x, Real bias, Real dy, Real& dx_term) 
   const Real low = maximum(x + bias, Real(-40));
   const Real cdf = Real(0.5) * erfc(Real(-0.7071067811865476) * low);
   const Real value = minimum(low, Real(40));
-  const Real total = cdf + value * (Real(0.3989422804014327) * exp(Real(-0.5) * square(value)));
-  dx_term = dy * total;
+  const Real product = Real(0.3989422804014327) * exp_nonpositive(Real(-0.5) * square(value));
+  dx_term = dy * (cdf + value * product);
 }
 
 }  // namespace opgen

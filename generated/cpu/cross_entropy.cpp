@@ -22,7 +22,7 @@ OPGEN_INLINE void cross_entropy_forward_2(
   counted = label != ignore_index;
   scale = no_weight ? Real(1) : sum_masked_weight;
   shifted = logits - max_logits;
-  exp_shifted = exp(shifted);
+  exp_shifted = exp_nonpositive(shifted);
   masked_shifted = where(hit, shifted, Real(0));
   masked_scale = where(counted, scale, Real(0));
 }
@@ -84,7 +84,7 @@ OPGEN_INLINE void cross_entropy_backward_2(
   scale = no_weight ? Real(1) : sum_masked_weight;
   masked_scale = where(counted, scale, Real(0));
   const Real shifted = logits - max_logits;
-  exp_shifted = exp(shifted);
+  exp_shifted = exp_nonpositive(shifted);
 }
 
 //   reduction_is_sum = reduction == 'sum'

@@ -25,8 +25,8 @@ OPGEN_INLINE void geglu_backward_1(
 
 OPGEN_INLINE void geglu_backward_2(Real low, Real cdf, Real sum_dy_times_up, Real& dgate) {
   const Real value = minimum(low, Real(40));
-  const Real total = cdf + value * (Real(0.3989422804014327) * exp(Real(-0.5) * square(value)));
-  dgate = sum_dy_times_up * total;
+  const Real product = Real(0.3989422804014327) * exp_nonpositive(Real(-0.5) * square(value));
+  dgate = sum_dy_times_up * (cdf + value * product);
 }
 
 }  // namespace opgen

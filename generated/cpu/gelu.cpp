@@ -25,7 +25,7 @@ OPGEN_INLINE void gelu_backward(Real x, Real dy, bool approximate_is_tanh, Real&
   const Real near = minimum(low, Real(40));
   const Real square_near = square(near);
   const Real total = Real(1.5957691216057308) + Real(0.2140644488178007) * square_near;
-  const Real product_2 = Real(0.3989422804014327) * exp(Real(-0.5) * square_near);
+  const Real product_2 = Real(0.3989422804014327) * exp_nonpositive(Real(-0.5) * square_near);
   const Real pdf = approximate_is_tanh ? sigmoid_slope(inner) * total : product_2;
   dx = dy * (cdf + near * pdf);
 }

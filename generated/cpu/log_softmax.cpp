@@ -8,7 +8,7 @@ namespace opgen {
 // log_softmax_forward, graph a019599f5df0
 OPGEN_INLINE void log_softmax_forward_1(Real x, Real max_x, Real& shifted, Real& exp_shifted) {
   shifted = x - max_x;
-  exp_shifted = exp(shifted);
+  exp_shifted = exp_nonpositive(shifted);
 }
 
 OPGEN_INLINE void log_softmax_forward_2(Real sum_exp_shifted, Real shifted, Real& y) {
@@ -22,7 +22,7 @@ OPGEN_INLINE void log_softmax_backward_1(Real dy, Real& minus_dy) {
 
 OPGEN_INLINE void log_softmax_backward_2(Real x, Real max_x, Real& exp_shifted) {
   const Real shifted = x - max_x;
-  exp_shifted = exp(shifted);
+  exp_shifted = exp_nonpositive(shifted);
 }
 
 OPGEN_INLINE void log_softmax_backward_3(

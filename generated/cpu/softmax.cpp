@@ -7,7 +7,7 @@ namespace opgen {
 
 // softmax_forward, graph 2e3c1e26e440
 OPGEN_INLINE void softmax_forward_1(Real x, Real max_x, Real& e) {
-  e = exp(x - max_x);
+  e = exp_nonpositive(x - max_x);
 }
 
 OPGEN_INLINE void softmax_forward_2(Real sum_e, Real e, Real& y) {
@@ -17,7 +17,7 @@ OPGEN_INLINE void softmax_forward_2(Real sum_e, Real e, Real& y) {
 
 // softmax_backward, graph f010d756274c
 OPGEN_INLINE void softmax_backward_1(Real x, Real dy, Real max_x, Real& e, Real& dy_times_e) {
-  e = exp(x - max_x);
+  e = exp_nonpositive(x - max_x);
   dy_times_e = dy * e;
 }
 

@@ -11,6 +11,7 @@ from opgen.codegen.naming import CPP_RESERVED, Namer, cpp_spelling, describe
 from opgen.codegen.passes import TYPES, dtype_literal
 from opgen.codegen.printer import Binding, Printer, Text, call, number, operate
 from opgen.codegen.program import Program, Stage, operands, unwrap
+from opgen.codegen.signs import never_positive
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import PRIMITIVES
 
@@ -59,6 +60,8 @@ class _CppPrinter(Printer):
             return _ternary(*operands)
         if self.cuda and node.op in ("to_real", "to_int", "to_bool"):
             return call(_CUDA_TYPES[node.kind], *operands)
+        if not self.cuda and node.op == "exp" and never_positive(unwrap(node.args[0])):
+            return call("exp_nonpositive", *operands)
         row = PRIMITIVES.get(node.op)
         symbol = row and (
             (self.cuda and row.cuda) or (row.operator if row.cpp is None else row.cpp)

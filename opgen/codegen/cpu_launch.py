@@ -15,7 +15,8 @@ _ROW_CACHE = 1 << 18  # elements of a row that are still worth keeping between p
 _COLUMN_CACHE = 1 << 16  # elements of a tile of columns that stay in L2
 _STREAM_BYTES = 12 << 20  # of output, from which stores go around the cache
 _PARALLEL_WORK = 3 << 18  # in `Primitive.cost`, from which threads pay
-_CROSSED_RUN, _CROSSED_ROWS = 256, 64  # the tile of a transposed operand
+_CROSSED_ROWS = 128  # in the tile of a transposed operand
+_SCATTERED_RUN = 256  # cache lines that a gather or a scatter keeps open
 _CACHE_LINE = 64
 
 
@@ -33,11 +34,12 @@ def _column_run(kernel: Kernel, body: Body) -> int:
     return run
 
 
-def _pointwise_run(kernel: Kernel, body: Body) -> int:
-    strided = {each.role for each in body.operands if each.mode == "strided"}
+def _pointwise_run(kernel: Kernel, body: Body, crossed: tuple[int, ...]) -> int:
+    strided = [each for each in body.operands if each.mode == "strided"]
     if strided and len(kernel.space) > 1:
         # The next rows use the other words of each Philox call, or the rest of each cache line.
-        return _PIECE if strided == {"draw"} else _CROSSED_RUN
+        scattered = any(each.role != "draw" and each.slot not in crossed for each in strided)
+        return _SCATTERED_RUN if scattered else _PIECE
     return _task_size(kernel)
 
 
@@ -70,21 +72,24 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
     keeps = length * (32 if kernel.columns else 1) <= _ROW_CACHE
     builder = BodyBuilder(kernel, evaluate, keeps)
     body, rows = builder.body, _row_loop(kernel, builder)
-    run = _column_run(kernel, body) if kernel.columns else _pointwise_run(kernel, body)
     crossed = _crossed(kernel, builder, rows)
+    run = _column_run(kernel, body) if kernel.columns else _pointwise_run(kernel, body, crossed)
     per_row = length * (1 if lane in kernel.over else min(run, lane.size))
-    block = _CROSSED_ROWS if crossed else ceil_div(ceil_div(_task_size(kernel), per_row), 4) * 4
+    block = ceil_div(ceil_div(_task_size(kernel), per_row), 4) * 4
+    if crossed:
+        block = clamp(volume(kernel.space) // (Cpu.TASKS * per_row) // 16 * 16, 16, _CROSSED_ROWS)
     if kernel.over and per_row > _task_size(kernel):
         block = 1
     tile = tile_of(kernel, run, kernel.blocks or cut(rows, block))
     grid, segments = [*tile, *tile.rest(kernel.rows)], tile.rest(kernel.over)
 
     if crossed:
-        buffer_bytes = _CROSSED_ROWS * (8 * _CROSSED_RUN + _CACHE_LINE)
+        widest = max(dtypes.ITEM_BYTES[op.dtype] for op in body.operands if op.slot in crossed)
+        buffer_bytes = block * (widest * per_row + 2 * _CACHE_LINE)
     else:
         runs = tile.segments.step * volume(each.loop for each in segments)
         buffer_bytes = 8 * runs * ceil_div(min(tile.lanes.step, lane.size), 16) * 16
-    buffer_bytes = (buffer_bytes // _CACHE_LINE | 5) * _CACHE_LINE  # odd, so they don't alias
+    buffer_bytes = (ceil_div(buffer_bytes, _CACHE_LINE) | 5) * _CACHE_LINE  # odd: they don't alias
     elements = volume(kernel.space)
     stores = [op for op, _ in body.passes[-1].writes if op.role == "store"]
     streaming = elements * sum(dtypes.ITEM_BYTES[op.dtype] for op in stores) >= _STREAM_BYTES

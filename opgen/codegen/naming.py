@@ -20,7 +20,7 @@ _CPP_WORDS = """
     volatile wchar_t while xor xor_eq
     threadIdx blockIdx blockDim gridDim warpSize linux unix i386 errno stdin stdout stderr assert
     offsetof alloca math_errhandling
-    Real Bool Int Scalar DType opgen cast saturate to_real to_int to_bool
+    Real Bool Int Scalar DType opgen cast saturate to_real to_int to_bool exp_nonpositive
 """
 CPP_RESERVED = frozenset(_CPP_WORDS.split()) | frozenset(PRIMITIVES)
 # Any of these could be a macro of the compiler's or of CUDA's headers.

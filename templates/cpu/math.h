@@ -159,6 +159,16 @@ OPGEN_INLINE Real exp(Real x) {
   return apply_exponent(reduced_exp(subtract_ln2s(bounded, exponent.n)), exponent, x);
 }
 
+// The bits of exp(x), for x <= 0 or NaN, without the steps that guard against overflow.
+OPGEN_INLINE Real exp_nonpositive(Real x) {
+  using namespace detail;
+  constexpr double SCALE = 1 / HEADROOM_SCALE;
+  Real bounded = at_least(x, -EXP_LIMIT);
+  Exponent exponent = nearest_exponent(bounded, LOG2_E, HEADROOM);
+  Real r = subtract_ln2s(bounded, exponent.n);
+  return fma(polynomial(r, EXP_P, SCALE), r, Real(SCALE)) * from_bits(exponent.power);
+}
+
 OPGEN_INLINE Real exp2(Real x) {
   using namespace detail;
   Real bounded = at_most(at_least(x, -EXP_LIMIT * LOG2_E), EXP_LIMIT * LOG2_E);

@@ -143,10 +143,11 @@ template <typename T> OPGEN_INLINE void prefetch_line(const T* p, i64 j, int way
   if (way * LANES * sizeof(T) % 64 == 0) prefetch(p, j);
 }
 
-// Positions that are known to be below 2^31 need no carries.
-OPGEN_INLINE Int small_iota(i64 first, i64 step) {
+// Positions that are known to be below 2^31 need no carries. The ways of a turn share a broadcast.
+OPGEN_INLINE Int small_iota(i64 first, i64 step, [[maybe_unused]] int way) {
 #if OPGEN_REAL_BITS == 32
-  return Int(u32(first) + detail::Words(detail::lane_numbers()) * u32(step), detail::Words{});
+  const detail::Words places = detail::Words(detail::lane_numbers()) + u32(way * LANES);
+  return Int(u32(first - way * LANES * step) + places * u32(step), detail::Words{});
 #else
   return iota(first, step);
 #endif

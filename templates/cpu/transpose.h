@@ -8,15 +8,35 @@
 namespace opgen {
 namespace detail {
 
-// Alternates the elements of two vectors of N, starting at element FROM of each.
-template <int N, int FROM> constexpr int zipped(int i) { return FROM + i / 2 + i % 2 * N; }
+// Shuffles are cheapest within 16 bytes, so a wider register holds two squares side by side.
+constexpr int SQUARES = OPGEN_VECTOR_BYTES > 16 ? 2 : 1;
 
-// A square block, 16 bytes wide. Each round of zips rotates the bits of an element's position.
+// In each group of N lanes, alternates the elements of two vectors, starting at element FROM.
+template <int N, int FROM> constexpr int zipped(int i) {
+  return i / N * N + FROM + i % N / 2 + i % 2 * N * SQUARES;
+}
+
+template <typename Half> OPGEN_INLINE Vector<u64, 4> joined(Half a, Half b) {
+#if defined(__AVX2__) && !defined(__clang__)
+  return Vector<u64, 4>(__builtin_ia32_insert128i256(
+      Vector<i64, 4>(__builtin_ia32_si256_si(Vector<i32, 4>(a))), Vector<i64, 2>(b), 1));
+#else
+  return Vector<u64, 4>{a[0], a[1], b[0], b[1]};
+#endif
+}
+
+// Squares 16 bytes wide. Each round of zips rotates the bits of an element's position.
 template <typename T> OPGEN_INLINE void transpose_block(T* to, i64 pitch, const T* from, i64 stride) {
   constexpr int N = 16 / sizeof(T);
-  Vector<Signed<sizeof(T)>, N> rows[N], next[N];
+  using Half = Vector<u64, 2>;
+  using Row = Vector<Signed<sizeof(T)>, N * SQUARES>;
+  Row rows[N], next[N];
 #pragma GCC unroll 16
-  for (int k = 0; k < N; ++k) __builtin_memcpy(&rows[k], from + k * stride, 16);
+  for (int k = 0; k < N; ++k) {
+    const Half first = read<Half>(from + k * stride);
+    if constexpr (SQUARES == 1) rows[k] = bit_cast<Row>(first);
+    else rows[k] = bit_cast<Row>(joined(first, read<Half>(from + (k + N) * stride)));
+  }
 #pragma GCC unroll 4
   for (int round = 1; round < N; round *= 2) {
 #pragma GCC unroll 8
@@ -28,7 +48,7 @@ template <typename T> OPGEN_INLINE void transpose_block(T* to, i64 pitch, const 
     for (int k = 0; k < N; ++k) rows[k] = next[k];
   }
 #pragma GCC unroll 16
-  for (int k = 0; k < N; ++k) __builtin_memcpy(to + k * pitch, &rows[k], 16);
+  for (int k = 0; k < N; ++k) write(to + k * pitch, rows[k]);
 }
 
 }  // namespace detail
@@ -41,15 +61,12 @@ template <typename T> OPGEN_INLINE i64 pitch(i64 run) {
 // Element j of row i goes from from[j * stride + i] to result[i * pitch + j].
 template <typename T>
 inline const T* transpose(char* scratch, const T* from, i64 stride, i64 run, i64 rows) {
-  constexpr i64 N = 16 / sizeof(T), LINE = 64 / sizeof(T), AHEAD = 8;
+  constexpr i64 N = 16 / sizeof(T), WIDTH = N * detail::SQUARES;
   T* const to = reinterpret_cast<T*>(scratch);
-  const i64 step = pitch<T>(run), whole_run = run / N * N, whole_rows = rows / N * N;
-  for (i64 j = 0; j < whole_run; j += N) {
-    for (i64 k = j; k < j + N; ++k)
-      for (i64 i = 0; i < rows; i += LINE) prefetch(from + k * stride + i, AHEAD * stride);
+  const i64 step = pitch<T>(run), whole_run = run / WIDTH * WIDTH, whole_rows = rows / N * N;
+  for (i64 j = 0; j < whole_run; j += WIDTH)
     for (i64 i = 0; i < whole_rows; i += N)
       detail::transpose_block(to + i * step + j, step, from + j * stride + i, stride);
-  }
   for (i64 j = 0; j < run; ++j)
     for (i64 i = j < whole_run ? whole_rows : 0; i < rows; ++i) to[i * step + j] = from[j * stride + i];
   return to;

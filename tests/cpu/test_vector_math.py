@@ -83,7 +83,7 @@ def function_loop(name):
     return loop(f"run_{name}", call, out, *[("Real", "Scalar")] * arity(name))
 
 
-SOURCE = "".join(map(function_loop, [*OWN, *LIBM, *EXACT]))
+SOURCE = "".join(map(function_loop, [*OWN, *LIBM, *EXACT, "exp_nonpositive"]))
 
 
 @pytest.fixture(params=RUNNABLE)
@@ -240,3 +240,11 @@ def test_lanes_ignore_their_neighbours(lib, name):
 @pytest.mark.parametrize("other", COMPILE_ONLY)
 def test_compiles_for_other_processors(other, bits, tmp_path):
     compile_library(SOURCE, other, bits, tmp_path / "math.so")
+
+
+def test_exp_nonpositive_has_the_bits_of_exp(lib):
+    everywhere = random_bits(np.random.default_rng(0), lib.real, 50_000)
+    in_range = np.linspace(0, -1.2 * np.log(np.finfo(lib.real).smallest_subnormal), 100_001)
+    x = -abs(np.concatenate([everywhere, in_range.astype(lib.real), special_values(lib.real)]))
+    x = np.append(x, lib.real(0))
+    assert_identical(lib.map("run_exp_nonpositive", lib.real, x), lib.map("run_exp", lib.real, x))

@@ -5,8 +5,6 @@ others: a run of *lanes*, the *segments* that a reduction spans besides, and a b
 `Walk` in each target's `tile` header reads what `pack` writes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -4,8 +4,6 @@ The answers depend on shapes alone, never on the number of threads in use: they 
 the additions, and with it the bits of the result.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol

@@ -3,8 +3,6 @@
 Nothing here holds a size, so it serves as the key of the compiled kernel.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

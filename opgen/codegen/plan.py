@@ -1,7 +1,5 @@
 """The launch plan for one call signature: its buffers, and the kernels that fill them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 

@@ -4,8 +4,6 @@ A stage is the pointwise work between two reductions. It becomes one C++ functio
 on no shape, dtype or layout. So `generated/` can hold the very code that every variant runs.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

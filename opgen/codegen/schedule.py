@@ -9,8 +9,6 @@ Where a few long rows would leave the machine idle, `over` is cut into chunks. I
 give partial results too, and what uses them moves to later kernels.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -5,8 +5,6 @@ knowledge of ranks, and it costs nothing, since the planner orders loops by stri
 left alone, so `ndim`, `size` and `require` keep their meaning per sample.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 

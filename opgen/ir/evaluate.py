@@ -1,7 +1,5 @@
 """Evaluates host nodes for one call: in float64, by IEEE rules, and only the branches taken."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The table of pointwise primitives: each one's types, derivative and spelling per target."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Rebuilding a graph with some nodes replaced. Each node goes through its constructor again."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple

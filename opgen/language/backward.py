@@ -4,8 +4,6 @@ They are first built on *slots*, stand-ins for the outputs and their cotangents.
 puts a caller's nodes in their place, and `<op>_grad` its own arguments.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple

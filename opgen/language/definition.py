@@ -1,7 +1,5 @@
 """An opdef's keys, validated and frozen. Formulas are still text here."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 

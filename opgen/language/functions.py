@@ -4,8 +4,6 @@ Each takes nodes, with Python's own rules for positions, keywords and defaults. 
 too, so a traced NumPy call means what it means in an opdef.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial

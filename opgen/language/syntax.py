@@ -1,7 +1,5 @@
 """Formula text to Python syntax trees. They are only ever read, never compiled or run."""
 
-from __future__ import annotations
-
 import ast
 import re
 import warnings

@@ -1,7 +1,5 @@
 """Checks a call's arguments and puts them in the form that back ends take."""
 
-from __future__ import annotations
-
 import numbers
 import operator
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Where a program's source comes from: a current generated package, else the templates."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What a back end is asked to do."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 

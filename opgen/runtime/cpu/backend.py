@@ -1,7 +1,5 @@
 """The `cpu` back end: compiles a plan's kernels and hands them to the native runner."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple

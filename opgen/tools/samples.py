@@ -18,6 +18,7 @@ from opgen.ir.node import Kind, ancestors
 from opgen.language.definition import REQUIRED, Attribute, Input
 from opgen.language.operation import Operation
 from opgen.language.source import error
+from opgen.runtime.function import Function
 from opgen.runtime.op import Op
 
 Shape = tuple[int, ...]
@@ -80,6 +81,16 @@ def draw(kind: Kind, bounds: Range, shape: Shape, dtype: str, rng: np.random.Gen
         return values.astype(dtypes.to_numpy(dtype), copy=False)
 
 
+def rehearse(function: Function, arguments: Sequence[Any]) -> list[tuple[Shape, str] | None]:
+    """Each output's shape and dtype. It runs no kernel, but raises what the call would."""
+    call, specialised = function.prepare(function.bind(arguments)[0])
+    # `prepare` leaves out the kernels' arguments, such as `size(x, 1)` and the axis of an `index`.
+    for node in specialised.live:
+        if node.host and node not in function.graph.seeds:
+            call.value(node)
+    return specialised.outputs
+
+
 class Sampler:
     """Finds attribute values, shapes and value ranges that an op accepts."""
 
@@ -106,8 +117,7 @@ class Sampler:
             if each.name in shapes
         }
         try:
-            signatures = self._function.bind(self.positional({**arrays, **attrs}))[0]
-            outputs = self._function.prepare(signatures)[1].outputs
+            outputs = rehearse(self._function, self.positional({**arrays, **attrs}))
         except (TypeError, ValueError):
             return None
         return [tuple(output[0]) for output in outputs if output]

@@ -183,6 +183,13 @@ def shape_cases(subject: Subject) -> list[Case]:
     return [case for case in _accepted(subject, found) if case != Case(attrs, usual)]
 
 
+def deeper_cases(subject: Subject) -> list[Case]:
+    """The default attributes on three axes or more, where axis 0 is not also axis -2."""
+    attrs = subject.sampler.defaults
+    shapes = fitted(subject, attrs, 19, rank=3)
+    return [Case(attrs, shapes)] if shapes else []
+
+
 def size_cases(subject: Subject, sizes: Sequence[tuple[int, int]]) -> list[Case]:
     """The default attributes on each (rows, row length) that the op accepts, or on one near it."""
     attrs = subject.sampler.defaults

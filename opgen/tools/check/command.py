@@ -95,7 +95,10 @@ def _print_table(reports: Sequence[Report]) -> None:
     console = Console(highlight=False, markup=False)
     console.width = console.width if console.is_terminal else 200
     for report in reports:
-        for at, (check, tally) in enumerate(report.summary().items()):
+        uncompared = {each.check: Tally(wrong=1) for each in report.failures}
+        summary = report.summary()
+        summary |= {check: tally for check, tally in uncompared.items() if check not in summary}
+        for at, (check, tally) in enumerate(summary.items()):
             table.add_row(
                 "" if at else report.op,
                 check,

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opgen.tools.check.bounds import Bounds
 from opgen.tools.check.precise import Array, limits
+from opgen.tools.check.subject import Subject
 from opgen.tools.check.values import Sample
 
 DECISIVE = 2.0**-8  # bounds this close show an error of 1%
@@ -17,7 +18,7 @@ DECISIVE = 2.0**-8  # bounds this close show an error of 1%
 class Comparison(NamedTuple):
     """The arrays all have one shape."""
 
-    check: str  # a back end, "derived gradient", "finite differences" or "reference"
+    check: str  # a back end, or a row of the table such as "derived gradient"
     direction: str
     output: str
     got: Array
@@ -48,6 +49,14 @@ def broken(check: str, direction: str, output: str, problem: str) -> Comparison:
     return Comparison(
         check, direction, output, nothing, expected, np.True_, np.False_, ("", ""), problem=problem
     )
+
+
+def refused(subject: Subject, arguments: Mapping[str, Any]) -> list[Comparison]:
+    """A failure, if the backward raises on the arguments of a call that the forward accepts."""
+    if (found := subject.refusal(arguments)) is None:
+        return []
+    output, problem = found
+    return [broken("backward", "backward", output, f"cannot compute `{output}`: {problem}")]
 
 
 def ulp_errors(got: Array, exact: Array, stored: Array, dtype: str) -> Array:

@@ -7,7 +7,8 @@ to the slopes on both sides, and by the mean value theorem a difference across t
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from functools import reduce
+from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from opgen.ir import dtypes
 from opgen.ir.graph import Graph
 from opgen.ir.node import Node
 from opgen.tools.check.bounds import DIFFERENCES, FORMULAS, Bounds
-from opgen.tools.check.comparison import DECISIVE, Comparison
+from opgen.tools.check.comparison import DECISIVE, Comparison, refused
 from opgen.tools.check.interpret import Interpreter
 from opgen.tools.check.precise import Array
 from opgen.tools.check.subject import Subject
@@ -60,12 +61,17 @@ class _Point:
             cotangent = Bounds.exactly(sample.cotangents[f"d{name}"].astype(np.float64))
             self.given[f"d{name}"] = cotangent.spanning(~defined, -np.inf, np.inf, True)
 
-    def gradients(self, graph: Graph) -> dict[str, Bounds]:
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        """Of the backward."""
         saved = {  # for their shapes and types; `given` has their values
             name: np.zeros(self.forward.shape(node), dtypes.to_numpy(self.forward.dtype(node)))
             for name, node in self.forward.outputs.items()
         }
-        call = Interpreter(graph, saved | self.sample.arguments, self.sample.seed)
+        return saved | self.sample.arguments
+
+    def gradients(self, graph: Graph) -> dict[str, Bounds]:
+        call = Interpreter(graph, self.arguments, self.sample.seed)
         return call.results(call.run(FORMULAS, self.given))
 
     def in_domain(self, shape: tuple[int, ...]) -> Array:
@@ -152,6 +158,8 @@ def _differences(point: _Point, backward: Mapping[str, Bounds], label: str) -> I
 
 def compare(subject: Subject, sample: Sample) -> list[Comparison]:
     point = _Point(subject, sample)
+    if failed := refused(subject, point.arguments):
+        return failed
     backward = point.gradients(subject.operation.backward.graph)
     label = "written backward" if subject.definition.backward else "backward"
     found = []

@@ -14,7 +14,7 @@ from opgen.runtime import backends as runtime_backends
 from opgen.runtime.function import copier
 from opgen.tools.check.bounds import FLOAT32, FLOAT64, Arithmetic, Bounds
 from opgen.tools.check.cases import LAYOUTS
-from opgen.tools.check.comparison import DECISIVE, Comparison, broken, ulp_errors
+from opgen.tools.check.comparison import DECISIVE, Comparison, broken, refused, ulp_errors
 from opgen.tools.check.interpret import Interpreter
 from opgen.tools.check.precise import Array
 from opgen.tools.check.subject import Subject
@@ -122,10 +122,12 @@ class _Expectation:
 def compare(subject: Subject, backends: Sequence[str], sample: Sample) -> list[Comparison]:
     """The forward and the backward, on each back end."""
     expectations = [_Expectation(subject, "forward", sample.inputs | sample.attrs, sample.seed)]
+    found = []
     if subject.operation.differentiable:
         arguments = expectations[0].outputs() | sample.arguments
-        expectations.append(_Expectation(subject, "backward", arguments, sample.seed))
-    return [
+        if not (found := refused(subject, arguments)):
+            expectations.append(_Expectation(subject, "backward", arguments, sample.seed))
+    return found + [
         comparison
         for backend in backends
         for expectation in expectations

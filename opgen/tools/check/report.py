@@ -17,6 +17,7 @@ from opgen.tools.check.values import Reach, Sample
 
 _SHOWN = 12  # elements of an array
 _SURROGATE = "if the backward differs on purpose, say so in `forward` with surrogate(value, like)"
+_REQUIRE = "the forward accepts this call; if it should not, say so in `require`"
 
 
 def _number(value: Any) -> Any:
@@ -163,6 +164,7 @@ def failure(subject: Subject, sample: Sample, comparison: Comparison) -> Failure
     lines = subject.lines(direction, output)
     formulas_differ = check in ("derived gradient", "finite differences")
     hints = [f"hint: {_SURROGATE}"] if formulas_differ and subject.definition.backward else []
+    hints += [f"hint: {_REQUIRE}"] if check == "backward" else []
     message = "\n".join([title, *(f"    {row}" for row in rows), *lines, *hints])
     inputs = {each: _plain(value) for each, value in arguments.items()}
     attrs = sample.attrs | seed

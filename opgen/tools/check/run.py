@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -60,7 +61,7 @@ def _all_trials(
     branches = cases.branch_cases(subject)
     formulas = [*branches, *cases.shape_cases(subject)]
     trials = kernel_trials(subject, backends, cases.kernel_cases(subject, branches, dtypes))
-    trials += gradient_trials(subject, formulas)
+    trials += gradient_trials(subject, [*formulas, *cases.deeper_cases(subject)])
     if reference is not None:
         judge = partial(references.compare, subject, reference)
         # A reference has one spelling of each attribute, and takes arrays.
@@ -115,12 +116,18 @@ def check_op(
     reference: references.Reference | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """An op that cannot be called, or is NaN wherever it is tried, has not passed."""
+    """An op that cannot be called or checked, or is NaN wherever it is tried, has not passed."""
     try:
-        trials = _all_trials(subject, backends, dtypes, reference)
+        report = run(subject, _all_trials(subject, backends, dtypes, reference), progress)
     except OpdefError as problem:
         return Report(subject.name, failures=[Failure("samples", str(problem))])
-    report = run(subject, trials, progress)
+    except Exception as problem:  # the other ops of this run still get their verdicts
+        frame = traceback.extract_tb(problem.__traceback__)[-1]
+        message = (
+            f"{subject.name}: the check itself stopped on {type(problem).__name__}: {problem}\n"
+            f"    in {frame.name}, {frame.filename}:{frame.lineno}"
+        )
+        return Report(subject.name, failures=[Failure("internal error", message)])
     forward = [tally for key, tally in report.tallies.items() if key[1] == "forward"]
     if not report.failures and not any(tally.decisive for tally in forward):
         cause = f"found no input at which the value of `{subject.name}` is a well-determined number"

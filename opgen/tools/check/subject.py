@@ -16,7 +16,7 @@ from opgen.language.definition import Definition
 from opgen.language.source import OpdefError
 from opgen.runtime import loaded
 from opgen.runtime.op import op_of
-from opgen.tools.samples import Sampler
+from opgen.tools.samples import Sampler, rehearse
 
 
 class Subject:
@@ -67,6 +67,24 @@ class Subject:
             function = getattr(self._op, direction)
             results = function.run(list(map(arguments.get, names)), backend=backend, seed=seed)
         return {output.name: result for output, result in zip(graph.outputs, results)}
+
+    def refusal(self, arguments: Mapping[str, Any]) -> tuple[str, str] | None:
+        """A gradient that the backward cannot compute from such arguments, and why."""
+        function = self._op.backward
+        given = [arguments.get(node.param[0]) for node in function.graph.parameters]
+        names = [output.name for output in function.graph.outputs]
+
+        def problem(wanted: list[bool]) -> str:
+            try:
+                rehearse(function.only(wanted), given)
+            except (TypeError, ValueError) as raised:
+                return f"{type(raised).__name__}: {raised}"
+            return ""
+
+        if not (whole := problem([True] * len(names))):
+            return None
+        alone = ((name, problem([name == other for other in names])) for name in names)
+        return next((found for found in alone if found[1]), (names[0], whole))
 
     def _opdef_files(self) -> Iterator[Path]:
         folders = [Path("opdefs"), resources.OPDEFS]

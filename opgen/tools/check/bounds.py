@@ -37,6 +37,13 @@ _TURNS = {
     **dict.fromkeys(("pow", "xlogy"), (-1, 0, 1)),
 }
 _READ_THE_SIGN = ("divide", "floor_divide", "rsqrt", "pow", "copysign", "atan2")  # of 0 and NaN
+# Where IEEE 754 signals a division by zero: which argument, and at which values.
+_POLES = {
+    **dict.fromkeys(("divide", "floor_divide"), (1, (0,))),
+    **dict.fromkeys(("rsqrt", "log", "log2", "pow"), (0, (0,))),
+    "log1p": (0, (-1,)),
+    "atanh": (0, (-1, 1)),
+}
 _ERRATIC_ON_INTEGERS = ("remainder", "floor_divide", "bitwise_and", "bitwise_or", "cast")
 
 
@@ -140,6 +147,15 @@ def choose(condition: Bounds, then: Bounds, otherwise: Bounds) -> Bounds:
         np.fmax(pick(least, "high"), pick(most, "high")),
         pick(least, "nan") | pick(most, "nan"),
     )
+
+
+def divides_by_zero(name: str, args: Sequence[Bounds]) -> Array:
+    """Where a primitive on reals may meet a pole."""
+    if name not in _POLES:
+        return np.False_
+    at, poles = _POLES[name]
+    found = reduce(np.logical_or, [(args[at].low <= p) & (args[at].high >= p) for p in poles])
+    return found & (args[1].low < 0) if name == "pow" else found
 
 
 def _is_whole(arg: Bounds) -> Array:

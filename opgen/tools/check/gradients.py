@@ -50,7 +50,7 @@ class _Point:
         self.given = {
             name: Bounds.exactly(x).widened(_radius(x)) for name, x in self.varying.items()
         }
-        self.nodes = self.forward.run(FORMULAS, self.given)
+        self.nodes = self.forward.run(FORMULAS, self.given, open_poles=True)
         # A saved output carries its rounding error into the backward, and so what it has lost.
         outputs = self.forward.results(self.nodes)
         self.given |= outputs

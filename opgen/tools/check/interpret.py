@@ -13,7 +13,7 @@ from opgen.ir.graph import Graph
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.shapes import Dim
 from opgen.tools.check import precise
-from opgen.tools.check.bounds import Arithmetic, Bounds, image
+from opgen.tools.check.bounds import Arithmetic, Bounds, divides_by_zero, image
 from opgen.tools.check.precise import Array
 
 _MIXING = ("reduce", "sum_to", "piece", "concat", "rearrange")
@@ -72,11 +72,16 @@ class Interpreter:
         arithmetic: Arithmetic,
         given: Mapping[str, Bounds] | None = None,
         frozen: Mapping[Node, Bounds] | None = None,
+        *,
+        open_poles: bool = False,
     ) -> dict[Node, Bounds]:
         """Each node's bounds. `given` replaces the values of some inputs.
 
         With the `frozen` result of an earlier run, this is the function that the gradient is the
         derivative of: what is hidden from the gradient stays as it was in that run.
+
+        With `open_poles`, a division by zero may give anything, NaN too. That marks what is
+        computed from it even where IEEE rules lead back to a number, as in `0 * tanh(x / 0)`.
         """
         found: dict[Node, Bounds] = {}
         for node in self.nodes:
@@ -92,7 +97,22 @@ class Interpreter:
                 found[node] = arithmetic.apply("add", [Bounds.exactly(frozen[node].value), change])
             else:
                 found[node] = self._compute(node, args, arithmetic)
+            if open_poles and node.kind is Kind.REAL:
+                pole = self._host_pole(node) if node.host else divides_by_zero(node.op, args)
+                found[node] = found[node].spanning(pole, -np.inf, np.inf, True)
         return found
+
+    def _host_pole(self, root: Node) -> bool:
+        """Whether an expression of attributes and sizes divides by zero."""
+
+        def operands(node: Node) -> Sequence[Node]:
+            args = (self.host.taken(node),) if node.op == "select" else node.args
+            return [arg for arg in args if arg.kind is Kind.REAL and node.kind is Kind.REAL]
+
+        return any(
+            divides_by_zero(node.op, [Bounds.exactly(self.host(arg)) for arg in operands(node)])
+            for node in walk([root], operands)
+        )
 
     def results(self, found: Mapping[Node, Bounds]) -> dict[str, Bounds]:
         """The outputs of a run, not yet rounded to their storage types."""

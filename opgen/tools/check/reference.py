@@ -40,13 +40,16 @@ def _call(subject: Subject, reference: Reference, sample: Sample) -> Any:
 
 def compare(subject: Subject, reference: Reference, sample: Sample) -> list[Comparison]:
     call = Interpreter(subject.operation.forward, sample.arguments, sample.seed)
-    outputs = call.results(call.run(FORMULAS))
+    outputs = call.results(call.run(FORMULAS, open_poles=True))
     first = next(iter(outputs))
     try:
         returned = _call(subject, reference, sample)
         several = isinstance(returned, tuple) or (isinstance(returned, list) and len(outputs) > 1)
         results = [np.asarray(each) for each in (returned if several else [returned])]
     except Exception as problem:  # the user's code may raise anything
+        undefined = any(np.all(each.nan) for each in outputs.values())
+        if undefined and isinstance(problem, ZeroDivisionError):
+            return []  # Python's floats raise where the op has no value either
         return [
             broken("reference", "forward", first, f"raised {type(problem).__name__}: {problem}")
         ]

@@ -47,9 +47,13 @@ def kernel_trials(subject: Subject, backends: Sequence[str], chosen: Sequence[Ca
 
 def gradient_trials(subject: Subject, chosen: Sequence[Case]) -> list[Trial]:
     judge = partial(gradients.compare, subject)
-    reaches = (Reach.ORDINARY, Reach.WIDE, Reach.FAR)
-    chosen = chosen if subject.operation.differentiable else []
-    return [Trial(judge, case._replace(dtype="float64"), reaches) for case in chosen]
+    usual = (Reach.ORDINARY, Reach.WIDE, Reach.FAR)
+    # The first case gets every scale. On the others, a sum meets the one at which eps matters most.
+    scales = [values.SCALED, *[(Reach.TINY,) if subject.reduces else ()] * len(chosen)]
+    return [
+        Trial(judge, case._replace(dtype="float64"), (*usual, *scaled))
+        for case, scaled in zip(chosen if subject.operation.differentiable else [], scales)
+    ]
 
 
 def _all_trials(
@@ -67,7 +71,8 @@ def _all_trials(
         # A reference has one spelling of each attribute, and takes arrays.
         usual = [case for case in formulas if case.attrs.keys() == branches[0].attrs.keys()]
         wide = [case._replace(dtype="float64", scalars=False) for case in usual]
-        trials += [Trial(judge, case, (Reach.ORDINARY, Reach.WIDE)) for case in wide]
+        reaches = (Reach.ORDINARY, Reach.WIDE, *[Reach.SMALL] * subject.reduces)
+        trials += [Trial(judge, case, reaches) for case in wide]
     return trials
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from opgen import resources
 from opgen.ir.graph import Graph
+from opgen.ir.node import ancestors
 from opgen.language import folder, library
 from opgen.language.definition import Definition
 from opgen.language.source import OpdefError
@@ -52,6 +53,11 @@ class Subject:
             return operation.close(operation.derived_gradients, {}, (), inputs).graph
         except OpdefError:  # it calls an op that has no gradient
             return None
+
+    @cached_property
+    def reduces(self) -> bool:
+        outputs = (output.value for output in self.operation.forward.outputs)
+        return any(node.op == "reduce" for node in ancestors(outputs))
 
     def call(
         self, direction: str, arguments: Mapping[str, Any], backend: str, seed: int

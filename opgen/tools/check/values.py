@@ -20,6 +20,7 @@ from opgen.tools.check.precise import Array, limits
 from opgen.tools.check.subject import Subject
 
 _WIDE = 20.0  # as far as textbook formulas stay accurate in float64
+_SMALLEST_GUARD = 1e-30  # a smaller constant only keeps 0 away, at the end of float32's range
 _ROUND_NUMBERS = (0.0, 0.5, 1.0, 2.0, 3.0, 6.0, 10.0)
 # Where exp and erfc, and their products, leave each type's range.
 _EDGES = (9.5, 11.1, 13.0, 17.0, 26.7, 37.0, 44.5, 87.5, 88.8, 103.5, 355.0, 709.8, 745.0, 1e4)
@@ -30,6 +31,14 @@ class Reach(enum.Enum):
     WIDE = "up to 20 in size, and on and around the formula's constants"
     FAR = "up to 1e6 in size, and down to 1e-6"
     EXTREME = "the type's whole range, inf and NaN, whatever `samples` says"
+    # A norm or a variance is small only if all of its terms are, which scattered values never are.
+    TINY = "ordinary values times 1e-6, or less, to get below the formula's smallest constant"
+    SMALL = "ordinary values times 1e-3"
+    LARGE = "ordinary values times 1e4"
+    ROWS = "ordinary values, each row of the first input at a scale of its own"
+
+
+SCALED = (Reach.TINY, Reach.SMALL, Reach.LARGE, Reach.ROWS)
 
 
 class Sample(NamedTuple):
@@ -87,12 +96,26 @@ class _Drawer(NamedTuple):
         rates = self.rng.choice([0, 0.7 / row, 0.7 / row, 0.5], (*shape[:-1], 1)[: len(shape)])
         return self.rng.random(shape) < (rates if first else rates / 4)
 
+    def _scale(self, shape: samples.Shape, first: bool) -> Array:
+        tiny = min([1e-6, *(c / 1000 for c in self.constants if c >= _SMALLEST_GUARD)])
+        if self.reach is not Reach.ROWS:
+            return {Reach.TINY: tiny, Reach.SMALL: 1e-3, Reach.LARGE: 1e4}[self.reach]
+        ladder = [1e-2, 1e2, 1e-4, 1e5, 1e-6, 0.1, tiny] if first else [1.0]
+        return np.resize(ladder, (*shape[:-1], 1)[: len(shape)])
+
     def vary(self, each: Input, ordinary: Array) -> Array:
         shape, rng = ordinary.shape, self.rng
         first = each is self.subject.definition.inputs[0]
         hint = self.subject.definition.samples.ranges.get(each.name)
         if self.reach is Reach.ORDINARY or each.kind is Kind.BOOL:
             return ordinary
+        if self.reach in SCALED:
+            if each.kind is Kind.INT:
+                return ordinary
+            scaled = ordinary.astype(np.float64) * self._scale(shape, first)
+            low, high = hint or (-math.inf, math.inf)
+            inside = (scaled >= low) & (scaled <= high)
+            return np.where(inside, scaled, ordinary).astype(ordinary.dtype)
         if each.kind is Kind.INT:
             whole = [int(c) for c in self.constants if c < 2**62]
             pool = [0, 1, -1, 7, -7, 100, *whole, *(-c for c in whole)]

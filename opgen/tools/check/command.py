@@ -22,7 +22,7 @@ from opgen.language import folder
 from opgen.runtime import loaded
 from opgen.runtime.backends import NAMES
 from opgen.tools.check import kernels, plot, run
-from opgen.tools.check.report import Report, Tally
+from opgen.tools.check.report import Failure, Report, Tally
 from opgen.tools.check.subject import Subject
 
 _NOTABLE_ULPS = 1000
@@ -76,11 +76,20 @@ def _as_json(reports: Sequence[Report], backends: Sequence[str]) -> str:
             "passed": not report.failures,
             "results": [result(*entry) for entry in report.tallies.items()],
             "failures": [dataclasses.asdict(each) for each in report.failures],
+            "notes": [dataclasses.asdict(each) for each in report.notes],
         }
         for report in reports
     ]
     passed = all(op["passed"] for op in ops)
     return json.dumps(_strict({"passed": passed, "backends": backends, "ops": ops}), indent=2)
+
+
+def _brief(note: Failure) -> str:
+    """For the table, which has no room for arrays."""
+    single = {name: x for name, x in note.inputs.items() if isinstance(x, int | float)}
+    given = ", ".join(f"{name} = {value!r}" for name, value in (single | note.attrs).items())
+    values = f"{note.dtype} {note.output} is {note.got}, not {note.expected:.6g}"
+    return f"{values}, at {given}" if single else values
 
 
 def _print_table(reports: Sequence[Report]) -> None:
@@ -91,10 +100,11 @@ def _print_table(reports: Sequence[Report]) -> None:
     numbers = [Column(title, justify="right") for title in ("values", "decisive", "worst ULP")]
     fixed = [Column(title, no_wrap=True) for title in ("op", "check", "result")]
     table = Table(*fixed, *numbers, "at", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    colors = {"ok": "green", "undecided": "yellow", "FAILED": "bold red"}
+    colors = {"ok": "green", "undecided": "yellow", "note": "yellow", "FAILED": "bold red"}
     console = Console(highlight=False, markup=False)
     console.width = console.width if console.is_terminal else 200
     for report in reports:
+        noted = {each.check: _brief(each) for each in report.notes}
         uncompared = {each.check: Tally(wrong=1) for each in report.failures}
         summary = report.summary()
         summary |= {check: tally for check, tally in uncompared.items() if check not in summary}
@@ -106,7 +116,7 @@ def _print_table(reports: Sequence[Report]) -> None:
                 f"{tally.compared:,}",
                 f"{tally.decisive / max(tally.compared, 1):.0%}",
                 f"{tally.worst.ulps:.3g}" if tally.worst else "",
-                tally.worst.where if tally.worst else "",
+                tally.worst.where if tally.worst else noted.get(check, ""),
             )
     console.print(table)
 
@@ -190,6 +200,8 @@ def command(
     else:
         for report in failed:
             click.echo(f"{report.message}\n")
+        for each in (note for report in reports for note in report.notes):
+            click.echo(f"{each.message}\n")
         for note in filter(None, map(_note, reports)):
             click.echo(note)
         _print_table(reports)

@@ -30,6 +30,7 @@ class Comparison(NamedTuple):
     ulps: Array | None = None
     conditioned: Array | None = None  # where the formula itself loses few digits
     problem: str = ""  # set where there are no values to compare
+    advisory: bool = False  # what is wrong gets a note, and the op still passes
 
     @property
     def key(self) -> tuple[str, str, str]:

@@ -18,7 +18,7 @@ from opgen.ir.node import Node
 from opgen.tools.check.bounds import DIFFERENCES, FORMULAS, Bounds
 from opgen.tools.check.comparison import DECISIVE, Comparison, refused
 from opgen.tools.check.interpret import Interpreter
-from opgen.tools.check.precise import Array
+from opgen.tools.check.precise import Array, limits
 from opgen.tools.check.subject import Subject
 from opgen.tools.check.values import Sample
 
@@ -37,7 +37,7 @@ def _is_finite(bounds: Bounds) -> Array:
 
 
 class _Point:
-    """The forward at one sample, whose floats are float64."""
+    """The forward at one sample."""
 
     def __init__(self, subject: Subject, sample: Sample) -> None:
         self.subject, self.sample = subject, sample
@@ -57,9 +57,14 @@ class _Point:
         self.defined = {
             n: _is_finite(y) for n, y in outputs.items() if f"d{n}" in sample.cotangents
         }
-        for name, defined in self.defined.items():  # off the domain, any gradient will do
-            cotangent = Bounds.exactly(sample.cotangents[f"d{name}"].astype(np.float64))
-            self.given[f"d{name}"] = cotangent.spanning(~defined, -np.inf, np.inf, True)
+        for name, defined in self.defined.items():
+            cotangent = sample.cotangents[f"d{name}"]
+            self.given[f"d{name}"] = Bounds.exactly(cotangent.astype(np.float64))
+            self.exclude(name, ~defined)
+
+    def exclude(self, output: str, where: Array) -> None:
+        """Takes elements of an output off the domain, where any gradient will do."""
+        self.given[f"d{output}"] = self.given[f"d{output}"].spanning(where, -np.inf, np.inf, True)
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
@@ -126,7 +131,7 @@ def _comparison(
     check: str, output: str, got: Bounds, expected: Bounds, defined: Array, labels: tuple[str, str]
 ) -> Comparison:
     known = defined & _is_finite(expected)
-    # A backward that only overflows is ill-conditioned. One that can be nothing but NaN is wrong.
+    # A backward that can be nothing but NaN is wrong. One that may be is left to `non_finite`.
     apart = ~expected.widened(_NEGLIGIBLE).admits(got) & (~got.nan | np.isnan(got.low))
     decisive = known & got.within(DECISIVE) & expected.within(DECISIVE)
     shape = np.shape(known)
@@ -156,12 +161,16 @@ def _differences(point: _Point, backward: Mapping[str, Bounds], label: str) -> I
         yield _comparison("finite differences", f"d{name}", got, slope, defined, labels)
 
 
+def _label(subject: Subject) -> str:
+    return "written backward" if subject.definition.backward else "backward"
+
+
 def compare(subject: Subject, sample: Sample) -> list[Comparison]:
     point = _Point(subject, sample)
     if failed := refused(subject, point.arguments):
         return failed
     backward = point.gradients(subject.operation.backward.graph)
-    label = "written backward" if subject.definition.backward else "backward"
+    label = _label(subject)
     found = []
     if subject.derived:
         for name, derived in point.gradients(subject.derived).items():
@@ -171,3 +180,34 @@ def compare(subject: Subject, sample: Sample) -> list[Comparison]:
             labels = label, "derived gradient"
             found.append(_comparison(labels[1], name, backward[name], derived, defined, labels))
     return [*found, *_differences(point, backward, label)]
+
+
+def non_finite(subject: Subject, sample: Sample) -> list[Comparison]:
+    """Notes where the backward, run in the sample's type, loses a gradient that the type can hold.
+
+    Textbook forms such as `e / (1 + e)` do so far from 0, so it is no failure.
+    """
+    assert subject.derived
+    outputs = subject.call("forward", sample.arguments, "numpy", sample.seed)
+    arguments = outputs | sample.arguments
+    if failed := refused(subject, arguments):
+        return failed
+    results = subject.call("backward", arguments, "numpy", sample.seed)
+    lost = {n: dx for n, dx in results.items() if dx is not None and not np.all(np.isfinite(dx))}
+    if not lost:
+        return []
+    point = _Point(subject, sample)
+    for name in point.defined:  # where the forward is lost too, the backward is not to blame
+        point.exclude(name, ~np.isfinite(outputs[name]))
+    derived, found = point.gradients(subject.derived), []
+    for name, result in lost.items():
+        expected, dtype = derived[name], result.dtype.name
+        fits = np.fmax(-expected.low, expected.high) < float(limits(dtype).max)
+        known = _is_finite(expected) & fits
+        wrong, labels = known & ~np.isfinite(result), (_label(subject), "derived gradient")
+        if np.any(wrong):
+            each = Comparison(
+                "NaN or inf", "backward", name, result, expected, wrong, known, labels
+            )
+            found.append(each._replace(dtype=dtype, advisory=True))
+    return found

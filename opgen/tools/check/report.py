@@ -93,13 +93,15 @@ class Tally:
     compared: int = 0
     decisive: int = 0
     wrong: int = 0
+    noted: int = 0
     worst: Worst | None = None  # where the formula is well-conditioned
     worst_ill_conditioned: Worst | None = None  # of inputs of moderate size
 
     @staticmethod
     def of(sample: Sample, comparison: Comparison) -> Tally:
         wrong, decisive = int(np.sum(comparison.wrong)), int(np.sum(comparison.decisive))
-        found = Tally(np.size(comparison.wrong), decisive, wrong)
+        found = Tally(np.size(comparison.wrong), decisive)
+        found.wrong, found.noted = (0, wrong) if comparison.advisory else (wrong, 0)
         if comparison.conditioned is not None:
             found.worst = _worst(sample, comparison, comparison.conditioned)
         if comparison.conditioned is not None and sample.reach is not Reach.EXTREME:
@@ -112,12 +114,15 @@ class Tally:
         self.compared += other.compared
         self.decisive += other.decisive
         self.wrong += other.wrong
+        self.noted += other.noted
         self.worst = worse(self.worst, other.worst)
         self.worst_ill_conditioned = worse(self.worst_ill_conditioned, other.worst_ill_conditioned)
 
     @property
     def verdict(self) -> str:
-        return "FAILED" if self.wrong else "ok" if self.decisive else "undecided"
+        if self.wrong or self.noted:
+            return "FAILED" if self.wrong else "note"
+        return "ok" if self.decisive else "undecided"
 
 
 @dataclass(frozen=True)
@@ -156,6 +161,8 @@ def failure(subject: Subject, sample: Sample, comparison: Comparison) -> Failure
         expected, low, high, _ = (_number(f[index]) for f in comparison.expected.broadcast(shape))
         ours, theirs = comparison.labels
         title = f"{name}: `{output}` differs between {ours} and {theirs}"
+        if comparison.advisory:
+            title = f"note: {name}: `{output}` is {got} in {comparison.dtype}, but should be finite"
         place = f"{output}{list(index)}" if math.prod(shape) > 1 else output
         rows += [f"{ours}: {place} = {got!r}", f"{theirs}: {place} = {expected!r}"]
         if comparison.ulps is not None:
@@ -179,6 +186,7 @@ class Report:
     # By check, direction and dtype.
     tallies: dict[tuple[str, str, str], Tally] = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)
+    notes: list[Failure] = field(default_factory=list)  # findings that do not fail the op
 
     def summary(self) -> dict[str, Tally]:
         """One tally for each check."""

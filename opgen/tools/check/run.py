@@ -66,6 +66,8 @@ def _all_trials(
     formulas = [*branches, *cases.shape_cases(subject)]
     trials = kernel_trials(subject, backends, cases.kernel_cases(subject, branches, dtypes))
     trials += gradient_trials(subject, [*formulas, *cases.deeper_cases(subject)])
+    if subject.operation.differentiable and subject.derived:
+        trials += [Trial(partial(gradients.non_finite, subject), c, [Reach.FAR]) for c in branches]
     if reference is not None:
         judge = partial(references.compare, subject, reference)
         # A reference has one spelling of each attribute, and takes arrays.
@@ -110,7 +112,8 @@ def run(subject: Subject, trials: Sequence[Trial], progress: Progress | None = N
         first_failures.pop(("finite differences", "backward"), None)  # the same fault again
     with np.errstate(all="ignore"):
         for judge, sample, comparison in first_failures.values():
-            report.failures.append(failure(subject, *shrink(subject, judge, sample, comparison)))
+            found = failure(subject, *shrink(subject, judge, sample, comparison))
+            (report.notes if comparison.advisory else report.failures).append(found)
     return report
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from opgen.ir import dtypes
 from opgen.ir.evaluate import Evaluator
-from opgen.ir.node import Kind, ancestors
+from opgen.ir.node import Kind, Node, ancestors, walk
 from opgen.language.definition import REQUIRED, Attribute, Input
 from opgen.language.operation import Operation
 from opgen.language.source import error
@@ -84,10 +84,16 @@ def draw(kind: Kind, bounds: Range, shape: Shape, dtype: str, rng: np.random.Gen
 def rehearse(function: Function, arguments: Sequence[Any]) -> list[tuple[Shape, str] | None]:
     """Each output's shape and dtype. It runs no kernel, but raises what the call would."""
     call, specialised = function.prepare(function.bind(arguments)[0])
-    # `prepare` leaves out the kernels' arguments, such as `size(x, 1)` and the axis of an `index`.
-    for node in specialised.live:
-        if node.host and node not in function.graph.seeds:
-            call.value(node)
+    graph, evaluate = function.graph, call.evaluate
+
+    def operands(node: Node) -> Sequence[Node]:
+        return (node.args[0].args[node.param],) if node.op == "result" else evaluate.live_args(node)
+
+    # `prepare` leaves out the kernels' arguments, such as `size(x, 1)` and the axis of an `index`,
+    # and all of a surrogate's `like`.
+    for node in walk((out.value for out in graph.outputs if evaluate(out.present)), operands):
+        if node not in graph.seeds:
+            call.value(node if node.host else node.shape)
     return specialised.outputs
 
 

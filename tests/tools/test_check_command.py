@@ -87,6 +87,40 @@ def test_json_is_strict_and_its_worst_error_can_be_reproduced(project):
     assert 0.5 < worst["ulps"] == pytest.approx(error)
 
 
+def test_a_backward_that_overflows_passes_with_a_note(project):
+    (project / "opdefs/masked.yaml").write_text(
+        "inputs: [x]\noutputs: [y]\nforward: y = where(x > 0, x, expm1(x))\n"
+        "backward: dx = dy * ((x > 0) + (x <= 0) * exp(x))\n"
+    )
+    result = command("masked", *QUICK)
+    (row,) = [line for line in result.output.splitlines() if "NaN or inf" in line]
+    assert result.exit_code == 0
+    assert "note" in row
+    assert "float32 dx is nan, not 1, at x = " in row
+    assert "masked.yaml:4: dx = " in result.output
+    (op,) = json.loads(command("masked", "--json", *QUICK).stdout)["ops"]
+    (note,) = op["notes"]
+    assert op["passed"]
+    assert (note["got"], note["expected"]) == ("nan", note["inputs"]["dy"])
+    assert note["inputs"]["x"] > np.log(np.finfo(np.float32).max)
+
+
+def test_a_crash_on_one_op_fails_it_and_spares_the_others(project, monkeypatch):
+    def compare(subject, *arguments, real=kernels.compare):
+        if subject.name == "elu":
+            raise RuntimeError("planted")
+        return real(subject, *arguments)
+
+    monkeypatch.setattr(kernels, "compare", compare)
+    result = command("elu", "ripple", *QUICK)
+    assert result.exit_code == 1
+    assert "RuntimeError: planted" in result.output
+    assert ["elu", "internal", "error", "FAILED"] in [
+        line.split()[:4] for line in result.output.splitlines()
+    ]
+    assert "1 of 2 passed" in result.output
+
+
 def test_reference(project):
     (project / "checked_refs.py").write_text(
         "import numpy as np\n"

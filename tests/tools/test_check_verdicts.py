@@ -26,6 +26,13 @@ MODE = "{mode: {type: enum, choices: [a, b, c], default: a}, alpha: {type: float
 AXIS = "{axis: {type: axis, default: -1}}"
 ELU = "y = where(x > 0, x, alpha * expm1(x))"
 SOFTMAX = "e = exp(x - max(x, axis)); y = e / sum(e, axis)"
+CAP = "{cap: {type: float, default: 30}}"
+SOFT_CAP = "y = cap * tanh(x / cap)"
+RMS = "r = rsqrt(mean(x * x, -1) + {}); y = x * r"
+WITHOUT_EPS = "q = rsqrt(mean(x * x, -1)); dx = q * dy - x * q**3 * mean(dy * x, -1)"
+CLAMPED = "n = sqrt(sum(x * x, -1)); m = maximum(n, {}); y = x / m"
+WITHOUT_CLAMP = "dx = (dy - y * sum(dy * y, -1)) / m"
+UNCLAMPED_MIN = "at = abs(x) == min(abs(x), -1); dx = dy * sign(x) * at / sum(at, -1)"
 
 CORRECT = {
     "log": opdef("y = log(x) * sqrt(x)", "dx = dy * (1 + 0.5 * log(x)) / sqrt(x)"),
@@ -79,9 +86,41 @@ CORRECT = {
         attrs="{n: {type: int}}",
         require="[n > 6, ndim(x) == 3, 'size(x, -1) == 3']",
     ),
+    "index": opdef("y = x * index(x, -1)"),
+    "size": opdef("y = x / size(x, 1)"),
+    "first row": opdef("y = where(index(x, 0) == 0, 0, x)"),
+    "size in a surrogate": opdef("y = surrogate(x, x / size(x, 1))"),
+    "causal softmax": opdef(
+        "z = where(index(x, -1) <= index(x, -2), x, -inf); e = exp(z - max(z, -1)); "
+        "y = e / sum(e, -1)",
+        "dx = y * (dy - sum(dy * y, -1))",
+    ),
+    "soft-cap": opdef(SOFT_CAP, attrs=CAP),
+    "soft-cap by a reciprocal": opdef("k = 1 / cap; y = cap * tanh(x * k)", attrs=CAP),
+    "other poles": opdef("y = tanh(x * cap**-0.5) + sigmoid(x + log(cap))", attrs=CAP),
+    "rms norm": opdef(RMS.format(1e-6), "dx = r * dy - x * r**3 * mean(dy * x, -1)"),
+    "clamped norm": opdef(CLAMPED.format(0.1), "dx = (dy - (n > 0.1) * y * sum(dy * y, -1)) / m"),
 }
+OVERFLOWING = ["naive backward"]
 
 WRONG = {
+    "eps left out": opdef(RMS.format(1e-5), WITHOUT_EPS),
+    "smaller eps left out": opdef(RMS.format(1e-6), WITHOUT_EPS),
+    "tiny eps left out": opdef(RMS.format(1e-20), WITHOUT_EPS),
+    "eps left out along axis 0": opdef(
+        RMS.format(1e-6).replace("-1)", "0)"), WITHOUT_EPS.replace("-1)", "0)")
+    ),
+    "clamp left out": opdef(CLAMPED.format(0.1), WITHOUT_CLAMP),
+    "tiny clamp left out": opdef(CLAMPED.format(1e-12), WITHOUT_CLAMP),
+    "upper clamp left out": opdef("y = minimum(min(abs(x), -1), 2e2)", UNCLAMPED_MIN),
+    "right on two axes only": opdef(
+        "y = x - mean(x, 0)", "dx = dy - mean(dy, -2)", require="[ndim(x) >= 2]"
+    ),
+    "beside a pole not taken": opdef(
+        "y = where(cap == 0, x, cap * tanh(x / cap))",
+        "dx = where(cap == 0, 0, dy / cosh(x / cap) ** 2)",
+        attrs=CAP,
+    ),
     "flipped sign": opdef(ELU, "dx = where(x > 0, dy, -dy * alpha * exp(x))", attrs=ALPHA),
     "missing factor": opdef(ELU, "dx = where(x > 0, dy, dy * exp(x))", attrs=ALPHA),
     "missing cotangent": opdef("y = sin(x)", "dx = cos(x)"),
@@ -116,7 +155,9 @@ WRONG = {
 def test_a_correct_op_passes(name):
     found = report(CORRECT[name])
     assert not found.failures, found.message
-    assert {tally.verdict for tally in found.summary().values()} == {"ok"}
+    verdicts = {check: tally.verdict for check, tally in found.summary().items()}
+    assert verdicts.pop("NaN or inf", None) == ("note" if name in OVERFLOWING else None)
+    assert set(verdicts.values()) == {"ok"}
 
 
 @pytest.mark.exhaustive
@@ -129,6 +170,40 @@ def test_a_correct_op_passes_on_every_back_end(name):
 def test_a_wrong_backward_fails_both_comparisons(name):
     verdicts = {k: t.verdict for k, t in report(WRONG[name], dtypes=["float32"]).summary().items()}
     assert verdicts == {"numpy": "ok", "derived gradient": "FAILED", "finite differences": "FAILED"}
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward", "words"),
+    [
+        ("y = sum(x, -1, keepdims=False)", "dx = dy", "do not broadcast"),
+        ("a, b = split(x, 2, -1); y = a * b", "dx = dy * b", "do not broadcast"),
+        ("y = x - mean(x, 0)", "dx = dy - mean(dy, -2)", "axis -2 is out of range"),
+        ("y = x * x", "dx = 2 * x * dy * size(x, 2) / size(x, -1)", "axis 2 is out of range"),
+    ],
+)
+def test_a_backward_whose_shapes_do_not_fit_fails_at_its_line(forward, backward, words):
+    found = report(opdef(forward, backward), dtypes=["float32"])
+    (failure,) = [each for each in found.failures if each.check == "backward"]
+    assert words in failure.message
+    assert [line.split(": ")[-1] for line in failure.lines] == [backward]
+
+
+def test_a_shape_mistake_is_blamed_on_its_own_gradient():
+    text = opdef("y = sum(a * b, -1, keepdims=False)", "da = expand_dims(dy, -1) * b; db = dy * a")
+    found = report(text.replace("[x]", "[a, b]"), dtypes=["float32"])
+    assert [each.output for each in found.failures if each.check == "backward"] == ["db"]
+
+
+def test_a_backward_that_is_nan_at_one_point_gets_a_note():
+    found = report(opdef("y = abs(x)", "dx = dy * x / abs(x)"), dtypes=["float32"])
+    (note,) = found.notes
+    assert not found.failures
+    assert (note.inputs["x"], note.expected) == (0, 0)
+
+
+def test_a_backward_gets_no_note_where_the_forward_overflows_too():
+    text = opdef("y = sqrt(x * x * x * x * x * x * x * x)", "dx = 4 * dy * y / x + 0 * y")
+    assert not report(text + "\nsamples: {ranges: {x: [1, 1e6]}}", dtypes=["float32"]).notes
 
 
 def test_finite_differences_see_through_a_called_op(tmp_path):
@@ -157,6 +232,14 @@ def test_an_op_with_no_domain_does_not_pass():
     assert not report(nowhere + "\nsamples: {ranges: {x: [1234.4995, 1234.5005]}}").failures
 
 
+def test_a_reference_without_eps_fails():
+    def rms_norm(x):
+        return x / np.sqrt(np.mean(x * x, -1 if x.ndim else None, keepdims=True))
+
+    (failure,) = report(opdef(RMS.format(1e-6)), rms_norm, dtypes=["float32"]).failures
+    assert "differs between op and reference" in failure.message
+
+
 def elu(x, alpha):
     return np.where(x > 0, x, alpha * (np.exp(x) - 1))
 
@@ -167,6 +250,7 @@ def elu(x, alpha):
         (opdef(ELU, attrs=ALPHA), elu),
         (opdef(ELU, attrs=ALPHA), lambda x, a: elu(x, a).astype(np.float32)),
         (opdef("y = log(x)"), np.log),
+        (opdef(SOFT_CAP, attrs=CAP), lambda x, cap: cap * np.tanh(x * (1 / cap))),
         (opdef("y = log1p(exp(x))"), lambda x: np.log(1 + np.exp(x))),
         (opdef("y = -logaddexp(x, 0)"), lambda x: np.log(1 - 1 / (1 + np.exp(-x)))),
         (opdef("y = 2 * x; big = x > 1", outputs="[y, big]"), lambda x: (2 * x, x > 1)),

@@ -22,6 +22,8 @@ from opgen.tools.check.precise import Array, limits
 from opgen.tools.check.subject import Subject
 from opgen.tools.check.values import Sample
 
+NON_FINITE = "NaN or inf"  # the row of the table
+
 _STEP = 2.0**-21  # of each value: half the box
 _STEPS = ("floor", "ceil", "rint", "trunc", "sign", "floor_divide")
 _CUTS = ("remainder", "copysign", "atan2")  # smooth, but for jumps as large as their values
@@ -206,8 +208,6 @@ def non_finite(subject: Subject, sample: Sample) -> list[Comparison]:
         known = _is_finite(expected) & fits
         wrong, labels = known & ~np.isfinite(result), (_label(subject), "derived gradient")
         if np.any(wrong):
-            each = Comparison(
-                "NaN or inf", "backward", name, result, expected, wrong, known, labels
-            )
+            each = Comparison(NON_FINITE, "backward", name, result, expected, wrong, known, labels)
             found.append(each._replace(dtype=dtype, advisory=True))
     return found

@@ -110,6 +110,8 @@ def run(subject: Subject, trials: Sequence[Trial], progress: Progress | None = N
         pool.shutdown(cancel_futures=True)
     if any(check == "derived gradient" for check, _ in first_failures):
         first_failures.pop(("finite differences", "backward"), None)  # the same fault again
+        first_failures.pop((gradients.NON_FINITE, "backward"), None)
+        report.tallies = {k: t for k, t in report.tallies.items() if k[0] != gradients.NON_FINITE}
     with np.errstate(all="ignore"):
         for judge, sample, comparison in first_failures.values():
             found = failure(subject, *shrink(subject, judge, sample, comparison))

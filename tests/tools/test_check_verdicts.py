@@ -110,6 +110,12 @@ WRONG = {
     "eps left out along axis 0": opdef(
         RMS.format(1e-6).replace("-1)", "0)"), WITHOUT_EPS.replace("-1)", "0)")
     ),
+    "eps left out of one choice": opdef(
+        RMS.format(1e-9),
+        "q = rsqrt(mean(x * x, -1)) if mode == 'c' else r; "
+        "dx = q * dy - x * q**3 * mean(dy * x, -1)",
+        attrs=MODE,
+    ),
     "clamp left out": opdef(CLAMPED.format(0.1), WITHOUT_CLAMP),
     "tiny clamp left out": opdef(CLAMPED.format(1e-12), WITHOUT_CLAMP),
     "upper clamp left out": opdef("y = minimum(min(abs(x), -1), 2e2)", UNCLAMPED_MIN),

@@ -47,13 +47,20 @@ def kernel_trials(subject: Subject, backends: Sequence[str], chosen: Sequence[Ca
 
 def gradient_trials(subject: Subject, chosen: Sequence[Case]) -> list[Trial]:
     judge = partial(gradients.compare, subject)
-    usual = (Reach.ORDINARY, Reach.WIDE, Reach.FAR)
-    # The first case gets every scale. On the others, a sum meets the one at which eps matters most.
-    scales = [values.SCALED, *[(Reach.TINY,) if subject.reduces else ()] * len(chosen)]
-    return [
-        Trial(judge, case._replace(dtype="float64"), (*usual, *scaled))
-        for case, scaled in zip(chosen if subject.operation.differentiable else [], scales)
-    ]
+    switches = [each.name for each in subject.sampler.attrs if each.type != "float"]
+    trials: list[Trial] = []
+    met = set()
+    for case in chosen if subject.operation.differentiable else []:
+        reaches = [Reach.ORDINARY, Reach.WIDE, Reach.FAR]
+        # Samples cost time, so each branch is scaled once, and only the first by every factor.
+        branch = repr([*map(case.attrs.get, switches), *case.shapes])
+        if not met:
+            reaches += values.SCALED
+        elif subject.reduces and branch not in met:
+            reaches.append(Reach.TINY)
+        met.add(branch)
+        trials.append(Trial(judge, case._replace(dtype="float64"), reaches))
+    return trials
 
 
 def _all_trials(

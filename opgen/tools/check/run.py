@@ -49,7 +49,7 @@ def gradient_trials(subject: Subject, chosen: Sequence[Case]) -> list[Trial]:
     judge = partial(gradients.compare, subject)
     switches = [each.name for each in subject.sampler.attrs if each.type != "float"]
     trials: list[Trial] = []
-    met = set()
+    met: set[str] = set()
     for case in chosen if subject.operation.differentiable else []:
         reaches = [Reach.ORDINARY, Reach.WIDE, Reach.FAR]
         # Samples cost time, so each branch is scaled once, and only the first by every factor.

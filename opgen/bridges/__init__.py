@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from functools import lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -20,25 +19,32 @@ _BRIDGES = (
     ("dask.array", "Array", "opgen.bridges.dask_arrays"),
     ("torch", "Tensor", "opgen.bridges.torch_tensors"),
 )
+_MOST_KINDS = 1024
+
+# Not an lru_cache, about which torch.compile warns when it meets an op.
+_found: dict[tuple[type, ...], Interceptor | None] = {}
 
 
-@lru_cache(maxsize=256)
-def _bridge_of(kind: type) -> int | None:
-    for at, (module, name, _) in enumerate(_BRIDGES):
-        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
-            return at
+def _bridge_of(kinds: Sequence[type]) -> Interceptor | None:
+    for module, name, bridge in _BRIDGES:
+        array = getattr(sys.modules.get(module), name, ())
+        if any(issubclass(kind, array) for kind in kinds):
+            interceptor: Interceptor = (sys.modules.get(bridge) or import_module(bridge)).intercept
+            return interceptor
     return None
 
 
 def find(arguments: Sequence[Any], out: Any) -> Interceptor | None:
     """The bridge that a call needs, if any."""
-    kinds = {*map(type, arguments), *map(type, out if type(out) is tuple else (out,))} - _NATIVE
-    found = {_bridge_of(kind) for kind in kinds} - {None}
-    if not found:
-        return None
-    module = _BRIDGES[min(at for at in found if at is not None)][2]
-    interceptor: Interceptor = (sys.modules.get(module) or import_module(module)).intercept
-    return interceptor
+    if out is not None:
+        arguments = (*arguments, *out) if type(out) is tuple else (*arguments, out)
+    kinds = tuple(map(type, arguments))
+    try:
+        return _found[kinds]
+    except KeyError:
+        if len(_found) >= _MOST_KINDS:
+            _found.clear()
+        return _found.setdefault(kinds, _bridge_of(kinds))
 
 
 def draw_seeds(function: Function, arguments: Sequence[Any]) -> Any:

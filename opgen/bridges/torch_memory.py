@@ -83,9 +83,17 @@ def as_tensor(array: Any) -> Any:
 
 
 def _run(
-    function: Function, arrays: Sequence[Any], out: Any, backend: str | None, seeds: Sequence[int]
+    function: Function,
+    arguments: Sequence[Any],
+    out: Any,
+    backend: str | None,
+    seeds: Sequence[int],
 ) -> Sequence[Any]:
-    on_device = any(isinstance(value, Tensor) for value in (*arrays, *(out or ())))
+    arrays, on_device = list(arguments), out and any(isinstance(each, Tensor) for each in out)
+    for at, value in enumerate(arguments):
+        if isinstance(value, Tensor):
+            on_device = on_device or value.is_cuda
+            arrays[at] = _readable(value)
     run = function.execute if on_device else function.call  # `call` would send tensors back here
     return run(arrays, out, backend, Seeds(seeds))
 
@@ -94,8 +102,7 @@ def compute(
     function: Function, arguments: Sequence[Any], backend: str | None, seeds: Sequence[int]
 ) -> list[Any]:
     """One tensor or None for each output. Every tensor given is plain."""
-    arrays = [_readable(value) if isinstance(value, Tensor) else value for value in arguments]
-    return list(map(as_tensor, _run(function, arrays, None, backend, seeds)))
+    return list(map(as_tensor, _run(function, arguments, None, backend, seeds)))
 
 
 def compute_into(
@@ -106,7 +113,6 @@ def compute_into(
     seeds: Sequence[int],
 ) -> list[Any]:
     """`compute`, with a tensor or None to write each output to."""
-    arrays = [_readable(value) if isinstance(value, Tensor) else value for value in arguments]
-    found = _run(function, arrays, tuple(map(_writable, targets)), backend, seeds)
+    found = _run(function, arguments, tuple(map(_writable, targets)), backend, seeds)
     torch.autograd.graph.increment_version([each for each in targets if each is not None])
     return [as_tensor(made) if given is None else given for made, given in zip(found, targets)]

@@ -89,7 +89,9 @@ def _run(
     backend: str | None,
     seeds: Sequence[int],
 ) -> Sequence[Any]:
-    arrays, on_device = list(arguments), out and any(isinstance(each, Tensor) for each in out)
+    """`out` has been through `_writable`, so a tensor in it is on a device."""
+    arrays = list(arguments)
+    on_device = out is not None and any(isinstance(each, Tensor) for each in out)
     for at, value in enumerate(arguments):
         if isinstance(value, Tensor):
             on_device = on_device or value.is_cuda

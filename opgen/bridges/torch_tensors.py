@@ -202,7 +202,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             kept[_FIRST + at] = Outline.of(values[_FIRST + at])
     for at in plan.inputs:  # no version counter would tell that one of these has changed
         if isinstance(kept[_FIRST + at], np.ndarray | list):
-            kept[_FIRST + at] = np.array(kept[_FIRST + at], subok=True)
+            array = binding.host_array(function.name, function.parameters[at], kept[_FIRST + at])
+            kept[_FIRST + at] = array.copy()
     ctx.shaping = {at: Outline.of(output[at]) for at in plan.shaping}
     read = [_SEEDS, *[_FIRST + at for at in plan.inputs]]
     read += [first_result + at for at in plan.outputs]

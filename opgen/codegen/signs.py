@@ -12,8 +12,10 @@ _DEPTH = 4
 def _has_sign(node: Node, sign: int, depth: int) -> bool:
     if node.op == "const":
         return bool(sign * node.param >= 0)
-    if node.op in _NEVER_NEGATIVE or not depth:
-        return sign > 0 and node.op in _NEVER_NEGATIVE
+    if node.op in _NEVER_NEGATIVE:
+        return sign > 0
+    if not depth:
+        return False
 
     def has(at: int, wanted: int) -> bool:
         return _has_sign(unwrap(node.args[at]), wanted, depth - 1)

@@ -85,7 +85,7 @@ class Rewriter:
 
 
 class _Repeat(NamedTuple):
-    """A written backward, for another call on the same arguments."""
+    """A written backward, for a further call of its op."""
 
     rule: build.Rule
     number: int
@@ -103,21 +103,22 @@ class _Repeat(NamedTuple):
 class Inliner(Rewriter):
     """Keeps equal calls apart: a written backward need not be linear in its cotangents.
 
-    `calls` counts those that the caller has made so far.
+    `calls` counts the caller's calls so far by their rule: arguments that differ now may turn out
+    equal under a transform.
     """
 
-    def __init__(self, replacements: Mapping[Node, Node], calls: Counter[Node]) -> None:
+    def __init__(self, replacements: Mapping[Node, Node], calls: Counter[str]) -> None:
         super().__init__(replacements)
         self._calls = calls
 
     def rewrite(self, node: Node) -> Node:
         node = super().rewrite(node)
         while node.op == "call":
-            self._calls[node] += 1
-            if self._calls[node] == 1:
-                break
             rule, count = node.param
-            rule = _Repeat(rule, self._calls[node])
+            self._calls[repr(rule)] += 1
+            if self._calls[repr(rule)] == 1:
+                break
+            rule = _Repeat(rule, self._calls[repr(rule)])
             node = build.call(rule, node.args[:count], node.args[count:])[0].args[0]
         return node
 

@@ -36,7 +36,7 @@ class Scope:
         self.fixed = dict.fromkeys(values, "an input or attribute")  # why each cannot be assigned
         self.partial: set[str] = set()  # assigned on some branches only
         self.declared: set[Node] = set()  # called ops' outputs whose dtype is declared
-        self.callees, self.calls = callees, Counter[Node]()
+        self.callees, self.calls = callees, Counter[str]()
         self.choices: dict[Node, tuple[str, ...]] = {}  # of each enum attribute
         self.draw_shape, self.draws = draw_shape, 0
         self.guard = TRUE  # holds in the calls that reach the current branch

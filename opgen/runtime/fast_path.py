@@ -13,6 +13,8 @@ from opgen.runtime.cpu import backend as cpu
 from opgen.runtime.cpu import native
 from opgen.runtime.request import Request
 
+_ENDING = ("out", "backend", "seed")  # of every call's arguments
+
 
 def _replayable(arguments: Sequence[Any], request: Request, positions: Mapping[Node, int]) -> bool:
     """Whether every array went to the kernels as it came, and only to them.
@@ -53,7 +55,7 @@ class FastPath:
         if results == -1:
             return
         sources = [positions[node] for node in request.arrays]
-        out_at = len(arguments) - 3
+        out_at = len(arguments) - len(_ENDING)
         sources += [-1 if each is None else out_at + at for at, each in enumerate(request.out)]
         sources += [-1] * len(plan.temporaries)
         seeds = range(len(request.seeds) if fresh_seeds or request.specialised.draws else 0)

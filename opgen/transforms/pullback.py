@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -32,8 +33,8 @@ def holding_arrays(args: Sequence[Any]) -> list[bool]:
     return [any(map(rules.is_traced_array, trees.flatten(each)[0])) for each in args]
 
 
-def _route(entry: Entry, args: tuple[Any, ...]) -> _Route:
-    function, holding, structure = entry.function, holding_arrays(args), trees.flatten(args)[1]
+def _route(entry: Entry, structure: trees.Structure, holding: list[bool]) -> _Route:
+    function = entry.function
     leaves = [at for at, holds in enumerate(structure.spread(holding, "")) if holds]
     fed = [leaf if source is Source.ARGUMENT else None for source, leaf in entry.feeds]
     # A NumPy scalar that also gives an attribute its value would get only part of its gradient.
@@ -65,10 +66,12 @@ def run_for_vjp(
     seeds = bridges.draw_seeds(entry.function, arguments)
     results = entry.function.call(arguments, None, backend, seeds)
     route = _routes.get(entry)
+    if route is None:  # the caller may change its containers before it pulls
+        find_route = partial(_route, entry, trees.flatten(args)[1], holding_arrays(args))
 
     def pull(cotangents: Sequence[Any]) -> Sequence[Any]:
         nonlocal route
-        route = route or _routes.setdefault(entry, _route(entry, args))
+        route = route or _routes.setdefault(entry, find_route())
         values = *arguments, *results, *cotangents
         found = route.function.call([values[at] for at in route.taken], None, backend, seeds)
         gradients: Sequence[Any] = route.structure.build(

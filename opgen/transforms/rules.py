@@ -7,6 +7,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from opgen.ir import build, derive, meta
 from opgen.ir.batch import Batcher, batch_shape, sample_shape
 from opgen.ir.differentiate import gradients
@@ -174,6 +176,8 @@ def _has_axes(leaf: Any, trace: Trace) -> bool:
     """Whether a keyword argument is mapped. A list of ints is taken for an attribute."""
     if isinstance(leaf, Tracer):
         return leaf.ndim > 0 and leaf.node not in trace.known
+    if type(leaf) is list:
+        return np.asarray(leaf).dtype.kind == "f"
     return is_array(leaf) and len(leaf.shape) > 0
 
 

@@ -26,10 +26,10 @@ from opgen.runtime.seeds import Seeds
 from opgen.transforms.tracer import Tracer, refuse, refuse_leak
 
 
-class Source(enum.Enum):
-    ARGUMENT = "a leaf of the call's arguments"
-    CLOSED_OVER = "an array that the function closes over"
-    CONSTANT = "a value made while tracing"
+class Source(enum.IntEnum):
+    ARGUMENT = 1  # a leaf of the call's arguments
+    CLOSED_OVER = 2  # an array that the function closes over
+    CONSTANT = 3  # a value made while tracing
 
 
 class Feed(NamedTuple):
@@ -94,8 +94,9 @@ class Trace:
         self._namer, self._evaluate = Namer(), Evaluator({})
         self._captured: dict[int, Node] = {}
         self._checks: dict[Check, None] = {}
-        self._calls = Counter[Node]()
+        self._calls = Counter[str]()
         self._lifted: dict[tuple[Kind, str], Node] = {}
+        self._scalars: dict[Node, float] = {}  # the value of each 0-d input, in the traced call
         self._slots = 0
         self.feeds: dict[Node, Feed] = {}
         self.names: dict[Node, str] = {}
@@ -132,6 +133,8 @@ class Trace:
         node = build.array_input(self._namer(name), dtypes.KINDS[dtype])
         self._evaluate.bind(node, array_type((tuple(map(bridges.example_size, shape)), dtype)))
         self.feeds[node] = feed
+        if isinstance(value, np.ndarray | np.generic) and not shape:
+            self._scalars[node] = float(value)
         return node
 
     def number(self, name: str, value: Any, feed: Feed, kind: Kind = Kind.REAL) -> Node:
@@ -212,15 +215,14 @@ class Trace:
         """An expression of NumPy scalar arguments, as one of numbers. Any other stays as it is."""
         sources = [each for each in arrays([node]) if each.op in ("input", "slot")]
         if not sources or not all(
-            (each in self.known or (floats and each.kind is Kind.REAL and each in self.feeds))
-            and not self.example(each.shape)
+            each in self._scalars and (each in self.known or (floats and each.kind is Kind.REAL))
             for each in sources
         ):
             return node
         numbers = {
             each: meta.const(self.concretise(each))
             if each in self.known
-            else self.number(each.param[0], 0.0, self.feeds[each])
+            else self.number(each.param[0], self._scalars[each], self.feeds[each])
             for each in sources
         }
         return Stripper()(Rewriter(numbers)(node))

@@ -58,15 +58,8 @@ class Entry:
     lasting: bool = False  # it serves later calls too
 
     def arguments(self, leaves: Sequence[Any], closed_over: Sequence[Any]) -> list[Any]:
-        argument, constant = Source.ARGUMENT, Source.CONSTANT
-        return [
-            leaves[what]
-            if source is argument
-            else what
-            if source is constant
-            else closed_over[what]
-            for source, what in self.feeds
-        ]
+        pools = {Source.ARGUMENT: leaves, Source.CLOSED_OVER: closed_over}
+        return [pools[source][what] if source in pools else what for source, what in self.feeds]
 
     @property
     def replayable(self) -> bool:
@@ -94,6 +87,8 @@ def _kind(leaf: Any) -> object:
     """What a trace assumes of an argument. None: nothing can be assumed."""
     if type(leaf) is np.ndarray and (name := dtypes.name_of(leaf.dtype)):
         return leaf.ndim, name
+    if type(leaf) is list:
+        return list, _kind(np.asarray(leaf))
     if isinstance(leaf, Tracer):
         refuse_leak()
     if is_array(leaf):
@@ -223,7 +218,7 @@ class Traced(Opaque):
     ) -> tuple[_State, Entry, list[Any]]:
         given, structure = trees.flatten((args, kwargs))
         leaves = [np.asarray(leaf) if type(leaf) is list else leaf for leaf in given]
-        kinds = tuple(map(_kind, leaves))
+        kinds = tuple(map(_kind, given))
         state = self._current_state()
         by_sizes = state.entries.get((structure, kinds), dict)
         entry = by_sizes.get(None) or (by_sizes.get(_sizes(leaves, given)) if by_sizes else None)

@@ -420,6 +420,12 @@ def test_the_gradient_sees_host_arguments_as_they_were_in_the_forward(kind):
     close(torch.autograd.grad(loss, x), torch.autograd.grad(expected, x))
 
 
+def test_an_empty_list_of_targets_stays_a_list_of_ints():
+    x = randn(0, 3, grad=True)
+    ops.cross_entropy(x, [], reduction="sum").backward()
+    assert x.grad.shape == (0, 3)
+
+
 @pytest.mark.filterwarnings("ignore:.*(prototype|beta)")
 def test_tensors_that_are_not_dense_are_refused():
     x = randn(3, 4)

@@ -172,6 +172,8 @@ def test_each_call_applies_its_own_written_backward(build_package):
     for f, expected in [
         (lambda x: 0.7 * package.clipped(x) + 0.8 * package.clipped(x), 1.5),
         (lambda x: package.twice(x) + package.twice(x) + package.clipped(x), 4),
+        (lambda x: opgen.vmap(package.clipped)(x) + opgen.vmap(package.clipped)(x), 2),
+        (lambda x: opgen.vjp(package.clipped, x)[0] + opgen.vjp(package.clipped, x)[0], 2),
     ]:
         np.testing.assert_allclose(opgen.grad(f, backend="numpy")(x), expected)
 
@@ -189,3 +191,14 @@ def test_a_numpy_scalar_that_is_an_attribute_has_no_gradient_in_vjp():
     dx, dalpha = opgen.vjp(lambda x, a: ops.elu(x, a) * a, x, np.float64(2))[1](1.0)
     np.testing.assert_allclose(dx, 4 * np.exp(x))
     assert dalpha is None
+
+
+def test_a_pullback_keeps_the_structure_that_its_vjp_was_given():
+    def f(p):
+        return 2 * p["a"] + 3 * p["b"]
+
+    for _ in range(2):
+        given = {"a": np.ones(1), "b": np.ones(1)}
+        pullback = opgen.vjp(f, given, backend="numpy")[1]
+        given["a"] = given.pop("a")
+        assert pullback(np.ones(1)) == ({"a": 2, "b": 3},)

@@ -118,6 +118,13 @@ def test_an_unsupported_call_is_named_with_the_users_line(f, message):
         opgen.fuse(f)(np.ones(3))
 
 
+def test_a_numpy_scalar_is_traced_with_its_own_value():
+    text = "y = sum(x, -1, keepdims=False) if p > 0 else x"
+    op = opgen.loads(f"inputs: [x]\noutputs: [y]\nattrs: {{p: {{type: float}}}}\nforward: {text}")
+    fused = opgen.fuse(lambda x, p: op(x, p) * op(x, p).ndim, backend="numpy")
+    np.testing.assert_array_equal(fused(np.ones((2, 3)), np.float64(1)), [3, 3])
+
+
 def test_two_back_ends_cannot_both_be_named():
     x = np.ones(2)
     with pytest.raises(ValueError, match="both 'numpy' and 'cuda'"):

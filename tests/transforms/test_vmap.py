@@ -131,6 +131,14 @@ def test_arrays_given_by_keyword_are_mapped_as_in_jax():
     np.testing.assert_allclose(same, np.exp(x) / np.exp(x).sum(1, keepdims=True))
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, opgen.fuse], ids=["bare", "fused"])
+def test_of_keyword_arrays_only_a_list_of_ints_is_unmapped(wrap):
+    mapped = opgen.vmap(lambda x, w: x * w, backend="numpy")
+    for w, rows in [([1, 2], False), (np.array([1, 2]), True), ([1.0, 2.0], True), ([1, 2], False)]:
+        found = wrap(lambda x, w=w: mapped(x, w=w))(np.ones((2, 2)))
+        np.testing.assert_array_equal(found, [[1, 1], [2, 2]] if rows else [[1, 2], [1, 2]])
+
+
 def test_an_out_axis_beyond_the_result_is_named():
     with pytest.raises(ValueError, match="out_axes has 2, for a result of 2 axes"):
         opgen.vmap(ops.relu, 0, 2)(np.ones((2, 3)))

@@ -20,8 +20,13 @@ class _Known(NamedTuple):
     words: list[int]  # the values that follow the seeds
 
 
-def _identify(arguments: Sequence[Any]) -> tuple[object, GpuSession, list[int]] | None:
-    """A key for all but the arrays' data, a session that is not yet open, and the pointers."""
+class _Call(NamedTuple):
+    key: object  # all about the arguments but the arrays' data
+    session: GpuSession  # not yet open
+    pointers: list[int]
+
+
+def _identify(arguments: Sequence[Any]) -> _Call | None:
     arrays, key = [], list[object]()
     for value in arguments:
         if type(value) in _SIMPLE:
@@ -36,7 +41,7 @@ def _identify(arguments: Sequence[Any]) -> tuple[object, GpuSession, list[int]] 
     session = GpuSession(arrays)
     views = list(map(session.view, arrays))
     key += [(view.shape, view.strides, view.dtype) for view in views]
-    return (session.device, *key), session, [view.pointer for view in views]
+    return _Call((session.device, *key), session, [view.pointer for view in views])
 
 
 class Replays:
@@ -47,7 +52,7 @@ class Replays:
 
     def learn(self, arguments: Sequence[Any], request: Request) -> None:
         found = _identify(arguments)
-        if found is None or len(found[2]) != len(request.arrays):
+        if found is None or len(found.pointers) != len(request.arrays):
             return
         key, session, _ = found
         if compiled := backend.find_compiled(request, session):
@@ -59,7 +64,7 @@ class Replays:
     ) -> list[Any] | None:
         """The results, or None for a call that is new. `seeds` is the function's method."""
         found = _identify(arguments)
-        known = found and self._known.peek(found[0])
+        known = found and self._known.peek(found.key)
         if not found or not known:
             return None
         _, session, pointers = found

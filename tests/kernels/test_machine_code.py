@@ -93,7 +93,7 @@ def check(names, dtype, arch, folder):
     assert wide == set(names)
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("arch", [pytest.param("sm_80", marks=pytest.mark.exhaustive), "sm_90"])
 @pytest.mark.parametrize("part", range(4))
 def test_every_op_in_float32(part, arch, tmp_path):
     check(NAMES[part::4], "float32", arch, tmp_path)

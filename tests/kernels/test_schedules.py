@@ -39,6 +39,13 @@ ROWS = [
     ((4, 9, 3, 17), (1, 2)),
     ((7, 11), (0, 1)),
 ]
+EACH_FORM = [
+    ((37, 33), -1),
+    ((3, 3584), -1),
+    ((2, 300007), -1),
+    ((33, 70), 0),
+    ((6, 5, 41), (0, 2)),
+]
 
 
 def layer_norm_reference(x, w, dy, axis):
@@ -62,7 +69,11 @@ def assert_close(got, expected, tolerance=2e-5):
 
 
 @pytest.mark.parametrize("scattered", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize(("shape", "axis"), ROWS, ids=str)
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [pytest.param(*row, marks=[pytest.mark.exhaustive] * (row not in EACH_FORM)) for row in ROWS],
+    ids=str,
+)
 def test_a_chain_of_reductions_with_weight_gradients(shape, axis, scattered, backend):
     rng = np.random.default_rng(len(shape) + shape[0])
     x, dy = rng.standard_normal((2, *shape), np.float32)

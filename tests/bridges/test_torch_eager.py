@@ -135,7 +135,7 @@ def test_bad_arguments():
         ops.mse_loss(x, x.to("meta"))
     with pytest.raises(ValueError, match="0 <= p <= 1"):
         ops.dropout(x, 1.5)
-    with pytest.raises(NotImplementedError, match="Sparse"):
+    with pytest.raises(TypeError, match="`x` must be a dense tensor, not sparse_coo"):
         ops.relu(x.to_sparse())
     with pytest.raises(RuntimeError, match=r"jit.trace"), pytest.warns(DeprecationWarning):
         torch.jit.trace(lambda x: ops.relu(x), x)

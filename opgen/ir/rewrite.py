@@ -115,10 +115,11 @@ class Inliner(Rewriter):
         node = super().rewrite(node)
         while node.op == "call":
             rule, count = node.param
-            self._calls[repr(rule)] += 1
-            if self._calls[repr(rule)] == 1:
+            key = repr(rule)
+            self._calls[key] += 1
+            if self._calls[key] == 1:
                 break
-            rule = _Repeat(rule, self._calls[repr(rule)])
+            rule = _Repeat(rule, self._calls[key])
             node = build.call(rule, node.args[:count], node.args[count:])[0].args[0]
         return node
 

@@ -52,7 +52,7 @@ def _route(entry: Entry, structure: trees.Structure, holding: list[bool]) -> _Ro
     return _Route(
         gradient.function,
         taken,
-        [outputs.get(leaf) if leaf in differentiated else None for leaf in leaves],
+        list(map(outputs.get, leaves)),
         structure._replace(parts=tuple(p for p, holds in zip(structure.parts, holding) if holds)),
     )
 

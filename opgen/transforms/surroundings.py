@@ -254,12 +254,12 @@ class Surroundings:
         classes: dict[type, None] = {}
         namespaces = []
         for _, owner, _ in self._objects:
+            if isinstance(owner, Opaque):
+                continue
             kind = owner if isinstance(owner, type) else type(owner)
-            if not isinstance(owner, Opaque):
-                classes |= dict.fromkeys(c for c in kind.__mro__ if not _is_library(c.__module__))
-                namespaces += (
-                    [vars(owner)] if kind is not owner and hasattr(owner, "__dict__") else []
-                )
+            classes |= dict.fromkeys(c for c in kind.__mro__ if not _is_library(c.__module__))
+            if kind is not owner and hasattr(owner, "__dict__"):
+                namespaces.append(vars(owner))
         for members in map(vars, classes):
             namespaces.append(members)
             for name in members.keys() & self.names:

@@ -7,11 +7,12 @@ to the slopes on both sides, and by the mean value theorem a difference across t
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
+from opgen.caching import cached_property
 from opgen.ir import dtypes
 from opgen.ir.graph import Graph
 from opgen.ir.node import Node

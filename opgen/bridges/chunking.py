@@ -12,7 +12,7 @@ from itertools import accumulate, pairwise
 from opgen.bridges.axes import evaluated
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.shapes import Dim, Shape
-from opgen.runtime.call import Call
+from opgen.plan.call import Call
 
 Chunks = tuple[int, ...]
 

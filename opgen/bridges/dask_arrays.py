@@ -13,7 +13,7 @@ import dask.array
 import numpy as np
 from dask.base import tokenize
 
-from opgen.bridges.chunk_passes import Pass, Result, passes
+from opgen.bridges.chunk_rounds import Result, Round, rounds
 from opgen.bridges.chunking import Axes, Chunks, choose_chunks
 from opgen.ir import dtypes, serial
 from opgen.ir.node import Node
@@ -46,7 +46,7 @@ def intercept(
     chunks = choose_chunks(axes, {node: value.chunks for node, value in lazy.items()})
     builder = _Builder(axes, chunks, arrays | lazy, dict(zip(given, signatures)), backend, seeds)
     results: list[Any] = [None] * len(specialised.outputs)
-    for each in passes(axes, chunks):
+    for each in rounds(axes, chunks):
         blocks = builder.run(each)
         for at, result in enumerate(each.results):
             array = builder.pick(each, blocks, at)
@@ -79,7 +79,7 @@ def _outline(op: str, parameter: binding.Parameter, value: Any) -> Any:
 class _Window(NamedTuple):
     """One axis of an argument."""
 
-    loop: int | None  # the axis of the pass's blocks that it follows; None: always its first chunk
+    loop: int | None  # the axis of the round's blocks that it follows; None: always its first chunk
     edges: tuple[int, ...]  # of its chunks, from 0 to its whole length
 
 
@@ -96,7 +96,7 @@ def _function(graph: bytes) -> Function:
 
 @dataclass(frozen=True)
 class _Task:
-    """Runs one pass on one block. It holds all that a worker needs."""
+    """Runs one round on one block. It holds all that a worker needs."""
 
     graph: bytes
     arguments: list[Any]
@@ -147,7 +147,7 @@ def _pick(results: Sequence[Any], at: int, leading: int) -> Any:
 
 
 class _Builder:
-    """Adds passes to the task graph. Indices are numbers: a pass's loops come first."""
+    """Adds rounds to the task graph. Indices are numbers: a round's loops come first."""
 
     def __init__(
         self,
@@ -170,12 +170,12 @@ class _Builder:
         self._arrays[node] = array if array.chunks == chunks else array.rechunk(chunks)
         return self._arrays[node]
 
-    def _loops(self, each: Pass, node: Node) -> list[int | None]:
+    def _loops(self, each: Round, node: Node) -> list[int | None]:
         families = [axis.family for axis in self._axes.shape(node)]
         return [each.families.index(f) if f in each.families else None for f in families]
 
-    def run(self, each: Pass) -> Any:
-        """An array of the pass's loops, whose every block is a tuple of results."""
+    def run(self, each: Round) -> Any:
+        """An array of the round's loops, whose every block is a tuple of results."""
         arguments, operands, spare = [], [], len(each.families)
         for node in (*self._signatures, *each.totals):
             if node not in self._arrays:
@@ -210,9 +210,9 @@ class _Builder:
         nodes = *each.graph.parameters, *each.graph.seeds, *(o.value for o in each.graph.outputs)
         identity = [node.digest for node in nodes], repr(arguments)
         token = tokenize(gathered, identity, self._backend, self._seeds)
-        return da.map_blocks(task, gathered, meta=meta, name=f"{each.graph.name}-pass-{token}")
+        return da.map_blocks(task, gathered, meta=meta, name=f"{each.graph.name}-round-{token}")
 
-    def pick(self, each: Pass, blocks: Any, at: int) -> Any:
+    def pick(self, each: Round, blocks: Any, at: int) -> Any:
         """One result. Part of a total starts with an axis for each loop to be combined."""
         node, dtype, _ = each.results[at]
         loops, spare = self._loops(each, node), len(each.families)
@@ -232,6 +232,6 @@ class _Builder:
         )
 
     def combine(self, result: Result, parts: Any) -> None:
-        """Makes a total available to later passes."""
+        """Makes a total available to later rounds."""
         over = tuple(range(parts.ndim - len(self._axes.shape(result.node))))
         self._arrays[result.node] = getattr(parts, result.node.param or "sum")(axis=over)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from opgen.bridges.axes import evaluated
 from opgen.bridges.torch_memory import dtype_name
-from opgen.codegen.plan import Specialised
+from opgen.plan.call import Call
+from opgen.plan.planner import Specialised
 from opgen.runtime import binding
-from opgen.runtime.call import Call
 from opgen.runtime.function import Function
 
 _UNKNOWN_SIZE = 5040  # stands in for one that depends on data; it splits into up to ten pieces

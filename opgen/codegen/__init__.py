@@ -1,1 +1,1 @@
-"""Graph to kernel plan to text, and the build that writes a generated package."""
+"""Text only: the printers, the templates and the build."""

@@ -7,18 +7,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opgen.codegen.formula import host_comments
-from opgen.codegen.naming import CPP_RESERVED, Namer, cpp_spelling, describe
-from opgen.codegen.passes import TYPES, dtype_literal
 from opgen.codegen.printer import Binding, Printer, Text, call, number, operate
-from opgen.codegen.program import Program, Stage, operands, unwrap
 from opgen.codegen.signs import never_positive
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import PRIMITIVES
+from opgen.plan.naming import CPP_RESERVED, Namer, cpp_spelling, describe
+from opgen.plan.passes import TYPES, dtype_literal
+from opgen.plan.program import Program, Stage, operands, unwrap
 
 _CUDA_TYPES = TYPES | {Kind.BOOL: "bool"}
 
 
-class Function(NamedTuple):
+class CppFunction(NamedTuple):
     name: str
     comments: list[str]
     parameters: list[str]
@@ -71,7 +71,7 @@ class _CppPrinter(Printer):
         return call("to_int" if node.op == "saturate" else node.op, *operands)
 
 
-def _function(program: Program, stage: Stage, cuda: bool) -> Function:
+def _function(program: Program, stage: Stage, cuda: bool) -> CppFunction:
     printer = _CppPrinter(program, cuda)
     types = (_CUDA_TYPES if cuda else TYPES) | {Kind.DTYPE: "DType"}
     parameters = [f"{types[node.kind]} {printer.bind(node)}" for node in stage.values]
@@ -85,7 +85,7 @@ def _function(program: Program, stage: Stage, cuda: bool) -> Function:
     for each in printer.statements(stage.results, results):
         declaration = "" if each.node in results else f"const {types[each.node.kind]} "
         lines.append(f"{declaration}{each.name} = {each.code};")
-    return Function(stage.name, comments, parameters, lines)
+    return CppFunction(stage.name, comments, parameters, lines)
 
 
 def _reductions(program: Program, stage: Stage, bound: dict[Node, str]) -> list[str]:
@@ -102,7 +102,7 @@ def _reductions(program: Program, stage: Stage, bound: dict[Node, str]) -> list[
     return lines
 
 
-def functions(program: Program, target: str) -> list[Function]:
+def functions(program: Program, target: str) -> list[CppFunction]:
     found, said = [], set[str]()
     for stage in program.stages:
         function = _function(program, stage, target == "cuda")

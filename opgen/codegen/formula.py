@@ -6,7 +6,6 @@ import keyword
 from collections.abc import Iterable, Mapping, Sequence
 
 from opgen.caching import cached_property
-from opgen.codegen.naming import Namer
 from opgen.codegen.printer import Binding, Printer, Text, call, conditional, number, operate
 from opgen.ir import build, meta
 from opgen.ir.node import SCALAR, Kind, Node, arrays, walk
@@ -14,6 +13,7 @@ from opgen.ir.primitives import PRIMITIVES
 from opgen.ir.rewrite import Stripper
 from opgen.language.functions import CONSTANTS, FUNCTIONS
 from opgen.language.operation import Operation
+from opgen.plan.naming import Namer
 
 _TRANSPARENT = ("to_real", "to_int", "threshold", "axis_number", "axes", "axis", "dtype_or")
 _COMMENT_WIDTH = 144

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opgen.codegen.formula import host_comments
-from opgen.codegen.naming import Namer
 from opgen.codegen.printer import Binding, Printer, Text, call, conditional, number, operate
-from opgen.codegen.program import Program, is_literal
 from opgen.ir import numpy_math
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import PRIMITIVES
+from opgen.plan.naming import Namer
+from opgen.plan.program import Program, is_literal
 
 _Guard = frozenset[tuple[Node, bool]]
 _CONVERSIONS = {"to_real": "real", "to_int": "np.int64", "to_bool": "np.bool_"}
@@ -22,7 +22,7 @@ _RESERVED = (*keyword.kwlist, "__debug__", "np", "nm", "real")
 _FUNCTIONS = {"broadcast": "np.broadcast_to"}
 
 
-class Function(NamedTuple):
+class NumpyFunction(NamedTuple):
     name: str
     comments: list[str]
     parameters: list[str]
@@ -89,7 +89,7 @@ def _guards(program: Program) -> dict[Node, _Guard]:
     return guards
 
 
-def function(program: Program, name: str) -> Function:
+def function(program: Program, name: str) -> NumpyFunction:
     printer = _NumpyPrinter(program.names, Namer(_RESERVED))
     parameters = [*map(printer.bind, program.leaves), "real"]
     comments = host_comments(printer.bound, program.names, program.examples)
@@ -121,4 +121,4 @@ def function(program: Program, name: str) -> Function:
         lines.append(f"{'    ' if tests else ''}{each.name} = {each.code}")
     results = [printer.bound.get(node) or _literal(node).code for node in program.outputs]
     lines.append(f"return [{', '.join(results)}]")
-    return Function(name, comments, parameters, lines)
+    return NumpyFunction(name, comments, parameters, lines)

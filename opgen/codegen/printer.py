@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from opgen.codegen.naming import Namer, describe
 from opgen.ir.node import Node, walk
+from opgen.plan.naming import Namer, describe
 
 _WIDTH = 76  # of an expression, before its longest part gets a statement of its own
 

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from opgen.codegen import render
-from opgen.codegen.naming import Namer
-from opgen.codegen.program import FORMAT, Program
 from opgen.language import library
 from opgen.language.definition import REQUIRED, Attribute, Input, Result
 from opgen.language.operation import Operation
 from opgen.language.parameters import signature
+from opgen.plan.naming import Namer
+from opgen.plan.program import FORMAT, Program
 
 _ANNOTATIONS = {"axis": "int", "axes": "int | Sequence[int] | None"}
 _WIDTH = 96

@@ -11,8 +11,8 @@ import jinja2
 
 from opgen import resources
 from opgen.codegen import cpp, numpy_source
-from opgen.codegen.launch import Variant
-from opgen.codegen.program import SUFFIXES, Program
+from opgen.plan.launch import Variant
+from opgen.plan.program import SUFFIXES, Program
 
 _WIDTH = 100
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)

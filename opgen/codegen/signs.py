@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from opgen.codegen.program import unwrap
 from opgen.ir.node import Node
+from opgen.plan.program import unwrap
 
 _NEVER_NEGATIVE = ("abs", "square", "exp", "sigmoid")
 _DEPTH = 4

@@ -12,7 +12,7 @@ from opgen.ir import build, meta
 from opgen.ir.build import FormulaError
 from opgen.ir.node import Kind, Node
 from opgen.language import functions
-from opgen.language.functions import Function, Value, as_number
+from opgen.language.functions import Builtin, Value, as_number
 from opgen.language.scope import Callee, Scope
 from opgen.language.source import suggest
 
@@ -34,7 +34,7 @@ _LOOKALIKES = {
 _ARRAYS = ("v", "w", "x", "value", "like")
 _SEQUENCES = ("axis", "axes", "pieces")
 
-Call = Callable[[Sequence[Value], Mapping[str, Value]], Value]
+Application = Callable[[Sequence[Value], Mapping[str, Value]], Value]
 
 
 def is_function(name: str) -> bool:
@@ -42,11 +42,11 @@ def is_function(name: str) -> bool:
     return name in functions.FUNCTIONS or name in DRAWS
 
 
-def resolve(tree: ast.Call, scope: Scope) -> Call:
+def resolve(tree: ast.Call, scope: Scope) -> Application:
     """The language's functions come first, then ops, then functions added in later releases."""
     match tree.func:
         case ast.Name(name) if name in DRAWS:
-            function: Function | None = Function(partial(_draw, scope, name))
+            function: Builtin | None = Builtin(partial(_draw, scope, name))
         case ast.Name(name) if name not in functions.FUNCTIONS and name in scope.callees:
             return partial(_call_op, name, scope.callees[name], scope)
         case ast.Name(name):
@@ -80,7 +80,7 @@ def _call_op(
 
 
 def _call_function(
-    name: str, function: Function, args: Sequence[Value], keywords: Mapping[str, Value]
+    name: str, function: Builtin, args: Sequence[Value], keywords: Mapping[str, Value]
 ) -> Value:
     call: Callable[..., Value] = function.call
     if function.arity is not None:

@@ -170,22 +170,22 @@ def _split_like(v: Node, pieces: Value, axis: Value, interleaved: Node = FALSE) 
     return tuple(build.piece(v, along, mixed, shapes, at) for at in range(len(parts)))
 
 
-class Function(NamedTuple):
+class Builtin(NamedTuple):
     call: Callable[..., Any]
     arity: int | None = None  # of a primitive, which takes no keywords
 
 
-def _primitive(name: str) -> Function:
-    return Function(partial(build.apply, name), len(PRIMITIVES[name].derivatives))
+def _primitive(name: str) -> Builtin:
+    return Builtin(partial(build.apply, name), len(PRIMITIVES[name].derivatives))
 
 
-def _logical(name: str) -> Function:
+def _logical(name: str) -> Builtin:
     """NumPy's, which test any number for truth, where `&` works on the bits of an int."""
 
     def function(*args: Node) -> Node:
         return build.apply(name, *(build.convert(arg, Kind.BOOL) for arg in args))
 
-    return Function(function, len(PRIMITIVES[name].derivatives))
+    return Builtin(function, len(PRIMITIVES[name].derivatives))
 
 
 _REDUCTIONS = ("sum", "mean", "max", "min", "logsumexp")
@@ -195,26 +195,26 @@ _FIRST_AXIS = const(0)
 FUNCTIONS = (
     {name: _primitive(name) for name, row in PRIMITIVES.items() if row.public}
     | {alias: _primitive(name) for alias, name in ALIASES.items() if alias.startswith("arc")}
-    | {how: Function(_reduction(how, keeps=True)) for how in _REDUCTIONS}
+    | {how: Builtin(_reduction(how, keeps=True)) for how in _REDUCTIONS}
     | {
-        "clip": Function(_clip),
-        "ndim": Function(_ndim),
-        "size": Function(_size),
-        "index": Function(_index),
-        "expand_dims": Function(_expand_dims),
-        "split": Function(_split),
-        "concat": Function(_concat),
-        "cast": Function(_cast),
-        "stop_gradient": Function(build.stop_gradient, 1),
-        "surrogate": Function(lambda value, like: build.surrogate(value, like)),
+        "clip": Builtin(_clip),
+        "ndim": Builtin(_ndim),
+        "size": Builtin(_size),
+        "index": Builtin(_index),
+        "expand_dims": Builtin(_expand_dims),
+        "split": Builtin(_split),
+        "concat": Builtin(_concat),
+        "cast": Builtin(_cast),
+        "stop_gradient": Builtin(build.stop_gradient, 1),
+        "surrogate": Builtin(lambda value, like: build.surrogate(value, like)),
     }
 )
 
 # Found last, so that an op of the same name keeps its callers. New functions go here.
 LATE_FUNCTIONS = (
-    {"broadcast_like": Function(_broadcast_like), "sum_like": Function(_sum_like)}
-    | {"lay_along": Function(_lay_along), "sum_along": Function(_sum_along)}
-    | {"split_like": Function(_split_like)}
+    {"broadcast_like": Builtin(_broadcast_like), "sum_like": Builtin(_sum_like)}
+    | {"lay_along": Builtin(_lay_along), "sum_along": Builtin(_sum_along)}
+    | {"split_like": Builtin(_split_like)}
     | {alias: _primitive(name) for alias, name in ALIASES.items()}
     | {"power": _primitive("pow"), "pow": _primitive("pow"), "square": _primitive("square")}
 )
@@ -224,20 +224,20 @@ NUMPY_FUNCTIONS = (
     FUNCTIONS
     | LATE_FUNCTIONS
     | {name: _primitive(name) for name, row in PRIMITIVES.items() if row.operator}
-    | {how: Function(_reduction(how, keeps=False)) for how in _REDUCTIONS}
+    | {how: Builtin(_reduction(how, keeps=False)) for how in _REDUCTIONS}
     | {
-        "amax": Function(_reduction("max", keeps=False)),
-        "amin": Function(_reduction("min", keeps=False)),
+        "amax": Builtin(_reduction("max", keeps=False)),
+        "amin": Builtin(_reduction("min", keeps=False)),
         "bitwise_and": _primitive("logical_and"),
         "bitwise_or": _primitive("logical_or"),
         "invert": _primitive("logical_not"),
         "true_divide": _primitive("divide"),
         "mod": _primitive("remainder"),
-        "positive": Function(lambda v: v, 1),
-        "reciprocal": Function(lambda v: build.formula("1 / v", v=v), 1),
-        "split": Function(lambda v, n, axis=_FIRST_AXIS: _split(v, n, axis)),
-        "concatenate": Function(lambda pieces, axis=_FIRST_AXIS: _concat(pieces, axis)),
-        "concat": Function(lambda pieces, axis=_FIRST_AXIS: _concat(pieces, axis)),
+        "positive": Builtin(lambda v: v, 1),
+        "reciprocal": Builtin(lambda v: build.formula("1 / v", v=v), 1),
+        "split": Builtin(lambda v, n, axis=_FIRST_AXIS: _split(v, n, axis)),
+        "concatenate": Builtin(lambda pieces, axis=_FIRST_AXIS: _concat(pieces, axis)),
+        "concat": Builtin(lambda pieces, axis=_FIRST_AXIS: _concat(pieces, axis)),
     }
     | {name: _logical(name) for name in ("logical_and", "logical_or", "logical_not")}
 )

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from opgen import bridges
-from opgen.caching import cached_property
-from opgen.codegen.plan import Specialised
-from opgen.codegen.program import Program
+from opgen.caching import Memo, cached_property
+from opgen.codegen.code import Code, Generated
 from opgen.ir import build, derive, dtypes, meta
 from opgen.ir.graph import Graph, Output, Pullback
 from opgen.ir.node import Node
+from opgen.plan.call import Call
+from opgen.plan.planner import Specialised
+from opgen.plan.program import Program
 from opgen.runtime import backends, binding, overlap
 from opgen.runtime.binding import Parameter
-from opgen.runtime.call import Call, Memo
-from opgen.runtime.code import Code, Generated
 from opgen.runtime.cpu import native
 from opgen.runtime.fast_path import FastPath
 from opgen.runtime.request import Request

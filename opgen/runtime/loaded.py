@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from opgen.caching import Memo
 from opgen.language import folder, library
 from opgen.language.operation import Operation
-from opgen.runtime.call import Memo
 from opgen.runtime.op import Op
 
 _restored = Memo["LoadedOp"]()

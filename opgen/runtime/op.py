@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opgen.caching import cached_property
-from opgen.codegen.program import FORMAT
+from opgen.codegen.code import Generated
 from opgen.ir import build, meta
 from opgen.ir.node import Kind, Node
 from opgen.language import library
+from opgen.plan.program import FORMAT
 from opgen.runtime.binding import Default, Parameter
-from opgen.runtime.code import Generated
 from opgen.runtime.function import Function, Gradient
 
 if TYPE_CHECKING:

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from opgen.codegen.plan import Plan, Specialised
+from opgen.caching import Memo
+from opgen.codegen.code import Code
 from opgen.ir.node import Node
+from opgen.plan.call import Call
+from opgen.plan.planner import Plan, Specialised
 from opgen.runtime import overlap
-from opgen.runtime.call import Call, Memo
-from opgen.runtime.code import Code
 
 Patches = tuple[tuple[int, int], ...]  # (word, slot): a call adds the slot to the launch's word
 

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opgen.runtime.call import Memo
+from opgen.caching import Memo
 from opgen.runtime.function import tracing
 from opgen.transforms import rules, trees
 from opgen.transforms.pullback import Pull, holding_arrays, run_for_vjp

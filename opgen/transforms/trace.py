@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opgen import bridges
-from opgen.codegen.naming import Namer
 from opgen.ir import build, derive, dtypes, meta
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.graph import Check, Graph, Output
 from opgen.ir.node import Kind, Node, ancestors, arrays
 from opgen.ir.rewrite import Inliner, Rewriter, Stripper
 from opgen.ir.shapes import ShapeError
+from opgen.plan.call import array_type
+from opgen.plan.naming import Namer
 from opgen.runtime import backends, binding
 from opgen.runtime.binding import Parameter
-from opgen.runtime.call import array_type
 from opgen.runtime.function import Function, intercepted
 from opgen.runtime.seeds import Seeds
 from opgen.transforms.tracer import Tracer, refuse, refuse_leak

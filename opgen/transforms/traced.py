@@ -12,12 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from opgen.caching import cached_property
+from opgen.caching import Memo, cached_property
 from opgen.ir import dtypes
 from opgen.ir.graph import Graph
 from opgen.ir.node import Node
 from opgen.runtime import backends
-from opgen.runtime.call import Memo
 from opgen.runtime.fast_path import FastPath
 from opgen.runtime.function import Function, tracing
 from opgen.runtime.op import op_of

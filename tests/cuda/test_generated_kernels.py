@@ -8,7 +8,7 @@ import pytest
 import sanitizers
 
 import opgen
-from opgen.runtime.code import Code
+from opgen.codegen.code import Code
 
 WORKLOAD = """
 import numpy as np
@@ -27,7 +27,7 @@ for shape, axis in [((3, 5), -1), ((5, 1031), -1), ((2, 20001), -1), ((300, 13),
             np.testing.assert_allclose(got, expected, rtol=1e-3, atol=1e-4)
 """
 OVERRUN = """
-from opgen.runtime.code import Code
+from opgen.codegen.code import Code
 Code.key = lambda *_, key=Code.key: [*key(*_), "overrun"]
 Code.source = lambda *_, source=Code.source: source(*_).replace("count == N &&", "count > 0 &&")
 """

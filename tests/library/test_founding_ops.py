@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import opgen
 from opgen import ops, resources
-from opgen.runtime.code import Code
+from opgen.codegen.code import Code
 
 
 def normal(shape, dtype=np.float32, seed=0):

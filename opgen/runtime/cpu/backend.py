@@ -4,14 +4,14 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from opgen.codegen.launch import Variant
-from opgen.codegen.plan import Plan
-from opgen.codegen.terms import Buffer
+from opgen.codegen.code import Code
 from opgen.ir import dtypes
 from opgen.ir.node import Node
+from opgen.plan.call import byte_strides
+from opgen.plan.launch import Variant
+from opgen.plan.planner import Plan
+from opgen.plan.terms import Buffer
 from opgen.runtime.binding import is_plain
-from opgen.runtime.call import byte_strides
-from opgen.runtime.code import Code
 from opgen.runtime.compiler import find_compiler
 from opgen.runtime.cpu import native
 from opgen.runtime.numpy_backend import deliver

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opgen.bridges.device_arrays import View, describe, is_device_array
-from opgen.codegen.plan import Plan
-from opgen.codegen.terms import Buffer
 from opgen.ir import dtypes
 from opgen.ir.node import Node
+from opgen.plan.call import byte_strides
+from opgen.plan.planner import Plan
+from opgen.plan.terms import Buffer
 from opgen.runtime import overlap
-from opgen.runtime.call import byte_strides
 from opgen.runtime.cuda.session import Kernel, Session, open_session
 from opgen.runtime.numpy_backend import deliver
 from opgen.runtime.request import Patches, Request, endangered, plan_slots

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from opgen.bridges.device_arrays import library_of
-from opgen.runtime.call import Memo
+from opgen.caching import Memo
 from opgen.runtime.cuda import backend
 from opgen.runtime.cuda.gpu_session import GpuSession
 from opgen.runtime.request import Request

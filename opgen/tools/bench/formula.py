@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opgen.codegen.naming import Namer
 from opgen.codegen.printer import Binding, Printer, Text, call, operate
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES
+from opgen.plan.naming import Namer
 from opgen.runtime.function import Function
 from opgen.tools.bench.dialects import DIALECTS, Dialect
 from opgen.tools.bench.peers import Peer

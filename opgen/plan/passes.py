@@ -6,13 +6,13 @@ Nothing here holds a size, so it serves as the key of the compiled kernel.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opgen.codegen.naming import CPP_RESERVED, Namer, cpp_spelling
-from opgen.codegen.program import Stage
-from opgen.codegen.schedule import Kernel
-from opgen.codegen.terms import Access, Buffer, Call, Reduce, Scalar, Store, Term
 from opgen.ir import dtypes
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.node import Kind, Node, walk
+from opgen.plan.naming import CPP_RESERVED, Namer, cpp_spelling
+from opgen.plan.program import Stage
+from opgen.plan.schedule import Kernel
+from opgen.plan.terms import Access, Buffer, Reduce, Scalar, StageResult, Store, Term
 
 TYPES = {Kind.BOOL: "Bool", Kind.INT: "Int", Kind.REAL: "Real"}
 _WORTH_KEEPING = 8  # in `Primitive.cost`: above it, a row buffer beats computing a value again
@@ -94,7 +94,7 @@ class BodyBuilder:
         functions = {
             term.stage.name
             for term in self._needed([sink.value for sink in self._sinks()], set())
-            if isinstance(term, Call)
+            if isinstance(term, StageResult)
         }
         self._namer = Namer(CPP_RESERVED | functions | set(_DRIVER_WORDS.split()), _suffixless)
         self._fields = Namer(CPP_RESERVED | {"walk"}, _suffixless)
@@ -172,7 +172,7 @@ class BodyBuilder:
         return kept
 
     def _own_cost(self, term: Term, cost: dict[Term, int]) -> int:
-        if isinstance(term, Call):
+        if isinstance(term, StageResult):
             inputs = sum(cost[self._resolve(arg)] for arg in term.args)
             return inputs and inputs + term.cost
         if not isinstance(term, Access) or not any(v in term.strides for v in self._kernel.over):
@@ -232,7 +232,7 @@ class BodyBuilder:
 
         terms = self._needed(roots, recalled)
         fresh = [term for term in terms if term not in recalled]
-        calls = [term for term in fresh if isinstance(term, Call)]
+        calls = [term for term in fresh if isinstance(term, StageResult)]
         return Pass(
             tuple(self._operand(term) for term in fresh if isinstance(term, Access)),
             tuple(self._variable(term) for term in terms if term in recalled),
@@ -244,7 +244,7 @@ class BodyBuilder:
             sum(call.cost for call in calls),
         )
 
-    def _grouped(self, calls: Sequence[Call]) -> list[list[Call]]:
+    def _grouped(self, calls: Sequence[StageResult]) -> list[list[StageResult]]:
         """Results of one stage share a call where they agree on its arguments."""
         # Counting from the last use, not from the inputs, brings a stage's results together.
         height: dict[Term, int] = dict.fromkeys(calls, 0)
@@ -252,7 +252,7 @@ class BodyBuilder:
             for arg in call.args:
                 if arg in height:
                     height[arg] = max(height[arg], height[call] + 1)
-        groups: dict[tuple[int, str], list[list[Call]]] = {}
+        groups: dict[tuple[int, str], list[list[StageResult]]] = {}
         for call in sorted(calls, key=lambda call: -height[call]):
             candidates = groups.setdefault((height[call], call.stage.name), [])
             for group in candidates:
@@ -263,7 +263,7 @@ class BodyBuilder:
                 candidates.append([call])
         return [group for candidates in groups.values() for group in candidates]
 
-    def _invocation(self, calls: Sequence[Call]) -> Invocation:
+    def _invocation(self, calls: Sequence[StageResult]) -> Invocation:
         stage: Stage = calls[0].stage
         given = {node: term for call in calls for node, term in call.given.items()}
         made = {call.result: call for call in calls}
@@ -292,7 +292,7 @@ def dtype_literal(name: str | None) -> str:
     return "DType::" + {"bool": "boolean", None: "float64"}.get(name, str(name))
 
 
-def _compatible(call: Call, other: Call) -> bool:
+def _compatible(call: StageResult, other: StageResult) -> bool:
     shared = call.given.keys() & other.given.keys()
     return call.result is not other.result and all(call.given[n] is other.given[n] for n in shared)
 

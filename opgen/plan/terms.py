@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from opgen.codegen.program import Stage
 from opgen.ir.node import Kind, Node
+from opgen.plan.program import Stage
 
 
 class Var:
@@ -66,7 +66,7 @@ class Access(Term):
         self.strides = {var: stride for var, stride in strides.items() if stride}
 
 
-class Call(Term):
+class StageResult(Term):
     """One result of a stage. `given` holds the stage's values that this result needs."""
 
     def __init__(

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opgen import resources
-from opgen.codegen.launch import Variant
-from opgen.codegen.program import SUFFIXES, Program
 from opgen.hashing import blake2b
 from opgen.ir import numpy_math
+from opgen.plan.launch import Variant
+from opgen.plan.program import SUFFIXES, Program
+
+_GENERATOR = ("ir", "plan", "codegen")
 
 
 class Generated(NamedTuple):
@@ -26,7 +28,7 @@ def _generator_digest(target: str) -> str:
     """Of everything that turns a graph into a target's text."""
     digest = blake2b(digest_size=16)
     package = Path(resources.__file__).parent
-    for folder in (resources.TEMPLATES / target, package / "codegen", package / "ir"):
+    for folder in (resources.TEMPLATES / target, *(package / name for name in _GENERATOR)):
         for path in sorted(folder.iterdir()):
             if path.is_file():
                 digest.update(path.read_bytes())

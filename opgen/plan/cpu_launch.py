@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from opgen.codegen.launch import Launch, Variant, form_of, pack, tile_of
-from opgen.codegen.machines import Cpu, ceil_div, clamp
-from opgen.codegen.passes import Body, BodyBuilder
-from opgen.codegen.schedule import Kernel, cut
-from opgen.codegen.terms import Var, volume
 from opgen.ir import dtypes
 from opgen.ir.evaluate import Evaluator
+from opgen.plan.launch import Launch, Variant, form_of, pack, tile_of
+from opgen.plan.machines import Cpu, ceil_div, clamp
+from opgen.plan.passes import Body, BodyBuilder
+from opgen.plan.schedule import Kernel, cut
+from opgen.plan.terms import Var, volume
 
 _PIECE = 1024  # as in cpu/tile.h: the widest tile of columns, and the draws made at once
 _ROW_CACHE = 1 << 18  # elements of a row that are still worth keeping between passes

@@ -12,10 +12,10 @@ give partial results too, and what uses them moves to later kernels.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opgen.codegen.layout import arrange
-from opgen.codegen.machines import Machine, Work, ceil_div
-from opgen.codegen.terms import Access, Buffer, Reduce, Store, Term, Var, temporary, volume
 from opgen.ir.node import Kind, walk
+from opgen.plan.layout import arrange
+from opgen.plan.machines import Machine, Work, ceil_div
+from opgen.plan.terms import Access, Buffer, Reduce, Store, Term, Var, temporary, volume
 
 Sink = Store | Reduce
 

@@ -1,7 +1,7 @@
-"""Cuts a graph at each reduction that crosses chunks, into passes that need one chunk at a time.
+"""Cuts a graph at each reduction that crosses chunks, into rounds that need one chunk at a time.
 
-A pass gives each such reduction's value over one chunk, in the compute type. Combined over the
-chunks, that total is an input of later passes.
+A round gives each such reduction's value over one chunk, in the compute type. Combined over the
+chunks, that total is an input of later rounds.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ class Result(NamedTuple):
     output: int | None  # its place among the function's outputs; None for part of a total
 
 
-class Pass(NamedTuple):
+class Round(NamedTuple):
     graph: Graph  # takes the function's parameters, then `totals`
     families: list[int]  # it runs once for each combination of their chunks
     totals: list[Node]
@@ -31,7 +31,7 @@ class Pass(NamedTuple):
     results: list[Result]
 
 
-def passes(axes: Axes, chunks: Mapping[int, Chunks]) -> list[Pass]:
+def rounds(axes: Axes, chunks: Mapping[int, Chunks]) -> list[Round]:
     """In an order in which each total is complete before it is read."""
     chunked = [family for family, sizes in chunks.items() if len(sizes) > 1]
     crossing = {node for node in axes.live if axes.reduced(node).intersection(chunked)}
@@ -55,12 +55,14 @@ def passes(axes: Axes, chunks: Mapping[int, Chunks]) -> list[Pass]:
         if found:
             add(Result(node, found[1], at), level[node], axes.families(node))
     return [
-        _pass(axes, crossing, list(key[1]), groups[key])
+        _round(axes, crossing, list(key[1]), groups[key])
         for key in sorted(groups, key=lambda key: key[0])
     ]
 
 
-def _pass(axes: Axes, crossing: set[Node], families: list[int], results: Sequence[Result]) -> Pass:
+def _round(
+    axes: Axes, crossing: set[Node], families: list[int], results: Sequence[Result]
+) -> Round:
     graph = axes.program.graph
     roots = [each.node.args[0] if each.output is None else each.node for each in results]
     needed = walk(roots, lambda node: () if node in crossing else axes.operands(node))
@@ -85,4 +87,4 @@ def _pass(axes: Axes, crossing: set[Node], families: list[int], results: Sequenc
     )
     reads = {*totals, *(node for node in needed if node.op == "input")}
     positional = any(node.op in ("uniform", "index") for node in needed)
-    return Pass(made, families, totals, reads, positional, list(results))
+    return Round(made, families, totals, reads, positional, list(results))

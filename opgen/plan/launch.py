@@ -8,11 +8,11 @@ others: a run of *lanes*, the *segments* that a reduction spans besides, and a b
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opgen.codegen.passes import Body, BodyBuilder
-from opgen.codegen.schedule import Cut, Kernel, cut
-from opgen.codegen.terms import Access, Buffer, Var
 from opgen.ir import dtypes
 from opgen.ir.node import Node
+from opgen.plan.passes import Body, BodyBuilder
+from opgen.plan.schedule import Cut, Kernel, cut
+from opgen.plan.terms import Access, Buffer, Var
 
 
 class Threads(NamedTuple):

@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from opgen.codegen import cpu_launch, cuda_launch
-from opgen.codegen.launch import Launch
-from opgen.codegen.layout import plan_layout
-from opgen.codegen.lower import Lowerer
-from opgen.codegen.machines import Cpu, Gpu
-from opgen.codegen.program import Program
-from opgen.codegen.schedule import Kernel, Scheduler
-from opgen.codegen.terms import Access, Buffer
 from opgen.ir import dtypes, shapes
 from opgen.ir.evaluate import AbsentError, Evaluator
 from opgen.ir.node import Node, walk
+from opgen.plan import cpu_launch, cuda_launch
+from opgen.plan.launch import Launch
+from opgen.plan.layout import plan_layout
+from opgen.plan.lower import Lowerer
+from opgen.plan.machines import Cpu, Gpu
+from opgen.plan.program import Program
+from opgen.plan.schedule import Kernel, Scheduler
+from opgen.plan.terms import Access, Buffer
 
 
 class Specialised(NamedTuple):

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opgen.caching import cached_property
-from opgen.codegen.naming import Namer, cpp_spelling, describe
 from opgen.hashing import blake2b
 from opgen.ir import derive
 from opgen.ir.graph import Graph
 from opgen.ir.node import Kind, Node, ancestors, arrays
 from opgen.ir.rewrite import Stripper
+from opgen.plan.naming import Namer, cpp_spelling, describe
 
 # Raise it when generated code changes in a way that its graph's digest does not show.
 FORMAT = 1

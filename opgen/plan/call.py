@@ -3,45 +3,24 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
-from opgen.codegen.plan import Plan, Specialised, make_plan, specialise
-from opgen.codegen.program import Program
-from opgen.codegen.terms import Buffer
 from opgen.ir import dtypes
 from opgen.ir.evaluate import AbsentError, ArrayType, Evaluator
 from opgen.ir.graph import Check
 from opgen.ir.node import Kind, Node
 from opgen.ir.shapes import Dim, ShapeError
-
-T = TypeVar("T")
+from opgen.plan.planner import Plan, Specialised, make_plan, specialise
+from opgen.plan.program import Program
+from opgen.plan.terms import Buffer
 
 # An array's shape and dtype, and then for a chunk each axis's (start, total).
 ArraySignature = tuple[Any, ...]
 Strides = tuple[int, ...] | None
-
-
-class Memo(Generic[T]):
-    """A cache that forgets its oldest entries, so that ever new shapes don't fill the memory."""
-
-    def __init__(self, capacity: int = 256) -> None:
-        self._capacity, self._entries = capacity, dict[object, T]()
-
-    def peek(self, key: object) -> T | None:
-        return self._entries.get(key)
-
-    def get(self, key: object, make: Callable[[], T]) -> T:
-        found = self._entries.get(key)
-        if found is None:
-            found = self._entries[key] = make()
-            if len(self._entries) > self._capacity:
-                for old in list(self._entries)[: self._capacity // 4]:
-                    self._entries.pop(old, None)
-        return found
 
 
 def array_type(signature: ArraySignature) -> ArrayType:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from opgen.codegen.launch import (
+from opgen.ir import dtypes
+from opgen.ir.evaluate import Evaluator
+from opgen.plan.launch import (
     Launch,
     Threads,
     Tile,
@@ -13,12 +15,10 @@ from opgen.codegen.launch import (
     tile_of,
     whole,
 )
-from opgen.codegen.machines import ceil_div, clamp
-from opgen.codegen.passes import Body, BodyBuilder, Operand
-from opgen.codegen.schedule import Cut, Kernel, cut
-from opgen.codegen.terms import Var, volume
-from opgen.ir import dtypes
-from opgen.ir.evaluate import Evaluator
+from opgen.plan.machines import ceil_div, clamp
+from opgen.plan.passes import Body, BodyBuilder, Operand
+from opgen.plan.schedule import Cut, Kernel, cut
+from opgen.plan.terms import Var, volume
 
 _BLOCK = 256  # as in cuda/reduce.cuh
 _ROW_BLOCK = 128  # the fewest threads in a block of short rows

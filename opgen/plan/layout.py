@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from opgen.codegen.lower import Root, access, loops_of
-from opgen.codegen.terms import Access, Buffer, Reduce, Store, Term, Var
 from opgen.ir import dtypes
 from opgen.ir.node import walk
+from opgen.plan.lower import Root, access, loops_of
+from opgen.plan.terms import Access, Buffer, Reduce, Store, Term, Var
 
 
 def arrange(loops: Sequence[Var], accesses: Iterable[Access]) -> list[Var]:

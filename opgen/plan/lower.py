@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from opgen.codegen.naming import describe
-from opgen.codegen.program import Program, is_literal, unwrap
-from opgen.codegen.terms import Access, Buffer, Call, Reduce, Scalar, Term, Var
 from opgen.ir import meta
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES
 from opgen.ir.shapes import Dim, Shape
+from opgen.plan.naming import describe
+from opgen.plan.program import Program, is_literal, unwrap
+from opgen.plan.terms import Access, Buffer, Reduce, Scalar, StageResult, Term, Var
 
 
 class Affine(NamedTuple):
@@ -278,7 +278,7 @@ class Lowerer:
             return self._same(needs[0], index)
         name = self._name(node)
         keys = [self._key(need, index) for need in needs]
-        return keys, lambda terms: Call(stage, node, name, dict(zip(needs, terms)), cost)
+        return keys, lambda terms: StageResult(stage, node, name, dict(zip(needs, terms)), cost)
 
 
 def _placement(sizes: Sequence[int], piece: int, interleaved: bool) -> tuple[int, int]:

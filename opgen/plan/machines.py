@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from opgen.codegen.terms import Var, volume
+from opgen.plan.terms import Var, volume
 
 
 class Work(NamedTuple):

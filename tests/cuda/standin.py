@@ -1,4 +1,4 @@
-"""Run a command on the stand-in CUDA driver, where the real PyCUDA works without a GPU.
+"""Run a command on the stand-in CUDA driver, where cuda.bindings and PyCUDA work without a GPU.
 
     python tests/cuda/standin.py python -m pytest tests
 
@@ -21,15 +21,22 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 ARCH = "sm_99"
-COUNTERS = ("syncs", "copies", "copied_bytes", "launches", "events", "allocations", "frees")
+COUNTERS = (
+    "syncs",
+    "copies",
+    "copied_bytes",
+    "launches",
+    "events",
+    "allocations",
+    "frees",
+    "modules",
+)
 
 
 def missing():
     """Return why the stand-in cannot run here, or None if it can."""
     if sys.platform != "linux":
         return "the stand-in driver needs Linux"
-    if importlib.util.find_spec("pycuda") is None:
-        return "PyCUDA is not installed; scripts/pycuda_wheels.sh builds it"
     return None
 
 
@@ -57,7 +64,9 @@ def library():
 
 def _driver_source():
     source = (HERE / "standin_driver.cpp").read_text()
-    (package,) = importlib.util.find_spec("pycuda").submodule_search_locations
+    if (pycuda := importlib.util.find_spec("pycuda")) is None:
+        return source
+    (package,) = pycuda.submodule_search_locations
     binary = next(Path(package).glob("_driver*.so")).read_bytes()
     imported = {name.decode() for name in re.findall(rb"(?<=\0)cu[A-Z]\w+(?=\0)", binary)}
     stubs = [
@@ -75,8 +84,9 @@ def _toolkit():
 
     shim = TEMPLATES / "cuda" / "sim"
     source = _driver_source()
-    parts = [source, *(path.read_text() for path in sorted(shim.iterdir()))]
-    flags = ["-std=c++17", "-O2", "-w", "-fvisibility=hidden", f"-I{shim}"]
+    included = [HERE / "standin_model.h", *sorted(shim.iterdir())]
+    parts = [source, *(path.read_text() for path in included)]
+    flags = ["-std=c++17", "-O2", "-w", "-fvisibility=hidden", f"-I{shim}", f"-I{HERE}"]
     flags += ["-Wl,-soname,libcuda.so.1", "-Wl,--no-as-needed", "-lstdc++", "-ldl", "-pthread"]
     driver = find_compiler().library(["stand-in driver", *parts], lambda: source, flags)
 

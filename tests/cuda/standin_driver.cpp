@@ -1,4 +1,4 @@
-// A libcuda.so.1 for machines without a GPU, under which the real PyCUDA runs.
+// A libcuda.so.1 for machines without a GPU, under which the real cuda.bindings and PyCUDA run.
 //
 // Its cubins are the simulator's host libraries. It is as unhelpful as CUDA may be: no work runs
 // until something waits for it, and fresh or freed memory holds NaN. standin.py builds it, and
@@ -6,184 +6,8 @@
 
 #include <dlfcn.h>
 #include <elf.h>
-#include <stdlib.h>
-#include <unistd.h>
 
-#include <deque>
-#include <functional>
-#include <map>
-#include <mutex>
-#include <set>
-#include <string>
-#include <vector>
-
-#include "scheduler.cpp"
-
-namespace {
-
-enum Status {
-  success = 0,
-  invalid_value = 1,
-  out_of_memory = 2,
-  not_initialized = 3,
-  no_device = 100,
-  invalid_device = 101,
-  invalid_image = 200,
-  invalid_context = 201,
-  invalid_handle = 400,
-  not_found = 500,
-  launch_failed = 719,
-};
-
-constexpr int device_count = 2;
-
-struct Context;
-struct Stream;
-
-// The moment at which a stream has finished its first `count` tasks.
-struct Event {
-  Stream* stream;
-  size_t count;
-};
-
-struct Task {
-  std::vector<Event> after;
-  std::function<void()> work;
-};
-
-struct Stream {
-  Context* context;
-  bool blocking;
-  bool capturing = false;
-  size_t done = 0;
-  std::deque<Task> tasks;
-
-  Event now() { return {this, done + tasks.size()}; }
-};
-
-struct Context {
-  int device;
-  bool failed = false;
-  std::vector<Stream*> streams;  // The first is the default stream.
-
-  explicit Context(int device) : device(device), streams{new Stream{this, true}} {}
-};
-
-struct Function {
-  Context* context;
-  opgen_sim::Kernel* kernel;
-};
-
-struct Block {
-  size_t size;
-  Context* context;
-  bool pooled;
-};
-
-// Nothing here is destroyed, because Python may still call in while the process exits.
-auto& lock = *new std::mutex;
-auto& blocks = *new std::map<char*, Block>;
-auto& functions = *new std::set<Function*>;
-auto& counters = *new std::map<std::string, long>;
-Context* const primary[device_count] = {new Context(0), new Context(1)};
-pid_t owner;
-thread_local Context* context_stack[64];
-thread_local int depth;
-
-Context* current() { return depth ? context_stack[depth - 1] : nullptr; }
-
-Stream* resolve(Stream* stream) {
-  return reinterpret_cast<size_t>(stream) <= 1 ? current()->streams[0] : stream;
-}
-
-void run_until(Event event) {
-  while (event.stream->done < event.count) {
-    const Task task = std::move(event.stream->tasks.front());
-    for (Event earlier : task.after) run_until(earlier);
-    if (task.work) task.work();
-    event.stream->tasks.pop_front();
-    ++event.stream->done;
-  }
-}
-
-// The default stream and the blocking streams wait for each other.
-int enqueue(Stream* stream, std::function<void()> work, std::vector<Event> after = {}) {
-  stream = resolve(stream);
-  if (stream->context != current()) return invalid_handle;
-  if (stream->capturing) return success;
-  Stream* const default_stream = current()->streams[0];
-  for (Stream* other : current()->streams) {
-    const bool with_default = stream == default_stream || other == default_stream;
-    if (other != stream && with_default && stream->blocking && other->blocking) {
-      after.push_back(other->now());
-    }
-  }
-  stream->tasks.push_back({std::move(after), std::move(work)});
-  return success;
-}
-
-int synchronize(const std::vector<Stream*>& streams) {
-  ++counters["syncs"];
-  for (Stream* stream : streams) run_until(stream->now());
-  return current()->failed ? launch_failed : success;
-}
-
-bool holds(const void* pointer, size_t size, Block* found = nullptr) {
-  char* const address = static_cast<char*>(const_cast<void*>(pointer));
-  auto block = blocks.upper_bound(address);
-  if (block == blocks.begin()) return false;
-  --block;
-  if (found) *found = block->second;
-  return address + size <= block->first + block->second.size;
-}
-
-int copy(void* to, const void* from, size_t size, const void* on_device) {
-  if (!holds(on_device, size)) return invalid_value;
-  ++counters["copies"];
-  counters["copied_bytes"] += size;
-  enqueue(nullptr, [=] { memcpy(to, from, size); });
-  return synchronize({resolve(nullptr)});
-}
-
-int allocate(char** pointer, size_t size, bool pooled) {
-  if (size == 0) return invalid_value;
-  void* memory;
-  if (size > size_t(1) << 36 || posix_memalign(&memory, 256, size)) return out_of_memory;
-  *pointer = static_cast<char*>(memset(memory, 0xff, size));
-  blocks[*pointer] = {size, current(), pooled};
-  ++counters["allocations"];
-  return success;
-}
-
-void release(char* pointer) {
-  memset(pointer, 0xff, blocks.at(pointer).size);
-  asm volatile("" : : "r"(pointer) : "memory");  // or the stores before a free would be dropped
-  blocks.erase(pointer);
-  free(pointer);
-  ++counters["frees"];
-}
-
-template <typename T>
-int fill(T* pointer, T value, size_t count, Stream* stream) {
-  if (!holds(pointer, count * sizeof(T))) return invalid_value;
-  return enqueue(stream, [=] {
-    for (size_t i = 0; i < count; ++i) pointer[i] = value;
-  });
-}
-
-int push(Context* context) {
-  if (!context) return invalid_context;
-  context_stack[depth++] = context;
-  return success;
-}
-
-template <typename T, typename Value>
-int answer(T* place, Value value) {
-  *place = value;
-  return success;
-}
-
-}  // namespace
+#include "standin_model.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 #define STARTED                                 \
@@ -195,7 +19,10 @@ int answer(T* place, Value value) {
 
 EXPORT long standin_counter(const char* name) { STARTED; return counters[name]; }
 EXPORT int standin_context_depth() { return depth; }
-EXPORT void standin_set_capturing(Stream* stream, int on) { stream->capturing = on; }
+EXPORT void standin_set_capturing(Stream* stream, int on) {
+  if (stream->capture) end_capture(stream->capture);
+  if (on) captures.insert(stream->capture = new Graph{stream, relaxed_mode});
+}
 
 EXPORT int cuInit(unsigned) {
   const char* visible = getenv("CUDA_VISIBLE_DEVICES");
@@ -206,7 +33,26 @@ EXPORT int cuInit(unsigned) {
 EXPORT int cuGetErrorString(int status, const char** text) {
   return answer(text, status == not_initialized ? "initialization error" : "stand-in driver error");
 }
+EXPORT int cuGetErrorName(int status, const char** name) {
+#define NAME(name_, code, text) case code: return answer(name, "CUDA_ERROR_" text);
+  switch (status) {
+    case success: return answer(name, "CUDA_SUCCESS");
+    ERRORS(NAME)
+    default: *name = nullptr; return invalid_value;
+  }
+}
 EXPORT int cuDriverGetVersion(int* version) { return answer(version, 13000); }
+
+// Each function is here in one version, which is the answer whichever is asked for.
+EXPORT int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t, int* absent) {
+  static void* const self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  *function = nullptr;
+  for (const char* suffix : {"_v4", "_v2", ""}) {
+    if (!*function) *function = dlsym(self, (std::string(name) + suffix).c_str());
+  }
+  if (!strcmp(name, "cuCtxCreate") && version < 12050) *function = nullptr;  // other parameters
+  return absent ? answer(absent, !*function) : success;
+}
 
 EXPORT int cuDeviceGetCount(int* count) { STARTED; return answer(count, device_count); }
 EXPORT int cuDeviceGet(int* device, int ordinal) {
@@ -226,6 +72,7 @@ EXPORT int cuDeviceGetAttribute(int* value, int attribute, int device) {
     case 10: return answer(value, 32);          // threads in a warp
     case 12: return answer(value, 64 << 10);    // registers in a block
     case 16: return answer(value, 4);           // multiprocessors
+    case 75: case 76: return answer(value, 9);  // the compute capability
     case 115: return answer(value, device == 0);  // memory pools, which some real GPUs lack too
     default: return invalid_value;
   }
@@ -251,8 +98,15 @@ EXPORT int cuCtxSetCurrent(Context* context) {
   if (depth) --depth;
   return context ? push(context) : success;
 }
+EXPORT int cuCtxGetCurrent(Context** context) { STARTED; return answer(context, current()); }
 EXPORT int cuCtxGetDevice(int* device) { IN_CONTEXT; return answer(device, current()->device); }
-EXPORT int cuCtxSynchronize() { IN_CONTEXT; return synchronize(current()->streams); }
+EXPORT int cuCtxSynchronize() {
+  IN_CONTEXT;
+  for (Stream* stream : current()->streams) {
+    if (stream->capture) return invalidate(stream->capture, capture_unsupported);
+  }
+  return synchronize(current()->streams);
+}
 
 EXPORT int cuStreamCreate(Stream** stream, unsigned flags) {
   IN_CONTEXT;
@@ -260,14 +114,20 @@ EXPORT int cuStreamCreate(Stream** stream, unsigned flags) {
   return success;
 }
 EXPORT int cuStreamDestroy_v2(Stream*) { IN_CONTEXT; return success; }
-EXPORT int cuStreamSynchronize(Stream* stream) { IN_CONTEXT; return synchronize({resolve(stream)}); }
-EXPORT int cuStreamIsCapturing(Stream* stream, int* state) {
+EXPORT int cuStreamSynchronize(Stream* stream) {
   IN_CONTEXT;
-  return answer(state, resolve(stream)->capturing);
+  if (int status = refuse_if_captured(resolve(stream))) return status;
+  if (int status = refuse_if_unsafe()) return status;
+  return synchronize({resolve(stream)});
+}
+EXPORT int cuStreamQuery(Stream* stream) {
+  IN_CONTEXT;
+  if (int status = refuse_if_captured(resolve(stream))) return status;
+  return pending(resolve(stream)->now()) ? not_ready : success;
 }
 EXPORT int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
   IN_CONTEXT;
-  return event->stream ? enqueue(stream, nullptr, {*event}) : success;
+  return event->stream ? wait_for(resolve(stream), *event) : success;
 }
 EXPORT int cuEventCreate(Event** event, unsigned) {
   IN_CONTEXT;
@@ -281,29 +141,94 @@ EXPORT int cuEventRecord(Event* event, Stream* stream) {
 }
 EXPORT int cuEventSynchronize(Event* event) {
   IN_CONTEXT;
+  if (int status = refuse_if_captured(event)) return status;
+  if (int status = refuse_if_unsafe()) return status;
   if (event->stream) run_until(*event);
   return synchronize({});
 }
+EXPORT int cuEventQuery(Event* event) {
+  STARTED;
+  if (int status = refuse_if_captured(event)) return status;
+  if (int status = refuse_if_unsafe()) return status;
+  return event->stream && pending(*event) ? not_ready : success;
+}
 EXPORT int cuEventDestroy_v2(Event* event) { IN_CONTEXT; delete event; return success; }
+
+EXPORT int cuThreadExchangeStreamCaptureMode(CaptureMode* mode) {
+  std::swap(*mode, thread_mode);
+  return success;
+}
+EXPORT int cuStreamBeginCapture_v2(Stream* stream, CaptureMode mode) {
+  IN_CONTEXT;
+  stream = resolve(stream);
+  if (stream == current()->streams[0]) return capture_unsupported;
+  if (stream->capture) return illegal_state;
+  captures.insert(stream->capture = new Graph{stream, mode});
+  return success;
+}
+EXPORT int cuStreamIsCapturing(Stream* stream, int* state) {
+  IN_CONTEXT;
+  if (implicit_capture(resolve(stream))) return capture_implicit;
+  const Graph* graph = resolve(stream)->capture;
+  return answer(state, graph ? 1 + graph->invalidated : 0);
+}
+EXPORT int cuStreamEndCapture(Stream* stream, Graph** result) {
+  IN_CONTEXT;
+  stream = resolve(stream);
+  Graph* const graph = stream->capture;
+  *result = nullptr;
+  if (!graph) return illegal_state;
+  if (graph->origin != stream) return invalidate(graph, capture_unmatched);
+  if (graph->mode != relaxed_mode && graph->thread != std::this_thread::get_id()) {
+    return invalidate(graph, capture_wrong_thread);
+  }
+  const bool joined = stream->nodes.size() == graph->nodes.size();
+  end_capture(graph);
+  if (graph->invalidated) return capture_invalidated;
+  return joined ? answer(result, graph) : capture_unjoined;
+}
+EXPORT int cuGraphInstantiateWithFlags(Executable** result, Graph* graph, unsigned long long flags) {
+  IN_CONTEXT;
+  return graph ? answer(result, new Executable{graph, bool(flags & 1)}) : invalid_value;
+}
+EXPORT int cuGraphInstantiate_v2(Executable** result, Graph* graph, void*, char*, size_t) {
+  return cuGraphInstantiateWithFlags(result, graph, 0);
+}
+EXPORT int cuGraphLaunch(Executable* executable, Stream* stream) {
+  IN_CONTEXT;
+  Graph* const graph = executable->graph;
+  if (!graph->unfreed.empty() && !executable->frees_on_launch) return invalid_value;
+  const std::set<char*> stale = std::exchange(graph->unfreed, graph->results);
+  return enqueue(stream, [=] {
+    for (char* pointer : stale) release(pointer);
+    for (const auto& node : graph->nodes) node();
+  });
+}
+// The graph stays, for its executables, its pending launches and its memory.
+EXPORT int cuGraphDestroy(Graph* graph) { STARTED; return graph ? success : invalid_value; }
+EXPORT int cuGraphExecDestroy(Executable* executable) { STARTED; delete executable; return success; }
 
 EXPORT int cuMemAlloc_v2(char** pointer, size_t size) {
   IN_CONTEXT;
+  if (int status = refuse_if_unsafe()) return status;
   return allocate(pointer, size, false);
 }
-EXPORT int cuMemAllocAsync(char** pointer, size_t size, Stream*) {
+EXPORT int cuMemAllocAsync(char** pointer, size_t size, Stream* stream) {
   IN_CONTEXT;
-  return current()->device == 0 ? allocate(pointer, size, true) : invalid_value;
+  return current()->device == 0 ? allocate_in_order(pointer, size, resolve(stream)) : invalid_value;
 }
 EXPORT int cuMemFree_v2(char* pointer) {
   IN_CONTEXT;
-  if (!blocks.count(pointer)) return invalid_value;
+  if (int status = refuse_if_unsafe()) return status;
+  if (!claim(pointer, nullptr)) return invalid_value;
   const int status = synchronize(current()->streams);
   release(pointer);
   return status;
 }
 EXPORT int cuMemFreeAsync(char* pointer, Stream* stream) {
   IN_CONTEXT;
-  return blocks.count(pointer) ? enqueue(stream, [=] { release(pointer); }) : invalid_value;
+  if (!claim(pointer, resolve(stream)->capture)) return invalid_value;
+  return enqueue(stream, [=] { release(pointer); });
 }
 EXPORT int cuPointerGetAttributes(unsigned count, int* attributes, void** places, char* pointer) {
   STARTED;
@@ -324,11 +249,19 @@ EXPORT int cuPointerGetAttributes(unsigned count, int* attributes, void** places
 }
 EXPORT int cuMemcpyHtoD_v2(void* to, const void* from, size_t size) {
   IN_CONTEXT;
-  return copy(to, from, size, to);
+  return copy_and_wait(to, from, size, to);
 }
 EXPORT int cuMemcpyDtoH_v2(void* to, const void* from, size_t size) {
   IN_CONTEXT;
-  return copy(to, from, size, from);
+  return copy_and_wait(to, from, size, from);
+}
+EXPORT int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t size, Stream* stream) {
+  IN_CONTEXT;
+  return copy(to, from, size, to, stream);
+}
+EXPORT int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t size, Stream* stream) {
+  IN_CONTEXT;
+  return copy(to, from, size, from, stream);
 }
 EXPORT int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t size, Stream* stream) {
   IN_CONTEXT;
@@ -361,6 +294,9 @@ EXPORT int cuModuleLoadDataEx(Function** module, const char* image, unsigned cou
   *module = new Function{current(), static_cast<Kernel*>(dlsym(library, "opgen_sim_kernel"))};
   functions.insert(*module);
   return success;
+}
+EXPORT int cuModuleLoadData(Function** module, const char* image) {
+  return cuModuleLoadDataEx(module, image, 0, nullptr, nullptr);
 }
 EXPORT int cuModuleGetFunction(Function** function, Function* module, const char* name) {
   IN_CONTEXT;

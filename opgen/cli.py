@@ -106,19 +106,27 @@ def list_ops() -> None:
 @click.argument("op")
 @click.option(
     "--target",
-    type=click.Choice(["cuda", "cpu", "numpy", "grad"]),
+    type=click.Choice(["cuda", "ptx", "cpu", "numpy", "grad"]),
     default="cuda",
     show_default=True,
 )
-def show(op: str, target: str) -> None:
-    """Print OP's source, or its gradient as a formula.
+@click.option("--arch", help="The GPU architecture of the target ptx.  [default: sm_90]")
+def show(op: str, target: str, arch: str | None) -> None:
+    """Print OP's source, its PTX, or its gradient as a formula.
 
     OP is a path to an opdef, a name in ./opdefs, or a built-in name.
     """
     from opgen.language import folder
     from opgen.tools.show import show_operation
 
-    click.echo(show_operation(folder.find(op), target), nl=False)
+    operation = folder.find(op)
+    try:
+        text = show_operation(operation, target, arch)
+    except ValueError as problem:
+        if arch is None or isinstance(problem, OpdefError):
+            raise
+        raise click.UsageError(str(problem).removeprefix("show: ")) from None
+    click.echo(text, nl=False)
 
 
 @main.command()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +17,8 @@ from opgen.transforms.api import fuse
 from opgen.transforms.trace import describe, is_array
 from opgen.transforms.traced import Traced
 
-TARGETS = ("cuda", "cpu", "numpy", "grad")
+TARGETS = ("cuda", "ptx", "cpu", "numpy", "grad")
+_DEFAULT_ARCH = "sm_90"
 
 
 class _Captured(Exception):
@@ -51,7 +54,30 @@ def _strides(array: Any, shape: Sequence[int], dtype: str) -> tuple[int, ...]:
     return tuple(getattr(array, "strides", None) or reversed(dense[:-1]))
 
 
-def _kernels(function: Function, arguments: Sequence[Any], target: str, op_text: str = "") -> str:
+def _checked_arch(target: str, arch: object) -> str | None:
+    """The architecture to compile for, which only the target "ptx" has."""
+    if arch is None:
+        return _DEFAULT_ARCH if target == "ptx" else None
+    if target != "ptx":
+        raise ValueError(f'show: only the target "ptx" has an arch, and the target is "{target}"')
+    if not isinstance(arch, str) or not re.fullmatch(r"sm_[1-9][0-9]{1,2}[af]?", arch):
+        raise ValueError(f"show: arch must be a name such as sm_80 or sm_90, not {arch!r}")
+    return arch
+
+
+def _takes_arch(f: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(f).bind_partial(arch=None)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _kernels(
+    function: Function, arguments: Sequence[Any], target: str, arch: str | None, op_text: str = ""
+) -> str:
+    """The launches and their source; given an `arch`, the PTX of that source."""
+    target = "cuda" if arch else target
     signatures, strides = [], {}
     for parameter, value in zip(function.parameters, arguments):
         if parameter.node.host or not is_array(value):
@@ -70,40 +96,51 @@ def _kernels(function: Function, arguments: Sequence[Any], target: str, op_text:
         )
         lines.append(f"//   {number}. {launch.variant.form}, {launch.tasks} {unit}")
     variants = [launch.variant for launch in launches]
-    return "\n".join([*lines, "", function.code.sources(variants, target, op_text)])
+    text = function.code.sources(variants, target, op_text)
+    if arch:
+        from opgen.runtime.cuda.compilers import find_ptx_compiler
+
+        text = find_ptx_compiler().ptx(text, arch)
+    return "\n".join([*lines, "", text])
 
 
 def show(f: Callable[..., Any], /, *args: Any, target: str = "cuda", **kwargs: Any) -> str:
-    """The source that `f(*args, **kwargs)` runs on a target: "cuda", "cpu" or "numpy".
+    """The source that `f(*args, **kwargs)` runs on a target: "cuda", "ptx", "cpu" or "numpy".
 
     The first line gives the number of launches. An op needs no arguments, and also has the target
     "grad": its gradient as a formula.
+
+    "ptx" is what the CUDA compiler makes of "cuda" for `arch="sm_90"`, and needs no GPU. With any
+    other target, a keyword `arch` is `f`'s own.
     """
     if target not in TARGETS:
         raise ValueError(f"show: target must be one of {', '.join(TARGETS)}, not {target!r}")
+    passed_on = "arch" not in kwargs or (target != "ptx" and _takes_arch(f))
+    arch = _checked_arch(target, None if passed_on else kwargs.pop("arch"))
     found = op_of(f)
     if target == "grad":
         if not found:
             raise ValueError('show: only an op has the target "grad"; use show(opgen.grad(f), ...)')
         return gradient_formula(found[0].operation)
     if found and not args and not kwargs:
-        return show_operation(found[0].operation, target)
+        return show_operation(found[0].operation, target, arch)
     function, arguments = _bound(f, args, kwargs)
-    return (
-        function.code.numpy_source() if target == "numpy" else _kernels(function, arguments, target)
-    )
+    if target == "numpy":
+        return function.code.numpy_source()
+    return _kernels(function, arguments, target, arch)
 
 
-def show_operation(operation: Operation, target: str) -> str:
+def show_operation(operation: Operation, target: str, arch: str | None = None) -> str:
     """An op's forward on contiguous float32 arrays. The gradient's functions come with it."""
     from opgen.codegen import python_module, render
     from opgen.tools.samples import example
 
+    arch = _checked_arch(target, arch)
     if target == "grad":
         return gradient_formula(operation)
     programs = python_module.programs(operation)
     if target == "numpy":
         return python_module.module_source(operation, programs, "its opdef")
     function, arguments = _bound(from_operation(operation), (), example(operation, 4096))
-    op_text = render.op_source(list(programs.values()), target, "its opdef")
-    return _kernels(function, arguments, target, op_text)
+    op_text = render.op_source(list(programs.values()), "cuda" if arch else target, "its opdef")
+    return _kernels(function, arguments, target, arch, op_text)

@@ -42,6 +42,8 @@ EXPORT int cuGetErrorName(int status, const char** name) {
   }
 }
 EXPORT int cuDriverGetVersion(int* version) { return answer(version, 13000); }
+// NVRTC asks for this, for its cache.
+EXPORT int cuGetExportTable(const void**, const void*) { return not_supported; }
 
 // Each function is here in one version, which is the answer whichever is asked for.
 EXPORT int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t, int* absent) {

@@ -1,7 +1,7 @@
 """The stand-in driver, as cuda.bindings sees it. The expected answers are from CUDA's manual."""
 
 import functools
-import importlib.util
+import os
 import subprocess
 import sys
 
@@ -9,34 +9,38 @@ import numpy as np
 import pytest
 import standin
 from numpy.testing import assert_array_equal
-from small_kernels import DOUBLE
+from small_kernels import DOUBLE, kernel_text
 
+from opgen.errors import CompileError
+from opgen.runtime.cuda.compilers import find_cuda_compiler
 from opgen.runtime.cuda.simulator import build_library
 
-pytestmark = [
-    pytest.mark.skipif(bool(standin.missing()), reason=str(standin.missing())),
-    pytest.mark.skipif(not importlib.util.find_spec("cuda"), reason="needs cuda-bindings"),
-]
+pytestmark = pytest.mark.skipif(bool(standin.missing()), reason=str(standin.missing()))
 
 X = np.arange(64, dtype=np.float32)
 BLOCKING, NON_BLOCKING = 0, 1
+SCENARIOS = {}
 
 
-def on_standin(scenario):
-    """Run the test in a process of its own, with the driver started and as its argument."""
+def run(function, **variables):
+    """Run a scenario in a process of its own, with the driver started and as its argument."""
+    done = subprocess.run(
+        [sys.executable, __file__, function.__name__],
+        env=standin.environment() | variables,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
 
-    def test():
-        done = subprocess.run(
-            [sys.executable, __file__, scenario.__name__],
-            env=standin.environment(),
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
 
-    test.scenario = scenario
-    return test
+def scenario(function):
+    return SCENARIOS.setdefault(function.__name__, function)
+
+
+def on_standin(function):
+    scenario(function)
+    return lambda: run(function)
 
 
 class Driver:
@@ -183,5 +187,45 @@ def test_what_a_capture_forbids_invalidates_it(cu):
     assert_array_equal(cu.download(x, side), X)
 
 
+@scenario
+def compile_and_run(cu):
+    compiler = find_cuda_compiler()
+    assert compiler.name == os.environ["OPGEN_CUDA_COMPILER"]
+    image = compiler.cubin([DOUBLE], lambda: DOUBLE, standin.ARCH)
+    cu.kernel = cu.ModuleGetFunction(cu.ModuleLoadData(image), b"probe")
+    x = cu.upload(X)
+    cu.double(x, x, 0)
+    assert_array_equal(cu.download(x, 0), 2 * X)
+    assert ".target sm_80" in compiler.ptx(DOUBLE, "sm_80")
+
+    only_on_a_gpu = kernel_text("__threadfence_system();")
+    with pytest.raises(CompileError, match="__threadfence_system"):
+        compiler.cubin([only_on_a_gpu], lambda: only_on_a_gpu, standin.ARCH)
+    if compiler.name == "nvrtc":
+        only_on_the_host = kernel_text("p.y[0] = __builtin_inff();")
+        with pytest.raises(CompileError, match='"__builtin_inff" is undefined'):
+            compiler.cubin([only_on_the_host], lambda: only_on_the_host, standin.ARCH)
+
+
+@pytest.mark.parametrize("name", ["nvrtc", pytest.param("pycuda", marks=pytest.mark.peers)])
+def test_each_compiler_gives_kernels_that_run_with_no_host_compiler_in_sight(name, tmp_path):
+    if name == "pycuda":
+        pytest.importorskip("pycuda")
+    hidden = dict.fromkeys(["CXX", "CC", "PATH"], str(tmp_path / "missing"))
+    run(compile_and_run, OPGEN_CUDA_COMPILER=name, OPGEN_CACHE_DIR=str(tmp_path), **hidden)
+
+
+def test_nvrtc_does_not_start_the_driver():
+    code = """
+import opgen
+from cuda.bindings import driver
+opgen.show(opgen.ops.relu, target="ptx")
+print(driver.cuDeviceGetCount()[0].name)
+"""
+    environment = standin.environment() | {"OPGEN_CUDA_COMPILER": "nvrtc"}
+    output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert output == "CUDA_ERROR_NOT_INITIALIZED\n"
+
+
 if __name__ == "__main__":
-    globals()[sys.argv[1]].scenario(Driver())
+    SCENARIOS[sys.argv[1]](Driver())

@@ -3,14 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from opgen import bridges  # noqa: F401 (it registers each bridge by name, and imports none)
+
 if TYPE_CHECKING:
     from opgen import ops
     from opgen.bridges.torch_library import to_torch
     from opgen.errors import BackendUnavailable
     from opgen.language.source import OpdefError
-    from opgen.runtime.cpu.native import release_memory
-    from opgen.runtime.cpu.threads import set_num_threads
+    from opgen.runtime.backends import release_memory
     from opgen.runtime.loaded import load, loads
+    from opgen.runtime.native.threads import set_num_threads
     from opgen.runtime.seeds import manual_seed
     from opgen.tools.check import check
     from opgen.tools.show import show
@@ -45,8 +47,8 @@ _HOMES = {
     "load": "runtime.loaded",
     "loads": "runtime.loaded",
     "manual_seed": "runtime.seeds",
-    "release_memory": "runtime.cpu.native",
-    "set_num_threads": "runtime.cpu.threads",
+    "release_memory": "runtime.backends",
+    "set_num_threads": "runtime.native.threads",
     "show": "tools.show",
     "to_torch": "bridges.torch_library",
 } | dict.fromkeys(("fuse", "grad", "jvp", "vjp", "vmap"), "transforms.api")

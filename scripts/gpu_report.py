@@ -38,7 +38,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 _CHECKS_SHARE = 0.6  # of the time; the checks run side by side, and then the benchmark alone
-_PROBE = "from opgen.runtime.cuda.session import probe; print(probe('cuda'))"
+_PROBE = "from opgen.runtime.backends import probe; print(probe('cuda'))"
 
 
 class Outcome(NamedTuple):

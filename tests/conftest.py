@@ -10,7 +10,7 @@ import pytest
 import opgen
 from opgen.codegen import build as builder
 from opgen.runtime import backends
-from opgen.runtime.cuda.session import probe
+from opgen.runtime.backends import probe
 
 
 @functools.cache

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from opgen.bridges import device_arrays
 from opgen.ir import dtypes
-from opgen.runtime import overlap
 from opgen.runtime.function import Function
 from opgen.runtime.seeds import Seeds
+from opgen.runtime.views import DEFAULT_STREAM, Layout, Library, Made, View, ghost
 
 _dispatch_keys = torch._C._dispatch_keys
 _to_dlpack = torch._C._to_dlpack
@@ -42,6 +42,44 @@ def dtype_name(tensor: Tensor) -> str | None:
     return name if name in dtypes.KINDS else None
 
 
+def _current_stream(device: int) -> int:
+    # torch.compile's kernels call this too; `current_stream()` costs as much as a launch.
+    stream: int = torch._C._cuda_getCurrentRawStream(device)
+    return stream or DEFAULT_STREAM
+
+
+def _view(tensor: Tensor) -> View:
+    """Of a plain tensor. Its own array interface names no stream, and refuses to require grad."""
+    dtype, device = _numpy_dtype(tensor.dtype), tensor.get_device()
+    strides = tuple([stride * dtype.itemsize for stride in tensor.stride()])
+    stream = _current_stream(device) if tensor.is_cuda else None
+    layout = tuple(tensor.shape), strides, dtype
+    return View(tensor, LIBRARY, tensor.data_ptr(), *layout, True, device, stream)
+
+
+def _empty(gpu: object, like: View, layout: Layout) -> Made:
+    shape, dtype, strides, _ = layout
+    steps = [stride // dtype.itemsize for stride in strides]
+    tensor = torch.empty_strided(shape, steps, dtype=_torch_dtype(dtype), device=like.array.device)
+    return tensor, tensor.data_ptr(), like.stream
+
+
+@cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    try:
+        return dtypes.to_numpy(str(dtype).removeprefix("torch."))
+    except TypeError:
+        raise TypeError(f"tensors of {dtype} are not supported") from None
+
+
+@cache
+def _torch_dtype(dtype: np.dtype[Any]) -> Any:
+    return getattr(torch, dtype.name)
+
+
+LIBRARY = Library(_view, _empty, serves_temporaries=True)
+
+
 class _Exporter:
     """Lends NumPy a tensor's memory.
 
@@ -58,7 +96,7 @@ class _Exporter:
 
 def _readable(tensor: Tensor) -> Any:
     if tensor.is_cuda:
-        return tensor
+        return _view(tensor)
     exporter: Any = _Exporter()
     if tensor.dtype is torch.bfloat16:
         exporter.tensor = tensor.view(torch.int16)
@@ -68,10 +106,9 @@ def _readable(tensor: Tensor) -> Any:
 
 
 def _writable(tensor: Tensor | None) -> Any:
-    """The caller keeps the tensor alive."""
-    if tensor is None or tensor.is_cuda:
-        return tensor
-    return overlap.ghost(device_arrays.TORCH.describe(tensor))
+    if tensor is None:
+        return None
+    return _view(tensor) if tensor.is_cuda else ghost(_view(tensor))
 
 
 def as_tensor(array: Any) -> Any:
@@ -89,15 +126,8 @@ def _run(
     backend: str | None,
     seeds: Sequence[int],
 ) -> Sequence[Any]:
-    """`out` has been through `_writable`, so a tensor in it is on a device."""
-    arrays = list(arguments)
-    on_device = out is not None and any(isinstance(each, Tensor) for each in out)
-    for at, value in enumerate(arguments):
-        if isinstance(value, Tensor):
-            on_device = on_device or value.is_cuda
-            arrays[at] = _readable(value)
-    run = function.execute if on_device else function.call  # `call` would send tensors back here
-    return run(arrays, out, backend, Seeds(seeds))
+    arrays = [_readable(value) if isinstance(value, Tensor) else value for value in arguments]
+    return function.call(arrays, out, backend, Seeds(seeds))
 
 
 def compute(

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from opgen.caching import cached_property
 from opgen.ir import dtypes
 from opgen.ir.evaluate import AbsentError, ArrayType, Evaluator
 from opgen.ir.graph import Check
@@ -22,6 +23,8 @@ from opgen.plan.terms import Buffer
 ArraySignature = tuple[Any, ...]
 Strides = tuple[int, ...] | None
 
+_WORD, _REAL = struct.Struct("Q"), struct.Struct("d")
+
 
 def array_type(signature: ArraySignature) -> ArrayType:
     shape, dtype, *window = signature
@@ -34,13 +37,15 @@ class Call:
     """`signatures` has, per parameter, an array's signature, None, a number or an attribute."""
 
     def __init__(self, name: str, program: Program, signatures: Sequence[Any]) -> None:
-        self._name, self.program = name, program
+        self.name, self.program = name, program
         self._given = dict(zip(program.graph.parameters, signatures))
-        self.scalars = {
+        # A plan takes these as arguments: attributes, seeds, and inputs given as Python numbers.
+        self.numbers = {
             node: value
             for node, value in self._given.items()
-            if not node.host and isinstance(value, int | float)
+            if isinstance(value, int | float) and node.kind is not Kind.AXES
         }
+        self.scalars = {node: value for node, value in self.numbers.items() if not node.host}
         self.evaluate = self.new_evaluator()
         self._words: dict[tuple[Node, str], int] = {}
         with self.explained():
@@ -50,6 +55,12 @@ class Call:
         types = [() if node in self.scalars else self._given[node] for node in program.graph.inputs]
         # Calls that agree in this differ only in the numbers passed to their kernels.
         self.structure = (*types, *map(self.evaluate.or_none, program.switches))
+
+    @cached_property
+    def fixed(self) -> tuple[Any, ...]:
+        """All that a plan may assume of the call, but its arrays' strides."""
+        attributes = (... if n in self.numbers else v for n, v in self._given.items() if n.host)
+        return (*self.structure, *attributes)
 
     def new_evaluator(self) -> Evaluator:
         bound = dict(self._given)
@@ -61,7 +72,7 @@ class Call:
     def _failure(self, check: Check) -> Exception:
         values = [(label, self.evaluate.or_none(node)) for label, node in check.values]
         shown = ", ".join(f"{label} = {value!r}" for label, value in values if value is not None)
-        op = self._name if check.op in self._name else f"{self._name}: {check.op}"
+        op = self.name if check.op in self.name else f"{self.name}: {check.op}"
         hint = f"; {check.hint}" if check.hint else ""
         return check.error(f"{op} requires {check.text}{shown and ', but got '}{shown}{hint}")
 
@@ -76,9 +87,9 @@ class Call:
                 for node, value in self._given.items()
                 if node.kind is Kind.AXES or (not node.host and isinstance(value, tuple))
             ]
-            raise ValueError(f"{self._name}: {problem} ({', '.join(shown)})") from None
+            raise ValueError(f"{self.name}: {problem} ({', '.join(shown)})") from None
         except AbsentError as problem:
-            raise TypeError(f"{self._name}: {problem}") from None
+            raise TypeError(f"{self.name}: {problem}") from None
 
     def specialise(self, evaluate: Evaluator | None = None) -> Specialised:
         with self.explained():
@@ -120,10 +131,12 @@ class Call:
             if node.kind is Kind.REAL:
                 with np.errstate(all="ignore"):
                     data = np.array(value, real).tobytes().ljust(8, b"\0")
-                (value,) = struct.unpack("q", data)
-            self._words[node, real] = int(value)
+                (value,) = _WORD.unpack(data)
+            self._words[node, real] = to_word(value)
         return self._words[node, real]
 
 
-def byte_strides(buffer: Buffer) -> tuple[int, ...]:
-    return tuple(step * dtypes.ITEM_BYTES[buffer.dtype] for step in buffer.strides or ())
+def to_word(number: float) -> int:
+    """The bits of a float64, or of an int64 or a bool."""
+    word: int = _WORD.unpack(_REAL.pack(number))[0] if isinstance(number, float) else number
+    return word % 2**64

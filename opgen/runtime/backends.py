@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
 from typing import Any
 
 from opgen.errors import BackendUnavailable
-from opgen.runtime import numpy_backend
-from opgen.runtime.cpu import backend as cpu
+from opgen.runtime import host, numpy_backend
+from opgen.runtime.compiler import find_compiler
+from opgen.runtime.fast_path import Trail
+from opgen.runtime.native import loader
 from opgen.runtime.request import Request
 
 NAMES = ("numpy", "cpu", "cuda", "cuda-sim")
@@ -36,19 +39,45 @@ def choose(op: str, backend: str | None, on_device: bool) -> str | None:
     return backend
 
 
-def run(request: Request, backend: str | None) -> tuple[list[Any], str]:
-    """The results, and the back end that gave them."""
+def run(request: Request, backend: str | None) -> tuple[list[Any], Trail | None]:
+    """The results, and how to get them again, where the dispatcher could."""
     if backend is None:
         settings = tuple(map(os.environ.get, ("CC", "CXX", "PATH"))) if _no_compiler else None
         if settings not in _no_compiler:
             try:
-                return cpu.run(request), "cpu"
+                return run(request, "cpu")
             except BackendUnavailable as problem:
                 _no_compiler.add(tuple(map(os.environ.get, ("CC", "CXX", "PATH"))))
                 warnings.warn(f"opgen is using its slow `numpy` back end: {problem}", stacklevel=5)
-        backend = "numpy"
-    if backend in ("cuda", "cuda-sim"):
+    if backend == "cpu":
+        results, ready = host.run(request, host.CPU)
+        return results, Trail(request, ready)
+    if backend == "cuda":
         from opgen.runtime.cuda import backend as cuda
 
-        return cuda.run(request, backend), backend
-    return (cpu.run if backend == "cpu" else numpy_backend.run)(request), backend
+        return cuda.run(request)
+    if backend == "cuda-sim":
+        from opgen.runtime.cuda import simulator
+
+        return host.run(request, simulator.device())[0], None
+    return numpy_backend.run(request), None
+
+
+def probe(backend: str) -> str:
+    """Describes what "cuda" or "cuda-sim" runs on, or raises BackendUnavailable."""
+    if backend == "cuda":
+        from opgen.runtime.cuda import driver
+
+        return driver.describe()
+    from opgen.runtime.cuda import simulator
+
+    simulator.device()
+    return f"CUDA source on the host, compiled with {' '.join(find_compiler().command)}"
+
+
+def release_memory() -> None:
+    """Give back the freed outputs that are kept for reuse, and let go of borrowed device arrays."""
+    if extension := loader.loaded_extension():
+        extension.release_memory()
+    if driver := sys.modules.get("opgen.runtime.cuda.driver"):
+        driver.return_loans()

@@ -1,64 +1,163 @@
-"""Lets a call that has run on `cpu` before run again without any Python."""
+"""Teaches the C dispatcher a call that has just run, so that the like of it needs no Python.
+
+Calls are alike if they differ only in their arrays' data and streams, their seeds, and the values
+of their float and int attributes.
+"""
 
 from __future__ import annotations
 
+import enum
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opgen.ir.node import Node
+from opgen.ir.node import Kind, Node
+from opgen.plan.encoding import MOST_WORDS, pack
+from opgen.runtime import device_arrays, seeds
 from opgen.runtime.binding import is_plain
-from opgen.runtime.cpu import backend as cpu
-from opgen.runtime.cpu import native
+from opgen.runtime.executable import Ready
+from opgen.runtime.native import loader
 from opgen.runtime.request import Request
+from opgen.runtime.views import Layout, Made, View
 
 _ENDING = ("out", "backend", "seed")  # of every call's arguments
+# Below this, a serial call is over too soon to be worth the wait to get the GIL back.
+_MANY_TASKS = 16
+_POOLED_BYTES = 256 << 10  # from which a temporary comes from the pool of freed outputs
+_SIMPLE = {type(None), bool, int, float, str, tuple, list, np.float64, np.float32, np.int64}
+
+# While anything is in here, as during a trace, dispatchers pass every call to their fallback.
+suspensions: list[object] = []
+# What reads each type of device array. A type that an interceptor takes never gets in.
+_readers: dict[type, Callable[[Any], View | None]] = {}
 
 
-def _replayable(arguments: Sequence[Any], request: Request, positions: Mapping[Node, int]) -> bool:
-    """Whether every array went to the kernels as it came, and only to them.
+class Varying(enum.IntEnum):
+    """Which numbers a route takes as they come, at one position. Any others are in its key."""
 
-    The dispatcher neither converts an array nor looks inside one that stands for an attribute.
-    """
-    return all(
-        request.arrays.get(node) is arguments[at]
-        for node, at in positions.items()
-        if node in request.arrays or isinstance(arguments[at], np.ndarray)
-    ) and all(each is None or is_plain(each) for each in request.out)
+    FLOATS = 0
+    NUMBERS = 1  # ints too
+    SCALARS = 2  # and NumPy's float64, float32 and int64
+
+
+class Trail(NamedTuple):
+    """How a call ran. The last three are for a GPU."""
+
+    request: Request
+    ready: Ready
+    leader: View | None = None
+    empty: Callable[[View, Layout], Made] | None = None
+    waits: bool = False
+
+
+@functools.cache
+def _dispatcher_type() -> Any:
+    extension = loader.extension()
+    assert extension
+    extension.connect(seeds.states, seeds.Seeds, suspensions, View, _readers)
+    return extension.Dispatcher
+
+
+def _varying(node: Node) -> Varying:
+    if node.kind not in (Kind.INT, Kind.REAL):
+        return Varying.FLOATS
+    return Varying.SCALARS if node.host else Varying.NUMBERS
+
+
+def _as_given(used: Any, given: Any) -> bool:
+    """Whether an array went to the kernels as it came. The dispatcher converts none."""
+    if type(used) is View:
+        return used is given or used.array is given
+    return used is given and type(used) is np.ndarray and is_plain(used)
+
+
+def _sources(
+    request: Request, operands: Sequence[Any], positions: Mapping[Node, int], out_at: int
+) -> list[int] | None:
+    """The operand that each input and output is, or -1. None if Python had to convert any."""
+    sources = [positions.get(node, -1) for node in request.arrays]
+    sources += [-1 if each is None else out_at + at for at, each in enumerate(request.out)]
+    for used, at in zip([*request.arrays.values(), *request.out], sources):
+        if used is not None and (at < 0 or not _as_given(used, operands[at])):
+            return None
+    # The dispatcher would not look inside an array that stands for an attribute.
+    others = (operands[at] for node, at in positions.items() if node not in request.arrays)
+    return sources if all(type(value) in _SIMPLE for value in others) else None
+
+
+def _layouts(trail: Trail) -> tuple[Layout | None, ...]:
+    """For each buffer, what the route allocates. The executor allocates the other temporaries."""
+    request, leader = trail.request, trail.leader
+    layouts, count = trail.ready.executable.layouts, len(request.out)
+    outputs = [layout if given is None else None for layout, given in zip(layouts, request.out)]
+    least = _POOLED_BYTES if not leader else 0 if leader.library.serves_temporaries else math.inf
+    temporaries = [each if each and each.size >= least else None for each in layouts[count:]]
+    return (*[None] * len(request.arrays), *outputs, *temporaries)
 
 
 class FastPath:
-    """`call(*arguments, out, backend, seed)` replays what it has learnt, or else calls `slow`."""
+    """`call(*arguments, out, backend, seed)` follows a route that it has learnt, or calls `slow`.
 
-    def __init__(self, slow: Callable[..., Any]) -> None:
+    Given `parameters`, the arguments are a graph's own, and so its ints may vary too.
+    """
+
+    def __init__(self, slow: Callable[..., Any], parameters: Sequence[Node] = ()) -> None:
         self.call = self._slow = slow
-        self._dispatcher: native.Dispatcher | None = None
+        self._varying = bytes(map(_varying, parameters))
+        self._dispatcher: Any = None
+
+    def _varies(self, at: int, operands: Sequence[Any]) -> bool:
+        if type(operands[at]) is int:
+            return at < len(self._varying) and self._varying[at] != Varying.FLOATS
+        return type(operands[at]) is not bool
 
     def learn(
         self,
         arguments: Sequence[Any],
-        request: Request,
+        trail: Trail,
         positions: Mapping[Node, int],
         outputs: int | Sequence[int],
         fresh_seeds: bool,
     ) -> None:
         """`positions` finds parameters among `arguments`; `outputs` picks one result or a tuple."""
-        if not _replayable(arguments, request, positions):
-            return
-        dispatcher = self._dispatcher = self._dispatcher or native.make_dispatcher(self._slow)
-        if dispatcher is None:
-            return
-        plan, runner, values = cpu.compiled(request, request.out)
-        made = [len(plan.inputs) + at if buffer else -1 for at, buffer in enumerate(plan.outputs)]
-        results = made[outputs] if isinstance(outputs, int) else tuple(made[at] for at in outputs)
-        if results == -1:
-            return
-        sources = [positions[node] for node in request.arrays]
+        request, (executable, slots, evaluated), leader, empty, waits = trail
         out_at = len(arguments) - len(_ENDING)
-        sources += [-1 if each is None else out_at + at for at, each in enumerate(request.out)]
-        sources += [-1] * len(plan.temporaries)
-        seeds = range(len(request.seeds) if fresh_seeds or request.specialised.draws else 0)
-        words = request.words(values)
-        dispatcher.remember(tuple(arguments), runner, sources, words, seeds, fresh_seeds, results)
+        out = arguments[out_at]
+        operands = [*arguments[:out_at], *(out if type(out) is tuple else [out])]
+        plain_out = type(out) is tuple or len(request.out) == 1 or out is None
+        sources = _sources(request, operands, positions, out_at) if plain_out else None
+        if sources is None or not evaluated or len(slots) > MOST_WORDS:
+            return
+        buffers = [*request.arrays.values(), *request.out]
+        for view, at in zip(buffers, sources):
+            if type(view) is View and view is not operands[at]:
+                read = device_arrays.read if view.library.foreign else view.library.read
+                _readers[type(view.array)] = read
+
+        plan, encoded = executable.plan, executable.encoded
+        made = [len(plan.inputs) + at if buffer else -1 for at, buffer in enumerate(plan.outputs)]
+        results = [made[outputs]] if isinstance(outputs, int) else [made[at] for at in outputs]
+        numbers = [
+            (slot, positions[node], node.kind is Kind.REAL)
+            for slot, node in enumerate(encoded.arguments, len(encoded.sizes))
+            if node in positions and self._varies(positions[node], operands)
+        ]
+        long = any(each.parallel or each.tasks >= _MANY_TASKS for each in plan.launches)
+        wiring = [  # `Wiring` in native/python/route.c
+            len(request.seeds) if fresh_seeds or encoded.draws else 0,
+            fresh_seeds,
+            long or leader is not None,
+            next((at for view, at in zip(buffers, sources) if view is leader), -1),
+            *(waits, isinstance(outputs, int), len(results), len(numbers)),
+            *(*sources, *[-1] * len(plan.temporaries), *results),
+            *(word for number in numbers for word in number),
+        ]
+        dispatcher = self._dispatcher = self._dispatcher or _dispatcher_type()(
+            self._slow, self._varying
+        )
+        route = encoded.data, executable.device, pack(wiring), slots.tobytes(), _layouts(trail)
+        dispatcher.remember(tuple(arguments), request.call.name, *route, empty)
         self.call = dispatcher

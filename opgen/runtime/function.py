@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from opgen import bridges
+from opgen import registry
 from opgen.caching import Memo, cached_property
 from opgen.codegen.code import Code, Generated
 from opgen.ir import build, derive, dtypes, meta
@@ -19,15 +19,12 @@ from opgen.ir.node import Node
 from opgen.plan.call import Call
 from opgen.plan.planner import Specialised
 from opgen.plan.program import Program
-from opgen.runtime import backends, binding, overlap
+from opgen.runtime import backends, binding, device_arrays, fast_path, overlap
 from opgen.runtime.binding import Parameter
-from opgen.runtime.cpu import native
-from opgen.runtime.fast_path import FastPath
+from opgen.runtime.fast_path import FastPath, Trail
 from opgen.runtime.request import Request
 from opgen.runtime.seeds import Seeds, next_seed
-
-if TYPE_CHECKING:
-    from opgen.runtime.cuda.replay import Replays
+from opgen.runtime.views import View
 
 _SEEDLESS = 0  # stands in for a seed that no kernel reads
 _NO_SEEDS = Seeds()
@@ -52,11 +49,11 @@ tracing: ContextVar[Interceptor | None] = ContextVar("tracing", default=None)
 def intercepted(interceptor: Interceptor) -> Iterator[None]:
     """Sends this thread's calls of any op to `interceptor`."""
     token = tracing.set(interceptor)
-    native.suspensions.append(interceptor)
+    fast_path.suspensions.append(interceptor)
     try:
         yield
     finally:
-        native.suspensions.remove(interceptor)
+        fast_path.suspensions.remove(interceptor)
         tracing.reset(token)
 
 
@@ -104,10 +101,9 @@ class Function:
         self._generated, self._gradient = generated, gradient
         self._positions = {node: at for at, node in enumerate(graph.parameters)}
         self._calls, self._specialised = Memo[Call](), Memo[Specialised]()
-        self._plans, self._variants = Memo[Any](), Memo[Function]()
+        self._executables, self._variants = Memo[Any](), Memo[Function]()
         self._gradients = Memo[Gradient]()
-        self._replays: Replays | None = None
-        self.entry = FastPath(self._enter)
+        self.entry = FastPath(self._enter, graph.parameters)
 
     @cached_property
     def program(self) -> Program:
@@ -169,8 +165,8 @@ class Function:
         *arguments, out, backend, seed = args
         outputs = 0 if len(self.graph.outputs) == 1 else range(len(self.graph.outputs))
 
-        def learn(request: Request) -> None:
-            self.entry.learn(args, request, self._positions, outputs, not self.redraws)
+        def learn(trail: Trail) -> None:
+            self.entry.learn(args, trail, self._positions, outputs, not self.redraws)
 
         results = self.run(arguments, out, backend, seed, learn=learn)
         return results[0] if outputs == 0 else tuple(results)
@@ -190,15 +186,15 @@ class Function:
         seed: Any = None,
         *,
         windows: Mapping[int, Sequence[tuple[int, int]]] | None = None,
-        learn: Callable[[Request], None] | None = None,
+        learn: Callable[[Trail], None] | None = None,
     ) -> list[Any]:
         """One result for each output.
 
         `seed` is None, an int, or `Seeds`. `windows` marks some arguments as chunks of larger
-        arrays, with each axis's start and whole length. `learn` sees a call that could be replayed.
+        arrays, with each axis's start and whole length. `learn` is told how the call ran.
         """
         function = self._without_zeros(arguments)
-        if interceptor := tracing.get() or bridges.find(arguments, out):
+        if interceptor := tracing.get() or registry.interceptor_of(arguments, out):
             return interceptor(function, arguments, out, backend, seed)
         return function.execute(arguments, out, backend, seed, windows, learn)
 
@@ -209,31 +205,25 @@ class Function:
         backend: str | None = None,
         seed: Any = None,
         windows: Mapping[int, Sequence[tuple[int, int]]] | None = None,
-        learn: Callable[[Request], None] | None = None,
+        learn: Callable[[Trail], None] | None = None,
     ) -> list[Any]:
         """`run`, for host and device arrays only, with no cotangent None."""
-        plain = out is None and not windows and backend in (None, "cuda")
-        if plain and self._replays and (found := self._replays.run(arguments, seed, self.seeds)):
-            return found
         signatures, arrays, on_device = self.bind(arguments)
         for at, window in (windows or {}).items():
             signatures[at] = (*signatures[at], *window)
         call, specialised = self.prepare(signatures)
         targets = overlap.unpack(self.name, out, len(self.graph.outputs))
-        on_device = on_device or (out is not None and any(map(bridges.device_view, targets)))
+        if out is not None:
+            targets = [device_arrays.read(each) or each for each in targets]
+            on_device = on_device or any(type(each) is View for each in targets)
         backend = backends.choose(self.name, backend, on_device)
         seeds = dict(zip(self.graph.seeds, self.seeds(seed, specialised.draws)))
         request = Request(
-            self.name, call, specialised, self.code, arrays, targets, seeds, self._plans
+            call, specialised, self.code, arrays, targets, seeds, self._executables, _copy
         )
-        results, backend = backends.run(request, backend)
-        if learn and backend == "cpu":
-            learn(request)
-        elif on_device and plain:
-            from opgen.runtime.cuda.replay import Replays
-
-            self._replays = self._replays or Replays()
-            self._replays.learn(arguments, request)
+        results, trail = backends.run(request, backend)
+        if learn and trail:
+            learn(trail)
         return results
 
     def seeds(self, seed: Any, draws: bool = True) -> Seeds:
@@ -253,7 +243,7 @@ class Function:
     def bind(
         self, arguments: Sequence[Any], parameters: Sequence[Parameter] = ()
     ) -> tuple[list[Any], dict[Node, Any], bool]:
-        """Each argument's signature, the arrays, and whether any is on a device."""
+        """Each argument's signature, the arrays or their `View`s, and whether any is a `View`."""
         signatures, arrays, on_device = [], {}, False
         for parameter, value in zip(parameters or self.parameters, arguments):
             node = parameter.node
@@ -264,15 +254,15 @@ class Function:
             elif binding.is_python_number(value):
                 value = binding.scalar_value(self.name, parameter, value)
             else:
-                view = None if type(value) is np.ndarray else bridges.device_view(value)
+                view: Any = None if type(value) is np.ndarray else device_arrays.read(value)
                 if view:
                     binding.check_dtype(
                         self.name, parameter, dtypes.name_of(view.dtype), view.dtype
                     )
                     on_device = True
                 else:
-                    value = view = binding.host_array(self.name, parameter, value)
-                arrays[node] = value
+                    view = binding.host_array(self.name, parameter, value)
+                arrays[node] = view
                 value = view.shape, dtypes.name_of(view.dtype)
             signatures.append(value)
         return signatures, arrays, on_device
@@ -293,3 +283,8 @@ def copier(dtype: str) -> Function:
     kind = dtypes.KINDS[dtype]
     x = build.array_input("x", kind)
     return Function(Graph("copy", (x,), (), (Output("y", x),), (), {}))
+
+
+def _copy(view: View) -> View:
+    (array,) = copier(view.dtype.name).execute([view])
+    return view.library.read(array)

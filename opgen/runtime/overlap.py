@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import combinations
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,19 +11,6 @@ import numpy as np
 from opgen.ir import dtypes
 
 Array = np.ndarray[Any, Any]
-
-
-def ghost(view: Any) -> Array:
-    """An ndarray with a device array's addresses, for NumPy to reason about and never to read."""
-    interface = {
-        "version": 3,
-        "data": (view.pointer or 1, not view.writable),
-        "shape": view.shape,
-        "strides": view.strides,
-        "typestr": f"|V{view.dtype.itemsize}",
-    }
-    array: Array = np.asarray(SimpleNamespace(__array_interface__=interface)).view(view.dtype)
-    return array
 
 
 def _overlaps_itself(array: Array) -> bool:

@@ -12,10 +12,9 @@ from opgen.errors import BackendUnavailable, CompileError
 from opgen.runtime import backends
 from opgen.runtime.cache import cache_dir
 from opgen.runtime.compiler import find_compiler
-from opgen.runtime.cpu import loader
-from opgen.runtime.cpu.threads import get_num_threads
-from opgen.runtime.cuda.session import probe
 from opgen.runtime.function import copier
+from opgen.runtime.native import loader
+from opgen.runtime.native.threads import get_num_threads
 
 _OPTIONAL = {"torch": "torch", "dask": "dask", "pycuda": "cuda", "matplotlib": "plot"}
 
@@ -24,7 +23,7 @@ def _describe(backend: str) -> str:
     if backend == "numpy":
         return f"NumPy {np.__version__}"
     if backend != "cpu":
-        return probe(backend)
+        return backends.probe(backend)
     calls = "" if loader.loaded_extension() else "; calls cost more without Python's C headers"
     return f"{' '.join(find_compiler().command)}, {get_num_threads()} thread(s){calls}"
 

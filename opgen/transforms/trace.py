@@ -19,7 +19,7 @@ from opgen.ir.rewrite import Inliner, Rewriter, Stripper
 from opgen.ir.shapes import ShapeError
 from opgen.plan.call import array_type
 from opgen.plan.naming import Namer
-from opgen.runtime import backends, binding
+from opgen.runtime import backends, binding, device_arrays
 from opgen.runtime.binding import Parameter
 from opgen.runtime.function import Function, intercepted
 from opgen.runtime.seeds import Seeds
@@ -51,13 +51,13 @@ def is_array(value: object) -> bool:
         return not isinstance(value, str)
     if isinstance(value, type | Tracer):
         return False
-    return (hasattr(value, "shape") and hasattr(value, "dtype")) or bool(bridges.device_view(value))
+    return (hasattr(value, "shape") and hasattr(value, "dtype")) or bool(device_arrays.read(value))
 
 
 def describe(value: Any) -> tuple[tuple[int, ...], str]:
     """An array's shape and dtype, whatever library it is of."""
     if not hasattr(value, "dtype"):
-        value = bridges.device_view(value)
+        value = device_arrays.read(value)
     dtype = value.dtype
     name = (
         dtypes.name_of(dtype) if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")

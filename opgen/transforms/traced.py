@@ -17,10 +17,9 @@ from opgen.ir import dtypes
 from opgen.ir.graph import Graph
 from opgen.ir.node import Node
 from opgen.runtime import backends
-from opgen.runtime.fast_path import FastPath
+from opgen.runtime.fast_path import FastPath, Trail
 from opgen.runtime.function import Function, tracing
 from opgen.runtime.op import op_of
-from opgen.runtime.request import Request
 from opgen.transforms import trees
 from opgen.transforms.surroundings import PLAIN, Opaque, Path, Surroundings
 from opgen.transforms.trace import Feed, Source, Trace, describe, is_array, one_backend
@@ -163,8 +162,8 @@ class Traced(Opaque):
         state, entry, leaves = self._entry(args, kwargs)
         arguments = entry.arguments(leaves, state.surroundings.arrays)
 
-        def learn(request: Request) -> None:
-            self._learn(state, entry, (*args, *state.tail), len(args), request)
+        def learn(trail: Trail) -> None:
+            self._learn(state, entry, (*args, *state.tail), len(args), trail)
 
         flat = not kwargs and backend == self._backend and all(map(operator.is_, args, leaves))
         backend = one_backend(backend, entry.backend)
@@ -173,15 +172,14 @@ class Traced(Opaque):
         return entry.rebuild(entry.function.call(arguments, None, backend, None))
 
     def _learn(
-        self, state: _State, entry: Entry, arguments: Sequence[Any], count: int, request: Request
+        self, state: _State, entry: Entry, arguments: Sequence[Any], count: int, trail: Trail
     ) -> None:
         positions: dict[Node, int] = {}
         for node, (source, what) in zip(entry.function.graph.parameters, entry.feeds):
             if source is not Source.CONSTANT:
                 positions[node] = what + count * (source is Source.CLOSED_OVER)
-        if positions.keys() >= request.arrays.keys():
-            outputs = 0 if entry.structure == trees.LEAF else range(len(entry.fixed))
-            state.fast.learn(arguments, request, positions, outputs, True)
+        outputs = 0 if entry.structure == trees.LEAF else range(len(entry.fixed))
+        state.fast.learn(arguments, trail, positions, outputs, True)
 
     def resolve(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

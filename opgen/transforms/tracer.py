@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from opgen import resources
+from opgen import registry, resources
 from opgen.ir import build, dtypes, meta
 from opgen.ir.node import Kind, Node
 from opgen.language.functions import NUMPY_FUNCTIONS
@@ -60,6 +60,9 @@ def intercept(
 ) -> NoReturn:
     """Reached only when a tracer meets an op with no trace under way."""
     refuse_leak()
+
+
+registry.interceptors.insert(0, registry.Handler(__name__, "Tracer", __name__, "intercept"))
 
 
 class Tracer:

@@ -1,4 +1,4 @@
-"""Reading other libraries' arrays, and finding nvcc. None of this needs a driver."""
+"""Reading other libraries' arrays. None of this needs a driver."""
 
 import subprocess
 import sys
@@ -7,17 +7,19 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 import pytest
-from small_kernels import BLOCK_SUM, kernel_text
 from standin import ROOT
 
-from opgen.bridges.device_arrays import FOREIGN, TORCH, View, describe, is_device_array
-from opgen.errors import BackendUnavailable, CompileError
-from opgen.runtime.cuda.nvcc import compile_cubin, find_nvcc
+from opgen.runtime.device_arrays import read
+from opgen.runtime.views import Layout
 
 
 def foreign(**changes):
     interface = {"shape": (2, 3), "typestr": "<f4", "data": (4096, False), "version": 3}
     return SimpleNamespace(__cuda_array_interface__={**interface, **changes})
+
+
+def memory_of(view):
+    return view.pointer, view.shape, view.strides, view.dtype, view.writable
 
 
 @pytest.mark.parametrize(
@@ -32,8 +34,7 @@ def foreign(**changes):
     ],
 )
 def test_describe(changes, expected):
-    assert is_device_array(foreign(**changes))
-    assert describe(foreign(**changes)) == View(*expected)
+    assert memory_of(read(foreign(**changes))) == expected
 
 
 @pytest.mark.parametrize(
@@ -47,67 +48,63 @@ def test_describe(changes, expected):
 )
 def test_arrays_that_no_kernel_can_read(changes, error, message):
     with pytest.raises(error, match=message):
-        describe(foreign(**changes))
+        read(foreign(**changes))
 
 
-@pytest.mark.parametrize(("named", "used"), [(None, None), (1, 0), (2, 2), (0x7F00, 0x7F00)])
+@pytest.mark.parametrize(("named", "used"), [(None, None), (0, 1), (1, 1), (2, 2), (0x7F00, 0x7F00)])
 def test_streams(named, used):
-    assert FOREIGN.stream(foreign(stream=named)) == used
+    assert read(foreign(stream=named)).stream == used
 
 
-@pytest.mark.parametrize("value", [np.ones(3), np.float32(1), 1.0, [1], None, SimpleNamespace()])
+@pytest.mark.parametrize("value", [np.ones(3), np.float32(1), 1.0, [1], None, SimpleNamespace(), np.ma.ones(2)])
 def test_host_values(value):
-    assert not is_device_array(value)
-    with pytest.raises(TypeError, match="expected a device array"):
-        describe(value)
+    assert read(value) is None
+
+
+@pytest.mark.peers
+def test_jax_arrays_on_the_cpu_are_host_values():
+    jnp = pytest.importorskip("jax.numpy")
+    assert read(jnp.ones(3, jnp.bfloat16)) is None
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", "bfloat16", "float64"])
+def test_dlpack_capsules_agree_with_pytorchs(dtype):
+    torch = pytest.importorskip("torch")
+    from opgen.runtime.cuda import dlpack
+
+    base = torch.arange(24).reshape(4, 6).to(getattr(torch, dtype))
+    tensor, size = base[1:, ::2].T, base.element_size()
+    expected = base.data_ptr() + 6 * size, (3, 3), (2 * size, 6 * size), dtype
+    for lend in (tensor.__dlpack__, lambda stream: tensor.__dlpack__()):
+        found = dlpack.borrow(SimpleNamespace(__dlpack__=lend), None)
+        assert (*found[:3], found.dtype.name) == expected
+    assert dlpack.borrow(base[0, 0], None)[1:3] == ((), ())
+
+    view = read(foreign())._replace(**dict(zip(("pointer", "shape", "strides", "dtype"), found)))
+    capsule = dlpack.lend(view, 0)
+    dlpack._Tensor.from_address(dlpack._address_in(capsule, b"dltensor")).device_type = 1  # the CPU
+    assert torch.equal(torch.from_dlpack(capsule), tensor)
 
 
 @pytest.mark.peers
 def test_tensors_are_read_and_allocated_as_on_any_device():
     torch = pytest.importorskip("torch")
+    from opgen.bridges.torch_memory import LIBRARY
+
     base = torch.ones(4, 6, dtype=torch.bfloat16, requires_grad=True)
-    assert not is_device_array(base)
-    view = TORCH.describe(base[1:, ::2].T)
-    assert view == View(base.data_ptr() + 12, (3, 3), (4, 12), ml_dtypes.bfloat16, True)
+    assert read(base) is None
+    view = LIBRARY.read(base[1:, ::2].T)
+    assert memory_of(view) == (base.data_ptr() + 12, (3, 3), (4, 12), ml_dtypes.bfloat16, True)
     for dtype in map(np.dtype, (bool, np.uint8, np.int64, np.float16, ml_dtypes.bfloat16)):
         strides = (dtype.itemsize, 2 * dtype.itemsize)
-        tensor, pointer = TORCH.empty(base, (2, 3), dtype, strides)
-        assert TORCH.describe(tensor) == View(pointer, (2, 3), strides, dtype, True)
-    with pytest.raises(TypeError, match="resolve_neg"):
-        TORCH.describe(torch.ones(2, dtype=torch.complex64).conj().imag)
+        layout = Layout((2, 3), dtype, strides, 6 * dtype.itemsize)
+        tensor, pointer, _ = LIBRARY.empty(None, view, layout)
+        assert memory_of(LIBRARY.read(tensor)) == (pointer, (2, 3), strides, dtype, True)
 
 
-def test_without_pycuda_the_error_says_what_to_install():
-    code = (
-        "import sys; sys.modules['pycuda'] = None\n"
-        "from opgen.runtime.cuda import nvcc, session; session.open_session('cuda', [])"
-    )
+def test_without_cuda_bindings_the_error_says_what_to_install():
+    code = "import sys; sys.modules['cuda'] = None\nfrom opgen import ops; ops.relu(1.0, backend='cuda')"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
-    assert "BackendUnavailable: PyCUDA is not installed: run `pip install" in done.stderr
-
-
-def test_nvcc_is_sought_in_cuda_home_then_wheels_then_path(tmp_path, monkeypatch):
-    places = [tmp_path / name / "bin" / "nvcc" for name in ("home", "site/nvidia/cu13", "path")]
-    for place in places:
-        place.parent.mkdir(parents=True)
-        place.touch(0o755)
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("PATH", str(places[2].parent))
-    monkeypatch.setattr(sys, "path", [str(tmp_path / "site")])
-    for place in places:
-        assert find_nvcc() == place
-        place.unlink()
-    with pytest.raises(BackendUnavailable, match=r"pip install 'nvidia-cuda-nvcc==13\.0"):
-        find_nvcc()
-
-
-def test_the_real_nvcc_compiles_what_the_simulator_runs():
-    try:
-        find_nvcc()
-    except BackendUnavailable as error:
-        pytest.skip(str(error))
-    cubin = compile_cubin(BLOCK_SUM, "sm_80")
-    machine_is_cuda = int.from_bytes(cubin[18:20], "little") == 190
-    assert cubin.startswith(b"\x7fELF") and machine_is_cuda
-    with pytest.raises(CompileError, match="undeclared_name"):
-        compile_cubin(kernel_text("undeclared_name();"), "sm_80")
+    assert "BackendUnavailable: cuda-bindings cannot be imported" in done.stderr
+    assert 'pip install "opgen[nvrtc]"' in done.stderr

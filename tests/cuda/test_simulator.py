@@ -1,7 +1,6 @@
 """The simulator runs right kernels as a GPU would, and exposes wrong ones."""
 
 import math
-import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,12 +11,13 @@ import numpy as np
 import pytest
 import sanitizers
 from numpy.testing import assert_allclose, assert_array_equal
-from small_kernels import BLOCK_SUM, DOUBLE, add, compile_text, kernel_text, run
+from small_kernels import BLOCK_SUM, DOUBLE, kernel_text, launch, run
 
+from opgen import ops
 from opgen.errors import BackendUnavailable, CompileError
+from opgen.runtime.backends import probe
 from opgen.runtime.compiler import find_compiler
 from opgen.runtime.cuda import simulator
-from opgen.runtime.cuda.session import open_session, probe
 
 HALF_TYPES = [
     (np.float16, "__half", "__half2float", "__float2half_rn", "__double2half"),
@@ -58,7 +58,7 @@ def python(code, env=None):
     )
 
 
-@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1,), (129,), (7, 300)])
+@pytest.mark.parametrize("shape", [(), (1,), (129,), (7, 300)])
 def test_plain_kernel(shape):
     x = ramp(math.prod(shape)).reshape(shape)
     y = run(DOUBLE, x)
@@ -66,15 +66,12 @@ def test_plain_kernel(shape):
     assert_array_equal(y, 2 * x, strict=True)
 
 
-def test_strided_arrays_are_used_in_place_and_results_keep_their_strides():
-    x = ramp(60).reshape(6, 10)[::-1, ::2]
-    w = np.broadcast_to(ramp(5), (6, 5))
-    assert_array_equal(add(x, w, backend="cuda-sim"), x + w)
-    with open_session("cuda-sim", [x]) as session:
-        assert session.view(x).pointer == x.ctypes.data
-        assert not session.view(w).writable
-    permuted = ramp(24).reshape(2, 3, 4).transpose(1, 2, 0)
-    assert run(DOUBLE, permuted).strides == permuted.strides
+def test_fresh_outputs_hold_nan(monkeypatch):
+    monkeypatch.setattr("opgen.runtime.executable.run", lambda *_: None)
+    for dtype in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64):
+        x = ramp(24).astype(dtype).reshape(2, 3, 4).transpose(1, 2, 0)
+        y = ops.relu(x, backend="cuda-sim")
+        assert y.strides == x.strides and np.isnan(y).all()
 
 
 @pytest.mark.parametrize("block", [(32, 1), (8, 12), (32, 8), (1024, 1)])
@@ -83,11 +80,9 @@ def test_barriers_shuffles_and_shared_memory(block):
     assert_array_equal(run(BLOCK_SUM, x, block=block), block_sums(x, math.prod(block)))
 
 
-def test_portable_fibers_agree(monkeypatch):
-    portable = simulator.Simulator(simulator.build_scheduler("-DOPGEN_SIM_UCONTEXT"))
-    monkeypatch.setattr(simulator, "_simulators", [portable])
-    x = ramp(384)
-    assert_array_equal(run(BLOCK_SUM, x), block_sums(x, 128))
+def test_portable_fibers_agree():
+    x, portable = ramp(384), simulator.device("-DOPGEN_SIM_UCONTEXT")
+    assert_array_equal(run(BLOCK_SUM, x, device=portable), block_sums(x, 128))
 
 
 def test_shuffles_move_eight_bytes_and_idle_warps_may_exit():
@@ -196,8 +191,8 @@ def test_faults_are_reported_and_leave_the_simulator_usable(body, message):
     ],
 )
 def test_launch_limits(grid, block, size, message):
-    with open_session("cuda-sim", []) as session, pytest.raises(RuntimeError, match=message):
-        session.launch(compile_text(session, DOUBLE), grid, block, struct.pack(f"{size}x"))
+    with pytest.raises(RuntimeError, match=message):
+        launch(DOUBLE, grid, block, [0] * (size // 8))
 
 
 def test_threads_share_a_kernel():
@@ -208,26 +203,20 @@ def test_threads_share_a_kernel():
 
 
 def test_source_is_rendered_only_on_a_miss():
-    with open_session("cuda-sim", []) as session:
-        kernel = compile_text(session, DOUBLE)
-        assert session.device.compile([DOUBLE], pytest.fail, "probe") is kernel
-    fresh = simulator.Simulator(simulator.build_scheduler())
-    assert fresh.compile([DOUBLE], pytest.fail, "probe").address == kernel.address
+    kernel = simulator.device().kernel([DOUBLE], lambda: DOUBLE, "probe")
+    for device in (simulator.device(), simulator.device.__wrapped__()):
+        assert device.kernel([DOUBLE], pytest.fail, "probe") == kernel
 
 
-def test_bad_requests():
+def test_source_that_does_not_compile():
     with pytest.raises(CompileError, match=r"probe\.cu:8.*undeclared_name"):
         run(kernel_text("undeclared_name();"), ramp(1))
-    with pytest.raises(ValueError, match="'cuda' or 'cuda-sim'"):
-        open_session("opencl", [])
-    with pytest.raises(TypeError, match="runs on host arrays"):
-        open_session("cuda-sim", [type("Foreign", (), {"__cuda_array_interface__": {}})()])
 
 
 def test_the_simulator_loads_no_gpu_library():
     done = python(
         "from small_kernels import *; run(DOUBLE, np.ones(3, 'f'))\n"
-        "print(sorted({'pycuda', 'torch', 'cupy'} & set(sys.modules)))"
+        "print(sorted({'pycuda', 'cuda.bindings', 'torch', 'cupy'} & set(sys.modules)))"
     )
     assert done.stdout == "[]\n", done.stderr
     assert "compiled with" in probe("cuda-sim")

@@ -138,7 +138,7 @@ def test_the_bits_do_not_depend_on_the_number_of_threads():
         found = *ops.layer_norm_grad(x, x[0], x[1], dy), ops.mse_loss(x, dy), ops.softmax(x.ravel())
         return [each.tobytes() for each in (*found, *ops.bias_gelu_grad(x, x[0], dy))]
 
-    from opgen.runtime.cpu.threads import get_num_threads
+    from opgen.runtime.native.threads import get_num_threads
 
     before = get_num_threads()
     try:

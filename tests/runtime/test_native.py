@@ -18,11 +18,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 from numpy._core.multiarray import get_handler_name
+from opgen.runtime.cpu import loader, native, threads
+from opgen.runtime.cpu.native import Allocation, Launch, make_runner
 
 from opgen.runtime import seeds
 from opgen.runtime.compiler import find_compiler
-from opgen.runtime.cpu import loader, native, threads
-from opgen.runtime.cpu.native import Allocation, Launch, make_runner
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 

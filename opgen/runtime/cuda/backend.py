@@ -1,154 +1,133 @@
-"""The `cuda` and `cuda-sim` back ends: one plan and one text, on whichever device a session has."""
+"""The `cuda` back end: one call on a GPU, on the caller's device, stream and allocator.
+
+One array *leads*: the first of a library that opgen knows, else the first device array. Kernels run
+on its stream, and results come from its library. A call on host arrays copies them both ways.
+"""
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Sequence
-from functools import partial
+import functools
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from opgen.bridges.device_arrays import View, describe, is_device_array
-from opgen.ir import dtypes
-from opgen.ir.node import Node
-from opgen.plan.call import byte_strides
-from opgen.plan.planner import Plan
-from opgen.plan.terms import Buffer
-from opgen.runtime import overlap
-from opgen.runtime.cuda.session import Kernel, Session, open_session
+from opgen.runtime import executable
+from opgen.runtime.cuda import driver, results, without_executor
+from opgen.runtime.cuda.driver import Gpu, Memory, check, cuda
+from opgen.runtime.fast_path import Trail
+from opgen.runtime.native import loader
 from opgen.runtime.numpy_backend import deliver
-from opgen.runtime.request import Patches, Request, endangered, plan_slots
+from opgen.runtime.request import Request
+from opgen.runtime.views import DEFAULT_STREAM, Layout, Library, Made, View, ghost
 
-_MAX_PARAMS = 4096  # bytes
-_MASK = 2**64 - 1
-
-
-class _Launch(NamedTuple):
-    kernel: Kernel
-    grid: int
-    block: tuple[int, int]
-    words: list[int]
-    patches: Patches
-    packer: struct.Struct
+_FILLS = {1: cuda.cuMemsetD8Async, 2: cuda.cuMemsetD16Async, 4: cuda.cuMemsetD32Async}
 
 
-class Compiled(NamedTuple):
-    plan: Plan
-    allocations: list[tuple[tuple[int, ...], np.dtype[Any], tuple[int, ...]] | None]
-    launches: list[_Launch]
-    values: list[Node]
-
-
-def _compile(request: Request, plan: Plan, session: Session) -> Compiled:
-    made: list[Buffer | None] = [*plan.outputs, *plan.temporaries]
-    values, patches = plan_slots(plan, request.call.program.graph.seeds)
-    code, launches = request.code, []
-    for each, pairs in zip(plan.launches, patches):
-        if 8 * len(each.params.words) > _MAX_PARAMS:
-            raise ValueError(
-                f"{request.name}: too many operands and unmergeable axes for one CUDA kernel; "
-                "make the inputs contiguous, or fuse less"
-            )
-        source = partial(code.source, each.variant, "cuda")
-        kernel = session.device.compile(code.key(each.variant, "cuda"), source, code.kernel_name)
-        words = [word & _MASK for word in each.params.words]
-        packer = struct.Struct(f"{len(words)}Q")
-        launches.append(_Launch(kernel, each.tasks, each.block, words, pairs, packer))
-    allocations = [
-        (b.shape, dtypes.to_numpy(b.dtype), byte_strides(b)) if b else None for b in made
-    ]
-    return Compiled(plan, allocations, launches, values)
-
-
-def _key(
-    request: Request, session: Session, views: dict[Node, View], out: Sequence[View | None]
-) -> object:
-    strides = [view and view.strides for view in (*views.values(), *out)]
-    return session.device, request.call.structure, *strides
-
-
-def _compiled(
-    request: Request, session: Session, views: dict[Node, View], out: Sequence[View | None]
-) -> Compiled:
-    def make() -> Compiled:
-        strides = {node: view.strides for node, view in views.items()}
-        given = [view.strides if view else None for view in out]
-        return _compile(request, request.call.plan("cuda", strides, given), session)
-
-    found: Compiled = request.memo.get(_key(request, session, views, out), make)
-    return found
-
-
-def find_compiled(request: Request, session: Session) -> Compiled | None:
-    """What a call on device arrays, with no `out`, has just run."""
-    views = {node: session.view(array) for node, array in request.arrays.items()}
-    found: Compiled | None = request.memo.peek(_key(request, session, views, request.out))
-    return found
-
-
-def _device_out(request: Request) -> list[View | None]:
-    """The `out` arrays that kernels write to. Host arrays get a copy of the result instead."""
-    views = [describe(each) if is_device_array(each) else None for each in request.out]
-    if any(each is not None for each in request.out):
-        request.check_out([overlap.ghost(v) if v else each for v, each in zip(views, request.out)])
-    return views
-
-
-def _copy_endangered(
-    request: Request, plan: Plan, views: dict[Node, View], out: Sequence[View | None]
-) -> bool:
-    from opgen.runtime.function import copier
-
-    ghosts = {node: overlap.ghost(view) for node, view in views.items()}
-    nodes = endangered(plan, ghosts, [overlap.ghost(view) if view else None for view in out])
-    for node in nodes:
-        name = dtypes.name_of(views[node].dtype) or ""
-        (request.arrays[node],) = copier(name).run([request.arrays[node]])
-    return bool(nodes)
-
-
-def launch(
-    request: Request,
-    compiled: Compiled,
-    session: Session,
-    pointers: list[int],
-    out: Sequence[View | None],
-    values: list[int],
-) -> list[Any]:
-    """Allocates and launches. Returns the new results, and None in the place of each of `out`."""
-    if request.seeds and request.specialised.draws and session.capturing:
-        raise RuntimeError(
-            f"{request.name} draws random numbers, and a CUDA graph would replay one mask "
-            "for ever; call it outside the capture"
+def _ordinal(view: View) -> int | None:
+    if view.device is not None or 0 in view.shape:
+        return view.device
+    ordinal, context = driver.locate(view.pointer)
+    if context and context != driver.get_gpu(ordinal).context:
+        raise ValueError(
+            "a device array belongs to a private CUDA context, and opgen uses the primary one: "
+            "import pycuda.autoprimaryctx in place of pycuda.autoinit, "
+            "or call retain_primary_context() in place of make_context()"
         )
-    slots, handles = pointers.copy(), []
-    for allocation, view in zip_longest(compiled.allocations, out):
-        handle, pointer = session.empty(*allocation) if allocation and not view else (None, 0)
-        handles.append(handle)
-        slots.append(view.pointer if view else pointer)
-    slots += values
-    for kernel, grid, block, fixed, patches, packer in compiled.launches:
-        words = fixed.copy()
-        for word, slot in patches:
-            words[word] = (words[word] + slots[slot]) & _MASK
-        session.launch(kernel, grid, block, packer.pack(*words))
-    outputs = handles[: len(request.out)]
-    return [None if handle is None else session.result(handle) for handle in outputs]
+    return ordinal
 
 
-def run(request: Request, backend: str) -> list[Any]:
-    out = _device_out(request)
-    arrays = request.arrays
-    everything = [*arrays.values(), *(each for each in request.out if each is not None)]
-    with open_session(backend, everything) as session:
-        views = {node: session.view(array) for node, array in arrays.items()}
-        compiled = _compiled(request, session, views, out)
-        if any(out) and _copy_endangered(request, compiled.plan, views, out):
-            views = {node: session.view(array) for node, array in arrays.items()}
-            compiled = _compiled(request, session, views, out)
-        pointers = [view.pointer for view in views.values()]
-        made = launch(request, compiled, session, pointers, out, request.words(compiled.values))
-    results = [given if view else each for given, view, each in zip(request.out, out, made)]
-    return deliver(results, request.out)
+def _ordinals(request: Request, views: Sequence[View]) -> list[int]:
+    """The device of the arrays, unless none of them has one."""
+    inputs = [each for each in request.arrays.values() if type(each) is not View and each.ndim]
+    outputs = [each for each in request.out if each is not None and type(each) is not View]
+    if views and (inputs or outputs):
+        raise TypeError(
+            f"a host array of shape {[*inputs, *outputs][0].shape} is mixed with device arrays: "
+            "copy it to the device first"
+        )
+    driver.start()
+    found = list(dict.fromkeys(each for each in map(_ordinal, views) if each is not None))
+    if len(found) > 1:
+        raise ValueError(
+            f"the arrays are on different devices, cuda:{found[0]} and cuda:{found[1]}: "
+            "copy them to one"
+        )
+    return found
+
+
+def _upload(gpu: Gpu, leader: View | None, host: np.ndarray[Any, Any]) -> View:
+    """A broadcast axis is sent once, and gaps not at all."""
+    dense = host[(*(slice(None if stride else 1) for stride in host.strides), ...)]
+    dense = dense if dense.flags.forc else dense.copy(order="K")
+    stream = (leader and leader.stream) or DEFAULT_STREAM
+    if leader and leader.library.serves_temporaries:
+        owner, pointer, _ = leader.library.empty(
+            gpu, leader, Layout((), host.dtype, (), host.nbytes)
+        )
+    else:
+        owner = Memory(gpu, dense.nbytes, stream)
+        pointer = owner.pointer
+    if not host.ndim:  # A copy from pageable memory may block the host, and cannot be captured.
+        data, size = host.tobytes(), min(host.nbytes, 4)
+        for at in range(0, len(data), size):
+            word = int.from_bytes(data[at : at + size], "little")
+            check(_FILLS[size](pointer + at, word, 1, stream), "store a scalar")
+    elif dense.size:
+        check(cuda.cuMemcpyHtoD(pointer, dense.ctypes.data, dense.nbytes), "copy an array")
+    strides = tuple(new if old else 0 for old, new in zip(host.strides, dense.strides))
+    return View(owner, _STAGED, pointer, host.shape, strides, host.dtype, False, None, None)
+
+
+def _find(
+    request: Request, gpu: Gpu, inputs: dict[Any, View], out: Sequence[View | None]
+) -> executable.Executable:
+    """Its executable, having copied each input that the plan would overwrite too soon."""
+    found = executable.find(request, gpu, inputs, out)
+    if any(out):
+        ghosts = {node: ghost(view) for node, view in inputs.items()}
+        for node in executable.endangered(
+            found.plan, ghosts, [view and ghost(view) for view in out]
+        ):
+            inputs[node] = request.arrays[node] = request.copy(inputs[node])
+    return executable.find(request, gpu, inputs, out) if any(out) else found
+
+
+def run(request: Request) -> tuple[list[Any], Trail | None]:
+    out = [each if type(each) is View else None for each in request.out]
+    request.check_out([ghost(view) if view else each for view, each in zip(out, request.out)])
+    views = [each for each in (*request.arrays.values(), *out) if type(each) is View]
+    ordinals = _ordinals(request, views)
+    gpu = driver.get_gpu(ordinals[0] if ordinals else driver.current_ordinal())
+    leader = min(views, key=lambda view: view.library.foreign, default=None)
+    library = leader.library if leader else _STAGED
+    empty: Callable[..., Made] = functools.partial(library.empty, gpu)
+    waits = any(view.library.blind for view in out if view)
+    with gpu:
+        inputs = {
+            node: each if type(each) is View else _upload(gpu, leader, each)
+            for node, each in request.arrays.items()
+        }
+        ready = executable.evaluate(_find(request, gpu, inputs, out), request)
+        layouts = ready.executable.layouts[: None if library.serves_temporaries else len(out)]
+        buffers = [(view.array, view.pointer, view.stream) for view in inputs.values()]
+        for layout, view in zip_longest(layouts, out):
+            given = view and (view.array, view.pointer, view.stream)
+            buffers.append(given or (empty(leader, layout) if layout else (None, 0, None)))
+        ready.place([pointer for _, pointer, _ in buffers])
+        own = (leader and leader.stream) or DEFAULT_STREAM
+        streams = list(dict.fromkeys([own, *(stream for *_, stream in buffers if stream)]))
+        if loader.available():
+            executable.run(request.call.name, ready, streams, waits)
+        else:
+            without_executor.run(request.call.name, ready, gpu, streams, waits)
+    made = [array for array, _, _ in buffers[len(inputs) :][: len(out)]]
+    if leader is None:
+        return deliver([each and each.get() for each in made], request.out), None
+    # The dispatcher uploads no host scalar, and finds the device by the arrays.
+    repeatable = ordinals and all(type(each) is View for each in request.arrays.values())
+    return made, Trail(request, ready, leader, empty, waits) if repeatable else None
+
+
+_STAGED = Library(lambda view: view, results.empty)  # the copies of host arrays

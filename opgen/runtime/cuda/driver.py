@@ -1,178 +1,239 @@
-"""The calls into the CUDA driver that PyCUDA lacks.
+"""GPUs, through NVIDIA's cuda-bindings: their contexts, their kernels and their memory.
 
-PyCUDA accepts no stream of another library, has no stream-ordered allocator, and cannot free
-memory from a thread other than its context's. Handles are plain ints here.
+Launches are the executor's. Handles are plain ints here.
 """
 
-import ctypes
+from __future__ import annotations
+
+import os
+import sys
 import threading
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opgen.errors import BackendUnavailable
+from opgen.runtime.cuda.compilers import find_cuda_compiler
+from opgen.runtime.executable import Device, DeviceKind
+from opgen.runtime.views import DEFAULT_STREAM
 
-_OUT_OF_MEMORY = 2
-_EVENT_DISABLE_TIMING = 2
-_MEMORY_POOLS_SUPPORTED = 115
-_CONTEXT_TYPE_AND_ORDINAL = (c_int * 3)(1, 2, 9)  # CUpointer_attribute
-_BOOST_PYTHON_HOLDER_FIELD = 5  # after the object header, `dict` and `weakrefs`, in words
+__all__ = ["Gpu", "Memory", "check", "cuda"]
 
+_SIMULATOR_ADVICE = "The back end 'cuda-sim' runs the same kernels without a GPU."
+_FORK_ADVICE = (
+    "CUDA does not work in a child forked after CUDA started. "
+    "Start workers with multiprocessing's 'spawn' or 'forkserver' method."
+)
 
-class _PointerAnswers(threading.local):
-    """A thread's room for three attributes. The 4-byte ones fill the low halves of their words."""
-
-    def __init__(self) -> None:
-        self.words = (c_size_t * 3)()
-        first = ctypes.addressof(self.words)
-        self.places = (c_size_t * 3)(first, first + 8, first + 16)
-
-
-class Driver:
-    """libcuda.so.1, which PyCUDA has loaded and initialised."""
-
-    def __init__(self) -> None:
-        library = ctypes.CDLL("libcuda.so.1")
-        # These return at once, so releasing the GIL would only invite a thread switch.
-        quick = ctypes.PyDLL("libcuda.so.1")
-
-        def bind(source: ctypes.CDLL, name: str, *argtypes: Any) -> Any:
-            try:
-                function = source[name]
-            except AttributeError:
-                raise BackendUnavailable(
-                    f"The NVIDIA driver has no {name}. Install one for CUDA 11.2 or later."
-                ) from None
-            function.argtypes = argtypes
-            return function
-
-        handle, out = c_void_p, POINTER(c_void_p)
-        self._error_string = bind(quick, "cuGetErrorString", c_int, POINTER(c_char_p))
-        self._push = bind(quick, "cuCtxPushCurrent_v2", handle)
-        self._pop = bind(quick, "cuCtxPopCurrent_v2", out)
-        self._set_current = bind(quick, "cuCtxSetCurrent", handle)
-        self._get_device = bind(quick, "cuCtxGetDevice", POINTER(c_int))
-        self._attribute = bind(quick, "cuDeviceGetAttribute", POINTER(c_int), c_int, c_int)
-        self._locate = bind(quick, "cuPointerGetAttributes", c_uint, c_void_p, c_void_p, handle)
-        self._is_capturing = bind(quick, "cuStreamIsCapturing", handle, POINTER(c_int))
-        self._create_event = bind(library, "cuEventCreate", out, c_uint)
-        self._record = bind(library, "cuEventRecord", handle, handle)
-        self._wait = bind(library, "cuStreamWaitEvent", handle, handle, c_uint)
-        self._destroy_event = bind(library, "cuEventDestroy_v2", handle)
-        self._allocate = bind(library, "cuMemAlloc_v2", out, c_size_t)
-        self._free = bind(library, "cuMemFree_v2", handle)
-        self._allocate_async = bind(library, "cuMemAllocAsync", out, c_size_t, handle)
-        self._free_async = bind(library, "cuMemFreeAsync", handle, handle)
-        self._memset = {
-            size: bind(library, f"cuMemsetD{8 * size}Async", handle, c_uint, c_size_t, handle)
-            for size in (1, 2, 4)
-        }
-        self._launch = bind(
-            library, "cuLaunchKernel", handle, *[c_uint] * 7, handle, POINTER(c_char_p), c_void_p
-        )
-        self._popped = byref(c_void_p())  # never read
-        self._located = _PointerAnswers()
-
-    def _check(self, status: int, action: str) -> None:
-        if status:
-            text = c_char_p()
-            self._error_string(status, byref(text))
-            message = f"CUDA could not {action}: {(text.value or b'').decode()} (error {status})"
-            raise MemoryError(message) if status == _OUT_OF_MEMORY else RuntimeError(message)
-
-    def push(self, context: int) -> None:
-        if status := self._push(context):
-            self._check(status, "make a context current")
-
-    def pop(self) -> None:
-        if status := self._pop(self._popped):
-            self._check(status, "leave its context")
-
-    def set_current(self, context: int) -> None:
-        """Replace the top of this thread's stack of contexts."""
-        self._check(self._set_current(context), "make a context current")
-
-    def current_ordinal(self) -> int:
-        """Return the device that this thread is using, or 0 if it uses none."""
-        ordinal = c_int()
-        return 0 if self._get_device(byref(ordinal)) else ordinal.value
-
-    def has_memory_pools(self, ordinal: int) -> bool:
-        answer = c_int()
-        status = self._attribute(byref(answer), _MEMORY_POOLS_SUPPORTED, ordinal)
-        return status == 0 and answer.value != 0
-
-    def locate(self, pointer: int) -> tuple[int, int]:
-        """Return the device of `pointer`, and its context, which is 0 for pooled memory."""
-        words, places = self._located.words, self._located.places
-        if status := self._locate(3, _CONTEXT_TYPE_AND_ORDINAL, places, pointer):
-            self._check(status, "find an array's device")
-        if not words[1]:
-            raise ValueError(f"the device array's address {pointer:#x} is not memory known to CUDA")
-        return words[2], words[0]
-
-    def is_capturing(self, stream: int) -> bool:
-        state = c_int()
-        self._check(self._is_capturing(stream, byref(state)), "query a stream")
-        return state.value != 0
-
-    def order(self, first: int, then: int) -> None:
-        """Make later work on the stream `then` wait for what `first` holds now."""
-        event = c_void_p()
-        self._check(self._create_event(byref(event), _EVENT_DISABLE_TIMING), "create an event")
-        status = self._record(event, first) or self._wait(then, event, 0)
-        self._destroy_event(event)  # The driver keeps it until the wait is over.
-        self._check(status, "order two streams")
-
-    def allocate(self, size: int, stream: int | None) -> int:
-        """Allocate in the order of `stream`, or at once if it is None."""
-        pointer = c_void_p()
-        if stream is None:
-            status = self._allocate(byref(pointer), size)
-        else:
-            status = self._allocate_async(byref(pointer), size, stream)
-        if status:
-            self._check(status, f"allocate {size} bytes")
-        return pointer.value or 0
-
-    def free(self, context: int, pointer: int, stream: int | None) -> None:
-        """Undo `allocate`, from any thread. It fails only when the context is lost, silently."""
-        if self._push(context) == 0:
-            if stream is None:
-                self._free(pointer)
-            else:
-                self._free_async(pointer, stream)
-            self._pop(self._popped)
-
-    def write_scalar(self, pointer: int, data: bytes, stream: int) -> None:
-        """Store a few bytes in stream order. A copy from pageable memory may block the host."""
-        size = min(len(data), 4)
-        for offset in range(0, len(data), size):
-            word = int.from_bytes(data[offset : offset + size], "little")
-            self._check(self._memset[size](pointer + offset, word, 1, stream), "store a scalar")
-
-    def launch(
-        self, function: int, grid: int, block: tuple[int, int], params: bytes, stream: int
-    ) -> None:
-        # ctypes passes the c_char_p by reference: an array of one pointer to an argument.
-        if status := self._launch(
-            function, grid, 1, 1, *block, 1, 0, stream, c_char_p(params), None
-        ):
-            self._check(status, "launch a kernel")
-
-
-def function_handle(function: object, name: str) -> int:
-    """Return the CUfunction inside PyCUDA's `Function`, which has no attribute for it.
-
-    Boost.Python keeps the C++ object within the Python one, behind a two-word holder. Its members
-    are the handle and the function's name. The name's length is checked, so that another layout
-    is refused instead of misread.
-    """
-    holder = (c_size_t * 8).from_address(id(function))[_BOOST_PYTHON_HOLDER_FIELD]
-    if 0 < holder - id(function) <= 64:
-        _, _, handle, _, name_length = (c_size_t * 5).from_address(holder)
-        if name_length == len(name.encode()):
-            return int(handle)
+try:
+    from cuda.bindings import driver as cuda
+except ImportError as error:
     raise BackendUnavailable(
-        "This build of PyCUDA can launch on the default stream only. "
-        "Install pycuda 2026.1, built with g++, to use other streams."
+        f'cuda-bindings cannot be imported ({error}): run `pip install "opgen[nvrtc]"`. '
+        + _SIMULATOR_ADVICE
+    ) from None
+
+
+class _Process:
+    """What this process has started of CUDA."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.started = self.forked = False
+        self.gpus: dict[int, Gpu] = {}
+
+    def after_fork(self) -> None:
+        self.lock, self.forked = threading.Lock(), self.started
+
+    @property
+    def alive(self) -> bool:
+        return not self.forked and not sys.is_finalizing()
+
+
+_process = _Process()
+os.register_at_fork(after_in_child=_process.after_fork)
+
+
+def _explain(status: Any) -> str:
+    return f"{(cuda.cuGetErrorString(status)[1] or b'').decode()} (error {int(status)})"
+
+
+def check(answer: Sequence[Any], action: str) -> Any:
+    """The last result of a call of the driver, whose status comes first."""
+    if status := answer[0]:
+        error = MemoryError if status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY else RuntimeError
+        raise error(f"CUDA could not {action}: {_explain(status)}")
+    return answer[-1]
+
+
+def start() -> None:
+    if _process.forked:
+        raise BackendUnavailable(_FORK_ADVICE)
+    if _process.started:
+        return
+    try:
+        (status,) = cuda.cuInit(0)
+    except (RuntimeError, OSError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise BackendUnavailable(
+            f"The NVIDIA driver cannot be loaded ({reason}). {_SIMULATOR_ADVICE}"
+        ) from None
+    if status:
+        # This is the driver's answer where another library started CUDA before a fork.
+        forked = status == cuda.CUresult.CUDA_ERROR_NOT_INITIALIZED
+        advice = _FORK_ADVICE if forked else _SIMULATOR_ADVICE
+        raise BackendUnavailable(f"CUDA found no usable GPU: {_explain(status)}. {advice}")
+    _process.started = True
+
+
+def _attribute(ordinal: int, name: str) -> int:
+    attribute = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(check(cuda.cuDeviceGetAttribute(attribute, ordinal), "describe a GPU"))
+
+
+def _arch(ordinal: int) -> str:
+    major, minor = (_attribute(ordinal, f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
+    return f"sm_{major}{minor}"
+
+
+def describe() -> str:
+    """Names the GPUs and the compiler, without creating a context."""
+    start()
+    names = []
+    for ordinal in range(check(cuda.cuDeviceGetCount(), "count the GPUs")):
+        name = check(cuda.cuDeviceGetName(256, ordinal), "name a GPU").partition(b"\0")[0]
+        names.append(f"{name.decode()} ({_arch(ordinal)})")
+    return f"{', '.join(names)}; {find_cuda_compiler().description}"
+
+
+def current_ordinal() -> int:
+    """The device that this thread is using, or 0 if it uses none."""
+    status, device = cuda.cuCtxGetDevice()
+    return 0 if status else int(device)
+
+
+def locate(pointer: int) -> tuple[int, int]:
+    """The device of `pointer`, and its context, which is 0 for pooled memory."""
+    names = "CONTEXT", "MEMORY_TYPE", "DEVICE_ORDINAL"
+    asked = [getattr(cuda.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
+    answer = cuda.cuPointerGetAttributes(len(asked), asked, pointer)
+    context, known, ordinal = map(int, check(answer, "find an array's device"))
+    if not known:
+        raise ValueError(f"the device array's address {pointer:#x} is not memory known to CUDA")
+    return ordinal, context
+
+
+def is_capturing(stream: int) -> bool:
+    return stream != DEFAULT_STREAM and bool(
+        check(cuda.cuStreamIsCapturing(stream), "see a stream")
     )
+
+
+def _record(stream: int) -> Any:
+    event = check(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING), "make an event")
+    check(cuda.cuEventRecord(event, stream), "record an event")
+    return event
+
+
+def order(first: int, then: int) -> None:
+    """Makes later work on the stream `then` wait for what `first` holds now."""
+    event = _record(first)
+    answer = cuda.cuStreamWaitEvent(then, event, 0)
+    cuda.cuEventDestroy(event)  # The driver keeps it until the wait is over.
+    check(answer, "order two streams")
+
+
+class Gpu(Device):
+    """It is used through the primary context, which PyTorch, CuPy and others share.
+
+    A `with` block makes that context current, as all of the methods but `hold` require.
+    """
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal, self.arch = ordinal, _arch(ordinal)
+        self.context = int(check(cuda.cuDevicePrimaryCtxRetain(ordinal), "open a GPU"))
+        self.has_memory_pools = bool(_attribute(ordinal, "MEMORY_POOLS_SUPPORTED"))
+        self._loans = deque[tuple[Any, object]]()
+        super().__init__(DeviceKind.CUDA, self._load_kernel, self.context, self.has_memory_pools)
+
+    def __enter__(self) -> None:
+        check(cuda.cuCtxPushCurrent(self.context), "make a context current")
+
+    def __exit__(self, *exception: object) -> None:
+        cuda.cuCtxPopCurrent()
+
+    def _load_kernel(self, key: Sequence[str], source: Callable[[], str], name: str) -> int:
+        compiler = find_cuda_compiler()
+        status, module = cuda.cuModuleLoadData(compiler.cubin([name, *key], source, self.arch))
+        if status and status != cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise BackendUnavailable(
+                f"The NVIDIA driver refused a kernel from {compiler.description}: "
+                f"{_explain(status)}. If that compiler is newer than the driver, update the driver "
+                "or install an older compiler."
+            )
+        check([status], "load a kernel")
+        return int(check(cuda.cuModuleGetFunction(module, name.encode()), "find a kernel"))
+
+    def hold(self, loan: object) -> None:
+        """Keeps `loan` alive until the work now on the default stream is done."""
+        if _process.alive:
+            with self:
+                self.return_loans()
+                self._loans.append((_record(DEFAULT_STREAM), loan))
+
+    def return_loans(self) -> None:
+        for _ in range(len(self._loans)):
+            try:
+                event, loan = self._loans.popleft()
+            except IndexError:  # Another thread was first.
+                return
+            if cuda.cuEventQuery(event)[0] == cuda.CUresult.CUDA_ERROR_NOT_READY:
+                self._loans.appendleft((event, loan))
+                return
+            cuda.cuEventDestroy(event)
+
+
+def get_gpu(ordinal: int) -> Gpu:
+    """The one object for a device."""
+    start()
+    if ordinal not in _process.gpus:
+        with _process.lock:
+            if ordinal not in _process.gpus:
+                _process.gpus[ordinal] = Gpu(ordinal)
+    return _process.gpus[ordinal]
+
+
+def opened(ordinal: int) -> Gpu | None:
+    return _process.gpus.get(ordinal)
+
+
+def return_loans() -> None:
+    for gpu in list(_process.gpus.values()) if _process.alive else ():
+        with gpu:
+            gpu.return_loans()
+
+
+class Memory:
+    """Device memory that is allocated and freed in the order of a stream, so that neither waits."""
+
+    pointer = 0
+
+    def __init__(self, gpu: Gpu, size: int, stream: int = DEFAULT_STREAM) -> None:
+        self._process = _process  # A module's globals may be gone when this is collected.
+        self.gpu, self._stream = gpu, stream
+        if size:
+            pooled = gpu.has_memory_pools
+            answer = cuda.cuMemAllocAsync(size, stream) if pooled else cuda.cuMemAlloc(size)
+            self.pointer = int(check(answer, f"allocate {size} bytes"))
+
+    def free(self) -> None:
+        """From any thread. It fails only when the context is lost, and then silently."""
+        pointer, self.pointer = self.pointer, 0
+        if pointer and self._process.alive and not cuda.cuCtxPushCurrent(self.gpu.context)[0]:
+            if self.gpu.has_memory_pools:
+                cuda.cuMemFreeAsync(pointer, self._stream)
+            else:
+                cuda.cuMemFree(pointer)
+            cuda.cuCtxPopCurrent()
+
+    __del__ = free

@@ -10,18 +10,13 @@ import hashlib
 import os
 import re
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, cast
 
-import numpy as np
-
-from opgen.bridges.device_arrays import View, is_device_array
 from opgen.errors import BackendUnavailable, CompileError
 from opgen.resources import TEMPLATES
 from opgen.runtime.compiler import find_compiler
-from opgen.runtime.cuda.interface import Device, Kernel, Session, host_empty
+from opgen.runtime.executable import Device, DeviceKind
 
 _SHIM = TEMPLATES / "cuda" / "sim"
 _COMMON_FLAGS = (
@@ -50,7 +45,6 @@ _SANITIZED_FLAGS = (
     "-fno-sanitize-recover=all",
     *(["-nostartfiles"] if sys.platform == "linux" else []),
 )
-_NAN_BYTE = 0xFF  # Repeated, it is a NaN in all four float types.
 
 
 def build_library(key: Sequence[str], source: Callable[[], str], name: str) -> Path:
@@ -61,21 +55,6 @@ def build_library(key: Sequence[str], source: Callable[[], str], name: str) -> P
         lambda: _wrap(source(), name),
         [*_COMMON_FLAGS, *_KERNEL_FLAGS, *checks],
     )
-
-
-def build_scheduler(*flags: str) -> Path:
-    """Return the library that launches what `build_library` builds."""
-    return find_compiler().library(
-        ["cuda-sim scheduler", _shim_digest()],
-        lambda: '#include "scheduler.cpp"\n',
-        [*_COMMON_FLAGS, *_SCHEDULER_FLAGS, *flags],
-    )
-
-
-def describe_simulator() -> str:
-    """Say what the simulator compiles with, having built its scheduler with it."""
-    _simulator()
-    return f"CUDA source on the host, compiled with {' '.join(find_compiler().command)}"
 
 
 def _sanitizing() -> bool:
@@ -101,103 +80,26 @@ def _wrap(text: str, name: str) -> str:
     )
 
 
-class _HostKernel(Kernel):
-    def __init__(self, name: str, path: Path) -> None:
-        super().__init__(name)
-        # ctypes never unloads a library, so the address stays valid.
-        exported = ctypes.c_char.in_dll(ctypes.CDLL(str(path)), "opgen_sim_kernel")
-        self.address = ctypes.addressof(exported)
+def _load(key: Sequence[str], source: Callable[[], str], name: str) -> int:
+    # Loading such a library without ASan in the process would end the process.
+    if _sanitizing() and not hasattr(ctypes.CDLL(None), "__asan_init"):
+        raise BackendUnavailable(
+            "OPGEN_SIM_SANITIZE needs ASan's library in the process. Start Python with "
+            'LD_PRELOAD="$(g++ -print-file-name=libasan.so) '
+            '$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0'
+        )
+    # ctypes never unloads a library, so the address stays valid.
+    library = ctypes.CDLL(str(build_library(key, source, name)))
+    return ctypes.addressof(ctypes.c_char.in_dll(library, "opgen_sim_kernel"))
 
 
-class Simulator(Device):
-    """The host as a device that runs one kernel at a time."""
-
-    def __init__(self, scheduler: Path) -> None:
-        super().__init__()
-        self._launch = ctypes.CDLL(str(scheduler)).opgen_sim_launch
-        self._launch.restype = ctypes.c_char_p
-        self._launch.argtypes = [
-            ctypes.c_void_p,
-            *[ctypes.c_longlong] * 3,
-            ctypes.c_char_p,
-            ctypes.c_size_t,
-        ]
-
-    def _load(self, key: Sequence[str], source: Callable[[], str], name: str) -> Kernel:
-        # Loading such a library without ASan in the process would end the process.
-        if _sanitizing() and not hasattr(ctypes.CDLL(None), "__asan_init"):
-            raise BackendUnavailable(
-                "OPGEN_SIM_SANITIZE needs ASan's library in the process. Start Python with "
-                'LD_PRELOAD="$(g++ -print-file-name=libasan.so) '
-                '$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0'
-            )
-        return _HostKernel(name, build_library(key, source, name))
-
-    def run(self, kernel: Kernel, grid: int, block: tuple[int, int], params: bytes) -> None:
-        """Run `kernel` to its end, or raise RuntimeError for what CUDA does not allow."""
-        with _running:
-            error = self._launch(
-                cast(_HostKernel, kernel).address, grid, *block, params, len(params)
-            )
-            if error:
-                raise RuntimeError(f"cuda-sim: kernel {kernel.name}: {error.decode()}")
-
-
-# The scheduler's state and each kernel's shared memory are static.
-_running = threading.Lock()
-_simulators: list[Simulator] = []
-
-
-def _unlock_after_fork() -> None:
-    global _running
-    _running = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_unlock_after_fork)
-
-
-def _simulator() -> Simulator:
-    if not _simulators:
-        _simulators.append(Simulator(build_scheduler()))  # Racing threads all take the first.
-    return _simulators[0]
-
-
-class SimulatorSession(Session):
-    """Runs kernels on host arrays where they lie."""
-
-    device: Simulator
-
-    def __init__(self, arrays: Sequence[object]) -> None:
-        if any(map(is_device_array, arrays)):
-            raise TypeError(
-                "the back end 'cuda-sim' runs on host arrays: copy device arrays to the host, "
-                "or use 'cuda'"
-            )
-        self.device = _simulator()
-        self._alive: list[object] = []
-
-    def __exit__(self, *exception: object) -> None:
-        self._alive.clear()
-
-    @property
-    def capturing(self) -> bool:
-        return False
-
-    def view(self, array: object) -> View:
-        host = np.asarray(array)
-        self._alive.append(host)
-        return View(host.ctypes.data, host.shape, host.strides, host.dtype, host.flags.writeable)
-
-    def empty(
-        self, shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...]
-    ) -> tuple[object, int]:
-        array, memory = host_empty(shape, np.dtype(dtype), strides)
-        memory.fill(_NAN_BYTE)
-        self._alive.append(array)
-        return array, memory.ctypes.data
-
-    def launch(self, kernel: Kernel, grid: int, block: tuple[int, int], params: bytes) -> None:
-        self.device.run(kernel, grid, block, params)
-
-    def result(self, handle: object) -> object:
-        return handle
+@functools.cache
+def device(*flags: str) -> Device:
+    """Return the simulator, whose scheduler is compiled with `flags`."""
+    scheduler = find_compiler().library(
+        ["cuda-sim scheduler", _shim_digest()],
+        lambda: '#include "scheduler.cpp"\n',
+        [*_COMMON_FLAGS, *_SCHEDULER_FLAGS, *flags],
+    )
+    launch = ctypes.cast(ctypes.CDLL(str(scheduler)).opgen_sim_launch, ctypes.c_void_p)
+    return Device(DeviceKind.SIMULATOR, _load, launch.value or 0)

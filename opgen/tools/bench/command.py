@@ -13,7 +13,7 @@ import click
 from opgen.ir import dtypes
 from opgen.language import folder, library
 from opgen.language.operation import Operation
-from opgen.runtime.cpu.threads import get_num_threads
+from opgen.runtime.native.threads import get_num_threads
 from opgen.tools import samples
 from opgen.tools.bench import peers, report
 from opgen.tools.bench.cases import DIRECTIONS, Case, Workload

@@ -15,7 +15,7 @@ import numpy as np
 from platformdirs import user_cache_path
 
 import opgen
-from opgen.runtime.cuda.session import probe
+from opgen.runtime.backends import probe
 from opgen.runtime.function import copier
 from opgen.tools.bench.timing import Thunk, wall_clock
 

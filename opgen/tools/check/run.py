@@ -12,7 +12,7 @@ import numpy as np
 
 from opgen.ir.dtypes import FLOATS
 from opgen.language.source import OpdefError, error
-from opgen.runtime.cpu.threads import get_num_threads
+from opgen.runtime.native.threads import get_num_threads
 from opgen.tools.check import cases, gradients, kernels, values
 from opgen.tools.check import reference as references
 from opgen.tools.check.cases import Case

@@ -7,3 +7,5 @@
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION
 #include <numpy/ndarrayobject.h>
+#include <numpy/arrayscalars.h>
+#include <numpy/ufuncobject.h>

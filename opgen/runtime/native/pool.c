@@ -4,21 +4,13 @@
 // itself. When none are left it shuts the gate and waits only for the workers that got in, so a
 // worker that is slow to wake delays nobody.
 
-#ifndef _GNU_SOURCE
-#define _GNU_SOURCE 1
-#endif
-
 #include <fenv.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <stdbool.h>
-#include <stdint.h>
 #include <stdlib.h>
 #include <time.h>
-
-#define EXPORT __attribute__((visibility("default")))
 
 enum {
   MAX_THREADS = 512,
@@ -291,7 +283,7 @@ static bool run_job(const Job* job, bool parallel) {
   return true;
 }
 
-EXPORT void opgen_set_threads(int count) {
+void opgen_set_threads(int count) {
   atomic_store(&pool.thread_limit, count < MAX_THREADS ? count : MAX_THREADS);
 }
 

@@ -1,4 +1,4 @@
-"""Compiling and loading the C runtime: a CPython extension, or else its thread pool alone."""
+"""Compiles and loads the executor: inside a CPython extension, or else alone."""
 
 import contextlib
 import ctypes
@@ -14,26 +14,33 @@ import numpy as np
 
 from opgen.errors import BackendUnavailable, CompileError
 from opgen.runtime.compiler import Compiler, find_compiler
-from opgen.runtime.cpu import threads
+from opgen.runtime.native import threads
 
-_SOURCES = Path(__file__).with_name("native_src")
+NO_MEMORY = 2  # a status of `opgen_run`
+
+_SOURCES = Path(__file__).parent
 # Each list is compiled as one unit, in this order, so that the headers are parsed once.
-_POOL_FILES = ("pool", "program")
-_EXTENSION_FILES = ("prelude", *_POOL_FILES, "allocator", "runner", "key", "dispatcher", "module")
-_FLAGS = ("-std=gnu11", "-O1", "-DNDEBUG", "-fno-strict-aliasing", "-pthread", "-pipe")
+EXECUTOR_FILES = ("executor.h", "errors.c", "evaluate.c", "pool.c", "cuda.c", "executor.c")
+_ADAPTER = ("allocator", "ufuncs", "key", "route", "dispatcher", "module")
+_EXTENSION_FILES = ("python/prelude.c", *EXECUTOR_FILES, *(f"python/{n}.c" for n in _ADAPTER))
+_FLAGS = (
+    *("-std=gnu11", "-O1", "-DNDEBUG", "-fno-strict-aliasing", "-ffp-contract=off"),
+    *("-pthread", "-pipe", "-ldl"),
+)
 _DEFAULT_POOL_MB = 512
 
-_runtime: ModuleType | ctypes.CDLL | None = None
-_prepared = False
+_library: ctypes.CDLL | None = None
+_extension: ModuleType | None = None
+_prepared = _unavailable = False
 _lock = threading.RLock()
 
 
 class _Recipe:
-    """One way to build the runtime."""
+    """One way to build the executor."""
 
     def __init__(self, names: tuple[str, ...], flags: list[str], abi: list[str]) -> None:
         self.source = "".join(
-            f'#line 1 "{name}.c"\n{(_SOURCES / f"{name}.c").read_text("utf-8")}' for name in names
+            f'#line 1 "{name}"\n{(_SOURCES / name).read_text("utf-8")}' for name in names
         )
         self.flags = [*_FLAGS, *flags]
         self.key = ["runtime", *abi, self.source]
@@ -42,29 +49,50 @@ class _Recipe:
         return str(compiler.library(self.key, lambda: self.source, self.flags, "c"))
 
 
-def load() -> ModuleType | ctypes.CDLL:
-    """Return the extension, or where that cannot be built, the pool as a ctypes library."""
-    global _runtime
-    with _lock:
-        if _runtime is None:
-            compiler = find_compiler()
-            _runtime = _load_extension(compiler) or _load_pool(compiler)
-        return _runtime
+def load() -> ctypes.CDLL:
+    """Return the executor's functions, or raise BackendUnavailable."""
+    global _library, _extension
+    if _library is None:
+        with _lock:
+            if _library is None:
+                compiler = find_compiler()
+                _extension = _load_extension(compiler)
+                _library = _load_executor(compiler)
+    return _library
+
+
+def available() -> bool:
+    """Say whether the executor loads. A machine on which it does not is asked only once."""
+    global _unavailable
+    if _library is None and not _unavailable:
+        try:
+            load()
+        except BackendUnavailable:
+            _unavailable = True
+    return _library is not None
+
+
+def extension() -> ModuleType | None:
+    """Return the adapter for CPython, which needs a compiler and Python's headers."""
+    return _extension if _library or available() else None
 
 
 def loaded_extension() -> ModuleType | None:
-    """Return the extension if it is loaded already."""
-    return _runtime if isinstance(_runtime, ModuleType) else None
+    """Return the adapter if it is loaded already."""
+    return _extension
 
 
 def prepare() -> None:
-    """Start compiling the runtime in the background, unless it is cached."""
+    """Start compiling the executor in the background, unless it is cached."""
     global _prepared
-    if _prepared or _runtime is not None:
+    if _prepared or _library is not None:
         return
-    compiler = find_compiler()
-    recipe = _extension_recipe() or _pool_recipe()
     _prepared = True
+    try:
+        compiler = find_compiler()
+    except BackendUnavailable:
+        return
+    recipe = _extension_recipe() or _executor_recipe()
     if compiler.cached(recipe.key, recipe.flags, "c"):
         return
 
@@ -81,8 +109,8 @@ def prepare() -> None:
         threading.Thread(target=fill_cache, name="opgen-compile").start()
 
 
-def _pool_recipe() -> _Recipe:
-    return _Recipe(_POOL_FILES, [], [])
+def _executor_recipe() -> _Recipe:
+    return _Recipe(EXECUTOR_FILES, [], [])
 
 
 def _extension_recipe() -> _Recipe | None:
@@ -114,24 +142,28 @@ def _load_extension(compiler: Compiler) -> ModuleType | None:
     try:
         loader = importlib.machinery.ExtensionFileLoader("_opgen_native", recipe.build(compiler))
         spec = importlib.machinery.ModuleSpec(loader.name, loader, origin=loader.path)
-        extension = loader.create_module(spec)
-        loader.exec_module(extension)
+        module = loader.create_module(spec)
+        module.__file__ = loader.path
+        loader.exec_module(module)
     except (CompileError, ImportError):
         return None
-    extension.set_pool_limit(_pool_limit())
-    threads.attach_pool(extension.set_threads)
-    return extension
+    module.set_pool_limit(_pool_limit())
+    return module
 
 
-def _load_pool(compiler: Compiler) -> ctypes.CDLL:
+def _load_executor(compiler: Compiler) -> ctypes.CDLL:
+    """The extension holds the executor too."""
     try:
-        library = ctypes.CDLL(_pool_recipe().build(compiler))
+        library = ctypes.CDLL(
+            _extension.__file__ if _extension else _executor_recipe().build(compiler)
+        )
     except (CompileError, OSError) as error:
         raise BackendUnavailable(
-            "The cpu back end could not build its thread pool. Install a compiler for this machine "
+            "opgen could not build its executor. Install a compiler for this machine "
             f"with the C library's headers (`apt install g++`).\n{error}"
         ) from error
-    library.opgen_run.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_char_p]
+    library.opgen_run.argtypes = [ctypes.c_void_p] * 4
+    library.opgen_error.restype = ctypes.c_char_p
     library.opgen_set_threads.restype = None
     threads.attach_pool(library.opgen_set_threads)
     return library

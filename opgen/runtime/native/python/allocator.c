@@ -164,13 +164,27 @@ static bool init_allocator(void) {
   return true;
 }
 
+// A `Layout` of views.py, which lends its dtype.
 typedef struct {
-  PyArray_Descr* dtype;  // NULL for a buffer that is never allocated
+  PyArray_Descr* dtype;
   int ndim;
   bool recycled;
   npy_intp shape[NPY_MAXDIMS];
   npy_intp strides[NPY_MAXDIMS];
 } Allocation;
+
+static bool read_layout(PyObject* layout, Allocation* allocation) {
+  PyObject *shape, *strides;
+  double bytes;
+  if (!PyArg_ParseTuple(layout, "OO!Od", &shape, &PyArrayDescr_Type, &allocation->dtype, &strides,
+                        &bytes)) {
+    return false;
+  }
+  allocation->recycled = bytes >= RECYCLED_FROM_BYTES;
+  allocation->ndim = PyArray_IntpFromSequence(shape, allocation->shape, NPY_MAXDIMS);
+  return allocation->ndim >= 0 &&
+         PyArray_IntpFromSequence(strides, allocation->strides, NPY_MAXDIMS) >= 0;
+}
 
 static PyObject* new_array(const Allocation* allocation) {
   Py_INCREF(allocation->dtype);

@@ -1,0 +1,52 @@
+"""Which module handles another library's arrays. Bridges register here, and the runtime looks here.
+
+Everything goes by name, so that neither a library nor its bridge is imported until one of its
+arrays arrives.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, NamedTuple
+
+
+class Handler(NamedTuple):
+    library: str  # the module that has the class
+    array: str  # the class of its arrays
+    module: str
+    name: str  # in `module`, of what handles them
+
+
+# These take over whole calls: see `Interceptor` in runtime/function.py. The first that fits serves.
+interceptors: list[Handler] = []
+# These read and allocate device arrays: see `Library` in runtime/views.py.
+libraries = [Handler("pycuda.gpuarray", "GPUArray", "opgen.runtime.cuda.gpuarrays", "LIBRARY")]
+
+_MOST_KINDS = 1024
+
+# Not an lru_cache, about which torch.compile warns when it meets an op.
+_found: dict[tuple[type, ...], Any] = {}
+
+
+def find(handlers: Sequence[Handler], kinds: Sequence[type]) -> Any:
+    """What handles any of these types, or None."""
+    for library, array, module, name in handlers:
+        known = getattr(sys.modules.get(library), array, ())
+        if any(issubclass(kind, known) for kind in kinds):
+            return getattr(import_module(module), name)
+    return None
+
+
+def interceptor_of(arguments: Sequence[Any], out: Any) -> Any:
+    """The interceptor that a call needs, or None."""
+    if out is not None:
+        arguments = (*arguments, *out) if type(out) is tuple else (*arguments, out)
+    kinds = tuple(map(type, arguments))
+    try:
+        return _found[kinds]
+    except KeyError:
+        if len(_found) >= _MOST_KINDS:
+            _found.clear()
+        return _found.setdefault(kinds, find(interceptors, kinds))

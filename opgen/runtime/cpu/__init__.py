@@ -1,1 +1,0 @@
-"""The `cpu` back end: SIMD kernels on a thread pool."""

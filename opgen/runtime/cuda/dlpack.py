@@ -1,0 +1,90 @@
+"""Reading and writing DLPack's capsules, by which array libraries lend each other memory."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opgen.ir import dtypes
+from opgen.runtime.views import View, dense_strides, ghost
+
+CUDA = 2  # DLDeviceType
+_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}  # DLDataTypeCode
+_READ_ONLY_OR_COPIED = 0b11
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        *(("data", c_void_p), ("device_type", c_int32), ("device", c_int32), ("ndim", c_int32)),
+        *(("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16)),
+        *(("shape", POINTER(c_int64)), ("strides", POINTER(c_int64)), ("offset", c_uint64)),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        *(("major", c_uint32), ("minor", c_uint32), ("owner", c_void_p), ("deleter", c_void_p)),
+        *(("flags", c_uint64), ("tensor", _Tensor)),
+    )
+
+
+# Prototypes of our own: `ctypes.pythonapi` shares its functions' types with all other users.
+_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_address_in = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Borrowed(NamedTuple):
+    """The memory stays valid while `capsule` lives. The first six are as in a `View`."""
+
+    pointer: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+    writable: bool | None  # None where the capsule is too old to say
+    device: int
+    capsule: object
+
+
+def borrow(array: Any, stream: int) -> Borrowed:
+    """The array's library makes `stream` wait until the array is ready."""
+    try:
+        capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:  # It dates from before versions.
+        capsule = array.__dlpack__(stream=stream)
+    name, writable = _name_of(capsule), None
+    if name == b"dltensor_versioned":
+        versioned = _Versioned.from_address(_address_in(capsule, name))
+        if versioned.major != 1:
+            raise TypeError(f"version {versioned.major} of DLPack is not supported")
+        tensor, writable = versioned.tensor, not versioned.flags & _READ_ONLY_OR_COPIED
+    else:
+        tensor = _Tensor.from_address(_address_in(capsule, b"dltensor"))
+    kind = _CODES.get(tensor.code) if tensor.lanes == 1 else None
+    try:
+        dtype = dtypes.to_numpy("bool" if kind == "bool" else f"{kind}{tensor.bits}")
+    except TypeError:
+        shown = getattr(array, "dtype", f"DLPack's type {tensor.code}")
+        raise TypeError(f"device arrays of {shown} are not supported") from None
+    shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
+    strides = dense_strides(shape, dtype.itemsize)
+    if shape and tensor.strides:
+        strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim])
+    pointer = (tensor.data or 0) + tensor.offset
+    return Borrowed(pointer, shape, strides, dtype, writable, tensor.device, capsule)
+
+
+def lend(view: View, device: int) -> object:
+    """A capsule that keeps the view alive. NumPy makes it, and it is then told where it lies."""
+    capsule = ghost(view).view(f"u{view.dtype.itemsize}").__dlpack__()
+    tensor = _Tensor.from_address(_address_in(capsule, b"dltensor"))
+    kind = view.dtype.name.rstrip("0123456789")
+    tensor.code = next(code for code, name in _CODES.items() if name == kind)
+    tensor.data, tensor.device_type, tensor.device = view.pointer, CUDA, device
+    return capsule

@@ -1,0 +1,82 @@
+"""Results that opgen allocates itself. They belong to the default stream, and say so."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from opgen.runtime.cuda import dlpack, driver
+from opgen.runtime.cuda.driver import Gpu, Memory, check, cuda
+from opgen.runtime.views import DEFAULT_STREAM, Layout, Made, View
+
+_NO_STREAM = -1  # from a reader that does its own ordering
+
+
+class Exported:
+    """Lets any library read an array whose kernel may still be queued."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def _place(self) -> tuple[int, Gpu]:
+        """Its address and its device."""
+        raise NotImplementedError
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        layout = {"shape": self.shape, "strides": self.strides, "typestr": self.dtype.str}
+        return layout | {"data": (self._place()[0], False), "stream": DEFAULT_STREAM, "version": 3}
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, self._place()[1].ordinal
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: object = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        pointer, gpu = self._place()
+        if copy or dl_device not in (None, (dlpack.CUDA, gpu.ordinal)):
+            raise BufferError("this array is lent where it lies, and cannot be copied on the way")
+        if stream not in (None, 0, DEFAULT_STREAM, _NO_STREAM):
+            with gpu:
+                driver.order(DEFAULT_STREAM, stream)
+        library: Any = None
+        view = View(self, library, pointer, self.shape, self.strides, self.dtype, True, None, None)
+        return dlpack.lend(view, gpu.ordinal)
+
+
+class DeviceArray(Exported):
+    """A result for a library that opgen cannot allocate from, where PyCUDA is not installed."""
+
+    def __init__(self, gpu: Gpu, layout: Layout) -> None:
+        self._layout, self._memory = layout, Memory(gpu, layout.size)
+        self.shape, self.dtype, self.strides, _ = layout
+
+    def __repr__(self) -> str:
+        return f"<opgen device array of shape {self.shape} and dtype {self.dtype}>"
+
+    def _place(self) -> tuple[int, Gpu]:
+        return self._memory.pointer, self._memory.gpu
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def get(self) -> np.ndarray[Any, Any]:
+        """A copy on the host. It waits for the kernels."""
+        array, (pointer, gpu) = self._layout.on_host(), self._place()
+        if pointer:
+            with gpu:
+                check(cuda.cuMemcpyDtoH(array.ctypes.data, pointer, array.nbytes), "copy an array")
+        return array
+
+
+def empty(gpu: Gpu, like: object, layout: Layout) -> Made:
+    array = DeviceArray(gpu, layout)
+    return array, array._place()[0], DEFAULT_STREAM

@@ -1,0 +1,49 @@
+"""Does the executor's job on a GPU, slowly, where no C compiler can build it.
+
+It reads the same encoded plan, and follows `run_on_gpu` in native/executor.c.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+
+from opgen.plan.encoding import pack
+from opgen.runtime.cuda import driver
+from opgen.runtime.cuda.driver import Gpu, Memory, check, cuda
+from opgen.runtime.executable import Ready
+
+
+def _launch_all(ready: Ready, gpu: Gpu, stream: int) -> None:
+    (plan, encoded, kernels, *_), slots, _ = ready
+    temporaries = []  # They are freed in the stream's order, as this returns.
+    for at in range(len(encoded.sizes) - len(plan.temporaries), len(encoded.sizes)):
+        if not slots[at]:
+            temporaries.append(Memory(gpu, encoded.sizes[at], stream))
+            slots[at] = temporaries[-1].pointer
+    for launch, patches, kernel in zip(plan.launches, encoded.patches, kernels):
+        words = array("Q", pack(launch.params.words))
+        for word, slot in patches:
+            words[word] = (words[word] + slots[slot]) % 2**64
+        arguments = array("Q", [words.buffer_info()[0]])
+        shape = launch.tasks, 1, 1, *launch.block, 1
+        answer = cuda.cuLaunchKernel(kernel, *shape, 0, stream, arguments.buffer_info()[0], 0)
+        check(answer, "launch a kernel")
+
+
+def run(name: str, ready: Ready, gpu: Gpu, streams: Sequence[int], waits: bool) -> None:
+    own, *others = streams
+    if ready.executable.encoded.draws and driver.is_capturing(own):
+        raise RuntimeError(
+            f"{name}: it draws random numbers, and a CUDA graph would replay one mask for ever; "
+            "call it outside the capture"
+        )
+    for other in others:
+        driver.order(other, own)
+    try:
+        _launch_all(ready, gpu, own)
+    finally:
+        for other in others:
+            driver.order(own, other)
+    if waits:
+        check(cuda.cuStreamSynchronize(own), "finish")

@@ -1,0 +1,62 @@
+"""The `cpu` and `cuda-sim` back ends, which run kernels on host arrays where they lie."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from opgen.runtime import executable
+from opgen.runtime.binding import is_plain
+from opgen.runtime.compiler import find_compiler
+from opgen.runtime.executable import Device, DeviceKind, Ready
+from opgen.runtime.native import loader
+from opgen.runtime.numpy_backend import deliver
+from opgen.runtime.request import Request
+from opgen.runtime.views import Layout
+
+# No contraction into FMAs: a value must not depend on which loop computed it.
+FLAGS = (
+    *("-std=c++17", "-O2", "-march=native", "-ffp-contract=off"),
+    *("-fno-math-errno", "-fno-trapping-math", "-fno-exceptions", "-fno-strict-aliasing"),
+)
+_NAN_BYTE = 0xFF  # Repeated, it is a NaN in all four float types.
+
+
+def _load(key: Sequence[str], source: Callable[[], str], name: str) -> int:
+    # ctypes never unloads a library, so the address stays valid.
+    library = ctypes.CDLL(str(find_compiler().library(key, source, FLAGS)))
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+
+
+CPU = Device(DeviceKind.CPU, _load)
+
+
+def _poisoned(layout: Layout) -> np.ndarray[Any, Any]:
+    array = layout.on_host()
+    ctypes.memset(array.ctypes.data, _NAN_BYTE, layout.size)
+    return array
+
+
+def run(request: Request, device: Device) -> tuple[list[Any], Ready]:
+    arrays, out = request.arrays, request.out
+    if writes := any(array is not None for array in out):
+        request.check_out(out)
+        out = [array if array is not None and is_plain(array) else None for array in out]
+    found = executable.find(request, device, arrays, out)
+    if writes and (nodes := executable.endangered(found.plan, arrays, out)):
+        arrays |= {node: arrays[node].copy(order="K") for node in nodes}
+        found = executable.find(request, device, arrays, out)
+    ready, extension = executable.evaluate(found, request), loader.extension()
+    empty = _poisoned if device is not CPU else extension.empty if extension else Layout.on_host
+    address = extension.address if extension else lambda array: array.ctypes.data
+    made = [
+        layout and empty(layout) if given is None else given
+        for layout, given in zip_longest(found.layouts, out)
+    ]
+    ready.place([0 if each is None else address(each) for each in (*arrays.values(), *made)])
+    executable.run(request.call.name, ready)
+    return deliver(made[: len(out)], request.out), ready

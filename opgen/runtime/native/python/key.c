@@ -1,0 +1,269 @@
+// Reads a call's arguments into operands and a key. The key holds all that a route may depend on:
+// not the arrays' data or streams, nor the numbers that a plan takes as arguments. Each argument
+// starts with a word that gives its kind and length, so no two calls read alike.
+
+enum { MAX_KEY_WORDS = 256 };
+
+enum {
+  KIND_NONE, KIND_BOOL, KIND_INT, KIND_TEXT, KIND_TUPLE, KIND_LIST, KIND_ARRAY, KIND_VIEW,
+  KIND_ANY_INT, KIND_ANY_FLOAT, KIND_OUT, KIND_OVERLAP,
+};
+
+// Which numbers may change between calls, at one position: `Varying` in fast_path.py.
+enum { VARYING_FLOATS, VARYING_NUMBERS, VARYING_SCALARS };
+
+// The arguments that end every call.
+enum { OUT_FROM_END = 3, BACKEND_FROM_END = 2, SEED_FROM_END = 1 };
+
+// The fields of `View` in views.py.
+enum {
+  VIEW_ARRAY, VIEW_LIBRARY, VIEW_POINTER, VIEW_SHAPE, VIEW_STRIDES, VIEW_DTYPE, VIEW_WRITABLE,
+  VIEW_DEVICE, VIEW_STREAM,
+};
+
+// What Python has lent to the extension, from fast_path.py.
+static struct {
+  PyObject* seed_states;
+  PyObject* seeds_type;
+  PyObject* suspensions;
+  PyObject* view_type;
+  PyObject* readers;
+} shared;
+
+// An argument, or an entry of `out=`.
+typedef struct {
+  int kind;
+  Word value;  // a number, or an array's address
+  // For an array only:
+  PyObject* array;
+  PyObject* view;  // of a device array; the reading owns it
+  bool writable;
+  int ndim;
+  int64_t item_bytes;
+  const uint64_t* axes;  // in the key: a size and a stride for each
+} Operand;
+
+typedef struct {
+  size_t length;
+  uint64_t hash;
+  uint64_t words[MAX_KEY_WORDS];
+  int count, view_count;
+  void* context;  // that the driver named for any of the device arrays
+  Operand operands[MAX_KEY_WORDS];
+} Reading;
+
+// Appends a heading, and returns room for `count` words after it, or NULL if the key is full.
+static inline uint64_t* add_field(Reading* call, int kind, uint64_t detail, size_t count) {
+  if (count >= MAX_KEY_WORDS - call->length) return NULL;
+  uint64_t* heading = call->words + call->length;
+  *heading = detail << 8 | kind;
+  call->length += 1 + count;
+  return heading + 1;
+}
+
+// Equal dtypes need not be one object, but for numbers the type and the byte order say it all.
+static inline uint64_t* add_axes(Reading* call, Operand* operand, PyArray_Descr* dtype,
+                                 bool aligned, size_t more) {
+  uint64_t type = dtype->type_num;
+  if (!PyTypeNum_ISNUMBER(type) && !PyTypeNum_ISUSERDEF(type)) return NULL;
+  uint64_t detail = type << 32 | operand->ndim << 2 | PyArray_ISNBO(dtype->byteorder) << 1 | aligned;
+  uint64_t* words = add_field(call, operand->kind, detail, 2 * operand->ndim + more);
+  operand->item_bytes = PyDataType_ELSIZE(dtype);
+  operand->axes = words;
+  return words;
+}
+
+static inline bool add_array(Reading* call, Operand* operand, PyArrayObject* array) {
+  operand->kind = KIND_ARRAY;
+  operand->array = (PyObject*)array;
+  operand->value.bits = (uintptr_t)PyArray_DATA(array);
+  operand->writable = PyArray_ISWRITEABLE(array);
+  operand->ndim = PyArray_NDIM(array);
+  uint64_t* words = add_axes(call, operand, PyArray_DESCR(array), PyArray_ISALIGNED(array), 0);
+  for (int axis = 0; words && axis < operand->ndim; axis++) {
+    words[2 * axis] = PyArray_DIM(array, axis);
+    words[2 * axis + 1] = PyArray_STRIDE(array, axis);
+  }
+  return words;
+}
+
+// Takes over the reference to `view`.
+static bool add_view(Reading* call, Operand* operand, PyObject* view) {
+  PyObject* const* fields = PySequence_Fast_ITEMS(view);
+  PyObject *shape = fields[VIEW_SHAPE], *strides = fields[VIEW_STRIDES];
+  call->view_count++;
+  *operand = (Operand){KIND_VIEW, {PyLong_AsUnsignedLongLongMask(fields[VIEW_POINTER])},
+                       fields[VIEW_ARRAY], view, fields[VIEW_WRITABLE] == Py_True};
+  if (!PyTuple_Check(shape) || !PyTuple_Check(strides) || !PyArray_DescrCheck(fields[VIEW_DTYPE]) ||
+      PyTuple_GET_SIZE(shape) != PyTuple_GET_SIZE(strides)) {
+    return false;
+  }
+  int ndim = operand->ndim = (int)PyTuple_GET_SIZE(shape), ordinal = -1;
+  uint64_t* words = add_axes(call, operand, (PyArray_Descr*)fields[VIEW_DTYPE], true, 2);
+  if (!words) return false;
+  bool empty = false;
+  for (int axis = 0; axis < ndim; axis++) {
+    empty |= !(words[2 * axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape, axis)));
+    words[2 * axis + 1] = PyLong_AsLongLong(PyTuple_GET_ITEM(strides, axis));
+  }
+  if (fields[VIEW_DEVICE] != Py_None) {
+    ordinal = (int)PyLong_AsLong(fields[VIEW_DEVICE]);
+  } else if (!empty) {
+    void* context = NULL;
+    if (!locate(operand->value.bits, &ordinal, &context)) return false;
+    if (context && call->context && context != call->context) return false;
+    if (context) call->context = context;
+  }
+  words[2 * ndim] = ordinal;
+  words[2 * ndim + 1] = (uintptr_t)fields[VIEW_LIBRARY];  // which lasts as long as the process
+  return !PyErr_Occurred();
+}
+
+static bool add_text(Reading* call, const char* text, size_t size) {
+  size_t count = (size + 7) / 8;
+  uint64_t* words = add_field(call, KIND_TEXT, size, count);
+  if (!words) return false;
+  if (count) words[count - 1] = 0;
+  memcpy(words, text, size);
+  return true;
+}
+
+static inline bool read_int(PyObject* value, uint64_t* word) {
+  int overflow = 1;
+  if (PyLong_CheckExact(value)) *word = PyLong_AsLongLongAndOverflow(value, &overflow);
+  return !overflow;
+}
+
+static bool add_ints(Reading* call, int kind, PyObject* const* items, size_t count) {
+  uint64_t* words = add_field(call, kind, count, count);
+  for (size_t index = 0; words && index < count; index++) {
+    if (!read_int(items[index], words + index)) return false;
+  }
+  return words;
+}
+
+static inline bool add_number(Reading* call, Operand* operand, int kind, Word value) {
+  operand->kind = kind;
+  operand->value = value;
+  return add_field(call, kind, 0, 0);
+}
+
+static bool add_unusual(Reading* call, Operand* operand, PyObject* value, int varying) {
+  PyTypeObject* type = Py_TYPE(value);
+  if (type == &PyUnicode_Type) {
+    Py_ssize_t size;
+    const char* text = PyUnicode_AsUTF8AndSize(value, &size);
+    return text && add_text(call, text, size);
+  }
+  if (type == &PyTuple_Type || type == &PyList_Type) {
+    int kind = type == &PyTuple_Type ? KIND_TUPLE : KIND_LIST;
+    return add_ints(call, kind, PySequence_Fast_ITEMS(value), PySequence_Fast_GET_SIZE(value));
+  }
+  if (varying == VARYING_SCALARS) {
+    if (type == &PyDoubleArrType_Type || type == &PyFloatArrType_Type) {
+      return add_number(call, operand, KIND_ANY_FLOAT, (Word){.real = PyFloat_AsDouble(value)});
+    }
+    if (type == &PyLongArrType_Type) {
+      return add_number(call, operand, KIND_ANY_INT, (Word){PyArrayScalar_VAL(value, Long)});
+    }
+  }
+  if ((PyObject*)type == shared.view_type) return add_view(call, operand, Py_NewRef(value));
+  PyObject* reader = PyDict_GetItemWithError(shared.readers, (PyObject*)type);
+  PyObject* view = reader ? PyObject_CallOneArg(reader, value) : NULL;
+  if (view && (PyObject*)Py_TYPE(view) == shared.view_type) return add_view(call, operand, view);
+  Py_DecRef(view);
+  return false;
+}
+
+static inline bool add_operand(Reading* call, PyObject* value, int varying) {
+  if (call->count == MAX_KEY_WORDS) return false;
+  Operand* operand = call->operands + call->count++;
+  PyTypeObject* type = Py_TYPE(value);
+  if (type == &PyArray_Type) return add_array(call, operand, (PyArrayObject*)value);
+  operand->kind = KIND_NONE;
+  if (value == Py_None) return add_field(call, KIND_NONE, 0, 0);
+  if (type == &PyFloat_Type) {
+    return add_number(call, operand, KIND_ANY_FLOAT, (Word){.real = PyFloat_AS_DOUBLE(value)});
+  }
+  if (type == &PyBool_Type) return add_field(call, KIND_BOOL, value == Py_True, 0);
+  if (type != &PyLong_Type) return add_unusual(call, operand, value, varying);
+  if (varying == VARYING_FLOATS) return add_ints(call, KIND_INT, &value, 1);
+  Word number;
+  return read_int(value, &number.bits) && add_number(call, operand, KIND_ANY_INT, number);
+}
+
+static inline bool is_array(const Operand* operand) {
+  return operand->kind == KIND_ARRAY || operand->kind == KIND_VIEW;
+}
+
+typedef struct {
+  uint64_t first, end;
+} Extent;
+
+static Extent extent_of(const Operand* array) {
+  Extent extent = {array->value.bits, array->value.bits + array->item_bytes};
+  for (int axis = 0; axis < array->ndim; axis++) {
+    if (array->axes[2 * axis] == 0) return (Extent){0, 0};
+    int64_t reach = (array->axes[2 * axis] - 1) * array->axes[2 * axis + 1];
+    *(reach < 0 ? &extent.first : &extent.end) += reach;
+  }
+  return extent;
+}
+
+// Appends an entry of `out=`, and which of the arrays before it start where it does. With shapes
+// and strides, that tells all about how they overlap. An overlap of any other kind has no key.
+static bool add_target(Reading* call, PyObject* value) {
+  if (!add_operand(call, value, VARYING_FLOATS)) return false;
+  if (value == Py_None) return true;
+  const Operand* target = call->operands + call->count - 1;
+  if (!is_array(target) || !target->writable) return false;
+  Extent written = extent_of(target);
+  for (const Operand* other = call->operands; other < target; other++) {
+    if (!is_array(other)) continue;
+    Extent extent = extent_of(other);
+    if (extent.end <= written.first || written.end <= extent.first) continue;
+    if (other->value.bits != target->value.bits) return false;
+    if (!add_field(call, KIND_OVERLAP, other - call->operands, 0)) return false;
+  }
+  return true;
+}
+
+// Returns whether the call has a key. If not, a reader of arrays may have raised an error.
+// The operands are the arguments before `out=`, and then its entries. `varying` has a byte for
+// each of the first arguments. Whatever the outcome, the caller must `release_reading`.
+static bool read_call(Reading* call, PyObject* const* args, Py_ssize_t count, PyObject* varying) {
+  call->length = call->count = call->view_count = 0;
+  call->context = NULL;
+  Py_ssize_t out_at = count - OUT_FROM_END, described = PyBytes_GET_SIZE(varying);
+  if (out_at < 0) return false;
+  for (Py_ssize_t index = 0; index < out_at; index++) {
+    int role = index < described ? PyBytes_AS_STRING(varying)[index] : VARYING_FLOATS;
+    if (!add_operand(call, args[index], role)) return false;
+  }
+  PyObject *out = args[out_at], *backend = args[count - BACKEND_FROM_END];
+  if (out != Py_None) {
+    bool several = PyTuple_CheckExact(out);
+    Py_ssize_t targets = several ? PyTuple_GET_SIZE(out) : 1;
+    if (!add_field(call, KIND_OUT, targets << 1 | several, 0)) return false;
+    for (Py_ssize_t index = 0; index < targets; index++) {
+      if (!add_target(call, several ? PyTuple_GET_ITEM(out, index) : out)) return false;
+    }
+  }
+  if (!add_operand(call, backend, VARYING_FLOATS)) return false;
+  const char* setting = backend == Py_None ? getenv("OPGEN_BACKEND") : NULL;
+  if (setting && !add_text(call, setting, strlen(setting))) return false;
+
+  // The multiplier is odd and dense, so the top bits depend on every word.
+  uint64_t hash = count;
+  for (size_t index = 0; index < call->length; index++) {
+    hash = ((hash << 5 | hash >> 59) ^ call->words[index]) * 0x517CC1B727220A95;
+  }
+  call->hash = hash;
+  return true;
+}
+
+static inline void release_reading(Reading* call) {
+  for (int index = 0; call->view_count && index < call->count; index++) {
+    if (call->operands[index].kind == KIND_VIEW) Py_DECREF(call->operands[index].view);
+  }
+}

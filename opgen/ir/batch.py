@@ -11,6 +11,7 @@ from typing import NamedTuple
 from opgen.ir import build, meta
 from opgen.ir.node import SCALAR, Kind, Node
 from opgen.ir.rewrite import Rewriter, rebuild
+from opgen.ir.structural import structure
 
 
 def sample_shape(batched: Node) -> Node:
@@ -31,7 +32,7 @@ class Batcher(Rewriter):
     def __init__(self, mapped: Mapping[Node, Node], size: Node, seeds: Collection[Node]) -> None:
         super().__init__(mapped)
         self.batched = set(mapped)
-        self._size, self._seeds = size, seeds
+        self.size, self._seeds = size, seeds
 
     def needs(self, node: Node) -> Sequence[Node]:
         return () if node.host else super().needs(node)
@@ -39,10 +40,17 @@ class Batcher(Rewriter):
     def full(self, node: Node) -> Node:
         """The batched form of `node`, with the batch axis even where it does not vary."""
         self(node)
-        return build.broadcast(self._lifted(node), self._with_batch(node.shape))
+        return build.broadcast(self._lifted(node), self.shape(node.shape))
 
-    def _with_batch(self, shape: Node) -> Node:
-        return meta.host("join_shapes", Kind.SHAPE, shape, self._size)
+    def shape(self, shape: Node) -> Node:
+        return meta.host("join_shapes", Kind.SHAPE, shape, self.size)
+
+    def axes(self, axes: Node) -> Node:
+        return meta.host("batch_axes", Kind.AXES, axes)
+
+    def varying(self, node: Node) -> Node:
+        """The batched form of an array that differs between samples."""
+        return self.done[node]
 
     def _lifted(self, node: Node) -> Node:
         if node in self.batched or node.shape is SCALAR:
@@ -57,23 +65,10 @@ class Batcher(Rewriter):
         if node.host or not any(map(self._varies, node.args)):
             return node
         self.batched.add(node)
+        if op := structure(node):
+            return build.make(op.batched(self))
         args = node.args
         match node.op:
-            case "uniform":
-                shape = meta.host("join_shapes", Kind.SHAPE, self._size, node.shape)
-                return build.move_axis(build.uniform(args[0], shape, node.param), 0, -1)
-            case "broadcast" | "sum_to":
-                return rebuild(node, [self.done[args[0]], self._with_batch(args[1])])
-            case "reduce":
-                return rebuild(node, [self.done[args[0]], _shifted(args[1])])
-            case "rearrange":
-                order = meta.host("batch_order", Kind.ORDER, args[1], args[0].shape)
-                return rebuild(node, [self.done[args[0]], order])
-            case "piece":
-                shapes = map(self._with_batch, args[3:])
-                return rebuild(node, [self.done[args[0]], _shifted(args[1]), args[2], *shapes])
-            case "concat":
-                return rebuild(node, [_shifted(args[0]), args[1], *map(self.full, args[2:])])
             case "select":
                 return rebuild(node, [args[0], *map(self.full, args[1:])])
             case "result":
@@ -85,10 +80,6 @@ class Batcher(Rewriter):
                 arguments = [self.done[argument] for argument in args[count:]]
                 return build.call(_BatchedRule(rule, varying), values, arguments)[0].args[0]
         return rebuild(node, [arg if arg.host else self._lifted(arg) for arg in args])
-
-
-def _shifted(axes: Node) -> Node:
-    return meta.host("batch_axes", Kind.AXES, axes)
 
 
 class _BatchedRule(NamedTuple):

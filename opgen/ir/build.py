@@ -10,6 +10,17 @@ from opgen.ir.evaluate import compute
 from opgen.ir.meta import ABSENT, FALSE, TRUE, ZERO, const
 from opgen.ir.node import SCALAR, WEAK, Kind, Node, intern
 from opgen.ir.primitives import PRIMITIVES, Typing
+from opgen.ir.structural import (
+    Broadcast,
+    Concat,
+    Index,
+    Piece,
+    Rearrange,
+    Reduce,
+    Structural,
+    SumTo,
+    Uniform,
+)
 
 CONVERSIONS = {Kind.BOOL: "to_bool", Kind.INT: "to_int", Kind.REAL: "to_real"}
 _BITWISE = {"logical_and": "bitwise_and", "logical_or": "bitwise_or", "logical_not": "invert"}
@@ -56,12 +67,6 @@ def slot(name: str, kind: Kind, shape: Node, dtype: Node) -> Node:
     return _array("slot", (shape, dtype), name, kind, shape, dtype)
 
 
-def _plain_dtype(kind: Kind, args: Sequence[Node]) -> Node:
-    if kind is Kind.REAL:
-        return meta.promote(arg.dtype for arg in args if arg.kind is Kind.REAL)
-    return meta.dtype("int64" if kind is Kind.INT else "bool")
-
-
 def _pointwise(op: str, args: Sequence[Node], kind: Kind, param: object = None) -> Node:
     if all(arg.host for arg in args):
         node = intern(op, args, param, kind)
@@ -71,7 +76,7 @@ def _pointwise(op: str, args: Sequence[Node], kind: Kind, param: object = None) 
 
     def describe(_: Node) -> tuple[Node, Node]:
         shape = meta.broadcast_shapes(arg.shape for arg in args if not arg.host)
-        return shape, _plain_dtype(kind, args)
+        return shape, meta.plain_dtype(kind, args)
 
     return intern(op, args, param, kind, describe)
 
@@ -246,36 +251,47 @@ def select(condition: Node, then: Node, otherwise: Node) -> Node:
     return _array("select", (condition, then, otherwise), None, kind, shape, dtype)
 
 
+def make(op: Structural) -> Node:
+    """A structural op. One that needs no conversion and never folds has no case here."""
+    match op:
+        case Broadcast(source, target) if source.shape is target:
+            return source
+        case Broadcast(source, target) if source.op == Broadcast.name:
+            op = Broadcast(source.args[0], target)
+        case SumTo(source) | Reduce(source, how="sum") if is_zero(source):
+            return broadcast(ZERO, op.shape())
+        case SumTo(source, target) if meta.within(source.shape, target):
+            return broadcast(source, target)
+        case SumTo(source, target) if target.op == "reduced" and target.args[0] is source.shape:
+            return reduce("sum", source, target.args[1])
+        case Reduce(source, axes, how):
+            _require_numbers([source])
+            if source.kind is Kind.BOOL:
+                counted = reduce(how, convert(source, Kind.INT), axes)
+                return counted if how == "sum" else formula("x > 0", x=counted)
+        case Rearrange(source, order):
+            if source is ABSENT or (order.op == "along_order" and source.shape is SCALAR):
+                return source
+        case Concat(axis, interleaved, pieces):
+            _require_numbers(pieces)
+            kind = max(part.kind for part in pieces)
+            op = Concat(axis, interleaved, tuple(convert(part, kind) for part in pieces))
+        case Uniform(seed, extent, draw) if seed.op == "skip_draws":
+            op = Uniform(seed.args[0], extent, draw + seed.param)
+    return op.node()
+
+
 def broadcast(node: Node, shape: Node) -> Node:
     """`node`, which must fit `shape`, with exactly that shape."""
-    if node.shape is shape:
-        return node
-    if node.op == "broadcast":
-        node = node.args[0]
-    return _array("broadcast", (node, shape), None, node.kind, shape, node.dtype)
+    return make(Broadcast(node, shape))
 
 
 def sum_to(node: Node, shape: Node) -> Node:
-    """Undoes broadcasting: sums over the axes that `shape` lacks or has with size 1."""
-    if is_zero(node):
-        return broadcast(ZERO, shape)
-    if meta.within(node.shape, shape):
-        return broadcast(node, shape)
-    if shape.op == "reduced" and shape.args[0] is node.shape:
-        return reduce("sum", node, shape.args[1])
-    return _array("sum_to", (node, shape), None, node.kind, shape, node.dtype)
+    return make(SumTo(node, shape))
 
 
 def reduce(how: str, node: Node, axes: Node) -> Node:
-    """A sum, max or min that keeps the reduced axes, with size 1."""
-    _require_numbers([node])
-    shape = meta.host("reduced", Kind.SHAPE, node.shape, axes)
-    if how == "sum" and is_zero(node):
-        return broadcast(ZERO, shape)
-    if node.kind is Kind.BOOL:
-        counted = reduce(how, convert(node, Kind.INT), axes)
-        return counted if how == "sum" else formula("x > 0", x=counted)
-    return _array("reduce", (node, axes), how, node.kind, shape, _plain_dtype(node.kind, [node]))
+    return make(Reduce(node, axes, how))
 
 
 def _shifted_exp(node: Node, axes: Node) -> tuple[Node, Node]:
@@ -311,51 +327,29 @@ def _shift_exponentials(op: str, args: tuple[Node, ...]) -> Node | None:
 
 
 def rearrange(node: Node, order: Node) -> Node:
-    """Permutes axes, and adds or drops ones of size 1."""
-    if node is ABSENT or (order.op == "along_order" and node.shape is SCALAR):
-        return node
-    if order.op == "along_order":
-        shape = meta.host("laid", Kind.SHAPE, order.args[1], node.shape, order)
-    elif order.op == "inverse_order":
-        shape = order.args[1]
-    else:
-        shape = meta.host("rearranged", Kind.SHAPE, node.shape, order)
-    return _array("rearrange", (node, order), None, node.kind, shape, node.dtype)
+    return make(Rearrange(node, order))
 
 
 def move_axis(node: Node, source: int, destination: int) -> Node:
-    ends = const(source), const(destination)
-    return rearrange(node, meta.host("move_order", Kind.ORDER, *ends, node.shape))
+    return rearrange(node, meta.move_order(source, destination, node.shape))
 
 
 def squeeze(node: Node, axes: Node) -> Node:
     return rearrange(node, meta.host("squeeze_order", Kind.ORDER, axes, node.shape))
 
 
-def piece(node: Node, axis: Node, interleaved: Node, shapes: Sequence[Node], position: int) -> Node:
-    """One of the pieces, of the given shapes, that `node` is the `concat` of."""
-    args = (node, axis, interleaved, *shapes)
-    return _array("piece", args, position, node.kind, shapes[position], node.dtype)
-
-
 def split(node: Node, count: int, axis: Node, interleaved: Node) -> list[Node]:
     _require_numbers([node])
-    shapes = [meta.host("piece_shape", Kind.SHAPE, node.shape, axis, param=count)] * count
-    return [piece(node, axis, interleaved, shapes, position) for position in range(count)]
+    shapes = (meta.host("piece_shape", Kind.SHAPE, node.shape, axis, param=count),) * count
+    return [make(Piece(node, axis, interleaved, shapes, at)) for at in range(count)]
 
 
 def concat(axis: Node, interleaved: Node, *pieces: Node) -> Node:
-    _require_numbers(pieces)
-    kind = max(part.kind for part in pieces)
-    parts = [convert(part, kind) for part in pieces]
-    shapes = [part.shape for part in parts]
-    shape = meta.host("concat_shape", Kind.SHAPE, axis, interleaved, *shapes)
-    args = (axis, interleaved, *parts)
-    return _array("concat", args, None, kind, shape, _plain_dtype(kind, parts))
+    return make(Concat(axis, interleaved, pieces))
 
 
 def index(shape: Node, axis: Node) -> Node:
-    return _array("index", (shape, axis), None, Kind.INT, shape, meta.dtype("int64"))
+    return make(Index(shape, axis))
 
 
 def skip_draws(seed: Node, count: int) -> Node:
@@ -366,9 +360,7 @@ def skip_draws(seed: Node, count: int) -> Node:
 
 
 def uniform(seed: Node, shape: Node, draw: int) -> Node:
-    if seed.op == "skip_draws":
-        seed, draw = seed.args[0], draw + seed.param
-    return _array("uniform", (seed, shape), draw, Kind.REAL, shape, WEAK)
+    return make(Uniform(seed, shape, draw))
 
 
 def stop_gradient(node: Node) -> Node:

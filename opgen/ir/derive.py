@@ -10,8 +10,7 @@ from opgen.ir.differentiate import gradients
 from opgen.ir.graph import Check, Graph, Output, Pullback
 from opgen.ir.node import Kind, Node, arrays
 from opgen.ir.rewrite import Rewriter, Stripper, substitute
-
-_LINEAR_IN_FIRST = {"negative", "broadcast", "sum_to", "rearrange", "piece", "cast"}
+from opgen.ir.structural import structure
 
 
 class NotLinear(TypeError):
@@ -33,13 +32,14 @@ def _is_linear(outputs: Sequence[Node], variables: Collection[Node]) -> bool:
             continue
         if node.op in ("add", "subtract"):
             fine = all(map(linear_or_zero, node.args))
-        elif node.op in ("where", "select", "concat"):
-            parts = node.args[2:] if node.op == "concat" else node.args[1:]
-            fine = all(map(linear_or_zero, parts))
+        elif node.op in ("where", "select"):
+            fine = all(map(linear_or_zero, node.args[1:]))
+        elif op := structure(node):
+            fine = op.is_linear() and all(map(linear_or_zero, op.values()))
         elif node.op in ("multiply", "divide"):
             fine = not varying[1] or (node.op == "multiply" and not varying[0])
         else:
-            fine = node.op in _LINEAR_IN_FIRST or (node.op, node.param) == ("reduce", "sum")
+            fine = node.op in ("negative", "cast")
         if not fine:
             return False
         linear.add(node)

@@ -8,7 +8,7 @@ inf or NaN where they fail, and the term is still exactly 0 there.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from opgen.ir import build, meta
@@ -16,6 +16,7 @@ from opgen.ir.build import formula, select
 from opgen.ir.meta import FALSE, TRUE, ZERO, const
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES
+from opgen.ir.structural import Broadcast, Structural, mixes, structure
 
 _NOTHING = const(0.0)
 
@@ -132,7 +133,8 @@ class _Sweep:
         self.always = _Conditions()
         self.terms: dict[Node, dict[Node, _Term]] = {}
         # Cotangents of the results of a call, and of the pieces of a split, wait for each other.
-        self.parts: dict[Node, dict[tuple[Node, ...], dict[int, _Term]]] = {}
+        self.results: dict[Node, dict[int, _Term]] = {}
+        self.siblings: dict[Node, dict[Node, dict[Node, _Term]]] = {}  # by source, then by first
 
     def send(self, node: Node, term: _Term) -> None:
         if node not in self.active or _is_nothing(term.value):
@@ -156,7 +158,10 @@ class _Sweep:
     def step(self, node: Node) -> None:
         if node.op == "call":
             self.through_call(node)
-        elif node.op in ("reduce", "sum_to", "rearrange", "concat", "piece", "result"):
+        elif node.op == "result":
+            if term := self.gather(node):
+                self.results.setdefault(node.args[0], {})[node.param] = term
+        elif mixes(node):
             if term := self.gather(node):
                 self.through_structure(node, term)
         elif _is_reduced(node.shape):
@@ -181,42 +186,30 @@ class _Sweep:
             for branch, when in zip(node.args[1:], (condition, formula("~c", c=condition))):
                 shape = branch.shape if term.shape is node.shape else term.shape
                 self.send(branch, term._replace(shape=shape, guard=term.guard.also(when)))
-        else:  # broadcast, cast, typed, surrogate
+        else:  # cast, typed, surrogate; and broadcast, whose sum is put off
             self.send(node.args[1 if node.op == "surrogate" else 0], term)
 
     def through_structure(self, node: Node, term: _Term) -> None:
-        source = node.args[0]
-        if node.op == "sum_to":
-            shape = meta.broadcast_shapes([source.shape, node.shape])
-            self.send(source, term._replace(shape=shape))
-        elif node.op == "reduce" and node.param == "sum":
-            self.send(source, term._replace(shape=source.shape))
-        elif node.op == "reduce":
-            hit = formula("(x == top) | isnan(x)", x=source, top=node)
-            ties = build.reduce("sum", build.convert(hit, Kind.REAL), node.args[1])
-            value = formula("where(hit, g / ties, 0)", hit=hit, g=term.value, ties=ties)
-            self.send(source, term._replace(value=value, shape=source.shape, clean=False))
-        elif node.op == "rearrange":
-            back = meta.host("inverse_order", Kind.ORDER, node.args[1], source.shape)
-            self.move([term], source, lambda value: build.rearrange(value, back))
-        elif node.op == "concat":
-            axis, interleaved, *pieces = node.args
-            shapes = [part.shape for part in pieces]
-            for at, part in enumerate(pieces):
-                self.move(
-                    [term], part, lambda v, at=at: build.piece(v, axis, interleaved, shapes, at)
-                )
-        else:
-            self.parts.setdefault(source, {}).setdefault(node.args[1:], {})[node.param] = term
+        op = structure(node)
+        assert op
+        if not op.is_linear():
+            term = term._replace(value=op.weighted(term.value, build), clean=False)
+        for at, source in enumerate(op.values()):
+            if siblings := op.siblings():
+                self.siblings.setdefault(source, {}).setdefault(siblings[0], {})[node] = term
+            elif isinstance(spread := op.transpose([term.value], at), Broadcast):
+                self.send(source, term._replace(shape=spread.target))
+            else:
+                self.move([term], op, at)
 
-    def move(self, terms: Sequence[_Term], target: Node, how: Callable[..., Node]) -> None:
-        """Sends terms, and their masks with them, through a change of shape."""
+    def move(self, terms: Sequence[_Term], op: Structural, at: int) -> None:
+        """Sends terms, and their masks with them, through the transpose of a change of shape."""
         guard, parts = self.share_guard(terms)
-        value = how(*(part.total() for part in parts))
-        mask = self.always
+        value = build.make(op.transpose([part.total() for part in parts], at))
+        mask, target = self.always, op.values()[at]
         if any(term.mask.depth for term in terms):
             masks = [build.broadcast(_both(t.guard.node, t.mask.node), t.shape) for t in parts]
-            mask = mask.also(how(*masks))
+            mask = mask.also(build.make(op.transpose(masks, at)))
         self.send(target, _Term(value, target.shape, guard, mask, clean=True))
 
     def share_guard(self, terms: Sequence[_Term]) -> tuple[_Conditions, list[_Term]]:
@@ -227,18 +220,19 @@ class _Sweep:
         rest = [self.always.also(term.guard.beyond(guard)) for term in terms]
         return guard, [term._replace(guard=own) for term, own in zip(terms, rest)]
 
-    def join_pieces(self, node: Node) -> None:
-        for (axis, interleaved, *shapes), found in self.parts.pop(node, {}).items():
-            some = next(iter(found.values()))
+    def join_siblings(self, node: Node) -> None:
+        for first, found in self.siblings.pop(node, {}).items():
+            op, some = structure(first), next(iter(found.values()))
+            assert op
             unused = some.mask.also(FALSE) if some.mask.depth else self.always
             terms = [
-                found.get(at) or _Term(_NOTHING, shape, some.guard, unused, clean=True)
-                for at, shape in enumerate(shapes)
+                found.get(each) or _Term(_NOTHING, each.shape, some.guard, unused, clean=True)
+                for each in op.siblings()
             ]
-            self.move(terms, node, lambda *v, a=axis, i=interleaved: build.concat(a, i, *v))
+            self.move(terms, op, op.values().index(node))
 
     def through_call(self, node: Node) -> None:
-        found = self.parts.pop(node, {}).get((), {})
+        found = self.results.pop(node, {})
         if not found:
             return
         rule, count = node.param
@@ -288,8 +282,7 @@ def gradients(
     for output, cotangent in pairs:
         sweep.send(output, _Term(cotangent, output.shape, sweep.always, sweep.always))
     for node in reversed(order):
-        if node.op != "call":
-            sweep.join_pieces(node)
+        sweep.join_siblings(node)
         if node.op not in ("input", "slot"):
             sweep.step(node)
     found = {leaf: sweep.gather(leaf) for leaf in dict.fromkeys(leaves)}

@@ -119,6 +119,13 @@ def dtype(name: str) -> Node:
     return literal(name, Kind.DTYPE)
 
 
+def plain_dtype(kind: Kind, args: Iterable[Node]) -> Node:
+    """That of a result of this kind, computed from `args`."""
+    if kind is Kind.REAL:
+        return promote(arg.dtype for arg in args if arg.kind is Kind.REAL)
+    return dtype("int64" if kind is Kind.INT else "bool")
+
+
 def axes(value: Node, shape: Node) -> Node:
     """An axis argument as the user gave it (ABSENT: all axes), checked against a shape."""
     return host("axes", Kind.AXES, value, shape)
@@ -126,6 +133,10 @@ def axes(value: Node, shape: Node) -> Node:
 
 def axis(value: Node, shape: Node) -> Node:
     return host("axis", Kind.AXES, value, shape)
+
+
+def move_order(source: int, destination: int, shape: Node) -> Node:
+    return host("move_order", Kind.ORDER, const(source), const(destination), shape)
 
 
 def size(shape: Node, along: Node) -> Node:

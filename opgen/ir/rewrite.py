@@ -7,14 +7,10 @@ from typing import NamedTuple
 from opgen.ir import build, meta
 from opgen.ir.node import Kind, Node, intern, walk
 from opgen.ir.primitives import PRIMITIVES
+from opgen.ir.structural import STRUCTURAL
 
 _BY_ARGS: dict[str, Callable[..., Node]] = {
     "select": build.select,
-    "broadcast": build.broadcast,
-    "sum_to": build.sum_to,
-    "rearrange": build.rearrange,
-    "concat": build.concat,
-    "index": build.index,
     "cast": build.cast,
     "saturate": build.saturate,
     "typed": build.typed,
@@ -36,15 +32,11 @@ def rebuild(node: Node, args: Sequence[Node]) -> Node:
     """The same operation on other arguments."""
     if node.op in PRIMITIVES:
         return build.apply(node.op, *args)
+    if node.op in STRUCTURAL:
+        return build.make(STRUCTURAL[node.op].of(args, node.param))
     if node.op in _BY_ARGS:
         return _BY_ARGS[node.op](*args)
     match node.op:
-        case "reduce":
-            return build.reduce(node.param, *args)
-        case "piece":
-            return build.piece(args[0], args[1], args[2], args[3:], node.param)
-        case "uniform":
-            return build.uniform(args[0], args[1], node.param)
         case "skip_draws":
             return build.skip_draws(args[0], node.param)
         case "slot":

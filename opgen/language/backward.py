@@ -15,6 +15,7 @@ from opgen.ir.graph import Check, Graph, Pullback
 from opgen.ir.meta import FALSE, TRUE
 from opgen.ir.node import Kind, Node, arrays
 from opgen.ir.rewrite import Rewriter
+from opgen.ir.structural import Rearrange, mixes, structure
 from opgen.language import syntax
 from opgen.language.forward import Forward
 from opgen.language.lowering import Lowering
@@ -123,16 +124,13 @@ class Backward:
         if len(self._cotangents) == 1 and term.shape is live.shape and self._is_pointwise:
             term = build.formula("where(live, term, 0)", live=live, term=term)
         total = build.sum_to(term, laid.shape)
-        if laid.op != "rearrange":
-            return total
-        back = meta.host("inverse_order", Kind.ORDER, laid.args[1], laid.args[0].shape)
-        return build.rearrange(total, back)
+        op = structure(laid)
+        return build.make(op.transpose([total], 0)) if isinstance(op, Rearrange) else total
 
     @cached_property
     def _is_pointwise(self) -> bool:
-        mixing = ("reduce", "sum_to", "piece", "concat", "rearrange")
         laid = set(self._forward.laid.values())
-        return all(node.op not in mixing or node in laid for node in arrays(self._forward.stored))
+        return all(not mixes(node) or node in laid for node in arrays(self._forward.stored))
 
     def pullback(
         self,

@@ -14,6 +14,7 @@ from opgen.ir.build import FormulaError
 from opgen.ir.meta import ABSENT, FALSE, TRUE, const
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import ALIASES, PRIMITIVES
+from opgen.ir.structural import structure
 from opgen.language import limits
 
 Value = Node | tuple[Node, ...]
@@ -165,9 +166,10 @@ def _sum_along(v: Node, w: Node, x: Node, axis: Value) -> Node:
 
 def _split_like(v: Node, pieces: Value, axis: Value, interleaved: Node = FALSE) -> Value:
     whole = _concat(pieces, axis, interleaved)
-    along, mixed, *parts = whole.args
-    v, shapes = build.sum_to(v, whole.shape), [part.shape for part in parts]
-    return tuple(build.piece(v, along, mixed, shapes, at) for at in range(len(parts)))
+    joined = structure(whole)
+    assert joined
+    v = build.sum_to(v, whole.shape)
+    return tuple(build.make(joined.transpose([v], at)) for at in range(len(joined.values())))
 
 
 class Builtin(NamedTuple):

@@ -1,0 +1,53 @@
+"""Where the elements of a structural op's result come from, in one call's numbers.
+
+The planner turns these into loops and strides, so an op whose map is one of them needs no kernel
+support of its own. Axes are negative, as in `shapes`.
+"""
+
+from typing import NamedTuple
+
+from opgen.ir.shapes import Axes, Order
+
+
+class Counted(NamedTuple):
+    """No array is read. Each element is a function of the number `sum(stride * position)`."""
+
+    strides: tuple[int, ...]
+
+
+class Repeated(NamedTuple):
+    """The source is broadcast."""
+
+
+class Permuted(NamedTuple):
+    """Axis `i` of the result is axis `order[i]` of the source. All other axes have size 1."""
+
+    order: Order
+
+
+class Sliced(NamedTuple):
+    """Position `i` along the axis of a part is position `step * i + start` of the whole."""
+
+    axis: int
+    step: int
+    start: int
+
+
+class Joined(NamedTuple):
+    """Each source fills one slice of the result, all along the same axis."""
+
+    slices: tuple[Sliced, ...]
+
+    @property
+    def axis(self) -> int:
+        return self.slices[0].axis
+
+
+class Reduced(NamedTuple):
+    """The sum, max or min over some axes of the source, whose other axes are broadcast."""
+
+    how: str
+    over: Axes
+
+
+IndexMap = Counted | Repeated | Permuted | Sliced | Joined | Reduced

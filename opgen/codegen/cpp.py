@@ -11,6 +11,7 @@ from opgen.codegen.printer import Binding, Printer, Text, call, number, operate
 from opgen.codegen.signs import never_positive
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import PRIMITIVES
+from opgen.ir.structural import Role, role
 from opgen.plan.naming import CPP_RESERVED, Namer, cpp_spelling, describe
 from opgen.plan.passes import TYPES, dtype_literal
 from opgen.plan.program import Program, Stage, operands, unwrap
@@ -95,7 +96,7 @@ def _reductions(program: Program, stage: Stage, bound: dict[Node, str]) -> list[
         source = node
         while source.op == "rearrange":
             source = unwrap(source.args[0])
-        if source.op in ("reduce", "sum_to"):
+        if role(source) is Role.REDUCTION:
             how, name = source.param or "sum", describe(source.args[0], program.names)
             if bound[node] != f"{how}_{name}":
                 lines.append(f"{bound[node]} = the {how} of {name}")

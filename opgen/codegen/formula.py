@@ -11,6 +11,17 @@ from opgen.ir import build, meta
 from opgen.ir.node import SCALAR, Kind, Node, arrays, walk
 from opgen.ir.primitives import PRIMITIVES
 from opgen.ir.rewrite import Stripper
+from opgen.ir.structural import (
+    Broadcast,
+    Concat,
+    Piece,
+    Rearrange,
+    Reduce,
+    Structural,
+    SumTo,
+    Uniform,
+    structure,
+)
 from opgen.language.functions import CONSTANTS, FUNCTIONS
 from opgen.language.operation import Operation
 from opgen.plan.naming import Namer
@@ -55,9 +66,9 @@ class FormulaPrinter(Printer):
             return shape.args[0]
         return meta.const(0) if shape is SCALAR else shape
 
-    def _draw_arguments(self, draw: Node) -> tuple[list[Node], list[Node]]:
+    def _draw_arguments(self, draw: Uniform) -> tuple[list[Node], list[Node]]:
         """Its axes, if any, and the arrays that broadcast to its shape, unless that is the op's."""
-        shape, *axes = draw.args[1].args if draw.args[1].op == "kept" else draw.args[1:]
+        shape, *axes = draw.extent.args if draw.extent.op == "kept" else [draw.extent]
         if self._draw_shape in (None, shape):
             return axes, []
         parts = shape.args if shape.op == "broadcast_shapes" else [shape]
@@ -76,19 +87,19 @@ class FormulaPrinter(Printer):
         args: Sequence[Node] = node.args
         if node.op in _TRANSPARENT:
             args = args[:1]
-        elif node.op == "rearrange":
-            order = args[1]
-            made = order.args[0] if order.op == "inverse_order" else order
-            args = (args[0], *made.args[: 3 if made.op == "along_order" else 1])
-        elif node.op == "piece" and args[3].op == "piece_shape":
-            args = args[:3]
-        elif node.op == "uniform":
-            axes, likes = self._draw_arguments(node)
-            args = [*axes, *likes]
         elif node.op == "slot" or (
             node.kind is Kind.SHAPE and node.op not in ("broadcast_shapes", "select")
         ):
             args = ()
+        match structure(node):
+            case Rearrange(source, order):
+                made = order.args[0] if order.op == "inverse_order" else order
+                args = (source, *made.args[: 3 if made.op == "along_order" else 1])
+            case Piece(source, axis, interleaved) as piece if _is_equal_split(piece):
+                args = (source, axis, interleaved)
+            case Uniform() as draw:
+                axes, likes = self._draw_arguments(draw)
+                args = [*axes, *likes]
         return [self._stand_in(arg) for arg in args]
 
     def spell(self, node: Node, operands: Sequence[Text]) -> Text:
@@ -103,6 +114,8 @@ class FormulaPrinter(Printer):
         if op in PRIMITIVES:
             symbol = PRIMITIVES[op].operator
             return operate(symbol, operands) if symbol else call(op, *operands)
+        if structural := structure(node):
+            return self._structural(structural, operands)
         match op:
             case "const" if node.kind is Kind.DTYPE:
                 return Text(node.param)
@@ -134,33 +147,42 @@ class FormulaPrinter(Printer):
                 return Text("(" + "".join(f"{each.code}, " for each in operands).rstrip() + ")")
             case "saturate":
                 return call("cast", *operands)
-            case "reduce":
-                whole = operands[1].code == "None"
-                return call(node.param, *operands, *(["keepdims=True"] if whole else []))
-            case "broadcast" | "broadcast_shapes":
+            case "broadcast_shapes":
                 return _nested("broadcast_like", operands)
-            case "sum_to":
+        return call(op, *operands)
+
+    def _structural(self, op: Structural, operands: Sequence[Text]) -> Text:
+        """An op that the language calls by its own name, on its own operands, has no case here."""
+        match op:
+            case Reduce(how=how):
+                keeps = ["keepdims=True"] if operands[1].code == "None" else []
+                return call(how, *operands, *keeps)
+            case Broadcast():
+                return call("broadcast_like", *operands)
+            case SumTo():
                 return call("sum_like", *operands)
-            case "uniform":
-                count = len(self._draw_arguments(node)[0])
+            case Uniform():
+                count = len(self._draw_arguments(op)[0])
                 axes, likes = operands[:count], operands[count:]
                 like = [f"like={_nested('broadcast_like', likes).code}"] if likes else []
                 return call("uniform", *(f"axes={each.code}" for each in axes), *like)
-            case "concat":
+            case Concat():
                 axis, interleaved, *pieces = operands
                 return call("concat", _listed(pieces), axis, *_flag(interleaved))
-            case "piece":
-                whole_, axis, interleaved, *pieces = operands
-                if node.args[3].op == "piece_shape":
-                    parts = call(
-                        "split", whole_, str(len(node.args[3:])), axis, *_flag(interleaved)
-                    )
+            case Piece():
+                whole, axis, interleaved, *pieces = operands
+                if _is_equal_split(op):
+                    parts = call("split", whole, str(len(op.shapes)), axis, *_flag(interleaved))
                 else:
-                    parts = call("split_like", whole_, _listed(pieces), axis, *_flag(interleaved))
-                return Text(f"{parts.code}[{node.param}]")
-            case "rearrange":
-                return _rearranged(node, operands)
-        return call(op, *operands)
+                    parts = call("split_like", whole, _listed(pieces), axis, *_flag(interleaved))
+                return Text(f"{parts.code}[{op.position}]")
+            case Rearrange():
+                return _rearranged(op, operands)
+        return call(op.name, *operands)
+
+
+def _is_equal_split(piece: Piece) -> bool:
+    return piece.shapes[0].op == "piece_shape"
 
 
 def _nested(function: str, operands: Sequence[Text]) -> Text:
@@ -178,8 +200,8 @@ def _flag(interleaved: Text) -> list[str]:
     return [] if interleaved.code == "False" else [f"interleaved={interleaved.code}"]
 
 
-def _rearranged(node: Node, operands: Sequence[Text]) -> Text:
-    order = node.args[1]
+def _rearranged(op: Rearrange, operands: Sequence[Text]) -> Text:
+    order = op.order
     inverse = order.op == "inverse_order"
     made = (order.args[0] if inverse else order).op
     value, axis, *likes = operands
@@ -190,7 +212,7 @@ def _rearranged(node: Node, operands: Sequence[Text]) -> Text:
             else call("lay_along", value, likes[0], axis)
         )
     if (made == "expand_order") == inverse:
-        return call("max" if node.kind is Kind.BOOL else "sum", value, axis, "keepdims=False")
+        return call("max" if op.kind() is Kind.BOOL else "sum", value, axis, "keepdims=False")
     if axis.code == "None":
         return value
     expanded = call("expand_dims", value, axis)

@@ -5,21 +5,21 @@ from __future__ import annotations
 import keyword
 import math
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from opgen.codegen.formula import host_comments
 from opgen.codegen.printer import Binding, Printer, Text, call, conditional, number, operate
 from opgen.ir import numpy_math
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import PRIMITIVES
+from opgen.ir.structural import Role, structure
 from opgen.plan.naming import Namer
 from opgen.plan.program import Program, is_literal
 
 _Guard = frozenset[tuple[Node, bool]]
 _CONVERSIONS = {"to_real": "real", "to_int": "np.int64", "to_bool": "np.bool_"}
 _RESERVED = (*keyword.kwlist, "__debug__", "np", "nm", "real")
-_FUNCTIONS = {"broadcast": "np.broadcast_to"}
 
 
 class NumpyFunction(NamedTuple):
@@ -41,6 +41,11 @@ def _literal(node: Node) -> Text:
     return Text(repr(node.param).replace("inf", "np.inf").replace("nan", "np.nan"), Binding.PREFIX)
 
 
+def _qualified(function: Callable[..., Any]) -> str:
+    own = getattr(function, "__module__", None) == numpy_math.__name__
+    return f"{'nm' if own else 'np'}.{function.__name__}"
+
+
 class _NumpyPrinter(Printer):
     def spell(self, node: Node, operands: Sequence[Text]) -> Text:
         if not operands:
@@ -53,20 +58,19 @@ class _NumpyPrinter(Printer):
                 for arg, text in zip(node.args, operands)
             ]
         if row := PRIMITIVES.get(node.op):
-            own = getattr(row.evaluate, "__module__", None) == numpy_math.__name__
-            if row.operator and not own:
+            name = _qualified(row.evaluate)
+            if row.operator and name.startswith("np."):
                 return operate(row.operator, operands)
-            return call(f"{'nm' if own else 'np'}.{row.evaluate.__name__}", *operands)
-        match node.op:
-            case "select":
-                return conditional(*operands)
-            case "reduce":
-                return call(f"nm.reduce_{node.param}", *operands)
-            case "uniform":
-                return call("nm.uniform", *operands, f"draw={node.param}", "real=real")
-            case "piece":
-                return call("nm.piece", *operands, f"position={node.param}")
-        return call((_CONVERSIONS | _FUNCTIONS).get(node.op, f"nm.{node.op}"), *operands)
+            return call(name, *operands)
+        if op := structure(node):
+            spelling = op.numpy()
+            keywords = [f"{key}={value!r}" for key, value in spelling.keywords.items()]
+            if op.role is Role.SOURCE and node.kind is Kind.REAL:
+                keywords.append("real=real")
+            return call(_qualified(spelling.func), *operands, *keywords)
+        if node.op == "select":
+            return conditional(*operands)
+        return call(_CONVERSIONS.get(node.op, f"nm.{node.op}"), *operands)
 
 
 def _guards(program: Program) -> dict[Node, _Guard]:

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from opgen.ir import meta
 from opgen.ir.evaluate import Evaluator
+from opgen.ir.index_maps import Counted, Joined, Permuted, Reduced, Sliced
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES
 from opgen.ir.shapes import Dim, Shape
+from opgen.ir.structural import structure
 from opgen.plan.naming import describe
 from opgen.plan.program import Program, is_literal, unwrap
 from opgen.plan.terms import Access, Buffer, Reduce, Scalar, StageResult, Term, Var
@@ -23,9 +25,9 @@ class Affine(NamedTuple):
     scale: int = 1
     offset: int = 0
 
-    def within(self, scale: int, offset: int) -> Affine:
-        """This position in a piece, as a position in the whole."""
-        return Affine(self.var, self.scale * scale, self.offset * scale + offset)
+    def within(self, part: Sliced) -> Affine:
+        """This position in a part, as a position in the whole."""
+        return Affine(self.var, self.scale * part.step, self.offset * part.step + part.start)
 
 
 Index = tuple[Affine, ...]
@@ -44,8 +46,8 @@ class Root(NamedTuple):
 class _Straddle(Exception):
     """A loop runs across several pieces of a concat."""
 
-    def __init__(self, concat: Node, position: Affine) -> None:
-        self.concat, self.position = concat, position
+    def __init__(self, concat: Node, pieces: Sequence[Node], joined: Joined, at: Affine) -> None:
+        self.concat, self.pieces, self.joined, self.position = concat, pieces, joined, at
 
 
 def loops_of(index: Index) -> list[Var]:
@@ -98,8 +100,8 @@ class Lowerer:
                 self.roots.append(Root(buffer, index, self._lower(self._key(node, index))))
             except _Straddle as straddle:
                 concat, position = straddle.concat, straddle.position
-                if position in index and self._spans(position, concat, concat is node):
-                    parts = self._parts(concat, index)
+                if position in index and self._spans(straddle, concat is node):
+                    parts = self._parts(straddle, index)
                     pending[:0] = [
                         tuple(part if at == position else at for at in index) for part in parts
                     ]
@@ -107,12 +109,12 @@ class Lowerer:
                     self._materialise(concat)
                     pending.insert(0, index)
 
-    def _spans(self, position: Affine, concat: Node, is_root: bool) -> bool:
+    def _spans(self, straddle: _Straddle, is_root: bool) -> bool:
         """Whether a loop runs over just the concat's axis, and no reduction needs it whole."""
-        loop = position.var
+        position, loop = straddle.position, straddle.position.var
         if loop is None or position != Affine(loop) or (loop in self._reduced and not is_root):
             return False
-        return loop.size == self._shape(concat)[self._axis(concat)]
+        return loop.size == self._shape(straddle.concat)[straddle.joined.axis]
 
     def _materialise(self, concat: Node) -> None:
         dtype = {Kind.REAL: self._real, Kind.INT: "int64", Kind.BOOL: "bool"}[concat.kind]
@@ -121,19 +123,12 @@ class Lowerer:
         self.write(buffer, concat)
         self._buffers[concat] = buffer
 
-    def _axis(self, concat: Node) -> int:
-        axis: int = self._evaluate(concat.args[0])[0]
-        return axis
-
-    def _parts(self, concat: Node, index: Index) -> list[Affine]:
+    def _parts(self, straddle: _Straddle, index: Index) -> list[Affine]:
         """For each piece, a loop over its share of the concat's axis."""
-        pieces = concat.args[2:]
-        sizes = [self._shape(piece)[self._axis(concat)] for piece in pieces]
-        interleaved = self._evaluate(concat.args[1])
         return [
-            self._loop(size, loops_of(index)).within(*_placement(sizes, at, interleaved))
-            for at, size in enumerate(sizes)
-            if size
+            self._loop(size, loops_of(index)).within(part)
+            for piece, part in zip(straddle.pieces, straddle.joined.slices)
+            if (size := self._shape(piece)[part.axis])
         ]
 
     def _shape(self, node: Node) -> Shape:
@@ -187,63 +182,49 @@ class Lowerer:
 
     def _recipe(self, node: Node, index: Index) -> _Recipe:
         """What a node at an index is made of, and how."""
-        name, evaluate = self._name(node), self._evaluate
+        name = self._name(node)
         if node in self._buffers:
             buffer = self._buffers[node]
             return [], lambda _: access(buffer, node.kind, name, index, buffer.strides or ())
         if node.host or node.op == "input":
             return [], lambda _: Scalar(node, name)
-        shape = self._shape(node)
-        match node.op:
-            case "uniform" | "index":
-                totals = [size.total for size in shape]
-                strides = [math.prod(totals[axis + 1 :]) for axis in range(len(shape))]
-                if node.op == "index":
-                    strides = [
-                        int(axis in evaluate(node.args[1])) for axis in range(-len(shape), 0)
-                    ]
-                base = sum(size.start * stride for size, stride in zip(shape, strides))
+        op = structure(node)
+        if op is None:
+            return self._call(node, index)
+        values = op.values()
+        match op.index_map(self._evaluate):
+            case Counted(strides):
+                base = sum(size.start * stride for size, stride in zip(self._shape(node), strides))
                 return [], lambda _: access(node, node.kind, name, index, strides, base)
-            case "rearrange":
-                order = evaluate(node.args[1])
-                rank = len(self._shape(node.args[0]))
+            case Permuted(order):
+                rank = len(self._shape(values[0]))
                 moved = [index[order.index(at)] if at in order else Affine() for at in range(rank)]
-                return self._same(node.args[0], tuple(moved))
-            case "piece":
-                source, axes, interleaved, *shapes = node.args
-                (axis,) = evaluate(axes)
-                sizes = [evaluate(each)[axis] for each in shapes]
+                return self._same(values[0], tuple(moved))
+            case Sliced(axis) as part:
                 moved = list(index)
-                moved[axis] = index[axis].within(
-                    *_placement(sizes, node.param, evaluate(interleaved))
-                )
-                return self._same(source, tuple(moved))
-            case "concat":
-                return self._concat(node, index)
-            case "reduce" | "sum_to":
-                return self._reduce(node, index)
-        return self._call(node, index)
+                moved[axis] = index[axis].within(part)
+                return self._same(values[0], tuple(moved))
+            case Joined() as joined:
+                return self._concat(node, values, joined, index)
+            case Reduced() as reduced:
+                return self._reduce(node, values[0], reduced, index)
+        raise NotImplementedError(f"kernels cannot follow the index map of `{node.op}`")
 
-    def _concat(self, node: Node, index: Index) -> _Recipe:
-        axis, pieces = self._axis(node), node.args[2:]
-        sizes = [self._shape(piece)[axis] for piece in pieces]
-        var, scale, offset = index[axis]
+    def _concat(self, node: Node, pieces: Sequence[Node], joined: Joined, index: Index) -> _Recipe:
+        var, scale, offset = index[joined.axis]
         last = offset + (scale * (var.size - 1) if var else 0)
-        for at, piece in enumerate(pieces):
-            step, start = _placement(sizes, at, self._evaluate(node.args[1]))
+        for piece, (axis, step, start) in zip(pieces, joined.slices):
             aligned = (offset - start) % step == 0 and (not var or scale % step == 0)
-            if aligned and start <= offset and (last - start) // step < sizes[at]:
+            if aligned and start <= offset and (last - start) // step < self._shape(piece)[axis]:
                 moved = list(index)
                 moved[axis] = Affine(var, scale // step if var else 1, (offset - start) // step)
                 return self._same(piece, tuple(moved))
-        raise _Straddle(node, index[axis])
+        raise _Straddle(node, pieces, joined, index[joined.axis])
 
-    def _reduce(self, node: Node, index: Index) -> _Recipe:
-        source = node.args[0]
-        how = node.param or "sum"
-        shape, own = self._shape(source), self._shape(node)
+    def _reduce(self, node: Node, source: Node, reduced: Reduced, index: Index) -> _Recipe:
+        how, shape = reduced.how, self._shape(source)
         given: list[Affine | None] = [
-            None if -axis > len(own) or own[axis].total == 1 else index[axis]
+            None if axis in reduced.over or shape[axis].total == 1 else index[axis]
             for axis in range(-len(shape), 0)
         ]
         if any(at is None and size == 0 for at, size in zip(given, shape)):
@@ -279,8 +260,3 @@ class Lowerer:
         name = self._name(node)
         keys = [self._key(need, index) for need in needs]
         return keys, lambda terms: StageResult(stage, node, name, dict(zip(needs, terms)), cost)
-
-
-def _placement(sizes: Sequence[int], piece: int, interleaved: bool) -> tuple[int, int]:
-    """The step and the start of one piece in the whole."""
-    return (len(sizes), piece) if interleaved else (1, sum(sizes[:piece]))

@@ -13,22 +13,19 @@ from opgen.ir import derive
 from opgen.ir.graph import Graph
 from opgen.ir.node import Kind, Node, ancestors, arrays
 from opgen.ir.rewrite import Stripper
+from opgen.ir.structural import STRUCTURAL, Role, mixes, role, structure
 from opgen.plan.naming import Namer, cpp_spelling, describe
 
 # Raise it when generated code changes in a way that its graph's digest does not show.
 FORMAT = 1
 SUFFIXES = {"cpu": ".cpp", "cuda": ".cu"}
 
-_SOURCES = ("input", "uniform", "index")
-_VIEWS = ("rearrange", "piece", "concat")
-_REDUCTIONS = ("reduce", "sum_to")
-STRUCTURAL = frozenset((*_SOURCES, *_VIEWS, *_REDUCTIONS))
 _LITERALS = ("const", "zero", "absent")
 
 
 def unwrap(node: Node) -> Node:
     """The node without its broadcast, which loops and not stages carry out."""
-    return node.args[0] if node.op == "broadcast" else node
+    return node.args[0] if role(node) is Role.BROADCAST else node
 
 
 def is_literal(node: Node) -> bool:
@@ -100,13 +97,13 @@ class Program:
                 found[node.args[0]] = None
             elif node.kind in (Kind.AXES, Kind.ORDER) and node.op != "attr":
                 found |= dict.fromkeys(a for a in node.args if a.kind in (Kind.INT, Kind.AXES))
-            elif node.op in ("piece", "concat"):
-                found[node.args[2 if node.op == "piece" else 1]] = None
+            elif op := structure(node):
+                found |= dict.fromkeys(op.switches())
         return [node for node in found if not is_literal(node)]
 
     @cached_property
     def stages(self) -> list[Stage]:
-        pointwise = [n for n in self.nodes if n.op not in STRUCTURAL and n.op != "broadcast"]
+        pointwise = [n for n in self.nodes if n.op not in STRUCTURAL and n.op != "input"]
         place, exported = self._assign(pointwise)
         levels = sorted(set(place.values()))
         bodies: dict[int, list[Node]] = {level: [] for level in levels}
@@ -132,9 +129,10 @@ class Program:
         earliest: dict[Node, int] = {}
         for node in self.nodes:
             args = [unwrap(arg) for arg in node.args if not unwrap(arg).host]
-            step = node.op in _REDUCTIONS or (node.op in _VIEWS and any(a in members for a in args))
+            does = role(node)
+            step = does is Role.REDUCTION or (does is Role.VIEW and any(a in members for a in args))
             earliest[node] = max((earliest[arg] for arg in args), default=0) + step
-        wanted = [arg for node in self.nodes if node.op in STRUCTURAL for arg in node.args]
+        wanted = [arg for node in self.nodes if mixes(node) for arg in node.args]
         exported = {unwrap(node) for node in (*wanted, *self.outputs)} & members
         place = {node: earliest[node] for node in exported}
         for node in reversed(pointwise):
@@ -181,7 +179,7 @@ class Program:
             if node.op == "rearrange" and unwrap(node.args[0]).op == "input" and node not in names:
                 names[node] = wanted.get(node) or describe(node, names)
             elif node not in names and (
-                node in wanted or node in self.stage_of or node.op in _REDUCTIONS
+                node in wanted or node in self.stage_of or role(node) is Role.REDUCTION
             ):
                 names[node] = namer(wanted.get(node) or describe(node, names))
         return names

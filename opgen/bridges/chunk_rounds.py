@@ -14,6 +14,7 @@ from opgen.ir import build, meta
 from opgen.ir.graph import Graph, Output
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.rewrite import Rewriter
+from opgen.ir.structural import Role, role
 
 
 class Result(NamedTuple):
@@ -86,5 +87,5 @@ def _round(
         graph.built_in,
     )
     reads = {*totals, *(node for node in needed if node.op == "input")}
-    positional = any(node.op in ("uniform", "index") for node in needed)
+    positional = any(role(node) is Role.SOURCE for node in needed)
     return Round(made, families, totals, reads, positional, list(results))

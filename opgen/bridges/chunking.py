@@ -10,8 +10,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 
 from opgen.bridges.axes import evaluated
+from opgen.ir.index_maps import IndexMap, Reduced, Sliced
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.shapes import Dim, Shape
+from opgen.ir.structural import structure
 from opgen.plan.call import Call
 
 Chunks = tuple[int, ...]
@@ -44,27 +46,29 @@ class Axes:
     def families(self, node: Node) -> set[int]:
         return {axis.family for axis in self.shape(node) if axis != 1}
 
+    def _index_map(self, node: Node) -> IndexMap | None:
+        op = structure(node)
+        return op.index_map(self.evaluate) if op else None
+
     def reduced(self, node: Node) -> set[int]:
         """The families that `node` sums, or takes an extreme, over."""
-        if node.op not in ("reduce", "sum_to"):
+        reduced = self._index_map(node)
+        if not isinstance(reduced, Reduced):
             return set()
-        source, own = self.shape(node.args[0]), self.shape(node)
-        gone = [at for at in range(-len(source), 0) if -at > len(own) or own[at] == 1]
-        return {source[at].family for at in gone if source[at] != 1}
+        source = self.shape(node.args[0])
+        return {source[at].family for at in reduced.over if source[at] != 1}
 
     def indivisible(self) -> set[int]:
         """Families whose elements meet those at other positions, other than in a reduction."""
         found: list[Dim] = []
         for node in self._hosts:
-            if node.op in ("piece_shape", "concat_shape"):
-                piece = node.op == "piece_shape"
-                (at,) = self.evaluate(node.args[1 if piece else 0])
-                shapes = node.args[:1] if piece else node.args[2:]
-                found += [self.evaluate(shape)[at] for shape in (node, *shapes)]
+            if resized := self.evaluate.resized(node):
+                found += [shape[resized.axis] for shape in (self.evaluate(node), *resized.sources)]
         for node in self.live:
-            if node.op == "piece":
-                (at,) = self.evaluate(node.args[1])
-                found += [self.evaluate(each)[at] for each in (node.args[0].shape, *node.args[3:])]
+            if isinstance(part := self._index_map(node), Sliced):
+                shapes = [arg for arg in node.args if arg.kind is Kind.SHAPE]
+                shapes += [arg.shape for arg in self.operands(node)]
+                found += [self.evaluate(shape)[part.axis] for shape in shapes]
             families = [axis.family for axis in self.shape(node)]  # twice in an outer product
             found += [axis for axis in self.shape(node) if families.count(axis.family) > 1]
         return {axis.family for axis in found}

@@ -61,12 +61,9 @@ def result_types(
     shapes = [node.shape for node, found in zip(program.outputs, specialised.outputs) if found]
     presence = [output.present for output in program.graph.outputs]
     for node in evaluated([*shapes, *program.dtypes, *presence], evaluate):
-        if node.op == "piece_shape":
-            source, (at,) = map(evaluate, node.args)
-            sizes[id(evaluate(node)[at])] = symbolic(source[at]) // node.param
-        elif node.op == "concat_shape":
-            (at,), _, *pieces = map(evaluate, node.args)
-            sizes[id(evaluate(node)[at])] = sum(symbolic(piece[at]) for piece in pieces)
+        if resized := evaluate.resized(node):
+            at, sources, size = resized
+            sizes[id(evaluate(node)[at])] = size([symbolic(source[at]) for source in sources])
         # What else is read here chooses between types. `int` ties the compiled code to its value.
         elif node.op == "size":
             source, along = map(evaluate, node.args)

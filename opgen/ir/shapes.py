@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 Axes = tuple[int, ...]
 Order = tuple[int | None, ...]
@@ -212,4 +212,19 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sample_shape": lambda shape: shape[:-1],
     "batch_axes": lambda along: tuple(at - 1 for at in along),
     "batch_order": lambda order, source: (*order, len(source)),
+}
+
+
+class Resized(NamedTuple):
+    """An axis whose size is computed from those of other shapes, and so starts a new family."""
+
+    axis: int
+    sources: Sequence[Shape]
+    size: Callable[[list[Any]], Any]  # from theirs along that axis, which may be symbols
+
+
+# For each function above that computes a size: how it does, given the same arguments.
+RESIZED: dict[str, Callable[..., Resized]] = {
+    "piece_shape": lambda shape, along, count: Resized(along[0], [shape], lambda n: n[0] // count),
+    "concat_shape": lambda along, _, *shapes: Resized(along[0], shapes, sum),
 }

@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opgen.codegen.printer import Binding, Printer, Text, call, operate
+from opgen.ir.index_maps import Counted, Joined, Permuted, Reduced, Repeated, Sliced
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES
+from opgen.ir.structural import Index, Reduce, Role, Structural, Uniform, role, structure
 from opgen.plan.naming import Namer
 from opgen.runtime.function import Function
 from opgen.tools.bench.dialects import DIALECTS, Dialect
@@ -61,17 +63,14 @@ class _Printer(Printer):
     def _is_identity(self, node: Node) -> bool:
         if node.op == "cast":
             return self.call.evaluate(node.args[1]) in (None, self.real)
-        reshapes = node.op in ("broadcast", "sum_to", "reduce")
+        reshapes = role(node) in (Role.BROADCAST, Role.REDUCTION)
         return reshapes and self.shape(node) == self.shape(node.args[0])
 
     def operands(self, node: Node) -> Sequence[Node]:
-        if self.is_constant(node) or node.op in ("input", "uniform", "index"):
+        if self.is_constant(node):
             return ()
-        return [self.resolve(arg) for arg in node.args if arg.kind.numeric][self._skipped(node)]
-
-    def _skipped(self, node: Node) -> slice:
-        """Leaves out the flag `interleaved`."""
-        return {"piece": slice(1), "concat": slice(1, None)}.get(node.op, slice(None))
+        args = op.values() if (op := structure(node)) else node.args
+        return [self.resolve(arg) for arg in args if arg.kind.numeric]
 
     def array(self, node: Node, text: Text) -> Text:
         """A constant as a 0-d array, for the functions that take no Python number."""
@@ -111,10 +110,12 @@ class _Printer(Printer):
         arrays = [self.array(arg, text) for arg, text in zip(args, operands)]
         if row:
             return operate(row.operator, arrays) if row.operator else self._fill(node.op, *arrays)
-        return self._structural(node, arrays)
+        if op := structure(node):
+            return self._structural(op, self.shape(node), arrays)
+        return self._conversion(node, arrays)
 
-    def _structural(self, node: Node, arrays: Sequence[Text]) -> Text:
-        evaluate, shape = self.call.evaluate, self.shape(node)
+    def _conversion(self, node: Node, arrays: Sequence[Text]) -> Text:
+        evaluate = self.call.evaluate
         match node.op:
             case "to_real" | "to_int" | "to_bool":
                 return self._astype(arrays[0], _TYPES.get(node.kind, self.real))
@@ -124,46 +125,43 @@ class _Printer(Printer):
                 limits = np.iinfo(node.param or evaluate(node.args[1]))
                 bounds = Text(repr(float(limits.min))), Text(repr(float(limits.max)))
                 return self._astype(self._fill("clip", arrays[0], *bounds), "int64")
-            case "broadcast":
-                return self._fill("broadcast_to", arrays[0], shape)
-            case "reduce":
-                return self._fill(node.param, arrays[0], evaluate(node.args[1]))
-            case "sum_to":
-                return self._sum_to(arrays[0], self.shape(node.args[0]), shape)
-            case "rearrange":
-                taken = [axis for axis in evaluate(node.args[1]) if axis is not None]
-                rest = [axis for axis in range(len(self.shape(node.args[0]))) if axis not in taken]
-                if taken != sorted(taken):
-                    arrays = [self._fill("transpose", arrays[0], (*taken, *rest))]
-                return self._fill("reshape", arrays[0], shape)
-            case "uniform":
-                return self._fill("uniform", shape, node.param)
-            case "index" if shape:
-                (axis,) = evaluate(node.args[1])
+        raise NotImplementedError(f"`{node.op}` has no spelling for a peer")
+
+    def _structural(self, op: Structural, shape: tuple[int, ...], arrays: Sequence[Text]) -> Text:
+        match op.index_map(self.call.evaluate):
+            case Counted() if isinstance(op, Uniform):
+                return self._fill("uniform", shape, op.draw)
+            case Counted() if isinstance(op, Index):
+                (axis,) = self.call.evaluate(op.axis)
                 laid = (-1, *[1] * (-axis - 1))
                 line = self._fill("reshape", self._fill("arange", shape[axis]), laid)
                 return self._fill("broadcast_to", line, shape)
-            case "piece":
-                (axis,), interleaved, *shapes = map(evaluate, node.args[1:])
-                start = sum(int(each[axis]) for each in shapes[: node.param])
-                span = f"{node.param}::{len(shapes)}" if interleaved else ""
-                span = span or f"{start}:{start + shape[axis]}"
+            case Repeated():
+                return self._fill("broadcast_to", arrays[0], shape)
+            case Reduced(how, over) if isinstance(op, Reduce):
+                return self._fill(how, arrays[0], over)
+            case Reduced(how, over):
+                text, source = arrays[0], self.shape(op.values()[0])
+                full = np.broadcast_shapes(source, shape)
+                if source != full:
+                    text = self._fill("broadcast_to", text, full)
+                axes = tuple(at + len(full) for at in over)
+                return self._fill("reshape", self._fill(how, text, axes) if axes else text, shape)
+            case Permuted(order):
+                taken = [axis for axis in order if axis is not None]
+                rest = [at for at in range(len(self.shape(op.values()[0]))) if at not in taken]
+                if taken != sorted(taken):
+                    arrays = [self._fill("transpose", arrays[0], (*taken, *rest))]
+                return self._fill("reshape", arrays[0], shape)
+            case Sliced(axis, step, start):
+                span = f"{start}::{step}" if step > 1 else f"{start}:{start + shape[axis]}"
                 return Text(f"{arrays[0].within(Binding.ATOM)}[..., {span}{', :' * (-axis - 1)}]")
-            case "concat":
-                (axis,), interleaved = map(evaluate, node.args[:2])
+            case Joined(slices) as joined:
                 pieces = f"[{', '.join(text.code for text in arrays)}]"
-                if interleaved:
-                    return self._fill("reshape", self._fill("stack", pieces, axis), shape)
-                return self._fill("concatenate", pieces, axis)
-        raise NotImplementedError(f"`{node.op}` has no spelling for a peer")
-
-    def _sum_to(self, text: Text, source: tuple[int, ...], shape: tuple[int, ...]) -> Text:
-        full = np.broadcast_shapes(source, shape)
-        padded = (1,) * (len(full) - len(shape)) + shape
-        axes = tuple(axis for axis, size in enumerate(padded) if size != full[axis])
-        if source != full:
-            text = self._fill("broadcast_to", text, full)
-        return self._fill("reshape", self._fill("sum", text, axes) if axes else text, shape)
+                if slices[0].step > 1:
+                    return self._fill("reshape", self._fill("stack", pieces, joined.axis), shape)
+                return self._fill("concatenate", pieces, joined.axis)
+        raise NotImplementedError(f"`{op.name}` has no spelling for a peer")
 
     def define(self, name: str, parameters: Sequence[str], results: Sequence[Node]) -> str:
         statements = self.statements([node for node in results if not self.is_constant(node)], {})

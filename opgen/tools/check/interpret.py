@@ -10,13 +10,13 @@ import numpy as np
 from opgen.ir import dtypes
 from opgen.ir.evaluate import ArrayType, Evaluator
 from opgen.ir.graph import Graph
+from opgen.ir.index_maps import Joined, Reduced
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.shapes import Dim
+from opgen.ir.structural import Index, Role, Structural, Uniform, mixes, structure
 from opgen.tools.check import precise
 from opgen.tools.check.bounds import Arithmetic, Bounds, divides_by_zero, image
 from opgen.tools.check.precise import Array
-
-_MIXING = ("reduce", "sum_to", "piece", "concat", "rearrange")
 
 
 def _type_of(value: Any) -> ArrayType | None:
@@ -43,9 +43,7 @@ class Interpreter:
             return ()
         if node.op == "result":
             return (node.args[0].args[node.param],)
-        if node.op in ("piece", "reduce"):
-            return node.args[:1]
-        args = node.args[2:] if node.op == "concat" else self.host.live_args(node)
+        args = op.values() if (op := structure(node)) else self.host.live_args(node)
         return [arg for arg in args if arg.kind.numeric]
 
     def shape(self, node: Node) -> tuple[int, ...]:
@@ -58,7 +56,7 @@ class Interpreter:
     def is_pointwise(self) -> bool:
         """Whether each element of an output reads one element of each input."""
         return all(
-            node.op not in _MIXING or (node.op == "rearrange" and node.args[0].op == "input")
+            not mixes(node) or (node.op == "rearrange" and node.args[0].op == "input")
             for node in self.nodes
         )
 
@@ -130,28 +128,21 @@ class Interpreter:
         return arithmetic.constant(float(value))
 
     def _compute(self, node: Node, args: list[Bounds], arithmetic: Arithmetic) -> Bounds:
+        if op := structure(node):
+            return self._structural(node, op, args, arithmetic)
         match node.op:
             case "surrogate" if arithmetic.lenient:  # a finite difference moves it as far as `like`
                 return args[0].widened(args[1].high - args[1].low)
-            case "select" | "result" | "typed" | "stop_gradient" | "surrogate" | "broadcast":
+            case "select" | "result" | "typed" | "stop_gradient" | "surrogate":
                 return args[0]
             case "cast":
                 return arithmetic.store(args[0], self.host(node.args[1]))
             case "saturate":
                 dtype = self.host(node.args[1])
                 return image(node.op, lambda x: precise.saturated(x, dtype), args)
-            case "uniform":
-                draw = precise.uniform(self.host(node.args[0]), self.shape(node), node.param)
-                return Bounds.exactly(draw.astype(arithmetic.wide))
-            case "index":
-                shape, axes = self.shape(node), self.host(node.args[1])
-                return Bounds.exactly(np.indices(shape, np.int64, sparse=True)[axes[0]])
             case "equal" if node.args[1].op == "reduce" and node.args[1].args[0] is node.args[0]:
                 return self._is_extreme(node, args, arithmetic)
-        if node.op not in _MIXING:
-            return arithmetic.apply(node.op, args)
-        full = [arg.broadcast(self.shape(of)) for arg, of in zip(args, self._operands(node))]
-        return self._mix(node, full, arithmetic)
+        return arithmetic.apply(node.op, args)
 
     def _is_extreme(self, node: Node, args: list[Bounds], arithmetic: Arithmetic) -> Bounds:
         """`x == max(x)`. However x is rounded, the only element that can be largest is."""
@@ -161,33 +152,30 @@ class Interpreter:
         rivals = np.sum(found.high, self.host(node.args[1].args[1]), keepdims=True)
         return found.spanning(found.high & (rivals == 1) & ~args[1].nan, True, True)
 
-    def _mix(self, node: Node, args: list[Bounds], arithmetic: Arithmetic) -> Bounds:
-        """The nodes that move or gather elements."""
-        shape, source = self.shape(node), args[0]
-        if node.op == "reduce":
-            return arithmetic.reduce(node.param, source, self.host(node.args[1]))
-        if node.op == "sum_to":
-            full = np.broadcast_shapes(source.value.shape, shape)
-            padded = (1,) * (len(full) - len(shape)) + shape
-            axes = tuple(at for at, size in enumerate(full) if size != padded[at])
-            total = arithmetic.reduce("sum", source.broadcast(full), axes)
-            return total.map(lambda field: np.reshape(field, shape))
-        if node.op == "rearrange":
-            kept = [axis for axis in self.host(node.args[1]) if axis is not None]
-            return source.map(lambda x: np.moveaxis(x, kept, range(len(kept))).reshape(shape))
-        if node.op == "piece":
-            (axis,), interleaved, *shapes = map(self.host, node.args[1:])
-            places = _places([each[axis] for each in shapes], interleaved)[node.param]
-            return source.map(lambda field: np.take(field, places, axis))
-        (axis,), interleaved = map(self.host, node.args[:2])
-        sizes = [arg.value.shape[axis] for arg in args]
-        order = np.argsort(np.concatenate(_places(sizes, interleaved)))
-        return Bounds(*(np.take(np.concatenate(parts, axis), order, axis) for parts in zip(*args)))
+    def _structural(
+        self, node: Node, op: Structural, args: list[Bounds], arithmetic: Arithmetic
+    ) -> Bounds:
+        """Elements move by a row's NumPy spelling, and not by the index map that kernels follow."""
+        if op.role is Role.BROADCAST:
+            return args[0]
+        shape, values = self.shape(node), op.values()
+        match op:
+            case Uniform(seed, draw=draw):
+                drawn = precise.uniform(self.host(seed), shape, draw)
+                return Bounds.exactly(drawn.astype(arithmetic.wide))
+            case Index(axis=axis):
+                return Bounds.exactly(np.indices(shape, np.int64, sparse=True)[self.host(axis)[0]])
 
+        def moved(*fields: Array) -> Array:
+            given = dict(zip(values, fields))
+            return op.numpy()(*(given[a] if a in given else self.host(a) for a in node.args))
 
-def _places(sizes: Sequence[int], interleaved: bool) -> list[Array]:
-    """Where the elements of each piece lie in the whole."""
-    whole = np.arange(sum(sizes))
-    if interleaved:
-        return [whole[at :: len(sizes)] for at in range(len(sizes))]
-    return np.split(whole, np.cumsum(sizes[:-1], dtype=np.int64))
+        args = [arg.broadcast(self.shape(of)) for arg, of in zip(args, values)]
+        match op.index_map(self.host):
+            case Reduced(how, over):
+                terms = args[0].broadcast(np.broadcast_shapes(args[0].value.shape, shape))
+                total = arithmetic.reduce(how, terms, over)
+                return total.map(lambda field: np.reshape(field, shape))
+            case Joined():
+                return Bounds(*map(moved, *args))
+        return args[0].map(moved)

@@ -13,7 +13,8 @@ from opgen import ops
 from opgen.tools.bench import report
 from opgen.tools.bench.cases import SEED, Case, Entry, random_array
 from opgen.tools.bench.devices import Host
-from opgen.tools.bench.peers import Form, Peer
+from opgen.tools.bench.forms import Form
+from opgen.tools.bench.peers import Peer
 from opgen.tools.bench.timing import Thunk
 
 RATE = workloads.RATE

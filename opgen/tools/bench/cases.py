@@ -16,8 +16,9 @@ from opgen.language.operation import Operation
 from opgen.runtime import loaded
 from opgen.runtime.op import Op
 from opgen.tools.bench.devices import Host
+from opgen.tools.bench.forms import Form
 from opgen.tools.bench.formula import translate
-from opgen.tools.bench.peers import Form, Peer
+from opgen.tools.bench.peers import Peer
 from opgen.tools.bench.timing import Thunk
 
 DIRECTIONS = ("forward", "backward")

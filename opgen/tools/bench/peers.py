@@ -5,27 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from opgen.tools.bench.devices import Host, installed, to_tensor
+from opgen.tools.bench.forms import Form, Function
 from opgen.tools.bench.timing import Thunk
 
-Function = Callable[..., Any]
 TITLES = {"numpy": "NumPy", "torch": "PyTorch eager", "compile": "torch.compile", "jax": "jax.jit"}
-
-
-class Form(NamedTuple):
-    """How a library's own user would write an op.
-
-    `forward` takes the inputs, and `backward` the cotangent and then what `saved` returns: all
-    that the library's forward would have kept, which is computed outside the timing.
-    """
-
-    forward: Function
-    backward: Function
-    saved: Callable[[], Sequence[Any]]
 
 
 class Peer:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from opgen.tools.bench.peers import Form, Function
+from opgen.tools.bench.forms import Form, Function
 
 
 def _recomputed(forward: Function, *inputs: Any) -> Form:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opgen.tools.bench.dialects import scipy_special
-from opgen.tools.bench.peers import Form
+from opgen.tools.bench.forms import Form
 
 _rng = np.random.default_rng(0)
 _erf = scipy_special().erf

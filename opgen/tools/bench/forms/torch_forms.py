@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from opgen.tools.bench.peers import Form, Function
+from opgen.tools.bench.forms import Form, Function
 
 aten: Any = torch.ops.aten
 _MEAN = 1  # aten's code for the reduction

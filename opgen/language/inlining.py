@@ -2,34 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+import inspect
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from opgen.ir import build, derive, meta
 from opgen.ir.build import FormulaError
-from opgen.ir.graph import Check
+from opgen.ir.graph import Check, Graph
 from opgen.ir.meta import ABSENT
 from opgen.ir.node import Kind, Node
 from opgen.ir.rewrite import Inliner
 from opgen.language import functions
-from opgen.language.definition import Attribute, Input
+from opgen.language.definition import Attribute, Definition, Input
 from opgen.language.functions import Value
 from opgen.language.parameters import constant
 from opgen.language.scope import SEED, Scope
 
-if TYPE_CHECKING:
-    from opgen.language.operation import Operation
+
+class Called(NamedTuple):
+    """The op that a formula calls."""
+
+    definition: Definition
+    signature: inspect.Signature
+    respelt: Mapping[str, Collection[str]]
+    placeholders: Mapping[str, Node]  # of its inputs and attributes
+    forward: Graph
+    draws: int
 
 
-def inline(op: Operation, arguments: Mapping[str, Value], scope: Scope) -> Value:
+def inline(op: Called, arguments: Mapping[str, Value], scope: Scope) -> Value:
     """The op's outputs as nodes of the formula that calls it."""
     replacements = {SEED: scope.take_draws(op.draws)}
     for each in op.definition.inputs:
-        replacements[op.inputs[each.name]] = _argument(op, each, arguments)
+        replacements[op.placeholders[each.name]] = _argument(op, each, arguments)
     for attribute in op.definition.attrs:
-        replacements[op.attrs[attribute.name]] = _argument(op, attribute, arguments)
+        replacements[op.placeholders[attribute.name]] = _argument(op, attribute, arguments)
         if attribute.type == "enum":
-            _check_choice(op, attribute, replacements[op.attrs[attribute.name]], scope)
+            _check_choice(op, attribute, replacements[op.placeholders[attribute.name]], scope)
     graph = derive.rewritten(op.forward, Inliner(replacements, scope.calls))
     scope.checks += [check.under(scope.guard) for check in graph.checks]
     for node, name in graph.names.items():
@@ -44,9 +53,9 @@ def inline(op: Operation, arguments: Mapping[str, Value], scope: Scope) -> Value
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _argument(op: Operation, each: Input | Attribute, arguments: Mapping[str, Value]) -> Node:
-    placeholder = (op.inputs | op.attrs)[each.name]
-    kind, what = placeholder.kind, f"`{each.name}` of `{op.name}`"
+def _argument(op: Called, each: Input | Attribute, arguments: Mapping[str, Value]) -> Node:
+    placeholder = op.placeholders[each.name]
+    kind, what = placeholder.kind, f"`{each.name}` of `{op.definition.name}`"
     if each.name not in arguments:
         default = op.signature.parameters[each.name].default
         others = op.respelt.get(each.name, ())
@@ -74,7 +83,7 @@ def _argument(op: Operation, each: Input | Attribute, arguments: Mapping[str, Va
     return build.convert(value, kind)
 
 
-def _check_choice(op: Operation, attribute: Attribute, value: Node, scope: Scope) -> None:
+def _check_choice(op: Called, attribute: Attribute, value: Node, scope: Scope) -> None:
     """The caller's enum may have choices that the op's lacks, which only a call can refuse."""
     possible = scope.choices.get(value)
     if value.op in ("const", "absent") or (possible and set(possible) <= set(attribute.choices)):
@@ -85,4 +94,6 @@ def _check_choice(op: Operation, attribute: Attribute, value: Node, scope: Scope
             "logical_or", known, meta.host("is_choice", Kind.BOOL, value, param=choice)
         )
     text = f"{attribute.name} in {attribute.choices}"
-    scope.checks.append(Check(known, op.name, text, ((attribute.name, value),)).under(scope.guard))
+    scope.checks.append(
+        Check(known, op.definition.name, text, ((attribute.name, value),)).under(scope.guard)
+    )

@@ -89,7 +89,11 @@ class Operation:
 
     def inline(self, arguments: Mapping[str, Value], scope: Scope) -> Value:
         """Its outputs as nodes of the formula that calls it."""
-        return inlining.inline(self, arguments, scope)
+        placeholders = self.inputs | self.attrs
+        called = inlining.Called(
+            self.definition, self.signature, self.respelt, placeholders, self.forward, self.draws
+        )
+        return inlining.inline(called, arguments, scope)
 
     @cached_property
     def _gradients(self) -> Backward:

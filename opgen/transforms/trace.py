@@ -23,7 +23,7 @@ from opgen.runtime import backends, binding, device_arrays
 from opgen.runtime.binding import Parameter
 from opgen.runtime.function import Function, intercepted
 from opgen.runtime.seeds import Seeds
-from opgen.transforms.tracer import Tracer, refuse, refuse_leak
+from opgen.transforms.tracer import Level, Tracer, refuse, refuse_leak
 
 
 class Source(enum.IntEnum):
@@ -37,13 +37,6 @@ class Feed(NamedTuple):
 
     source: Source
     what: Any
-
-
-class Level:
-    """The extent of one transform's call of its function. Its tracers die with it."""
-
-    def __init__(self, trace: Trace) -> None:
-        self.trace, self.closed = trace, False
 
 
 def is_array(value: object) -> bool:

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import partialmethod
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from opgen.ir import build, dtypes, meta
 from opgen.ir.node import Kind, Node
 from opgen.language.functions import NUMPY_FUNCTIONS
 from opgen.runtime.function import Function, tracing
-
-if TYPE_CHECKING:
-    from opgen.transforms.trace import Level, Trace
 
 _LIBRARY_FOLDERS = tuple(os.path.dirname(str(each.__file__)) + os.sep for each in (resources, np))
 _KEYWORDS = {"a_min": "min", "a_max": "max"}
@@ -65,6 +62,28 @@ def intercept(
 registry.interceptors.insert(0, registry.Handler(__name__, "Tracer", __name__, "intercept"))
 
 
+class Recorder(Protocol):
+    """What a tracer asks of the trace that it belongs to."""
+
+    known: dict[Node, Any]
+    made_scalars: bool
+
+    def lift(self, value: Any) -> Node: ...
+
+    def wrap(self, node: Node) -> Tracer: ...
+
+    def example(self, node: Node) -> Any: ...
+
+    def concretise(self, node: Node) -> Any: ...
+
+
+class Level:
+    """The extent of one transform's call of its function. Its tracers die with it."""
+
+    def __init__(self, trace: Recorder) -> None:
+        self.trace, self.closed = trace, False
+
+
 class Tracer:
     __slots__ = ("level", "node")
     __array_priority__ = 1000.0
@@ -73,8 +92,9 @@ class Tracer:
         self.node, self.level = node, level
 
     @property
-    def trace(self) -> Trace:
-        if self.level.closed or tracing.get() is not self.level.trace:
+    def trace(self) -> Recorder:
+        running: object = tracing.get()
+        if self.level.closed or running is not self.level.trace:
             refuse_leak()
         return self.level.trace
 

@@ -10,7 +10,7 @@ from opgen.plan.passes import Body, BodyBuilder
 from opgen.plan.schedule import Kernel, cut
 from opgen.plan.terms import Var, volume
 
-_PIECE = 1024  # as in cpu/tile.h: the widest tile of columns, and the draws made at once
+_STRIP = 1024  # as in cpu/tile.h: the widest tile of columns, and the draws made at once
 _ROW_CACHE = 1 << 18  # elements of a row that are still worth keeping between passes
 _COLUMN_CACHE = 1 << 16  # elements of a tile of columns that stay in L2
 _STREAM_BYTES = 12 << 20  # of output, from which stores go around the cache
@@ -26,7 +26,7 @@ def _column_run(kernel: Kernel, body: Body) -> int:
     length = chunks.step if chunks else volume(kernel.over)
     others = volume(kernel.rows) // lane.size * (chunks.counter.size if chunks else 1)
     cached = len(body.passes) > 1 and length * 64 <= _COLUMN_CACHE
-    run = _PIECE
+    run = _STRIP
     while run > 32 and (
         others * ceil_div(lane.size, run) < Cpu.TASKS or (cached and length * run > _COLUMN_CACHE)
     ):
@@ -39,12 +39,12 @@ def _pointwise_run(kernel: Kernel, body: Body, crossed: tuple[int, ...]) -> int:
     if strided and len(kernel.space) > 1:
         # The next rows use the other words of each Philox call, or the rest of each cache line.
         scattered = any(each.role != "draw" and each.slot not in crossed for each in strided)
-        return _SCATTERED_RUN if scattered else _PIECE
+        return _SCATTERED_RUN if scattered else _STRIP
     return _task_size(kernel)
 
 
 def _task_size(kernel: Kernel) -> int:
-    return clamp(volume(kernel.space) // (4 * Cpu.TASKS) // _PIECE * _PIECE, _PIECE, Cpu.TASK)
+    return clamp(volume(kernel.space) // (4 * Cpu.TASKS) // _STRIP * _STRIP, _STRIP, Cpu.TASK)
 
 
 def _crossed(kernel: Kernel, builder: BodyBuilder, rows: Var) -> tuple[int, ...]:

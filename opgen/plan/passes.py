@@ -22,7 +22,7 @@ _DRIVER_WORDS = """
     p walk task tile row segment at first last j v s count way spot place begin end scratch stream
     Params Index Walk Tile Spot Pack Total Totals Sum Max Min Draws Argument Half BFloat16
     read write sweep splat gather scatter load store iota prefetch item uniform locate min max
-    streaming stream_fence team load_one LANES PIECE transpose pitch
+    streaming stream_fence team load_one LANES STRIP transpose pitch
     start ahead prefetch_line small_iota
     run rows segments steps pack share Full lesser i64 u64
 """

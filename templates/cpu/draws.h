@@ -1,4 +1,4 @@
-// A piece of random draws at a time, which a kernel then reads like an array.
+// A strip of random draws at a time, which a kernel then reads like an array.
 #ifndef OPGEN_DRAWS_H
 #define OPGEN_DRAWS_H
 
@@ -35,7 +35,7 @@ class Draws {
   }
 
  private:
-  static constexpr i64 PLANE = PIECE + UNIFORM_SLACK, NEIGHBOURS = 64;
+  static constexpr i64 PLANE = STRIP + UNIFORM_SLACK, NEIGHBOURS = 64;
 
   OPGEN_INLINE bool holds(i64 first, i64 count) {
     if (first == first_ && count == count_) return true;

@@ -6,8 +6,8 @@
 
 namespace opgen {
 
-// A run is swept in pieces of at most this many elements. A tile of columns is no wider.
-constexpr i64 PIECE = 1024;
+// A run is swept in strips of at most this many elements. A tile of columns is no wider.
+constexpr i64 STRIP = 1024;
 
 OPGEN_INLINE i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
 
@@ -207,10 +207,10 @@ template <typename Op, typename V, int WAYS> struct Total {
     part[0] = Op::combine(part[0], where(first_lanes(count), value, Op::identity(V())));
   }
 
-  // Comes before each piece.
+  // Comes before each strip.
   OPGEN_INLINE void expect(i64 elements) {
     pending += elements;
-    if (__builtin_expect(pending > PIECE, 0)) {
+    if (__builtin_expect(pending > STRIP, 0)) {
       running.add(joined());
       clear();
       pending = elements;
@@ -235,8 +235,8 @@ template <typename Op, typename V, int WAYS> struct Total {
 // One result for each column of a tile.
 template <typename Op, typename V> struct Totals {
   static constexpr i64 STRETCH = 64;
-  V part[PIECE / LANES];
-  union { Running<Op, V> running[PIECE / LANES]; };  // Built only as far as the tile is wide.
+  V part[STRIP / LANES];
+  union { Running<Op, V> running[STRIP / LANES]; };  // Built only as far as the tile is wide.
   const i64 vectors;
   i64 pending = 0;
 

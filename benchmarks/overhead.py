@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterator
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,14 @@ def calls(device: Host) -> dict[str, Thunk]:
     host = random_array(_SHAPE, "float32")
     x, row = device.put(host), device.put(host[0])
     fused = opgen.fuse(chain)
+    state = [device.put(abs(host)) for _ in range(4)]
+
+    def adamw(steps: Iterator[int], rates: Iterator[float]) -> Any:
+        return ops.adamw(*state, next(steps), next(rates))
+
+    def elu(alphas: Iterator[float]) -> Any:
+        return ops.elu(x, next(alphas))
+
     found: dict[str, Thunk] = {
         "`ops.sigmoid(x)`": partial(ops.sigmoid, x),
         "`ops.elu(x, 0.5)`": partial(ops.elu, x, 0.5),
@@ -35,6 +45,10 @@ def calls(device: Host) -> dict[str, Thunk]:
         "`ops.elu_grad(x, dy)`": partial(ops.elu_grad, x, x),
         "`ops.dropout(x, 0.1)`": partial(ops.dropout, x, RATE),
         "`ops.layer_norm(x, w, b)`": partial(ops.layer_norm, x, row, row),
+        "`ops.elu(x, next(a))`, one value": partial(elu, count(0.5, 0.0)),
+        "`ops.elu(x, next(a))`, new values": partial(elu, count(0.5, 1e-9)),
+        "`ops.adamw`, one `step` and `lr`": partial(adamw, count(1000, 0), count(1e-3, 0.0)),
+        "`ops.adamw`, new `step` and `lr`": partial(adamw, count(1000), count(1e-3, 1e-12)),
         "`fuse(f)(x, 0.5)`, f calling elu": partial(opgen.fuse(_elu), x, 0.5),
         "`grad(f)(x, 0.5)`": partial(opgen.grad(_elu), x, 0.5),
         "The fused chain": partial(fused, x, row, x),

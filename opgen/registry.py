@@ -21,7 +21,7 @@ class Handler(NamedTuple):
 
 # These take over whole calls: see `Interceptor` in runtime/function.py. The first that fits serves.
 interceptors: list[Handler] = []
-# These read and allocate device arrays: see `Library` in runtime/views.py.
+# These read and allocate device arrays: see `ArrayLibrary` in runtime/views.py.
 libraries = [Handler("pycuda.gpuarray", "GPUArray", "opgen.runtime.cuda.gpuarrays", "LIBRARY")]
 
 _MOST_KINDS = 1024

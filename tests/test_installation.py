@@ -1,6 +1,8 @@
 """opgen as a user gets it: installed in a clean venv, and in processes that share a cache."""
 
+import importlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,6 +18,31 @@ from opgen import ops
 x = np.linspace(-3, 3, 100_000, dtype="f")
 for backend in (None, "numpy"):
     assert np.allclose(ops.elu(x, backend=backend), np.where(x > 0, x, np.expm1(x)))
+"""
+FOUNDING = """
+import sys
+import numpy as np
+import opgen
+from generated import snake
+from opgen import ops
+
+assert "site-packages" in opgen.__file__
+x = np.linspace(-3, 3, 240, dtype="f").reshape(2, 3, 2, 4, 5)
+ones, wide = np.ones_like(x), x.astype(float)
+for backend in sys.argv[1:] * 2:
+    for op, y, slope in (
+        (snake, wide + np.sin(wide) ** 2, 1 + np.sin(2 * wide)),
+        (ops.elu, np.where(x > 0, x, np.expm1(wide)), np.where(x > 0, 1, np.exp(wide))),
+        (ops.sigmoid, 1 / (1 + np.exp(-wide)), 0.25 / np.cosh(wide / 2) ** 2),
+    ):
+        found = op(x, backend=backend)
+        dx = op.grad(found if op is ops.sigmoid else x, ones, backend=backend)
+        assert np.allclose(found, y, atol=1e-6) and np.allclose(dx, slope, atol=1e-6)
+    for op in (ops.dropout, ops.dropout3d):
+        y, mask = op(x, 0.5, seed=1, backend=backend)
+        assert np.array_equal(mask, op(x, 0.5, seed=1, backend="numpy")[1]) and 0 < mask.mean() < 1
+        assert np.array_equal(y, 2 * x * mask)
+        assert np.array_equal(op.grad(mask, ones, 0.5, backend=backend), 2 * ones * mask)
 """
 
 
@@ -51,7 +78,7 @@ def source(tmp_path):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("how", ["wheel", "git"])
-def test_an_install_outside_the_checkout(how, source, tmp_path):
+def test_an_install_outside_the_checkout(how, source, tmp_path, monkeypatch):
     project, tools = tmp_path / "project", tmp_path / "venv" / "bin"
     project.mkdir()
     run(sys.executable, "-m", "venv", tools.parent, cwd=project)
@@ -61,6 +88,7 @@ def test_an_install_outside_the_checkout(how, source, tmp_path):
         (package,) = tmp_path.glob("opgen-*.whl")
         top = {name.split("/")[0] for name in zipfile.ZipFile(package).namelist()}
         assert {name for name in top if not name.endswith(".dist-info")} == {"opgen"}
+        package = f"{package}[nvrtc]"
     run(tools / "pip", "install", package, cwd=project)
     shutil.rmtree(source)
 
@@ -75,6 +103,26 @@ for backend in ("numpy", "cpu", "cuda-sim"):
     assert np.allclose(snake_grad(x, 1.0, backend=backend), 1 + np.sin(2 * x), atol=1e-6)
 """
     run(tools / "python", "-c", CALL + own, cwd=project)
+
+    monkeypatch.syspath_prepend(ROOT / "tests" / "cuda")
+    gpu = importlib.import_module("standin").environment()
+    del gpu["PYTHONPATH"]
+    (site,) = tools.parent.glob("lib/python*/site-packages")
+    if how == "wheel":
+        (nvrtc,) = site.glob("nvidia/*/lib/libnvrtc.so.*")
+        gpu |= {"OPGEN_STANDIN_NVRTC": str(nvrtc)}
+        assert (
+            ".entry snake"
+            in run(tools / "opgen", "show", "snake", "--target=ptx", cwd=project).stdout
+        )
+        bare = gpu | {"CXX": "/no/c++", "CC": "/no/cc"}
+        run(tools / "python", "-c", FOUNDING, "cuda", cwd=project, **bare)
+    else:  # PyCUDA takes minutes to build, so this borrows the one that is here.
+        borrowed = Path(pytest.importorskip("pycuda").__file__).parents[1]
+        (site / "pycuda.pth").write_text(f"{borrowed}\n")
+    run(tools / "python", "-c", FOUNDING, "cpu", "cuda", cwd=project, **gpu)
+    doctor = run(tools / "opgen", "doctor", cwd=project, **gpu).stdout
+    assert re.search(rf"cuda +works: Stand-in.*; {'NVRTC' if how == 'wheel' else 'PyCUDA'}", doctor)
 
 
 def test_eight_processes_on_one_cold_cache_and_then_a_truncated_one(tmp_path):
@@ -116,7 +164,9 @@ for backend in ("cpu", "cuda-sim"):
 
 def test_the_pool_survives_a_fork_and_children_draw_their_own_masks():
     script = f"""{CALL}
+import importlib
 import os
+import re
 for _ in range(2):
     if os.fork() == 0:
         os.write(1, b"%d\\n" % hash(tuple(ops.dropout(x)[1].tolist())))

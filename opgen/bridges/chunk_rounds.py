@@ -17,7 +17,7 @@ from opgen.ir.rewrite import Rewriter
 from opgen.ir.structural import Role, role
 
 
-class Result(NamedTuple):
+class RoundResult(NamedTuple):
     node: Node
     dtype: str
     output: int | None  # its place among the function's outputs; None for part of a total
@@ -29,7 +29,7 @@ class Round(NamedTuple):
     totals: list[Node]
     reads: set[Node]  # the inputs and totals whose values it needs
     positional: bool  # whether a chunk's values depend on where it lies
-    results: list[Result]
+    results: list[RoundResult]
 
 
 def rounds(axes: Axes, chunks: Mapping[int, Chunks]) -> list[Round]:
@@ -41,9 +41,9 @@ def rounds(axes: Axes, chunks: Mapping[int, Chunks]) -> list[Round]:
         waits = [level[arg] for arg in axes.operands(node)]
         level[node] = max(waits, default=0) + (node in crossing)
 
-    groups: dict[tuple[int, tuple[int, ...]], list[Result]] = {}
+    groups: dict[tuple[int, tuple[int, ...]], list[RoundResult]] = {}
 
-    def add(result: Result, when: int, families: set[int]) -> None:
+    def add(result: RoundResult, when: int, families: set[int]) -> None:
         key = when, tuple(family for family in chunked if family in families)
         groups.setdefault(key, []).append(result)
 
@@ -51,10 +51,10 @@ def rounds(axes: Axes, chunks: Mapping[int, Chunks]) -> list[Round]:
         if node in crossing:
             dtype = axes.specialised.real if node.kind is Kind.REAL else "int64"
             families = axes.families(node) | axes.reduced(node)
-            add(Result(node, dtype, None), level[node] - 1, families)
+            add(RoundResult(node, dtype, None), level[node] - 1, families)
     for at, (node, found) in enumerate(zip(axes.program.outputs, axes.specialised.outputs)):
         if found:
-            add(Result(node, found[1], at), level[node], axes.families(node))
+            add(RoundResult(node, found[1], at), level[node], axes.families(node))
     return [
         _round(axes, crossing, list(key[1]), groups[key])
         for key in sorted(groups, key=lambda key: key[0])
@@ -62,7 +62,7 @@ def rounds(axes: Axes, chunks: Mapping[int, Chunks]) -> list[Round]:
 
 
 def _round(
-    axes: Axes, crossing: set[Node], families: list[int], results: Sequence[Result]
+    axes: Axes, crossing: set[Node], families: list[int], results: Sequence[RoundResult]
 ) -> Round:
     graph = axes.program.graph
     roots = [each.node.args[0] if each.output is None else each.node for each in results]

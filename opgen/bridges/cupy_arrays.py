@@ -6,7 +6,7 @@ from typing import Any
 
 import cupy
 
-from opgen.runtime.views import DEFAULT_STREAM, Layout, Library, Made, View, checked
+from opgen.runtime.views import DEFAULT_STREAM, ArrayLibrary, Layout, Made, View, checked
 
 
 def _read(array: Any) -> View:
@@ -24,4 +24,4 @@ def _empty(gpu: object, like: View, layout: Layout) -> Made:
     return cupy.ndarray(layout.shape, layout.dtype, memory, layout.strides), memory.ptr, like.stream
 
 
-LIBRARY = Library(_read, _empty, serves_temporaries=True)
+LIBRARY = ArrayLibrary(_read, _empty, serves_temporaries=True)

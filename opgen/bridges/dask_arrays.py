@@ -13,7 +13,7 @@ import dask.array
 import numpy as np
 from dask.base import tokenize
 
-from opgen.bridges.chunk_rounds import Result, Round, rounds
+from opgen.bridges.chunk_rounds import Round, RoundResult, rounds
 from opgen.bridges.chunking import Axes, Chunks, choose_chunks
 from opgen.ir import dtypes, serial
 from opgen.ir.node import Node
@@ -231,7 +231,7 @@ class _Builder:
             name=f"{each.graph.name}-{tokenize(blocks, at)}",
         )
 
-    def combine(self, result: Result, parts: Any) -> None:
+    def combine(self, result: RoundResult, parts: Any) -> None:
         """Makes a total available to later rounds."""
         over = tuple(range(parts.ndim - len(self._axes.shape(result.node))))
         self._arrays[result.node] = getattr(parts, result.node.param or "sum")(axis=over)

@@ -13,7 +13,7 @@ from torch import Tensor
 from opgen.ir import dtypes
 from opgen.runtime.function import Function
 from opgen.runtime.seeds import Seeds
-from opgen.runtime.views import DEFAULT_STREAM, Layout, Library, Made, View, ghost
+from opgen.runtime.views import DEFAULT_STREAM, ArrayLibrary, Layout, Made, View, ghost
 
 _dispatch_keys = torch._C._dispatch_keys
 _to_dlpack = torch._C._to_dlpack
@@ -77,7 +77,7 @@ def _torch_dtype(dtype: np.dtype[Any]) -> Any:
     return getattr(torch, dtype.name)
 
 
-LIBRARY = Library(_view, _empty, serves_temporaries=True)
+LIBRARY = ArrayLibrary(_view, _empty, serves_temporaries=True)
 
 
 class _Exporter:

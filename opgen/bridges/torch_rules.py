@@ -29,7 +29,7 @@ class Outline(NamedTuple):
         return torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
 
 
-class Backward(NamedTuple):
+class Saving(NamedTuple):
     """The gradient for just the arguments that need one. Positions are the forward call's."""
 
     gradient: Gradient
@@ -43,7 +43,7 @@ def no_gradient(function: Function) -> NotDifferentiable:
     return NotDifferentiable(f"`{function.name}` has no gradient; detach its inputs")
 
 
-def plan_backward(function: Function, needed: Sequence[bool]) -> Backward | NotDifferentiable:
+def plan_backward(function: Function, needed: Sequence[bool]) -> Saving | NotDifferentiable:
     """An error is returned, to be raised only if a cotangent ever arrives."""
     try:
         gradient = function.gradient_for(needed)
@@ -55,7 +55,7 @@ def plan_backward(function: Function, needed: Sequence[bool]) -> Backward | NotD
     graph = restricted.graph
     read = set(arrays(output.value for output in graph.outputs))
     inputs = [source for at, source in wiring.saved_inputs.items() if graph.parameters[at] in read]
-    return Backward(
+    return Saving(
         gradient,
         inputs,
         [source for source in wiring.saved_inputs.values() if source not in inputs],

@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from opgen.bridges import torch_memory, torch_operators, torch_rules, torch_shapes
 from opgen.bridges.torch_memory import is_plain
 from opgen.bridges.torch_operators import seed_values
-from opgen.bridges.torch_rules import Backward, Outline
+from opgen.bridges.torch_rules import Outline, Saving
 from opgen.runtime import binding, overlap
 from opgen.runtime.function import Function
 
@@ -195,7 +195,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_forward(*[inputs[at] for at in ctx.primals])  # released when the call returns
     ctx.values = kept = [None if isinstance(value, Tensor) else value for value in values]
     ctx.plan = plan = _plan_backward(function, needed) if True in needed else None
-    if type(plan) is not Backward:
+    if type(plan) is not Saving:
         return
     for at in plan.outlined:
         if isinstance(values[_FIRST + at], Tensor):
@@ -223,7 +223,7 @@ def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
     plan = ctx.plan
     if plan is None or all(cotangent is None for cotangent in cotangents):
         return tuple(gradients)
-    if type(plan) is not Backward:
+    if type(plan) is not Saving:
         raise type(plan)(*plan.args)
     values = _recalled(ctx, ctx.saved)
     function, backend, seeds, *arguments = values[: ctx.first_result]

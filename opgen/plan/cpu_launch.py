@@ -5,7 +5,7 @@ from __future__ import annotations
 from opgen.ir import dtypes
 from opgen.ir.evaluate import Evaluator
 from opgen.plan.launch import Launch, Variant, form_of, pack, tile_of
-from opgen.plan.machines import Cpu, ceil_div, clamp
+from opgen.plan.machines import CpuModel, ceil_div, clamp
 from opgen.plan.passes import Body, BodyBuilder
 from opgen.plan.schedule import Kernel, cut
 from opgen.plan.terms import Var, volume
@@ -28,7 +28,8 @@ def _column_run(kernel: Kernel, body: Body) -> int:
     cached = len(body.passes) > 1 and length * 64 <= _COLUMN_CACHE
     run = _STRIP
     while run > 32 and (
-        others * ceil_div(lane.size, run) < Cpu.TASKS or (cached and length * run > _COLUMN_CACHE)
+        others * ceil_div(lane.size, run) < CpuModel.TASKS
+        or (cached and length * run > _COLUMN_CACHE)
     ):
         run //= 2
     return run
@@ -44,7 +45,9 @@ def _pointwise_run(kernel: Kernel, body: Body, crossed: tuple[int, ...]) -> int:
 
 
 def _task_size(kernel: Kernel) -> int:
-    return clamp(volume(kernel.space) // (4 * Cpu.TASKS) // _STRIP * _STRIP, _STRIP, Cpu.TASK)
+    return clamp(
+        volume(kernel.space) // (4 * CpuModel.TASKS) // _STRIP * _STRIP, _STRIP, CpuModel.TASK
+    )
 
 
 def _crossed(kernel: Kernel, builder: BodyBuilder, rows: Var) -> tuple[int, ...]:
@@ -77,7 +80,9 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
     per_row = length * (1 if lane in kernel.over else min(run, lane.size))
     block = ceil_div(ceil_div(_task_size(kernel), per_row), 4) * 4
     if crossed:
-        block = clamp(volume(kernel.space) // (Cpu.TASKS * per_row) // 16 * 16, 16, _CROSSED_ROWS)
+        block = clamp(
+            volume(kernel.space) // (CpuModel.TASKS * per_row) // 16 * 16, 16, _CROSSED_ROWS
+        )
     if kernel.over and per_row > _task_size(kernel):
         block = 1
     tile = tile_of(kernel, run, kernel.blocks or cut(rows, block))

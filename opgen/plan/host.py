@@ -36,8 +36,8 @@ _SAME_AS = {
     "int_where": "where",
     "int_select": "where",
 }
-# Each rounding's digits and limit, as `round` takes them. ml_dtypes goes through float32.
-_ROUNDINGS = {"float32": [(24, 128)], "float16": [(11, 16)], "bfloat16": [(24, 128), (8, 128)]}
+# Each type's digits, and the power of two that its numbers stay below.
+_FORMATS = {"float32": (24, 128), "float16": (11, 16), "bfloat16": (8, 128)}
 
 Step = tuple[int, int, int, int]  # an instruction and its operands
 
@@ -111,10 +111,8 @@ class HostProgram:
     def _convert(self, node: Node, slot: int, dtype: str | None) -> int | None:
         if dtype in (None, "float64"):
             return slot
-        if dtype in _ROUNDINGS:
-            for rounding in _ROUNDINGS[dtype]:
-                slot = self._step("round", slot, *map(self._constant, rounding))
-            return slot
+        if dtype in _FORMATS:
+            return self._step("round", slot, *map(self._constant, _FORMATS[dtype]))
         if dtype not in dtypes.INTEGERS:
             return None
         mask = 2 ** (8 * dtypes.ITEM_BYTES[dtype]) - 1

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from opgen.ir import dtypes
 from opgen.ir.node import walk
 from opgen.plan.lower import Root, access, loops_of
-from opgen.plan.terms import Access, Buffer, Reduce, Store, Term, Var
+from opgen.plan.terms import Access, Buffer, Reduction, Store, Term, Var
 
 
 def arrange(loops: Sequence[Var], accesses: Iterable[Access]) -> list[Var]:
@@ -64,6 +64,6 @@ def plan_layout(roots: Sequence[Root]) -> tuple[list[Store], list[Term]]:
         target = access(buffer, root.value.kind, buffer.name, root.positions, buffer.strides or ())
         stores.append(Store(target, root.value, loops_of(root.positions)))
     groups = [store.space for store in stores]
-    groups += [g for term in terms if isinstance(term, Reduce) for g in (term.kept, term.over)]
+    groups += [g for term in terms if isinstance(term, Reduction) for g in (term.kept, term.over)]
     _merge_loops(groups, [*loads, *(store.target for store in stores)])
     return stores, terms

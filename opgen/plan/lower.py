@@ -15,7 +15,7 @@ from opgen.ir.shapes import Dim, Shape
 from opgen.ir.structural import structure
 from opgen.plan.naming import describe
 from opgen.plan.program import Program, is_literal, unwrap
-from opgen.plan.terms import Access, Buffer, Reduce, Scalar, StageResult, Term, Var
+from opgen.plan.terms import Access, Buffer, Reduction, Scalar, StageResult, Term, Var
 
 
 class Affine(NamedTuple):
@@ -238,7 +238,7 @@ class Lowerer:
             at.var for at, size in zip(inner, shape) if at.var and at.var not in over and size > 1
         ]
         name = self._name(node)
-        return [self._key(source, inner)], lambda terms: Reduce(how, terms[0], name, over, kept)
+        return [self._key(source, inner)], lambda terms: Reduction(how, terms[0], name, over, kept)
 
     def _call(self, node: Node, index: Index) -> _Recipe:
         stage = self._program.stage_of[node]

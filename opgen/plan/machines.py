@@ -40,7 +40,7 @@ def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
 
 
-class Cpu:
+class CpuModel:
     PARALLEL = 1 << 15  # elements from which threads pay
     TASK = 1 << 14  # elements in a task
     TASKS = max(4, os.cpu_count() or 1)  # tasks that keep the machine busy
@@ -72,7 +72,7 @@ class Cpu:
         return clamp(rows // (2 * self.TASKS), 32, 128)
 
 
-class Gpu:
+class GpuModel:
     THREADS = 1 << 16  # threads that keep a large GPU busy
 
     def lane(self, space: Sequence[Var], over: Sequence[Var]) -> Var:

@@ -12,7 +12,7 @@ from opgen.ir.node import Kind, Node, walk
 from opgen.plan.naming import CPP_RESERVED, Namer, cpp_spelling
 from opgen.plan.program import Stage
 from opgen.plan.schedule import Kernel
-from opgen.plan.terms import Access, Buffer, Reduce, Scalar, StageResult, Store, Term
+from opgen.plan.terms import Access, Buffer, Reduction, Scalar, StageResult, Store, Term
 
 TYPES = {Kind.BOOL: "Bool", Kind.INT: "Int", Kind.REAL: "Real"}
 _WORTH_KEEPING = 8  # in `Primitive.cost`: above it, a row buffer beats computing a value again
@@ -105,16 +105,16 @@ class BodyBuilder:
         self.seeds: dict[Node, str] = {}
         self.body = self._build(keeps)
 
-    def _sinks(self) -> list[Store | Reduce]:
+    def _sinks(self) -> list[Store | Reduction]:
         kernel = self._kernel
         return [*kernel.reduces, *kernel.stores, *kernel.row_stores]
 
     def _resolve(self, term: Term) -> Term:
-        return self._kernel.reads.get(term, term) if isinstance(term, Reduce) else term
+        return self._kernel.reads.get(term, term) if isinstance(term, Reduction) else term
 
     def _needed(self, roots: Sequence[Term], stop: set[Term]) -> list[Term]:
         def args(term: Term) -> list[Term]:
-            done = term in stop or isinstance(term, Reduce)
+            done = term in stop or isinstance(term, Reduction)
             return [] if done else [self._resolve(arg) for arg in term.args]
 
         return walk(map(self._resolve, roots), args)
@@ -224,7 +224,7 @@ class BodyBuilder:
         roots: Sequence[Term],
         recalled: set[Term],
         keeps: Sequence[Term],
-        reduces: Sequence[Reduce],
+        reduces: Sequence[Reduction],
         stores: Sequence[Store],
     ) -> Pass:
         def name(term: Term) -> str:

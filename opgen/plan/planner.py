@@ -10,7 +10,7 @@ from opgen.plan import cpu_launch, cuda_launch
 from opgen.plan.launch import Launch
 from opgen.plan.layout import plan_layout
 from opgen.plan.lower import Lowerer
-from opgen.plan.machines import Cpu, Gpu
+from opgen.plan.machines import CpuModel, GpuModel
 from opgen.plan.program import Program
 from opgen.plan.schedule import Kernel, Scheduler
 from opgen.plan.terms import Access, Buffer
@@ -84,7 +84,7 @@ def make_plan(
         if buffer and buffer.strides is None:  # it is empty
             buffer.lay_out(range(len(buffer.shape)))
     machine, prepare = (
-        (Cpu(), cpu_launch.prepare) if target == "cpu" else (Gpu(), cuda_launch.prepare)
+        (CpuModel(), cpu_launch.prepare) if target == "cpu" else (GpuModel(), cuda_launch.prepare)
     )
     kernels = Scheduler(stores, terms, machine, real).run()
     launches = [prepare(kernel, evaluate, real) for kernel in kernels]

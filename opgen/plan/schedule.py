@@ -15,9 +15,9 @@ from typing import NamedTuple
 from opgen.ir.node import Kind, walk
 from opgen.plan.layout import arrange
 from opgen.plan.machines import Machine, Work, ceil_div
-from opgen.plan.terms import Access, Buffer, Reduce, Store, Term, Var, temporary, volume
+from opgen.plan.terms import Access, Buffer, Reduction, Store, Term, Var, temporary, volume
 
-Sink = Store | Reduce
+Sink = Store | Reduction
 
 
 class Cut(NamedTuple):
@@ -39,11 +39,11 @@ class Kernel:
         self.over: list[Var] = []
         self.chunks: Cut | None = None  # of one loop of `over`
         self.blocks: Cut | None = None  # of the rows that a partial sum gathers
-        self.reduces: list[Reduce] = []
+        self.reduces: list[Reduction] = []
         self.stores: list[Store] = []  # at every element
         self.row_stores: list[Store] = []  # once for each row
         self.needs: dict[Kernel, None] = {}
-        self.reads: dict[Reduce, Term] = {}  # how it gets the reductions of other kernels
+        self.reads: dict[Reduction, Term] = {}  # how it gets the reductions of other kernels
 
     @property
     def columns(self) -> bool:
@@ -63,12 +63,12 @@ class Scheduler:
         self._stores = stores
         self._kernels: list[Kernel] = []
         self._home: dict[Sink, Kernel] = {}
-        self._replaced: dict[Reduce, Reduce] = {}
-        self._finishing: set[Reduce] = set()
-        self._exported: dict[Reduce, Access] = {}
+        self._replaced: dict[Reduction, Reduction] = {}
+        self._finishing: set[Reduction] = set()
+        self._exported: dict[Reduction, Access] = {}
         self._writers: dict[object, list[Store]] = {}
         self._accesses = [term for term in terms if isinstance(term, Access)]
-        self._reduces = [term for term in terms if isinstance(term, Reduce)]
+        self._reduces = [term for term in terms if isinstance(term, Reduction)]
         for store in stores:
             self._record(store)
         sinks: list[Sink] = [*stores, *self._reduces]
@@ -76,7 +76,7 @@ class Scheduler:
             source
             for sink in sinks
             for source in self._sources(sink)
-            if isinstance(source, Reduce) and set(source.space) == set(sink.space)
+            if isinstance(source, Reduction) and set(source.space) == set(sink.space)
         }
 
     def run(self) -> list[Kernel]:
@@ -100,15 +100,17 @@ class Scheduler:
         self._accesses.append(store.target)
 
     def _final(self, sink: Sink) -> Sink:
-        while isinstance(sink, Reduce) and sink in self._replaced:
+        while isinstance(sink, Reduction) and sink in self._replaced:
             sink = self._replaced[sink]
         return sink
 
     def _sources(self, sink: Sink) -> list[Sink]:
         """The reductions and stores whose results it reads."""
         found: list[Sink] = []
-        for term in walk([sink.value], lambda term: () if isinstance(term, Reduce) else term.args):
-            if isinstance(term, Reduce):
+        for term in walk(
+            [sink.value], lambda term: () if isinstance(term, Reduction) else term.args
+        ):
+            if isinstance(term, Reduction):
                 found.append(term)
             elif isinstance(term, Access) and isinstance(term.source, Buffer):
                 found += self._writers.get(term.source, ())
@@ -128,16 +130,16 @@ class Scheduler:
             kernel = Kernel(arrange(sink.space, self._accesses))
             self._kernels.append(kernel)
             if not self._join(kernel, sink):
-                assert isinstance(sink, Reduce)
+                assert isinstance(sink, Reduction)
                 self._reduce_over(kernel, sink.over, sink)
                 self._join(kernel, sink)
         for source, final, home in zip(sources, finals, homes):
             if home is not kernel:
                 kernel.needs[home] = None
-            if isinstance(source, Reduce) and isinstance(final, Reduce):
+            if isinstance(source, Reduction) and isinstance(final, Reduction):
                 kernel.reads[source] = final if home is kernel else self._export(final, home)
 
-    def _export(self, reduce: Reduce, home: Kernel) -> Access:
+    def _export(self, reduce: Reduction, home: Kernel) -> Access:
         if reduce not in self._exported:
             target = temporary(reduce.name, reduce.kind, self._real, home.rows)
             home.row_stores.append(Store(target, reduce, home.rows))
@@ -147,7 +149,7 @@ class Scheduler:
 
     def _join(self, kernel: Kernel, sink: Sink) -> bool:
         space = set(sink.space)
-        if isinstance(sink, Reduce):
+        if isinstance(sink, Reduction):
             return space == set(kernel.space) and self._join_reduce(kernel, sink)
         per_row = set(kernel.rows) if kernel.over else set(kernel.space) - {kernel.lane}
         if space == set(kernel.space):
@@ -159,7 +161,7 @@ class Scheduler:
         self._home[sink] = kernel
         return True
 
-    def _join_reduce(self, kernel: Kernel, reduce: Reduce) -> bool:
+    def _join_reduce(self, kernel: Kernel, reduce: Reduction) -> bool:
         if not kernel.over:
             if kernel.row_stores:
                 return False
@@ -170,9 +172,9 @@ class Scheduler:
         elif reduce in self._chained:
             return False
         elif mine >= set(kernel.over):
-            inner = Reduce(reduce.how, reduce.value, reduce.name, kernel.over, kernel.rows)
+            inner = Reduction(reduce.how, reduce.value, reduce.name, kernel.over, kernel.rows)
             self._chain(kernel, inner)
-            self._replaced[reduce] = Reduce(reduce.how, inner, reduce.name, others, reduce.kept)
+            self._replaced[reduce] = Reduction(reduce.how, inner, reduce.name, others, reduce.kept)
         elif others and reduce.how == "sum" and reduce.kind is Kind.REAL and not kernel.columns:
             rows = max(reversed(others), key=lambda loop: loop.size)
             kernel.blocks = kernel.blocks or cut(rows, self._machine.block(rows.size))
@@ -183,7 +185,7 @@ class Scheduler:
             return False
         return True
 
-    def _shared_axes(self, kernel: Kernel, reduce: Reduce) -> list[Var]:
+    def _shared_axes(self, kernel: Kernel, reduce: Reduction) -> list[Var]:
         """The loops to reduce over that let most other reductions of this space join in."""
         if reduce in self._chained:
             return reduce.over
@@ -199,7 +201,7 @@ class Scheduler:
         shared = set.intersection(*([each for each in sets if kernel.lane in each] or sets))
         return [loop for loop in kernel.space if loop in shared] or reduce.over
 
-    def _reduce_over(self, kernel: Kernel, over: Sequence[Var], first: Reduce) -> None:
+    def _reduce_over(self, kernel: Kernel, over: Sequence[Var], first: Reduction) -> None:
         kernel.over = [loop for loop in kernel.space if loop in over]
         kernel.lane = self._machine.lane(kernel.space, kernel.over)
         length, columns = volume(over), kernel.lane.size if kernel.columns else 0
@@ -210,7 +212,7 @@ class Scheduler:
         step = ceil_div(step, 64) * 64 if loop is kernel.lane else step
         kernel.chunks = cut(loop, step) if 1 < step < loop.size or step == 1 < len(over) else None
 
-    def _chain(self, kernel: Kernel, reduce: Reduce) -> None:
+    def _chain(self, kernel: Kernel, reduce: Reduction) -> None:
         if kernel.chunks:
             loops = [
                 each for each in kernel.space if each in kernel.rows or each is kernel.chunks.loop
@@ -220,7 +222,7 @@ class Scheduler:
             kernel.reduces.append(reduce)
             self._home[reduce] = kernel
 
-    def _leave_partials(self, kernel: Kernel, reduce: Reduce, by: Cut, loops: list[Var]) -> None:
+    def _leave_partials(self, kernel: Kernel, reduce: Reduction, by: Cut, loops: list[Var]) -> None:
         """Has `kernel` write partial results, and turns `reduce` into the reduction of those."""
         loops = [by.counter if loop is by.loop else loop for loop in loops]
         target = temporary(f"{reduce.name}_partial", reduce.kind, self._real, loops)
@@ -228,12 +230,12 @@ class Scheduler:
             store = Store(target, reduce.value, kernel.space, accumulates=True)
             kernel.stores.append(store)
         else:
-            part = Reduce(reduce.how, reduce.value, reduce.name, kernel.over, kernel.rows)
+            part = Reduction(reduce.how, reduce.value, reduce.name, kernel.over, kernel.rows)
             store = Store(target, part, kernel.rows)
             kernel.reduces.append(part)
             kernel.row_stores.append(store)
         self._record(store)
         self._home[store] = kernel
         over = [loop for loop in loops if loop not in reduce.kept]
-        self._replaced[reduce] = Reduce(reduce.how, target, reduce.name, over, reduce.kept)
+        self._replaced[reduce] = Reduction(reduce.how, target, reduce.name, over, reduce.kept)
         self._finishing.add(self._replaced[reduce])

@@ -80,7 +80,7 @@ class StageResult(Term):
         return list(self.given.values())
 
 
-class Reduce(Term):
+class Reduction(Term):
     def __init__(
         self, how: str, value: Term, name: str, over: Sequence[Var], kept: Sequence[Var]
     ) -> None:

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from opgen import registry
-from opgen.runtime.views import Library, View
+from opgen.runtime.views import ArrayLibrary, View
 
 _ON_HOST = frozenset({np.ndarray, float, int, bool, str, tuple, list, type(None)})
 _DLPACK_CUDA = (2, 13)  # DLDeviceType: a device's memory, and managed memory
 
 
 @functools.lru_cache(maxsize=256)
-def _registered(kind: type) -> Library | None:
-    library: Library | None = registry.find(registry.libraries, [kind])
+def _registered(kind: type) -> ArrayLibrary | None:
+    library: ArrayLibrary | None = registry.find(registry.libraries, [kind])
     return library
 
 

@@ -28,7 +28,7 @@ class Layout(NamedTuple):
         return np.ndarray(self.shape, self.dtype, strides=self.strides if self.size else None)
 
 
-class Library(NamedTuple):
+class ArrayLibrary(NamedTuple):
     """A kind of device array. Each is a constant: the dispatcher knows it by its address."""
 
     read: Callable[[Any], View]
@@ -42,7 +42,7 @@ class View(NamedTuple):
     """The fields are in the order that native/python/key.c reads them in."""
 
     array: Any
-    library: Library
+    library: ArrayLibrary
     pointer: int  # of its first element
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes

@@ -22,9 +22,12 @@ _OPTIONAL = {"torch": "torch", "dask": "dask", "pycuda": "cuda", "matplotlib": "
 def _describe(backend: str) -> str:
     if backend == "numpy":
         return f"NumPy {np.__version__}"
-    if backend != "cpu":
+    if backend == "cuda-sim":
         return backends.probe(backend)
-    calls = "" if loader.loaded_extension() else "; calls cost more without Python's C headers"
+    lacking = "Python's C headers" if loader.available() else "a C compiler"
+    calls = "" if loader.loaded_extension() else f"; calls cost more without {lacking}"
+    if backend == "cuda":
+        return backends.probe(backend) + calls
     return f"{' '.join(find_compiler().command)}, {get_num_threads()} thread(s){calls}"
 
 

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from opgen import bridges
 from opgen.runtime.function import Function
 from opgen.transforms import rules, trees
-from opgen.transforms.trace import Source, one_backend
+from opgen.transforms.trace import Origin, one_backend
 from opgen.transforms.traced import Entry, Traced
 
 Pull = Callable[[Sequence[Any]], Sequence[Any]]
@@ -36,7 +36,7 @@ def holding_arrays(args: Sequence[Any]) -> list[bool]:
 def _route(entry: Entry, structure: trees.Structure, holding: list[bool]) -> _Route:
     function = entry.function
     leaves = [at for at, holds in enumerate(structure.spread(holding, "")) if holds]
-    fed = [leaf if source is Source.ARGUMENT else None for source, leaf in entry.feeds]
+    fed = [leaf if source is Origin.ARGUMENT else None for source, leaf in entry.feeds]
     # A NumPy scalar that also gives an attribute its value would get only part of its gradient.
     attributes = {leaf for leaf, each in zip(fed, function.parameters) if each.node.host}
     differentiated = set(leaves) - attributes

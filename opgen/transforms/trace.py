@@ -26,7 +26,7 @@ from opgen.runtime.seeds import Seeds
 from opgen.transforms.tracer import Level, Tracer, refuse, refuse_leak
 
 
-class Source(enum.IntEnum):
+class Origin(enum.IntEnum):
     ARGUMENT = 1  # a leaf of the call's arguments
     CLOSED_OVER = 2  # an array that the function closes over
     CONSTANT = 3  # a value made while tracing
@@ -35,7 +35,7 @@ class Source(enum.IntEnum):
 class Feed(NamedTuple):
     """Where a parameter of the graph gets its value: a position, or for a constant the value."""
 
-    source: Source
+    source: Origin
     what: Any
 
 
@@ -138,7 +138,7 @@ class Trace:
 
     def _constant(self, name: str, value: Any, kind: Kind) -> Node:
         """A number that is fixed for this trace, but reaches the kernel as an argument."""
-        return self.number(name, value, Feed(Source.CONSTANT, value), kind)
+        return self.number(name, value, Feed(Origin.CONSTANT, value), kind)
 
     def _lifted_number(self, value: float, kind: Kind) -> Node:
         """Equal numbers share a node, as literals do, so that the same rewrites apply."""
@@ -173,13 +173,13 @@ class Trace:
             self.made_scalars |= any(isinstance(leaf, np.generic) for leaf in leaves)
             self.made_arrays |= any(isinstance(leaf, np.ndarray) for leaf in leaves)
             value = np.asarray(value)
-            return self.array("constant", value, Feed(Source.CONSTANT, value))
+            return self.array("constant", value, Feed(Origin.CONSTANT, value))
         if not is_array(value):
             refuse(f"a {type(value).__name__} is not an array or a number", "pass one of those")
         if id(value) not in self._captured:
             at = self._closed_over.get(id(value))
             self.made_arrays |= at is None
-            feed = Feed(Source.CONSTANT, value) if at is None else Feed(Source.CLOSED_OVER, at)
+            feed = Feed(Origin.CONSTANT, value) if at is None else Feed(Origin.CLOSED_OVER, at)
             self._captured[id(value)] = self.array("captured", value, feed)
         return self._captured[id(value)]
 
@@ -222,7 +222,7 @@ class Trace:
 
     def _varies(self, node: Node) -> bool:
         feed = self.feeds.get(node)
-        return node.op == "attr" and not (feed and feed.source is Source.CONSTANT)
+        return node.op == "attr" and not (feed and feed.source is Origin.CONSTANT)
 
     def use_backend(self, backend: str | None) -> None:
         self.backend = one_backend(self.backend, backend)

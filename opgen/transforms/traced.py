@@ -22,7 +22,7 @@ from opgen.runtime.function import Function, tracing
 from opgen.runtime.op import op_of
 from opgen.transforms import trees
 from opgen.transforms.surroundings import PLAIN, Opaque, Path, Surroundings
-from opgen.transforms.trace import Feed, Source, Trace, describe, is_array, one_backend
+from opgen.transforms.trace import Feed, Origin, Trace, describe, is_array, one_backend
 from opgen.transforms.tracer import Tracer, refuse_leak
 
 _COMPARABLE_BYTES = 1 << 20  # of closed-over arrays; beyond it, tracing again is the cheaper test
@@ -56,7 +56,7 @@ class Entry:
     lasting: bool = False  # it serves later calls too
 
     def arguments(self, leaves: Sequence[Any], closed_over: Sequence[Any]) -> list[Any]:
-        pools = {Source.ARGUMENT: leaves, Source.CLOSED_OVER: closed_over}
+        pools = {Origin.ARGUMENT: leaves, Origin.CLOSED_OVER: closed_over}
         return [pools[source][what] if source in pools else what for source, what in self.feeds]
 
     @property
@@ -176,8 +176,8 @@ class Traced(Opaque):
     ) -> None:
         positions: dict[Node, int] = {}
         for node, (source, what) in zip(entry.function.graph.parameters, entry.feeds):
-            if source is not Source.CONSTANT:
-                positions[node] = what + count * (source is Source.CLOSED_OVER)
+            if source is not Origin.CONSTANT:
+                positions[node] = what + count * (source is Origin.CLOSED_OVER)
         outputs = 0 if entry.structure == trees.LEAF else range(len(entry.fixed))
         state.fast.learn(arguments, trail, positions, outputs, True)
 
@@ -251,7 +251,7 @@ class Traced(Opaque):
 
     def _read_in_python(self, trace: Trace, surroundings: Surroundings) -> list[int]:
         """The closed-over arrays whose elements may have gone into the graph as numbers."""
-        inputs = {what for source, what in trace.feeds.values() if source is Source.CLOSED_OVER}
+        inputs = {what for source, what in trace.feeds.values() if source is Origin.CLOSED_OVER}
         suspect = trace.made_scalars or bool(surroundings.names & _READS_ELEMENTS)
         return [at for at in range(len(surroundings.arrays)) if suspect or at not in inputs]
 
@@ -264,7 +264,7 @@ class Traced(Opaque):
         names += keywords.spread({key: key for key in keywords.keys}, "")
 
         def stand_in(at: int, leaf: Any) -> Any:
-            feed = Feed(Source.ARGUMENT, at)
+            feed = Feed(Origin.ARGUMENT, at)
             name = names[at] if names[at].isidentifier() else "argument"
             if is_array(leaf):
                 node = trace.array(name, leaf, feed)

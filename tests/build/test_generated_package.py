@@ -116,6 +116,29 @@ def test_a_package_of_format_1_loads_and_is_regenerated_if_it_must_be(backend, o
     assert package.scaled_grad(X, X, loss=0.25, backend=backend).tolist() == [0, 8]
 
 
+def test_the_package_and_the_pickles_of_a_release_keep_their_results(backend, monkeypatch):
+    folder = Path(__file__).parent / "data"
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    package = importlib.import_module("released_21558ea")
+    stored = pickle.loads((folder / "released_21558ea" / "ops.pickle").read_bytes())
+    x, dy = np.arange(16.0).reshape(2, 8), np.ones((2, 4))
+    a, b = np.split(x, 2, -1)
+    kept = np.array([[1, 0, 1, 1], [1, 0, 1, 0]]) / 0.75  # that release's mask for seed 5
+    da = kept * b - np.mean(kept * b, -1, keepdims=True)
+    centred = a - a.mean(-1, keepdims=True)
+    for f, g in ((package.gated, package.gated_grad), (stored["loaded"], stored["loaded_grad"])):
+        np.testing.assert_allclose(f(x, seed=5, backend=backend), kept * centred * b)
+        found = g(x, dy, seed=5, backend=backend)
+        np.testing.assert_allclose(found, np.hstack([da, kept * centred]), atol=1e-12)
+    assert stored["built_in"] is ops.elu
+    np.testing.assert_allclose(stored["fused"](X, backend=backend), [np.expm1(-1), 2], rtol=1e-6)
+    np.testing.assert_allclose(stored["grad"](X, backend=backend), [np.exp(-1), 1], rtol=1e-6)
+    np.testing.assert_allclose(
+        stored["vmap"](np.zeros((2, 3)), backend=backend), np.full((3, 2), 0.5)
+    )
+
+
 def test_a_package_of_a_later_format_says_what_to_do(old_package):
     package = old_package(lambda text: text.replace("format=1,", "format=999,"))
     with pytest.raises(ImportError, match="newer opgen"):

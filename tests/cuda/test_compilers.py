@@ -158,3 +158,30 @@ assert "libcuda.so" not in open("/proc/self/maps").read()
         [sys.executable, "-c", code], cwd=ROOT, env=bare, capture_output=True, text=True
     )
     assert done.returncode == 0 and ".entry gelu_forward_kernel(" in done.stdout, done.stderr
+
+
+def test_nvcc_is_sought_in_cuda_home_then_wheels_then_path(tmp_path, monkeypatch):
+    places = [tmp_path / name / "bin" / "nvcc" for name in ("home", "site/nvidia/cu13", "path")]
+    for place in places:
+        place.parent.mkdir(parents=True)
+        place.touch(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PATH", str(places[2].parent))
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "site")])
+    for place in places:
+        assert nvcc.find_nvcc() == place
+        place.unlink()
+    with pytest.raises(BackendUnavailable, match=r"pip install 'nvidia-cuda-nvcc==13\.0"):
+        nvcc.find_nvcc()
+
+
+def test_the_real_nvcc_compiles_what_the_simulator_runs():
+    try:
+        nvcc.find_nvcc()
+    except BackendUnavailable as error:
+        pytest.skip(str(error))
+    cubin = nvcc.compile_cubin(BLOCK_SUM, "sm_80")
+    machine_is_cuda = int.from_bytes(cubin[18:20], "little") == 190
+    assert cubin.startswith(b"\x7fELF") and machine_is_cuda
+    with pytest.raises(CompileError, match="undeclared_name"):
+        nvcc.compile_cubin(kernel_text("undeclared_name();"), "sm_80")

@@ -51,12 +51,16 @@ def test_arrays_that_no_kernel_can_read(changes, error, message):
         read(foreign(**changes))
 
 
-@pytest.mark.parametrize(("named", "used"), [(None, None), (0, 1), (1, 1), (2, 2), (0x7F00, 0x7F00)])
+@pytest.mark.parametrize(
+    ("named", "used"), [(None, None), (0, 1), (1, 1), (2, 2), (0x7F00, 0x7F00)]
+)
 def test_streams(named, used):
     assert read(foreign(stream=named)).stream == used
 
 
-@pytest.mark.parametrize("value", [np.ones(3), np.float32(1), 1.0, [1], None, SimpleNamespace(), np.ma.ones(2)])
+@pytest.mark.parametrize(
+    "value", [np.ones(3), np.float32(1), 1.0, [1], None, SimpleNamespace(), np.ma.ones(2)]
+)
 def test_host_values(value):
     assert read(value) is None
 
@@ -104,7 +108,7 @@ def test_tensors_are_read_and_allocated_as_on_any_device():
 
 
 def test_without_cuda_bindings_the_error_says_what_to_install():
-    code = "import sys; sys.modules['cuda'] = None\nfrom opgen import ops; ops.relu(1.0, backend='cuda')"
+    code = "import sys, opgen; sys.modules['cuda'] = None; opgen.ops.relu(1.0, backend='cuda')"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert "BackendUnavailable: cuda-bindings cannot be imported" in done.stderr
     assert 'pip install "opgen[nvrtc]"' in done.stderr

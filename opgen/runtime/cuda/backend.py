@@ -20,7 +20,7 @@ from opgen.runtime.fast_path import Trail
 from opgen.runtime.native import loader
 from opgen.runtime.numpy_backend import deliver
 from opgen.runtime.request import Request
-from opgen.runtime.views import DEFAULT_STREAM, Layout, Library, Made, View, ghost
+from opgen.runtime.views import DEFAULT_STREAM, ArrayLibrary, Layout, Made, View, ghost
 
 _FILLS = {1: cuda.cuMemsetD8Async, 2: cuda.cuMemsetD16Async, 4: cuda.cuMemsetD32Async}
 
@@ -130,4 +130,4 @@ def run(request: Request) -> tuple[list[Any], Trail | None]:
     return made, Trail(request, ready, leader, empty, waits) if repeatable else None
 
 
-_STAGED = Library(lambda view: view, results.empty)  # the copies of host arrays
+_STAGED = ArrayLibrary(lambda view: view, results.empty)  # the copies of host arrays

@@ -11,7 +11,15 @@ import numpy as np
 
 from opgen.ir import dtypes
 from opgen.runtime.cuda import dlpack, driver, results
-from opgen.runtime.views import DEFAULT_STREAM, Layout, Library, Made, View, checked, dense_strides
+from opgen.runtime.views import (
+    DEFAULT_STREAM,
+    ArrayLibrary,
+    Layout,
+    Made,
+    View,
+    checked,
+    dense_strides,
+)
 
 
 class _Loan:
@@ -87,5 +95,5 @@ def _empty(gpu: driver.Gpu, like: View, layout: Layout) -> Made:
     return _allocator()(gpu, like, layout)
 
 
-_ORDERED = Library(read, _empty, foreign=True)
-_BLIND = Library(read, _empty, foreign=True, blind=True)
+_ORDERED = ArrayLibrary(read, _empty, foreign=True)
+_BLIND = ArrayLibrary(read, _empty, foreign=True, blind=True)

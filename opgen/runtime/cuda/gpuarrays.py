@@ -13,7 +13,7 @@ from pycuda import gpuarray
 from opgen.runtime.cuda import driver
 from opgen.runtime.cuda.driver import Gpu, Memory, check, cuda
 from opgen.runtime.cuda.results import Exported
-from opgen.runtime.views import DEFAULT_STREAM, Layout, Library, Made, View, checked
+from opgen.runtime.views import DEFAULT_STREAM, ArrayLibrary, Layout, Made, View, checked
 
 _contexts: dict[Gpu, Any] = {}
 
@@ -86,6 +86,6 @@ def _empty_from_pool(gpu: Gpu, like: View, layout: Layout) -> Made:
         return _wrap(allocator(layout.size) if layout.size else None, allocator, layout)
 
 
-LIBRARY = Library(_read, empty)
+LIBRARY = ArrayLibrary(_read, empty)
 # PyCUDA's pools ignore streams. They are safe, since GPUArrays lead on the default one.
-_POOLED = Library(_read, _empty_from_pool, serves_temporaries=True)
+_POOLED = ArrayLibrary(_read, _empty_from_pool, serves_temporaries=True)

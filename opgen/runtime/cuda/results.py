@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -56,17 +57,14 @@ class DeviceArray(Exported):
 
     def __init__(self, gpu: Gpu, layout: Layout) -> None:
         self._layout, self._memory = layout, Memory(gpu, layout.size)
-        self.shape, self.dtype, self.strides, _ = layout
+        self.shape, self.dtype, self.strides, self.nbytes = layout
+        self.ndim, self.size = len(self.shape), math.prod(self.shape)
 
     def __repr__(self) -> str:
         return f"<opgen device array of shape {self.shape} and dtype {self.dtype}>"
 
     def _place(self) -> tuple[int, Gpu]:
         return self._memory.pointer, self._memory.gpu
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
     def get(self) -> np.ndarray[Any, Any]:
         """A copy on the host. It waits for the kernels."""

@@ -25,7 +25,8 @@ static int launch_on(const OpgenDevice* device, void* kernel, const OpgenLaunch*
   pthread_mutex_lock(&simulating);
   const char* cause = ((Simulate)device->handle)(kernel, launch->tasks, launch->block[0],
                                                  launch->block[1], words, 8 * launch->word_count);
-  int status = cause ? fail(OPGEN_FAILED, "cuda-sim: %s", cause) : OPGEN_OK;
+  const char* name = *(const char**)kernel;  // the first member of the simulator's `Kernel`
+  int status = cause ? fail(OPGEN_FAILED, "cuda-sim: kernel %s: %s", name, cause) : OPGEN_OK;
   pthread_mutex_unlock(&simulating);
   return status;
 }

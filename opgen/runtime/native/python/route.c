@@ -22,7 +22,7 @@ typedef struct Route {
   PyObject* parts;     // the arguments of `remember`, which own what the next six point to
   PyObject* name;
   PyObject* layouts;   // for each buffer, None or what to allocate
-  PyObject* empty;     // None on the host; else `Library.empty`, with its GPU given
+  PyObject* empty;     // None on the host; else `ArrayLibrary.empty`, with its GPU given
   const OpgenPlan* plan;
   const OpgenDevice* device;
   const Wiring* wiring;

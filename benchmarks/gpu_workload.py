@@ -6,30 +6,51 @@ It takes host arrays, so each operand is an allocation of its own exact size and
 from __future__ import annotations
 
 import argparse
+import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from benchmarks import workloads
+from benchmarks import gpu_items, workloads
 from opgen.language import library
 from opgen.tools.bench import agreement
 from opgen.tools.bench.cases import DIRECTIONS, SEED, Workload, random_array
 from opgen.tools.bench.devices import Host
 
 
-def _calls() -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Each op, dtype and arguments."""
+def _calls() -> Iterator[tuple[str, str, str, dict[str, Any]]]:
+    """Each op, dtype, kind of operands and arguments."""
 
     def array(*shape: int) -> Any:
         return random_array(shape, "float32", len(shape))
 
     for name in ("elu", "dropout3d", "bias_dropout_add", "layer_norm", "cross_entropy"):
-        yield name, "float32", workloads.arguments(name, 8192, "float32")
-    yield "rms_norm", "bfloat16", workloads.arguments("rms_norm", 8192, "bfloat16")
-    yield "dropout", "float16", {"x": random_array([4099], "float16")}  # a tail
-    yield "swiglu", "float32", {"gate": array(67, 33).T, "up": array(33, 1)}  # strides, a sum
-    for shape in ((37, 33), (3, 5001), (2, 70001)):  # a warp, a block and several passes to a row
-        yield "softmax", "float32", {"x": array(*shape)}
-    yield "softmax", "float32", {"x": array(301, 40), "axis": 0}
+        yield name, "float32", "8K", workloads.arguments(name, 8192, "float32")
+    yield "dropout", "float16", "with a tail", {"x": random_array([4099], "float16")}
+    yield "swiglu", "float32", "strided", {"gate": array(67, 33).T, "up": array(33, 1)}
+    yield "softmax", "float32", "down columns", {"x": array(301, 40), "axis": 0}
+    for name, dtype, (rows, length) in (
+        ("softmax", "float32", (37, 33)),  # a warp to a row
+        ("softmax", "float32", (3, 5001)),  # a block
+        ("softmax", "float32", (2, 70001)),  # several passes
+        ("rms_norm", "bfloat16", (8, 1024)),
+        ("rms_norm", "bfloat16", (32, 8192)),
+        ("layer_norm", "bfloat16", (4, 32768)),
+        ("cross_entropy", "bfloat16", (4, 50257)),
+        ("softmax", "bfloat16", (1, 131072)),
+    ):
+        arguments = workloads.arguments(name, rows * length, dtype, length)
+        yield name, dtype, f"{rows}x{length}", arguments
+
+
+def _check(device: Host, name: str, dtype: str, arguments: dict[str, Any]) -> None:
+    workload = Workload(library.built_in()[name], arguments, dtype, device)
+    for case in workload.cases(name, 0, DIRECTIONS):
+        assert case.reference
+        ours, expected = agreement.sample(case.ours(SEED)()), agreement.sample(case.reference())
+        if problem := agreement.difference(ours, [expected], dtype):
+            raise AssertionError(f"{name} {case.direction}: {problem}")
+        print(f"{name} {dtype} {case.direction}: agrees with `numpy`", flush=True)
 
 
 def main() -> None:
@@ -37,14 +58,11 @@ def main() -> None:
     parser.add_argument("--backend", choices=["cuda", "cuda-sim"], default="cuda")
     device = Host(1)
     device.backend = parser.parse_args().backend
-    for name, dtype, arguments in _calls():
-        workload = Workload(library.built_in()[name], arguments, dtype, device)
-        for case in workload.cases(name, 0, DIRECTIONS):
-            assert case.reference
-            ours, expected = agreement.sample(case.ours(SEED)()), agreement.sample(case.reference())
-            if problem := agreement.difference(ours, [expected], dtype):
-                raise SystemExit(f"{name} {case.direction}: {problem}")
-            print(f"{name} {dtype} {case.direction}: agrees with `numpy`", flush=True)
+    items = {
+        f"{name} {dtype} {operands}": partial(_check, device, name, dtype, arguments)
+        for name, dtype, operands, arguments in _calls()
+    }
+    sys.exit(bool(gpu_items.run(items)))
 
 
 if __name__ == "__main__":

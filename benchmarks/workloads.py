@@ -37,10 +37,45 @@ SET: dict[str, tuple[str, dict[str, Any], dict[str, str]]] = {
 HALF_TYPES = ("bfloat16", "float16")
 IN_HALF_TYPES = ("gelu", "swiglu")
 
+# The shapes of language models, most informative first: a case of the set, its dtype, the number
+# of rows and their length. None stands for as many rows as fill the size.
+MODEL_ROWS: tuple[tuple[str, str, int | None, int], ...] = (
+    ("rms_norm", "bfloat16", None, 4096),
+    ("cross_entropy", "bfloat16", None, 131072),
+    ("softmax", "bfloat16", None, 32768),
+    ("rms_norm", "bfloat16", 1, 4096),
+    ("softmax", "float32", 1, 131072),
+    ("layer_norm", "bfloat16", None, 8192),
+    ("cross_entropy", "float32", None, 50257),
+    ("swiglu", "bfloat16", None, 8192),
+    ("rms_norm", "bfloat16", 32, 8192),
+    ("softmax", "float32", 32, 131072),
+    ("softmax", "bfloat16", None, 4096),
+    ("softmax", "float32", None, 131072),
+    ("softmax", "bfloat16", None, 50257),
+    ("softmax", "float32", 4, 50257),
+    ("cross_entropy", "bfloat16", 4, 131072),
+    ("rms_norm", "bfloat16", None, 8192),
+    ("rms_norm", "bfloat16", None, 32768),
+    ("layer_norm", "bfloat16", None, 4096),
+    ("layer_norm", "bfloat16", 4, 4096),
+    ("swiglu", "bfloat16", 4, 8192),
+    ("cross_entropy", "bfloat16", None, 50257),
+    ("cross_entropy", "bfloat16", None, 32768),
+    ("cross_entropy", "float32", None, 131072),
+    ("cross_entropy", "float32", 32, 50257),
+    ("softmax", "bfloat16", None, 8192),
+    ("softmax", "bfloat16", 32, 32768),
+    ("softmax", "float32", None, 8192),
+    ("rms_norm", "float32", None, 4096),
+    ("layer_norm", "float32", None, 8192),
+    ("layer_norm", "float32", None, 32768),
+)
 
-def matrix(elements: int) -> tuple[int, int]:
-    """Rows of 1024, or of 16 where there would be fewer than four."""
-    length = ROW if elements >= 4 * ROW else 16
+
+def matrix(elements: int, length: int | None = None) -> tuple[int, int]:
+    """By default rows of 1024, or of 16 where there would be fewer than four."""
+    length = length or (ROW if elements >= 4 * ROW else 16)
     return max(elements // length, 1), length
 
 
@@ -52,9 +87,9 @@ def volume(elements: int) -> tuple[int, ...]:
     return batch, channels, voxels // side**2, side, side
 
 
-def arguments(name: str, elements: int, dtype: str) -> dict[str, Any]:
+def arguments(name: str, elements: int, dtype: str, length: int | None = None) -> dict[str, Any]:
     _, attributes, inputs = SET[name]
-    rows, length = matrix(elements)
+    rows, length = matrix(elements, length)
     shapes = {"full": (rows, length), "row": (length,), "volume": volume(elements)}
     return attributes | {
         input_: np.random.default_rng(0).integers(length, size=rows)
@@ -71,8 +106,13 @@ def chosen(names: Sequence[str] | None) -> list[str]:
 
 
 def cases(
-    name: str, elements: int, dtype: str, device: Host, directions: Sequence[str]
+    name: str,
+    elements: int,
+    dtype: str,
+    device: Host,
+    directions: Sequence[str],
+    length: int | None = None,
 ) -> Iterator[Case]:
     operation = library.built_in()[SET[name][0]]
-    workload = Workload(operation, arguments(name, elements, dtype), dtype, device)
+    workload = Workload(operation, arguments(name, elements, dtype, length), dtype, device)
     return workload.cases(name, elements, directions)

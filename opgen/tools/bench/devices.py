@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import atexit
 import importlib.util
+import math
 import os
 import platform
 import sys
+import weakref
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from platformdirs import user_cache_path
 
 import opgen
 from opgen.runtime.backends import probe
+from opgen.runtime.cache import cache_dir
 from opgen.runtime.function import copier
 from opgen.tools.bench.timing import Thunk, wall_clock
 
@@ -41,7 +43,7 @@ class Host:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         # Compiled peers outlive the process, and compile in it: a pool of workers would compete.
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(user_cache_path("opgen-bench")))
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_dir() / "inductor"))
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
         opgen.set_num_threads(threads)
 
@@ -99,9 +101,6 @@ class Gpu(Host):
     def event(self) -> Any:
         raise NotImplementedError
 
-    def milliseconds(self, start: Any, end: Any) -> float:
-        raise NotImplementedError
-
     def clock(self, call: Thunk, count: int) -> float:
         start, end = self.event(), self.event()
         call()  # keeps the device busy while the first timed call is being launched
@@ -110,7 +109,7 @@ class Gpu(Host):
             call()
         end.record()
         end.synchronize()
-        return self.milliseconds(start, end) / 1000
+        return float(start.elapsed_time(end)) / 1000
 
     def wait(self) -> None:
         end = self.event()
@@ -130,9 +129,6 @@ class TorchGpu(Gpu):
     def event(self) -> Any:
         return sys.modules["torch"].cuda.Event(enable_timing=True)
 
-    def milliseconds(self, start: Any, end: Any) -> float:
-        return float(start.elapsed_time(end))
-
     def copies(self, size: int) -> dict[str, Thunk]:
         import torch
 
@@ -140,37 +136,90 @@ class TorchGpu(Gpu):
         return {"device": partial(torch.empty_like(source).copy_, source)}
 
 
-class PyCudaGpu(Gpu):
+class TorchGraphs(TorchGpu):
+    """Times replays of a CUDA graph, which leaves out the host's share of a small call."""
+
+    _CALLS = 20  # in one graph
+
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        self._graphs: dict[Thunk, Any] = {}
+
+    def clock(self, call: Thunk, count: int) -> float:
+        import torch
+
+        if call not in self._graphs:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                for _ in range(self._CALLS):
+                    call()
+            self._graphs[call] = graph
+        replays = math.ceil(count / self._CALLS)
+        return super().clock(self._graphs[call].replay, replays) * count / (replays * self._CALLS)
+
+
+def _cuda(name: str, *arguments: Any) -> Any:
+    """Calls the driver, and returns the function's result, if it has one."""
+    status, *results = getattr(import_module("cuda.bindings.driver"), name)(*arguments)
+    if status:
+        raise RuntimeError(f"{name} failed with {status.name}")
+    return results[0] if results else None
+
+
+class _DeviceArray:
+    """A contiguous copy of a host array."""
+
+    def __init__(self, array: Any) -> None:
+        self.shape, self.dtype, self.nbytes = array.shape, array.dtype, array.nbytes
+        self.pointer = int(_cuda("cuMemAlloc", max(array.nbytes, 1)))
+        weakref.finalize(self, _cuda, "cuMemFree", self.pointer).atexit = False
+        if array.size:
+            _cuda("cuMemcpyHtoD", self.pointer, array.ravel().view(np.uint8), array.nbytes)
+        self.__cuda_array_interface__ = {
+            "shape": array.shape,
+            "typestr": array.dtype.str,
+            "data": (self.pointer, False),
+            "stream": 1,
+            "version": 3,
+        }
+
+
+class _Event:
+    def __init__(self) -> None:
+        self.handle = _cuda("cuEventCreate", 0)
+        weakref.finalize(self, _cuda, "cuEventDestroy", self.handle).atexit = False
+
+    def record(self) -> None:
+        _cuda("cuEventRecord", self.handle, 0)
+
+    def synchronize(self) -> None:
+        _cuda("cuEventSynchronize", self.handle)
+
+    def elapsed_time(self, end: _Event) -> float:
+        return float(_cuda("cuEventElapsedTime", self.handle, end.handle))
+
+
+class DriverGpu(Gpu):
     """For a host whose PyTorch has no CUDA: there are no peers, only the copy."""
 
     peers = ()
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
-        from pycuda import driver, tools
-
-        self._driver = driver
-        driver.Device(0).retain_primary_context().push()
-        atexit.register(driver.Context.pop)
-        self._pool = tools.DeviceMemoryPool()
+        _cuda("cuInit", 0)
+        _cuda("cuCtxSetCurrent", _cuda("cuDevicePrimaryCtxRetain", _cuda("cuDeviceGet", 0)))
 
     def put(self, array: Any) -> Any:
-        from pycuda import gpuarray
-
-        result = gpuarray.empty(array.shape, array.dtype, self._pool.allocate)
-        if array.size:
-            self._driver.memcpy_htod(result.gpudata, array.ravel().view(np.uint8))
-        return result
+        return _DeviceArray(array)
 
     def event(self) -> Any:
-        return self._driver.Event()
-
-    def milliseconds(self, start: Any, end: Any) -> float:
-        return float(start.time_till(end))
+        return _Event()
 
     def copies(self, size: int) -> dict[str, Thunk]:
-        source, target = self._pool.allocate(size), self._pool.allocate(size)
-        return {"device": partial(self._driver.memcpy_dtod_async, target, source, size)}
+        source, target = (_DeviceArray(np.ones(size, np.uint8)) for _ in range(2))
+        return {
+            "device": lambda: _cuda("cuMemcpyDtoDAsync", target.pointer, source.pointer, size, 0)
+        }
 
 
 def open_device(backend: str, threads: int) -> Host:
@@ -183,18 +232,17 @@ def open_device(backend: str, threads: int) -> Host:
 
         if torch.cuda.is_available():
             return TorchGpu(threads)
-    return PyCudaGpu(threads)
+    return DriverGpu(threads)
 
 
 def to_host(array: Any, step: int) -> Any:
     """Every `step`th element of any library's array, in C order, as float64."""
-    if hasattr(array, "gpudata"):
-        from pycuda import driver
-
-        memory = np.empty(array.nbytes, np.uint8)
-        if array.size:
-            driver.memcpy_dtoh(memory, int(array.gpudata))
-        array = np.ndarray(array.shape, array.dtype, memory, strides=array.strides)
     if hasattr(array, "detach"):
         return array.detach().reshape(-1)[::step].double().cpu().numpy()
+    if interface := getattr(array, "__cuda_array_interface__", None):
+        memory = np.empty(math.prod(array.shape) * array.dtype.itemsize, np.uint8)
+        _cuda("cuCtxSynchronize")
+        if memory.size:
+            _cuda("cuMemcpyDtoH", memory, int(interface["data"][0]), memory.size)
+        array = np.ndarray(array.shape, array.dtype, memory, strides=interface.get("strides"))
     return np.asarray(array).reshape(-1)[::step].astype(np.float64)

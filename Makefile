@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal
+ON_STANDIN := OPGEN_TEST_BACKENDS=cuda $(BIN)/python tests/cuda/standin.py $(PYTEST)
 
 .PHONY: run test test-all test-more test-gpu lint generate bench setup-all
 
@@ -15,12 +16,14 @@ test: $(VENV)/.test
 
 test-all: test test-more
 
-# What `test` leaves out, and then the shared suites on `cuda`, over the stand-in driver.
+# What `test` leaves out, and then the shared suites on `cuda`, over the stand-in driver: all of
+# them with PyCUDA as the compiler, and the founding ops and the device arrays with NVRTC.
 test-more: $(VENV)/.peers $(VENV)/.pycuda
 	$(PYTEST) -m "exhaustive or peers" --durations=10
-	OPGEN_TEST_BACKENDS=cuda $(BIN)/python tests/cuda/standin.py $(PYTEST) \
-	    -m "not exhaustive and not peers" -k "test_every_op.py or (cuda and not sim)" \
-	    tests/test_every_op.py tests/library tests/kernels
+	OPGEN_CUDA_COMPILER=pycuda $(ON_STANDIN) -m "not exhaustive and not peers" \
+	    -k "test_every_op.py or (cuda and not sim)" tests/test_every_op.py tests/library tests/kernels
+	OPGEN_CUDA_COMPILER=pycuda $(ON_STANDIN) tests/gpu
+	OPGEN_CUDA_COMPILER=nvrtc $(ON_STANDIN) tests/gpu tests/library/test_founding_ops.py
 
 # On a host with a GPU: the tests, compute-sanitizer and the benchmark, with a report.
 test-gpu: $(VENV)/.peers $(VENV)/.pycuda

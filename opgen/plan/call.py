@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opgen.caching import cached_property
+from opgen.caching import Memo, cached_property
 from opgen.ir import dtypes
 from opgen.ir.evaluate import AbsentError, ArrayType, Evaluator
 from opgen.ir.graph import Check
@@ -47,7 +47,7 @@ class Call:
         }
         self.scalars = {node: value for node, value in self.numbers.items() if not node.host}
         self.evaluate = self.new_evaluator()
-        self._words: dict[tuple[Node, str], int] = {}
+        self.memo = Memo[Any](16)  # what the runtime has made of it, for each layout
         with self.explained():
             for check in program.graph.checks:
                 if not self.evaluate(check.condition):
@@ -126,14 +126,11 @@ class Call:
 
     def word(self, node: Node, real: str) -> int:
         """The bits of a kernel argument."""
-        if (node, real) not in self._words:
-            value = self.value(node)
-            if node.kind is Kind.REAL:
-                with np.errstate(all="ignore"):
-                    data = np.array(value, real).tobytes().ljust(8, b"\0")
-                (value,) = _WORD.unpack(data)
-            self._words[node, real] = to_word(value)
-        return self._words[node, real]
+        value = self.value(node)
+        if node.kind is Kind.REAL:
+            with np.errstate(all="ignore"):
+                (value,) = _WORD.unpack(np.array(value, real).tobytes().ljust(8, b"\0"))
+        return to_word(value)
 
 
 def to_word(number: float) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 from opgen.errors import BackendUnavailable
 from opgen.runtime import host, numpy_backend
 from opgen.runtime.compiler import find_compiler
-from opgen.runtime.fast_path import Trail
+from opgen.runtime.fast_path import ENVIRONMENT, SETTING, Trail
 from opgen.runtime.native import loader
 from opgen.runtime.request import Request
 
@@ -33,10 +33,15 @@ def choose(op: str, backend: str | None, on_device: bool) -> str | None:
                 f"{op}: device arrays run on `cuda`; copy them to the host for {backend!r}"
             )
         return "cuda"
-    if backend is None:
-        backend = os.environ.get("OPGEN_BACKEND") or None
+    if backend is None and (setting := ENVIRONMENT.get(SETTING)):
+        backend = os.fsdecode(setting)
         check_name(op, backend, "OPGEN_BACKEND")
     return backend
+
+
+def _run_on_cpu(request: Request) -> tuple[list[Any], Trail]:
+    results, ready = host.run(request, host.CPU)
+    return results, Trail(request, ready)
 
 
 def run(request: Request, backend: str | None) -> tuple[list[Any], Trail | None]:
@@ -45,13 +50,12 @@ def run(request: Request, backend: str | None) -> tuple[list[Any], Trail | None]
         settings = tuple(map(os.environ.get, ("CC", "CXX", "PATH"))) if _no_compiler else None
         if settings not in _no_compiler:
             try:
-                return run(request, "cpu")
+                return _run_on_cpu(request)
             except BackendUnavailable as problem:
                 _no_compiler.add(tuple(map(os.environ.get, ("CC", "CXX", "PATH"))))
                 warnings.warn(f"opgen is using its slow `numpy` back end: {problem}", stacklevel=5)
     if backend == "cpu":
-        results, ready = host.run(request, host.CPU)
-        return results, Trail(request, ready)
+        return _run_on_cpu(request)
     if backend == "cuda":
         from opgen.runtime.cuda import backend as cuda
 

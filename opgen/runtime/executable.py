@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import enum
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from opgen.ir import dtypes
 from opgen.ir.node import Node
-from opgen.plan.call import to_word
+from opgen.plan.call import Strides, to_word
 from opgen.plan.encoding import Encoded, encode, pack, size_of
 from opgen.plan.planner import Plan
 from opgen.plan.terms import Buffer
@@ -57,14 +57,11 @@ class Executable(NamedTuple):
 
 
 class Ready(NamedTuple):
-    """An executable and one call's slots, which lack only the buffers' addresses."""
+    """An executable with one call's numbers, and all that its steps make of them."""
 
     executable: Executable
-    slots: array[int]
+    words: array[int]  # the slots that follow the buffers and the seeds
     evaluated: bool  # by the executor, which can then do the same for later calls
-
-    def place(self, addresses: Sequence[int]) -> None:
-        self.slots[: len(addresses)] = array("Q", addresses)
 
 
 def _layout(buffer: Buffer | None) -> Layout | None:
@@ -75,41 +72,60 @@ def _layout(buffer: Buffer | None) -> Layout | None:
     return Layout(buffer.shape, dtype, strides, size_of(buffer))
 
 
-def find(
-    request: Request, device: Device, arrays: Mapping[Node, Any], out: Sequence[Any]
-) -> Executable:
-    """The executable for a call on arrays with these strides."""
+def _compile(request: Request, device: Device, strides: Sequence[Strides]) -> Executable:
     call, code, target = request.call, request.code, device.target
-    strides = {node: each.strides for node, each in arrays.items()}
-    given = [None if each is None else each.strides for each in out]
+    loader.prepare()
+    plan = call.plan(target, dict(zip(request.arrays, strides)), strides[len(request.arrays) :])
+    if target == "cuda" and any(len(each.params.words) > _CUDA_WORDS for each in plan.launches):
+        raise ValueError(
+            f"{call.name}: too many operands and unmergeable axes for one CUDA kernel; "
+            "make the inputs contiguous, or fuse less"
+        )
+    encoded = encode(plan, call, request.specialised)
+    kernels = [
+        device.kernel(code.key(each, target), partial(code.source, each, target), code.kernel_name)
+        for each in (launch.variant for launch in plan.launches)
+    ]
+    layouts = list(map(_layout, [*plan.outputs, *plan.temporaries]))
+    return Executable(plan, encoded, kernels, pack([*device.head, *kernels]), layouts)
 
-    def make() -> Executable:
-        plan = call.plan(target, strides, given)
-        longest = max((len(launch.params.words) for launch in plan.launches), default=0)
-        if target == "cuda" and longest > _CUDA_WORDS:
-            raise ValueError(
-                f"{call.name}: too many operands and unmergeable axes for one CUDA kernel; "
-                "make the inputs contiguous, or fuse less"
-            )
-        encoded = encode(plan, call, request.specialised)
-        loader.prepare()
-        kernels = [
-            device.kernel(
-                code.key(each, target), partial(code.source, each, target), code.kernel_name
-            )
-            for each in (launch.variant for launch in plan.launches)
-        ]
-        layouts = list(map(_layout, [*plan.outputs, *plan.temporaries]))
-        return Executable(plan, encoded, kernels, pack([*device.head, *kernels]), layouts)
 
-    found: Executable = request.memo.get((device, call.fixed, *strides.values(), *given), make)
+def _evaluate(request: Request, executable: Executable, again: bool = True) -> Ready:
+    """Works out the kernels' arguments for a call that has passed its checks."""
+    call, encoded, extension = request.call, executable.encoded, loader.extension()
+    first = len(encoded.sizes) + len(request.seeds)
+    slots = array("Q", [0] * first + [*map(to_word, call.numbers.values())])
+    slots.extend([0] * encoded.step_count)
+    if extension and extension.evaluate(encoded.data, slots):
+        return Ready(executable, slots[first:], True)
+    if extension and again:
+        # The launches fit, but the steps were made for a call that took another branch.
+        encoded = encode(executable.plan, call, request.specialised)
+        return _evaluate(request, executable._replace(encoded=encoded), again=False)
+    # Outside the extension the executor lacks NumPy's mathematics, so Python does this part.
+    for node, slot in encoded.values.items():
+        if slot >= first:
+            slots[slot] = call.word(node, request.specialised.real)
+    return Ready(executable, slots[first:], False)
+
+
+def find(request: Request, device: Device, arrays: Iterable[Any]) -> Ready:
+    """For a call on these arrays: the inputs, and then an array or None for each output."""
+    call, strides = request.call, [None if each is None else each.strides for each in arrays]
+
+    def make() -> Ready:
+        key = device, call.fixed, *strides
+        return _evaluate(request, request.memo.get(key, lambda: _compile(request, device, strides)))
+
+    found: Ready = call.memo.get((device, *strides), make)
     return found
 
 
 def endangered(
-    plan: Plan, arrays: Mapping[Node, overlap.Array], out: Sequence[overlap.Array | None]
+    ready: Ready, arrays: Mapping[Node, overlap.Array], out: Sequence[overlap.Array | None]
 ) -> list[Node]:
     """The inputs that must be copied before the plan writes to `out`."""
+    plan = ready.executable.plan
     return [
         node
         for node, source in arrays.items()
@@ -121,35 +137,21 @@ def endangered(
     ]
 
 
-def _slots(encoded: Encoded, request: Request) -> array[int]:
-    words = [*request.seeds.values(), *map(to_word, request.call.numbers.values())]
-    return array("Q", [0] * len(encoded.sizes) + words + [0] * encoded.step_count)
+def slots_of(request: Request, ready: Ready, addresses: Sequence[int]) -> array[int]:
+    """`addresses` has one for each buffer. The executor allocates a temporary that has 0."""
+    return array("Q", [*addresses, *request.seeds.values()]) + ready.words
 
 
-def evaluate(executable: Executable, request: Request) -> Ready:
-    """Works out the kernels' arguments for a call that has passed its checks."""
-    slots = _slots(executable.encoded, request)
-    if extension := loader.extension():
-        if extension.evaluate(executable.encoded.data, slots):
-            return Ready(executable, slots, True)
-        # The launches fit, but the steps were made for a call that took another branch.
-        encoded = encode(executable.plan, request.call, request.specialised)
-        executable, slots = executable._replace(encoded=encoded), _slots(encoded, request)
-        if extension.evaluate(encoded.data, slots):
-            return Ready(executable, slots, True)
-    # Without the extension the executor lacks NumPy's mathematics, so Python does this part.
-    encoded = executable.encoded
-    for node, slot in encoded.values.items():
-        if node not in request.seeds:
-            slots[slot] = request.call.word(node, request.specialised.real)
-    return Ready(executable, slots, False)
-
-
-def run(name: str, ready: Ready, streams: Sequence[int] = (), waits: bool = False) -> None:
-    """Has the executor launch the kernels. The streams are as in `OpgenStreams`."""
-    library, executable = loader.load(), ready.executable
-    queue = pack([waits, len(streams), *streams]) if streams else None
-    slots = ready.slots.buffer_info()[0]
-    if status := library.opgen_run(executable.encoded.data, executable.device, slots, queue):
+def run(
+    request: Request, ready: Ready, addresses: Sequence[int], streams: bytes | None = None
+) -> None:
+    """Has the executor launch the kernels. `streams` is an `OpgenStreams`."""
+    library, executable, slots = (
+        loader.load(),
+        ready.executable,
+        slots_of(request, ready, addresses),
+    )
+    plan, device = executable.encoded.data, executable.device
+    if status := library.opgen_run(plan, device, slots.buffer_info()[0], streams):
         error = MemoryError if status == loader.NO_MEMORY else RuntimeError
-        raise error(f"{name}: {library.opgen_error().decode(errors='replace')}")
+        raise error(f"{request.call.name}: {library.opgen_error().decode(errors='replace')}")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from opgen.ir.node import Kind, Node
 from opgen.plan.encoding import MOST_WORDS, pack
 from opgen.runtime import device_arrays, seeds
 from opgen.runtime.binding import is_plain
-from opgen.runtime.executable import Ready
+from opgen.runtime.executable import Ready, slots_of
 from opgen.runtime.native import loader
 from opgen.runtime.request import Request
 from opgen.runtime.views import Layout, Made, View
@@ -28,6 +29,10 @@ _ENDING = ("out", "backend", "seed")  # of every call's arguments
 _MANY_TASKS = 16
 _POOLED_BYTES = 256 << 10  # from which a temporary comes from the pool of freed outputs
 _SIMPLE = {type(None), bool, int, float, str, tuple, list, np.float64, np.float32, np.int64}
+
+# The dict behind `os.environ`. Asking that, or `getenv`, takes a tenth of a small call's time.
+ENVIRONMENT: dict[bytes, bytes] = os.environb._data  # type: ignore[attr-defined]
+SETTING = b"OPGEN_BACKEND"
 
 # While anything is in here, as during a trace, dispatchers pass every call to their fallback.
 suspensions: list[object] = []
@@ -57,7 +62,7 @@ class Trail(NamedTuple):
 def _dispatcher_type() -> Any:
     extension = loader.extension()
     assert extension
-    extension.connect(seeds.states, seeds.Seeds, suspensions, View, _readers)
+    extension.connect(seeds.states, seeds.Seeds, suspensions, View, _readers, ENVIRONMENT, SETTING)
     return extension.Dispatcher
 
 
@@ -71,21 +76,7 @@ def _as_given(used: Any, given: Any) -> bool:
     """Whether an array went to the kernels as it came. The dispatcher converts none."""
     if type(used) is View:
         return used is given or used.array is given
-    return used is given and type(used) is np.ndarray and is_plain(used)
-
-
-def _sources(
-    request: Request, operands: Sequence[Any], positions: Mapping[Node, int], out_at: int
-) -> list[int] | None:
-    """The operand that each input and output is, or -1. None if Python had to convert any."""
-    sources = [positions.get(node, -1) for node in request.arrays]
-    sources += [-1 if each is None else out_at + at for at, each in enumerate(request.out)]
-    for used, at in zip([*request.arrays.values(), *request.out], sources):
-        if used is not None and (at < 0 or not _as_given(used, operands[at])):
-            return None
-    # The dispatcher would not look inside an array that stands for an attribute.
-    others = (operands[at] for node, at in positions.items() if node not in request.arrays)
-    return sources if all(type(value) in _SIMPLE for value in others) else None
+    return used is given and (used is None or (type(used) is np.ndarray and is_plain(used)))
 
 
 def _layouts(trail: Trail) -> tuple[Layout | None, ...]:
@@ -123,14 +114,26 @@ class FastPath:
         fresh_seeds: bool,
     ) -> None:
         """`positions` finds parameters among `arguments`; `outputs` picks one result or a tuple."""
-        request, (executable, slots, evaluated), leader, empty, waits = trail
+        request, ready, leader, empty, waits = trail
+        for node, used in request.arrays.items():
+            if node not in positions or not _as_given(used, arguments[positions[node]]):
+                return
         out_at = len(arguments) - len(_ENDING)
         out = arguments[out_at]
         operands = [*arguments[:out_at], *(out if type(out) is tuple else [out])]
-        plain_out = type(out) is tuple or len(request.out) == 1 or out is None
-        sources = _sources(request, operands, positions, out_at) if plain_out else None
-        if sources is None or not evaluated or len(slots) > MOST_WORDS:
+        executable = ready.executable
+        slots = slots_of(request, ready, [0] * len(executable.encoded.sizes))
+        # The dispatcher would not look inside an array that stands for an attribute.
+        others = (arguments[at] for node, at in positions.items() if node not in request.arrays)
+        if not (
+            ready.evaluated
+            and len(slots) <= MOST_WORDS
+            and all(type(value) in _SIMPLE for value in others)
+            and (out is None or all(map(_as_given, request.out, operands[out_at:])))
+        ):
             return
+        sources = [positions[node] for node in request.arrays]
+        sources += [-1 if each is None else out_at + at for at, each in enumerate(request.out)]
         buffers = [*request.arrays.values(), *request.out]
         for view, at in zip(buffers, sources):
             if type(view) is View and view is not operands[at]:

@@ -41,22 +41,27 @@ def _poisoned(layout: Layout) -> np.ndarray[Any, Any]:
     return array
 
 
+def _address(array: np.ndarray[Any, Any] | None) -> int:
+    return 0 if array is None else array.ctypes.data
+
+
 def run(request: Request, device: Device) -> tuple[list[Any], Ready]:
     arrays, out = request.arrays, request.out
     if writes := any(array is not None for array in out):
         request.check_out(out)
         out = [array if array is not None and is_plain(array) else None for array in out]
-    found = executable.find(request, device, arrays, out)
-    if writes and (nodes := executable.endangered(found.plan, arrays, out)):
+    ready = executable.find(request, device, (*arrays.values(), *out))
+    if writes and (nodes := executable.endangered(ready, arrays, out)):
         arrays |= {node: arrays[node].copy(order="K") for node in nodes}
-        found = executable.find(request, device, arrays, out)
-    ready, extension = executable.evaluate(found, request), loader.extension()
-    empty = _poisoned if device is not CPU else extension.empty if extension else Layout.on_host
-    address = extension.address if extension else lambda array: array.ctypes.data
+        ready = executable.find(request, device, (*arrays.values(), *out))
+    extension = loader.loaded_extension()
+    empty, address = (
+        (extension.empty, extension.address) if extension else (Layout.on_host, _address)
+    )
+    empty = empty if device is CPU else _poisoned
     made = [
         layout and empty(layout) if given is None else given
-        for layout, given in zip_longest(found.layouts, out)
+        for layout, given in zip_longest(ready.executable.layouts, out)
     ]
-    ready.place([0 if each is None else address(each) for each in (*arrays.values(), *made)])
-    executable.run(request.call.name, ready)
+    executable.run(request, ready, [*map(address, (*arrays.values(), *made))])
     return deliver(made[: len(out)], request.out), ready

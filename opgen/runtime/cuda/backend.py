@@ -13,9 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from opgen.plan.encoding import pack
 from opgen.runtime import executable
 from opgen.runtime.cuda import driver, results, without_executor
 from opgen.runtime.cuda.driver import Gpu, Memory, check, cuda
+from opgen.runtime.executable import Ready
 from opgen.runtime.fast_path import Trail
 from opgen.runtime.native import loader
 from opgen.runtime.numpy_backend import deliver
@@ -80,18 +82,14 @@ def _upload(gpu: Gpu, leader: View | None, host: np.ndarray[Any, Any]) -> View:
     return View(owner, _STAGED, pointer, host.shape, strides, host.dtype, False, None, None)
 
 
-def _find(
-    request: Request, gpu: Gpu, inputs: dict[Any, View], out: Sequence[View | None]
-) -> executable.Executable:
-    """Its executable, having copied each input that the plan would overwrite too soon."""
-    found = executable.find(request, gpu, inputs, out)
+def _find(request: Request, gpu: Gpu, inputs: dict[Any, View], out: Sequence[View | None]) -> Ready:
+    """It first copies each input that the plan would overwrite too soon."""
     if any(out):
+        ready = executable.find(request, gpu, (*inputs.values(), *out))
         ghosts = {node: ghost(view) for node, view in inputs.items()}
-        for node in executable.endangered(
-            found.plan, ghosts, [view and ghost(view) for view in out]
-        ):
+        for node in executable.endangered(ready, ghosts, [view and ghost(view) for view in out]):
             inputs[node] = request.arrays[node] = request.copy(inputs[node])
-    return executable.find(request, gpu, inputs, out) if any(out) else found
+    return executable.find(request, gpu, (*inputs.values(), *out))
 
 
 def run(request: Request) -> tuple[list[Any], Trail | None]:
@@ -109,19 +107,21 @@ def run(request: Request) -> tuple[list[Any], Trail | None]:
             node: each if type(each) is View else _upload(gpu, leader, each)
             for node, each in request.arrays.items()
         }
-        ready = executable.evaluate(_find(request, gpu, inputs, out), request)
-        layouts = ready.executable.layouts[: None if library.serves_temporaries else len(out)]
+        ready = _find(request, gpu, inputs, out)
+        layouts = ready.executable.layouts
+        if not library.serves_temporaries:
+            layouts = layouts[: len(out)] + [None] * len(layouts[len(out) :])
         buffers = [(view.array, view.pointer, view.stream) for view in inputs.values()]
         for layout, view in zip_longest(layouts, out):
             given = view and (view.array, view.pointer, view.stream)
             buffers.append(given or (empty(leader, layout) if layout else (None, 0, None)))
-        ready.place([pointer for _, pointer, _ in buffers])
+        addresses = [pointer for _, pointer, _ in buffers]
         own = (leader and leader.stream) or DEFAULT_STREAM
         streams = list(dict.fromkeys([own, *(stream for *_, stream in buffers if stream)]))
         if loader.available():
-            executable.run(request.call.name, ready, streams, waits)
+            executable.run(request, ready, addresses, pack([waits, len(streams), *streams]))
         else:
-            without_executor.run(request.call.name, ready, gpu, streams, waits)
+            without_executor.run(request, ready, addresses, gpu, streams, waits)
     made = [array for array, _, _ in buffers[len(inputs) :][: len(out)]]
     if leader is None:
         return deliver([each and each.get() for each in made], request.out), None

@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from opgen.plan.encoding import pack
 from opgen.runtime.cuda import driver
 from opgen.runtime.cuda.driver import Gpu, Memory, check, cuda
-from opgen.runtime.executable import Ready
+from opgen.runtime.executable import Ready, slots_of
+from opgen.runtime.request import Request
 
 
-def _launch_all(ready: Ready, gpu: Gpu, stream: int) -> None:
-    (plan, encoded, kernels, *_), slots, _ = ready
+def _launch_all(ready: Ready, slots: array[int], gpu: Gpu, stream: int) -> None:
+    plan, encoded, kernels, *_ = ready.executable
     temporaries = []  # They are freed in the stream's order, as this returns.
     for at in range(len(encoded.sizes) - len(plan.temporaries), len(encoded.sizes)):
         if not slots[at]:
@@ -31,17 +32,24 @@ def _launch_all(ready: Ready, gpu: Gpu, stream: int) -> None:
         check(answer, "launch a kernel")
 
 
-def run(name: str, ready: Ready, gpu: Gpu, streams: Sequence[int], waits: bool) -> None:
+def run(
+    request: Request,
+    ready: Ready,
+    addresses: Sequence[int],
+    gpu: Gpu,
+    streams: Sequence[int],
+    waits: bool,
+) -> None:
     own, *others = streams
     if ready.executable.encoded.draws and driver.is_capturing(own):
         raise RuntimeError(
-            f"{name}: it draws random numbers, and a CUDA graph would replay one mask for ever; "
-            "call it outside the capture"
+            f"{request.call.name}: it draws random numbers, and a CUDA graph would replay one mask "
+            "for ever; call it outside the capture"
         )
     for other in others:
         driver.order(other, own)
     try:
-        _launch_all(ready, gpu, own)
+        _launch_all(ready, slots_of(request, ready, addresses), gpu, own)
     finally:
         for other in others:
             driver.order(own, other)

@@ -25,7 +25,7 @@ _ADAPTER = ("allocator", "ufuncs", "key", "route", "dispatcher", "module")
 _EXTENSION_FILES = ("python/prelude.c", *EXECUTOR_FILES, *(f"python/{n}.c" for n in _ADAPTER))
 _FLAGS = (
     *("-std=gnu11", "-O1", "-DNDEBUG", "-fno-strict-aliasing", "-ffp-contract=off"),
-    *("-pthread", "-pipe", "-ldl"),
+    *("-fno-semantic-interposition", "-pthread", "-pipe", "-ldl"),
 )
 _DEFAULT_POOL_MB = 512
 

@@ -28,6 +28,8 @@ static struct {
   PyObject* suspensions;
   PyObject* view_type;
   PyObject* readers;
+  PyObject* environment;
+  PyObject* backend_setting;
 } shared;
 
 // An argument, or an entry of `out=`.
@@ -250,8 +252,11 @@ static bool read_call(Reading* call, PyObject* const* args, Py_ssize_t count, Py
     }
   }
   if (!add_operand(call, backend, VARYING_FLOATS)) return false;
-  const char* setting = backend == Py_None ? getenv("OPGEN_BACKEND") : NULL;
-  if (setting && !add_text(call, setting, strlen(setting))) return false;
+  PyObject* setting = NULL;
+  if (backend == Py_None) setting = PyDict_GetItem(shared.environment, shared.backend_setting);
+  if (setting && !add_text(call, PyBytes_AS_STRING(setting), PyBytes_GET_SIZE(setting))) {
+    return false;
+  }
 
   // The multiplier is odd and dense, so the top bits depend on every word.
   uint64_t hash = count;

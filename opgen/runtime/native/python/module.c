@@ -1,9 +1,10 @@
 // The extension's table of contents. It comes last: loader.py joins the files into one unit.
 
 static PyObject* module_connect(PyObject* module, PyObject* args) {
-  if (!PyArg_ParseTuple(args, "O!O!O!O!O!", &PyList_Type, &shared.seed_states, &PyType_Type,
+  if (!PyArg_ParseTuple(args, "O!O!O!O!O!O!S", &PyList_Type, &shared.seed_states, &PyType_Type,
                         &shared.seeds_type, &PyList_Type, &shared.suspensions, &PyType_Type,
-                        &shared.view_type, &PyDict_Type, &shared.readers)) {
+                        &shared.view_type, &PyDict_Type, &shared.readers, &PyDict_Type,
+                        &shared.environment, &shared.backend_setting)) {
     return NULL;
   }
   Py_INCREF(args);  // for the life of the process
@@ -26,6 +27,7 @@ static PyObject* module_empty(PyObject* module, PyObject* layout) {
 }
 
 static PyObject* module_address(PyObject* module, PyObject* array) {
+  if (array == Py_None) return PyLong_FromLong(0);
   if (!PyArray_Check(array)) return PyErr_Format(PyExc_TypeError, "expected a NumPy array");
   return PyLong_FromVoidPtr(PyArray_DATA((PyArrayObject*)array));
 }

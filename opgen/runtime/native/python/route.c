@@ -73,8 +73,8 @@ static Route* new_route(const Reading* call, PyObject* parts) {
 static inline bool take_numbers(Route* route, const Reading* call, uint64_t* slots) {
   const Wiring* wiring = route->wiring;
   const int64_t* number = wiring->data + route->plan->buffer_count + wiring->result_count;
-  size_t bytes = slot_count(route->plan) * sizeof(uint64_t);
-  memcpy(slots, route->slots, bytes);
+  int64_t count = slot_count(route->plan);
+  for (int64_t at = route->plan->buffer_count; at < count; at++) slots[at] = route->slots[at];
   bool changed = false;
   for (int64_t left = wiring->number_count; left > 0; left--, number += 3) {
     const Operand* operand = call->operands + number[1];
@@ -85,7 +85,7 @@ static inline bool take_numbers(Route* route, const Reading* call, uint64_t* slo
   }
   if (!changed) return true;
   if (!opgen_evaluate(route->plan, slots, numpy_library)) return false;
-  memcpy(route->slots, slots, bytes);
+  for (int64_t at = route->plan->buffer_count; at < count; at++) route->slots[at] = slots[at];
   return true;
 }
 
@@ -201,7 +201,7 @@ static PyObject* follow(const Route* route, const Reading* call, uint64_t* slots
     add_stream(streams, PyTuple_GET_ITEM(call->operands[wiring->leader].view, VIEW_STREAM));
   }
   PyObject *arrays[count + 1], *results = NULL;
-  memset(arrays, 0, sizeof arrays);
+  for (int64_t index = 0; index < count; index++) arrays[index] = NULL;
   if (take_buffers(route, call, slots, arrays, streams)) {
     PyThreadState* thread = wiring->releases_gil ? PyEval_SaveThread() : NULL;
     int status = opgen_run(route->plan, route->device, slots, streams);

@@ -13,10 +13,10 @@ import dask.array
 import numpy as np
 from dask.base import tokenize
 
-from opgen.bridges.chunk_rounds import Round, RoundResult, rounds
-from opgen.bridges.chunking import Axes, Chunks, choose_chunks
 from opgen.ir import dtypes, serial
 from opgen.ir.node import Node
+from opgen.plan.chunk_rounds import Round, RoundResult, rounds
+from opgen.plan.chunking import Axes, Chunks, choose_chunks
 from opgen.runtime import backends, binding
 from opgen.runtime.function import Function
 from opgen.runtime.seeds import Seeds

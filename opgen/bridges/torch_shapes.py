@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opgen.bridges.axes import evaluated
 from opgen.bridges.torch_memory import dtype_name
 from opgen.plan.call import Call
 from opgen.plan.planner import Specialised
@@ -60,7 +59,7 @@ def result_types(
 
     shapes = [node.shape for node, found in zip(program.outputs, specialised.outputs) if found]
     presence = [output.present for output in program.graph.outputs]
-    for node in evaluated([*shapes, *program.dtypes, *presence], evaluate):
+    for node in evaluate.sources([*shapes, *program.dtypes, *presence]):
         if resized := evaluate.resized(node):
             at, sources, size = resized
             sizes[id(evaluate(node)[at])] = size([symbolic(source[at]) for source in sources])

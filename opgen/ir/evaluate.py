@@ -1,13 +1,13 @@
 """Evaluates host nodes for one call: in float64, by IEEE rules, and only the branches taken."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opgen.ir import dtypes, numpy_math, shapes
-from opgen.ir.node import Kind, Node
+from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES
 
 _GRID = 2.0**24
@@ -131,6 +131,14 @@ class Evaluator:
         """The branch of a `select` that this call takes."""
         condition, then, otherwise = select.args
         return then if self(condition) else otherwise
+
+    def sources(self, roots: Iterable[Node]) -> list[Node]:
+        """The host nodes and the inputs that the values of `roots` come from, arguments first."""
+
+        def needs(node: Node) -> Sequence[Node]:
+            return (node.args[0], self.taken(node)) if node.op == "select" else node.args
+
+        return walk((root for root in roots if self.or_none(root) is not None), needs)
 
     def live_args(self, node: Node) -> Sequence[Node]:
         """The arguments whose values an array node needs in this call."""

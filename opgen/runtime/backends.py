@@ -84,4 +84,5 @@ def release_memory() -> None:
     if extension := loader.loaded_extension():
         extension.release_memory()
     if driver := sys.modules.get("opgen.runtime.cuda.driver"):
-        driver.return_loans()
+        for gpu in list(driver.gpus.values()):
+            gpu.hold()

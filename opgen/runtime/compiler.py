@@ -140,10 +140,13 @@ def _which(program: str) -> str | None:
 def _describe_word(word: str) -> str:
     # Any word may be the real compiler, as in "ccache g++".
     path = _which(word)
-    if path is None:
-        return word
+    return word if path is None else f"{word} {file_identity(path)}"
+
+
+def file_identity(path: str | Path) -> str:
+    """Return a part of a cache key that changes when the compiler at `path` does."""
     status = os.stat(path)
-    return f"{word} {os.path.realpath(path)} {status.st_size} {status.st_mtime_ns}"
+    return f"{os.path.realpath(path)} {status.st_size} {status.st_mtime_ns}"
 
 
 @functools.cache

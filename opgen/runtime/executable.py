@@ -98,14 +98,15 @@ def _evaluate(request: Request, executable: Executable, again: bool = True) -> R
     slots.extend([0] * encoded.step_count)
     if extension and extension.evaluate(encoded.data, slots):
         return Ready(executable, slots[first:], True)
-    if extension and again:
+    # Outside the extension the executor lacks NumPy's mathematics, so Python does this part.
+    real, values = request.specialised.real, encoded.values.items()
+    words = {(slot, call.word(node, real)) for node, slot in values if slot >= first}
+    if again and (extension or len(words) > len(dict(words))):
         # The launches fit, but the steps were made for a call that took another branch.
         encoded = encode(executable.plan, call, request.specialised)
         return _evaluate(request, executable._replace(encoded=encoded), again=False)
-    # Outside the extension the executor lacks NumPy's mathematics, so Python does this part.
-    for node, slot in encoded.values.items():
-        if slot >= first:
-            slots[slot] = call.word(node, request.specialised.real)
+    for slot, word in words:
+        slots[slot] = word
     return Ready(executable, slots[first:], False)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import opgen
 from opgen import ops
-from opgen.bridges import chunking
+from opgen.plan import chunking
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")

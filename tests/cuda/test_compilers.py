@@ -180,8 +180,8 @@ def test_the_real_nvcc_compiles_what_the_simulator_runs():
         nvcc.find_nvcc()
     except BackendUnavailable as error:
         pytest.skip(str(error))
-    cubin = nvcc.compile_cubin(BLOCK_SUM, "sm_80")
+    cubin = nvcc.Nvcc().compile(BLOCK_SUM, "sm_80", "cubin")
     machine_is_cuda = int.from_bytes(cubin[18:20], "little") == 190
     assert cubin.startswith(b"\x7fELF") and machine_is_cuda
     with pytest.raises(CompileError, match="undeclared_name"):
-        nvcc.compile_cubin(kernel_text("undeclared_name();"), "sm_80")
+        nvcc.Nvcc().compile(kernel_text("undeclared_name();"), "sm_80", "cubin")

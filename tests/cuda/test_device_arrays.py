@@ -81,11 +81,10 @@ def test_dlpack_capsules_agree_with_pytorchs(dtype):
     tensor, size = base[1:, ::2].T, base.element_size()
     expected = base.data_ptr() + 6 * size, (3, 3), (2 * size, 6 * size), dtype
     for lend in (tensor.__dlpack__, lambda stream: tensor.__dlpack__()):
-        found = dlpack.borrow(SimpleNamespace(__dlpack__=lend), None)
-        assert (*found[:3], found.dtype.name) == expected
-    assert dlpack.borrow(base[0, 0], None)[1:3] == ((), ())
+        view = dlpack.borrow(SimpleNamespace(__dlpack__=lend), None, None, True)
+        assert (*memory_of(view)[:3], view.dtype.name) == expected
+    assert memory_of(dlpack.borrow(base[0, 0], None, None, True))[1:3] == ((), ())
 
-    view = read(foreign())._replace(**dict(zip(("pointer", "shape", "strides", "dtype"), found)))
     capsule = dlpack.lend(view, 0)
     dlpack._Tensor.from_address(dlpack._address_in(capsule, b"dltensor")).device_type = 1  # the CPU
     assert torch.equal(torch.from_dlpack(capsule), tensor)

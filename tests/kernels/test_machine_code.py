@@ -11,12 +11,16 @@ import pytest
 
 import opgen
 from opgen.language import library
-from opgen.runtime.cuda.nvcc import compile_cubin, find_nvcc
+from opgen.runtime.cuda.nvcc import Nvcc, find_nvcc
 from opgen.runtime.op import op_of
 from opgen.tools.samples import example
 
 NAMES = list(library.built_in())
 HEADLINE = ["elu", "gelu", "dropout", "dropout3d", "bias_dropout_add", "softmax", "layer_norm"]
+
+
+def compile_cubin(source, arch):
+    return Nvcc().compile(source, arch, "cubin")
 
 
 def tool(name):

@@ -163,6 +163,14 @@ class TestLaunches:
             assert np.array_equal(y, np.where(x > 0, x, slope * x))
             assert y.strides == x.strides and y.flags.owndata
 
+    def test_values_that_one_call_finds_equal_may_differ_in_the_next(self):
+        op = opgen.loads(
+            "inputs: [x]\noutputs: [y]\nattrs: {a: {type: float}}\n"
+            "forward: y = x * a + (a if a > 0 else size(x, 1) if a < -5 else 100)"
+        )
+        for a in (2.0, -1.0, 3.0):
+            assert op(np.ones(1), a) == a + (a if a > 0 else 100)
+
     def test_running_out_of_memory_raises(self):
         assert run([], [], temporaries=[2**61]) == loader.NO_MEMORY
         assert run([launch("visit", (), (), 2, True, 2**61)], []) == loader.NO_MEMORY

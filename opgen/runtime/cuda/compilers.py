@@ -1,32 +1,17 @@
-"""Choosing what compiles CUDA source. No compiler needs a driver or a GPU."""
+"""Choosing what compiles CUDA source. No compiler needs a driver or a GPU.
+
+Each has a `name` and a `description`, and for an `arch` such as "sm_90" gives the `ptx` of a
+source, or its `cubin` for cuModuleLoadData. That is cached on disk under a key of the caller's.
+"""
 
 import os
-from collections.abc import Callable, Sequence
-from typing import Protocol
 
 from opgen.errors import BackendUnavailable
 from opgen.runtime.cuda.nvcc import Nvcc, PyCuda
-from opgen.runtime.cuda.nvrtc import find_nvrtc
+from opgen.runtime.cuda.nvrtc import Nvrtc, find_nvrtc
 
 
-class CudaCompiler(Protocol):
-    """An `arch` is a name such as "sm_90". Source that is refused raises CompileError."""
-
-    name: str
-    description: str
-    """One phrase, with the version and the path of the program or library."""
-
-    def cubin(self, key: Sequence[str], source: Callable[[], str], arch: str) -> bytes:
-        """Return an image of `source()` for cuModuleLoadData. `key` must determine the source.
-
-        `source` is called only if the cache on disk lacks the image.
-        """
-
-    def ptx(self, source: str, arch: str) -> str:
-        """Return the PTX of `source`. An `arch` that the compiler lacks raises ValueError."""
-
-
-def find_cuda_compiler() -> CudaCompiler:
+def find_cuda_compiler() -> Nvcc | Nvrtc:
     """Return what OPGEN_CUDA_COMPILER names, else PyCUDA if it and nvcc are here, else NVRTC."""
     name = _named()
     if name == "nvrtc":
@@ -47,7 +32,7 @@ def find_cuda_compiler() -> CudaCompiler:
         return find_nvrtc()
 
 
-def find_ptx_compiler() -> CudaCompiler:
+def find_ptx_compiler() -> Nvcc | Nvrtc:
     """Return `find_cuda_compiler()`, or where none is installed and none is named, a bare nvcc."""
     try:
         return find_cuda_compiler()

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import ctypes
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from opgen.ir import dtypes
-from opgen.runtime.views import View, dense_strides, ghost
+from opgen.runtime.views import ArrayLibrary, View, dense_strides, ghost
 
 CUDA = 2  # DLDeviceType
 _CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}  # DLDataTypeCode
@@ -40,26 +38,16 @@ _address_in = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
 )
 
 
-class Borrowed(NamedTuple):
-    """The memory stays valid while `capsule` lives. The first six are as in a `View`."""
+def borrow(array: Any, library: ArrayLibrary, stream: int, writable: bool) -> View:
+    """Has `stream` wait for the array. The view's `loan` is the capsule, which keeps it valid.
 
-    pointer: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: np.dtype[Any]
-    writable: bool | None  # None where the capsule is too old to say
-    device: int
-    capsule: object
-
-
-def borrow(array: Any, stream: int) -> Borrowed:
-    """The array's library makes `stream` wait until the array is ready."""
+    `writable` serves where the capsule is too old to say.
+    """
     try:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:  # It dates from before versions.
         capsule = array.__dlpack__(stream=stream)
-    name, writable = _name_of(capsule), None
-    if name == b"dltensor_versioned":
+    if (name := _name_of(capsule)) == b"dltensor_versioned":
         versioned = _Versioned.from_address(_address_in(capsule, name))
         if versioned.major != 1:
             raise TypeError(f"version {versioned.major} of DLPack is not supported")
@@ -76,8 +64,8 @@ def borrow(array: Any, stream: int) -> Borrowed:
     strides = dense_strides(shape, dtype.itemsize)
     if shape and tensor.strides:
         strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim])
-    pointer = (tensor.data or 0) + tensor.offset
-    return Borrowed(pointer, shape, strides, dtype, writable, tensor.device, capsule)
+    memory = (tensor.data or 0) + tensor.offset, shape, strides, dtype, writable
+    return View(array, library, *memory, tensor.device, stream, capsule)
 
 
 def lend(view: View, device: int) -> object:

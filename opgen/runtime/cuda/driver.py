@@ -5,6 +5,7 @@ Launches are the executor's. Handles are plain ints here.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
@@ -40,7 +41,6 @@ class _Process:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.started = self.forked = False
-        self.gpus: dict[int, Gpu] = {}
 
     def after_fork(self) -> None:
         self.lock, self.forked = threading.Lock(), self.started
@@ -50,6 +50,7 @@ class _Process:
         return not self.forked and not sys.is_finalizing()
 
 
+gpus: dict[int, Gpu] = {}  # those that have been opened
 _process = _Process()
 os.register_at_fork(after_in_child=_process.after_fork)
 
@@ -174,43 +175,26 @@ class Gpu(Device):
         check([status], "load a kernel")
         return int(check(cuda.cuModuleGetFunction(module, name.encode()), "find a kernel"))
 
-    def hold(self, loan: object) -> None:
-        """Keeps `loan` alive until the work now on the default stream is done."""
-        if _process.alive:
-            with self:
-                self.return_loans()
-                self._loans.append((_record(DEFAULT_STREAM), loan))
-
-    def return_loans(self) -> None:
-        for _ in range(len(self._loans)):
-            try:
-                event, loan = self._loans.popleft()
-            except IndexError:  # Another thread was first.
-                return
-            if cuda.cuEventQuery(event)[0] == cuda.CUresult.CUDA_ERROR_NOT_READY:
-                self._loans.appendleft((event, loan))
-                return
-            cuda.cuEventDestroy(event)
+    def hold(self, *loans: object) -> None:
+        """Keeps `loans` until the work now on the default stream is done, and drops older ones."""
+        if not _process.alive:
+            return
+        with self, contextlib.suppress(IndexError):  # That is raised when none are left.
+            if loans:
+                self._loans.append((_record(DEFAULT_STREAM), loans))
+            while not cuda.cuEventQuery((oldest := self._loans.popleft())[0])[0]:
+                cuda.cuEventDestroy(oldest[0])
+            self._loans.appendleft(oldest)
 
 
 def get_gpu(ordinal: int) -> Gpu:
     """The one object for a device."""
     start()
-    if ordinal not in _process.gpus:
+    if ordinal not in gpus:
         with _process.lock:
-            if ordinal not in _process.gpus:
-                _process.gpus[ordinal] = Gpu(ordinal)
-    return _process.gpus[ordinal]
-
-
-def opened(ordinal: int) -> Gpu | None:
-    return _process.gpus.get(ordinal)
-
-
-def return_loans() -> None:
-    for gpu in list(_process.gpus.values()) if _process.alive else ():
-        with gpu:
-            gpu.return_loans()
+            if ordinal not in gpus:
+                gpus[ordinal] = Gpu(ordinal)
+    return gpus[ordinal]
 
 
 class Memory:

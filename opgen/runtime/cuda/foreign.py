@@ -28,13 +28,13 @@ class _Loan:
     Its library does not know of those kernels, and would be free to use the memory again.
     """
 
-    def __init__(self, borrowed: dlpack.Borrowed) -> None:
-        self._borrowed, self._opened = borrowed, driver.opened
+    def __init__(self, view: View) -> None:
+        self._view, self._gpus = view, driver.gpus
 
     def __del__(self) -> None:
-        if gpu := self._opened(self._borrowed.device):
+        if gpu := self._gpus.get(self._view.device or 0):
             with contextlib.suppress(RuntimeError):  # A lost context runs no more kernels.
-                gpu.hold(self._borrowed.capsule)
+                gpu.hold(self._view.loan)
 
 
 def _named_stream(interface: Mapping[str, Any]) -> int | None:
@@ -48,13 +48,9 @@ def _from_dlpack(array: Any) -> View:
     with contextlib.suppress(Exception):
         interface = array.__cuda_array_interface__
     named = _named_stream(interface)
-    borrowed = dlpack.borrow(array, named or DEFAULT_STREAM)
-    pointer, shape, strides, dtype, writable, device, capsule = borrowed
-    if writable is None:
-        writable = not interface.get("data", (0, True))[1]
-    library, loan = (_ORDERED, capsule) if named else (_BLIND, _Loan(borrowed))
-    where = device, named or DEFAULT_STREAM
-    return View(array, library, pointer, shape, strides, dtype, writable, *where, loan)
+    writable = not interface.get("data", (0, True))[1]
+    view = dlpack.borrow(array, _ORDERED if named else _BLIND, named or DEFAULT_STREAM, writable)
+    return view if named else view._replace(loan=_Loan(view))
 
 
 def _from_interface(array: Any) -> View:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from opgen.errors import BackendUnavailable, CompileError
 from opgen.runtime import cache
+from opgen.runtime.compiler import file_identity
 
 _WHEELS = ("cuda-nvcc", "nvvm", "cuda-crt", "cuda-runtime", "cuda-cccl")
 
@@ -31,19 +32,8 @@ def nvcc_options(arch: str) -> list[str]:
     return ["-std=c++17", "--fmad=false", "-w", f"-arch={arch}"]
 
 
-def file_identity(path: Path) -> str:
-    """Return a part of a cache key that changes when the compiler at `path` does."""
-    status = path.stat()
-    return f"{path.resolve()} {status.st_size} {status.st_mtime_ns}"
-
-
 def unknown_arch(compiler: str, arch: str, known: Sequence[str]) -> ValueError:
     return ValueError(f"{compiler} does not know the arch {arch}; it has {', '.join(known)}")
-
-
-def compile_cubin(source: str, arch: str) -> bytes:
-    """Return the machine code that nvcc makes of `source` for `arch`."""
-    return Nvcc().compile(source, arch, "cubin")
 
 
 class Nvcc:

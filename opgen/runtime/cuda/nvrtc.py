@@ -8,7 +8,8 @@ from typing import Any
 from opgen.errors import BackendUnavailable, CompileError
 from opgen.resources import TEMPLATES
 from opgen.runtime import cache
-from opgen.runtime.cuda.nvcc import file_identity, nvcc_options, unknown_arch
+from opgen.runtime.compiler import file_identity
+from opgen.runtime.cuda.nvcc import nvcc_options, unknown_arch
 
 _HEADERS = TEMPLATES / "cuda" / "nvrtc"
 

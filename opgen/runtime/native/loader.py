@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -25,7 +26,7 @@ _ADAPTER = ("allocator", "ufuncs", "key", "route", "dispatcher", "module")
 _EXTENSION_FILES = ("python/prelude.c", *EXECUTOR_FILES, *(f"python/{n}.c" for n in _ADAPTER))
 _FLAGS = (
     *("-std=gnu11", "-O1", "-DNDEBUG", "-fno-strict-aliasing", "-ffp-contract=off"),
-    *("-fno-semantic-interposition", "-pthread", "-pipe", "-ldl"),
+    *("-pthread", "-pipe", "-ldl"),
 )
 _DEFAULT_POOL_MB = 512
 
@@ -38,7 +39,9 @@ _lock = threading.RLock()
 class _Recipe:
     """One way to build the executor."""
 
-    def __init__(self, names: tuple[str, ...], flags: list[str], abi: list[str]) -> None:
+    def __init__(
+        self, names: Sequence[str] = EXECUTOR_FILES, flags: Sequence[str] = (), *abi: str
+    ) -> None:
         self.source = "".join(
             f'#line 1 "{name}"\n{(_SOURCES / name).read_text("utf-8")}' for name in names
         )
@@ -92,7 +95,7 @@ def prepare() -> None:
         compiler = find_compiler()
     except BackendUnavailable:
         return
-    recipe = _extension_recipe() or _executor_recipe()
+    recipe = _extension_recipe() or _Recipe()
     if compiler.cached(recipe.key, recipe.flags, "c"):
         return
 
@@ -109,10 +112,6 @@ def prepare() -> None:
         threading.Thread(target=fill_cache, name="opgen-compile").start()
 
 
-def _executor_recipe() -> _Recipe:
-    return _Recipe(EXECUTOR_FILES, [], [])
-
-
 def _extension_recipe() -> _Recipe | None:
     python_headers, numpy_headers = _python_headers(), Path(np.get_include())
     if not python_headers or not (numpy_headers / "numpy" / "ndarrayobject.h").is_file():
@@ -121,7 +120,7 @@ def _extension_recipe() -> _Recipe | None:
     if sys.platform == "darwin":
         flags.append("-Wl,-undefined,dynamic_lookup")
     abi = [sys.version, importlib.machinery.EXTENSION_SUFFIXES[0], np.__version__]
-    return _Recipe(_EXTENSION_FILES, flags, abi)
+    return _Recipe(_EXTENSION_FILES, flags, *abi)
 
 
 def _python_headers() -> Path | None:
@@ -154,9 +153,7 @@ def _load_extension(compiler: Compiler) -> ModuleType | None:
 def _load_executor(compiler: Compiler) -> ctypes.CDLL:
     """The extension holds the executor too."""
     try:
-        library = ctypes.CDLL(
-            _extension.__file__ if _extension else _executor_recipe().build(compiler)
-        )
+        library = ctypes.CDLL(_extension.__file__ if _extension else _Recipe().build(compiler))
     except (CompileError, OSError) as error:
         raise BackendUnavailable(
             "opgen could not build its executor. Install a compiler for this machine "

@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from opgen.bridges.chunking import Axes, Chunks
 from opgen.ir import build, meta
 from opgen.ir.graph import Graph, Output
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.rewrite import Rewriter
 from opgen.ir.structural import Role, role
+from opgen.plan.chunking import Axes, Chunks
 
 
 class RoundResult(NamedTuple):

@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 
-from opgen.bridges.axes import evaluated
 from opgen.ir.index_maps import IndexMap, Reduced, Sliced
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.shapes import Dim, Shape
@@ -33,7 +32,7 @@ class Axes:
         hosts = [node.shape for node in self.live]
         hosts += [a for n in self.live for a in n.args if a.host and a.kind is not Kind.SEED]
         # Evaluating joins axes, so no family may be read before this.
-        self._hosts = evaluated(hosts, self.evaluate)
+        self._hosts = self.evaluate.sources(hosts)
 
     def operands(self, node: Node) -> list[Node]:
         """The arrays that `node` is computed from in this call."""

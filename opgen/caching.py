@@ -29,9 +29,6 @@ class Memo(Generic[T]):
     def __init__(self, capacity: int = 256) -> None:
         self._capacity, self._entries = capacity, dict[object, T]()
 
-    def peek(self, key: object) -> T | None:
-        return self._entries.get(key)
-
     def get(self, key: object, make: Callable[[], T]) -> T:
         found = self._entries.get(key)
         if found is None:

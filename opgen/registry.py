@@ -21,8 +21,8 @@ class Handler(NamedTuple):
 
 # These take over whole calls: see `Interceptor` in runtime/function.py. The first that fits serves.
 interceptors: list[Handler] = []
-# These read and allocate device arrays: see `ArrayLibrary` in runtime/views.py.
-libraries = [Handler("pycuda.gpuarray", "GPUArray", "opgen.runtime.cuda.gpuarrays", "LIBRARY")]
+# These give the `View` of a device array: see runtime/views.py.
+readers = [Handler("pycuda.gpuarray", "GPUArray", "opgen.runtime.cuda.gpuarrays", "read")]
 
 _MOST_KINDS = 1024
 

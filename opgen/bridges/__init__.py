@@ -18,7 +18,7 @@ registry.interceptors += [
     Handler("dask.array", "Array", "opgen.bridges.dask_arrays", "intercept"),
     Handler("torch", "Tensor", _TORCH, "intercept"),
 ]
-registry.libraries.append(Handler("cupy", "ndarray", "opgen.bridges.cupy_arrays", "LIBRARY"))
+registry.readers.append(Handler("cupy", "ndarray", "opgen.bridges.cupy_arrays", "read"))
 
 
 def draw_seeds(function: Function, arguments: Sequence[Any]) -> Any:

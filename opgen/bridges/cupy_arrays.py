@@ -9,7 +9,7 @@ import cupy
 from opgen.runtime.views import DEFAULT_STREAM, ArrayLibrary, Layout, Made, View, checked
 
 
-def _read(array: Any) -> View:
+def read(array: Any) -> View:
     memory = array.data
     device = memory.device_id  # -1 for some empty arrays, and then the current device is meant
     stream = cupy.cuda.get_current_stream(device).ptr or DEFAULT_STREAM
@@ -24,4 +24,4 @@ def _empty(gpu: object, like: View, layout: Layout) -> Made:
     return cupy.ndarray(layout.shape, layout.dtype, memory, layout.strides), memory.ptr, like.stream
 
 
-LIBRARY = ArrayLibrary(_read, _empty, serves_temporaries=True)
+LIBRARY = ArrayLibrary(_empty, serves_temporaries=True)

@@ -77,7 +77,7 @@ def _torch_dtype(dtype: np.dtype[Any]) -> Any:
     return getattr(torch, dtype.name)
 
 
-LIBRARY = ArrayLibrary(_view, _empty, serves_temporaries=True)
+LIBRARY = ArrayLibrary(_empty, serves_temporaries=True)
 
 
 class _Exporter:

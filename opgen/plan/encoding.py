@@ -31,7 +31,7 @@ def pack(words: Iterable[int]) -> bytes:
     return array("Q", [word % 2**64 for word in words]).tobytes()
 
 
-def size_of(buffer: Buffer | None) -> int:
+def _size_of(buffer: Buffer | None) -> int:
     return math.prod(buffer.shape) * dtypes.ITEM_BYTES[buffer.dtype] if buffer else 0
 
 
@@ -43,7 +43,7 @@ def encode(plan: Plan, call: Call, specialised: Specialised) -> Encoded:
     slots: dict[object, int] = {buffer: at for at, buffer in enumerate(buffers)}
     slots.update(host.values.items())
     draws = specialised.draws and bool(call.program.graph.seeds)
-    sizes, patches = list(map(size_of, buffers)), []
+    sizes, patches = list(map(_size_of, buffers)), []
 
     words = [len(buffers), len(plan.temporaries), len(host.arguments), len(host.steps)]
     words += [len(plan.launches), draws, *sizes, *(word for step in host.steps for word in step)]

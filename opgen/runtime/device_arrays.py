@@ -2,45 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from opgen import registry
-from opgen.runtime.views import ArrayLibrary, View
+from opgen.runtime.views import View
 
-_ON_HOST = frozenset({np.ndarray, float, int, bool, str, tuple, list, type(None)})
+_ON_HOST = (np.ndarray, np.generic, float, int, str, list, type(None))
 _DLPACK_CUDA = (2, 13)  # DLDeviceType: a device's memory, and managed memory
 
 
+def _read_foreign(value: Any) -> View | None:
+    # Libraries refuse either protocol in many ways, as JAX does for bfloat16 and for shards.
+    interface, lends = None, False
+    with contextlib.suppress(Exception):
+        lends = hasattr(value, "__dlpack__") and value.__dlpack_device__()[0] in _DLPACK_CUDA
+    with contextlib.suppress(Exception if lends else AttributeError):
+        interface = value.__cuda_array_interface__
+    if not lends and not isinstance(interface, Mapping):
+        return None
+    from opgen.runtime.cuda import foreign
+
+    return foreign.read(value, interface or {}, lends)
+
+
 @functools.lru_cache(maxsize=256)
-def _registered(kind: type) -> ArrayLibrary | None:
-    library: ArrayLibrary | None = registry.find(registry.libraries, [kind])
-    return library
-
-
-def _is_foreign(value: Any) -> bool:
-    try:
-        if hasattr(value, "__dlpack__") and value.__dlpack_device__()[0] in _DLPACK_CUDA:
-            return True
-    except (AttributeError, BufferError, TypeError, ValueError):
-        pass  # It is on no one device, as a sharded JAX array is, or it is no array at all.
-    return isinstance(getattr(value, "__cuda_array_interface__", None), Mapping)
+def reader_of(kind: type) -> Callable[[Any], View | None]:
+    return registry.find(registry.readers, [kind]) or _read_foreign
 
 
 def read(value: Any) -> View | None:
     """The view of a device array; None for anything else."""
-    kind = value.__class__
-    if kind in _ON_HOST or isinstance(value, np.generic):
-        return None
     if type(value) is View:
         return value
-    if library := _registered(kind):
-        return library.read(value)
-    if not _is_foreign(value):
-        return None
-    from opgen.runtime.cuda import foreign
-
-    return foreign.read(value)
+    return None if isinstance(value, _ON_HOST) else reader_of(value.__class__)(value)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from opgen.ir import dtypes
 from opgen.ir.node import Node
 from opgen.plan.call import Strides, to_word
-from opgen.plan.encoding import Encoded, encode, pack, size_of
+from opgen.plan.encoding import Encoded, encode, pack
 from opgen.plan.planner import Plan
 from opgen.plan.terms import Buffer
 from opgen.runtime import overlap
@@ -64,12 +64,9 @@ class Ready(NamedTuple):
     evaluated: bool  # by the executor, which can then do the same for later calls
 
 
-def _layout(buffer: Buffer | None) -> Layout | None:
-    if buffer is None:
-        return None
+def _layout(buffer: Buffer) -> Layout:
     dtype = dtypes.to_numpy(buffer.dtype)
-    strides = tuple(step * dtype.itemsize for step in buffer.strides or ())
-    return Layout(buffer.shape, dtype, strides, size_of(buffer))
+    return Layout.of(buffer.shape, dtype, [step * dtype.itemsize for step in buffer.strides or ()])
 
 
 def _compile(request: Request, device: Device, strides: Sequence[Strides]) -> Executable:
@@ -86,7 +83,7 @@ def _compile(request: Request, device: Device, strides: Sequence[Strides]) -> Ex
         device.kernel(code.key(each, target), partial(code.source, each, target), code.kernel_name)
         for each in (launch.variant for launch in plan.launches)
     ]
-    layouts = list(map(_layout, [*plan.outputs, *plan.temporaries]))
+    layouts = [_layout(each) if each else None for each in (*plan.outputs, *plan.temporaries)]
     return Executable(plan, encoded, kernels, pack([*device.head, *kernels]), layouts)
 
 

@@ -137,8 +137,7 @@ class FastPath:
         buffers = [*request.arrays.values(), *request.out]
         for view, at in zip(buffers, sources):
             if type(view) is View and view is not operands[at]:
-                read = device_arrays.read if view.library.foreign else view.library.read
-                _readers[type(view.array)] = read
+                _readers[type(view.array)] = device_arrays.reader_of(view.array.__class__)
 
         plan, encoded = executable.plan, executable.encoded
         made = [len(plan.inputs) + at if buffer else -1 for at, buffer in enumerate(plan.outputs)]

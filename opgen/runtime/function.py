@@ -285,6 +285,5 @@ def copier(dtype: str) -> Function:
     return Function(Graph("copy", (x,), (), (Output("y", x),), (), {}))
 
 
-def _copy(view: View) -> View:
-    (array,) = copier(view.dtype.name).execute([view])
-    return view.library.read(array)
+def _copy(source: View, target: View) -> None:
+    copier(source.dtype.name).execute([source], (target,))

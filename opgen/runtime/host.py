@@ -55,10 +55,8 @@ def run(request: Request, device: Device) -> tuple[list[Any], Ready]:
         arrays |= {node: arrays[node].copy(order="K") for node in nodes}
         ready = executable.find(request, device, (*arrays.values(), *out))
     extension = loader.loaded_extension()
-    empty, address = (
-        (extension.empty, extension.address) if extension else (Layout.on_host, _address)
-    )
-    empty = empty if device is CPU else _poisoned
+    empty = _poisoned if device is not CPU else extension.empty if extension else Layout.on_host
+    address = extension.address if extension else _address
     made = [
         layout and empty(layout) if given is None else given
         for layout, given in zip_longest(ready.executable.layouts, out)

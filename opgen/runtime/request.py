@@ -20,7 +20,7 @@ class Request(NamedTuple):
     out: Sequence[Any]  # for each output, one of those or None
     seeds: Mapping[Node, int]
     memo: Memo[Any]  # the function's executables
-    copy: Callable[[View], View]  # copies a device array, with a kernel
+    copy: Callable[[View, View], None]  # copies one device array to another, with a kernel
 
     def check_out(self, arrays: Sequence[overlap.Array | None]) -> None:
         names = [output.name for output in self.call.program.graph.outputs]

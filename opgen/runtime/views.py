@@ -23,6 +23,13 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]
     size: int
 
+    @classmethod
+    def of(cls, shape: tuple[int, ...], dtype: Any, strides: Sequence[int] | None = None) -> Layout:
+        """Without strides, it is in C order."""
+        if strides is None:
+            strides = [dtype.itemsize * math.prod(shape[at + 1 :]) for at in range(len(shape))]
+        return cls(shape, dtype, tuple(map(int, strides)), math.prod(shape) * dtype.itemsize)
+
     def on_host(self) -> np.ndarray[Any, Any]:
         """`np.empty`, with these strides."""
         return np.ndarray(self.shape, self.dtype, strides=self.strides if self.size else None)
@@ -31,7 +38,6 @@ class Layout(NamedTuple):
 class ArrayLibrary(NamedTuple):
     """A kind of device array. Each is a constant: the dispatcher knows it by its address."""
 
-    read: Callable[[Any], View]
     empty: Callable[[Any, View, Layout], Made]  # takes the `Gpu`, which is current, and the leader
     serves_temporaries: bool = False  # its allocator is safe to use in the order of its stream
     foreign: bool = False  # results cannot be of its own kind, so it leads only among its like
@@ -51,11 +57,6 @@ class View(NamedTuple):
     device: int | None  # None where only the driver can tell
     stream: int | None  # on which it is being worked; None if it is ready on all
     loan: object = None  # what else must last while it is used
-
-
-def dense_strides(shape: Sequence[int], item_bytes: int) -> tuple[int, ...]:
-    """Those of an array in C order."""
-    return tuple(item_bytes * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def checked(view: View) -> View:

@@ -19,10 +19,6 @@
 
 EXPORT long standin_counter(const char* name) { STARTED; return counters[name]; }
 EXPORT int standin_context_depth() { return depth; }
-EXPORT void standin_set_capturing(Stream* stream, int on) {
-  if (stream->capture) end_capture(stream->capture);
-  if (on) captures.insert(stream->capture = new Graph{stream, relaxed_mode});
-}
 
 EXPORT int cuInit(unsigned) {
   const char* visible = getenv("CUDA_VISIBLE_DEVICES");

@@ -93,17 +93,17 @@ def test_dlpack_capsules_agree_with_pytorchs(dtype):
 @pytest.mark.peers
 def test_tensors_are_read_and_allocated_as_on_any_device():
     torch = pytest.importorskip("torch")
-    from opgen.bridges.torch_memory import LIBRARY
+    from opgen.bridges.torch_memory import LIBRARY, _view
 
     base = torch.ones(4, 6, dtype=torch.bfloat16, requires_grad=True)
     assert read(base) is None
-    view = LIBRARY.read(base[1:, ::2].T)
+    view = _view(base[1:, ::2].T)
     assert memory_of(view) == (base.data_ptr() + 12, (3, 3), (4, 12), ml_dtypes.bfloat16, True)
     for dtype in map(np.dtype, (bool, np.uint8, np.int64, np.float16, ml_dtypes.bfloat16)):
         strides = (dtype.itemsize, 2 * dtype.itemsize)
         layout = Layout((2, 3), dtype, strides, 6 * dtype.itemsize)
         tensor, pointer, _ = LIBRARY.empty(None, view, layout)
-        assert memory_of(LIBRARY.read(tensor)) == (pointer, (2, 3), strides, dtype, True)
+        assert memory_of(_view(tensor)) == (pointer, (2, 3), strides, dtype, True)
 
 
 def test_without_cuda_bindings_the_error_says_what_to_install():

@@ -1,5 +1,6 @@
 """Arrays of libraries that opgen does not know, and their streams, on the stand-in driver."""
 
+import copy
 import gc
 import weakref
 
@@ -84,6 +85,34 @@ def test_a_graph_replays_a_call_and_a_random_op_refuses():
         assert_array_equal(y.now(), values - values.max())
 
 
+@on_standin(*EVERY_PATH)
+def test_arrays_that_name_no_stream_may_join_a_capture():
+    x, lent, y = Interfaced(X, stream := side_stream()), Lent(2 * X), Interfaced(X)
+    add(x, lent, out=y)
+    for _ in range(2):
+        with captured(stream) as replay:
+            add(x, lent, out=y)
+            add(x, y, out=x)
+        before = x.now()
+        replay()
+        cuda("cuStreamSynchronize", stream)
+        assert_array_equal(x.now(), 2 * before + 2 * X)
+
+
+@on_standin("no pycuda")
+def test_an_array_whose_dlpack_refuses_is_read_in_another_way_if_it_has_one():
+    def refuse(self, **_):
+        raise RuntimeError("no stream is supported")
+
+    on_gpu = {"__dlpack_device__": lambda self: (2, 0), "__dlpack__": refuse}
+    as_host = {"__array__": lambda self, *_, **__: X}
+    assert_array_equal(add(type("Both", (Interfaced,), on_gpu)(X), 1.0).get(), X + 1)
+    for members in (on_gpu, on_gpu | {"__dlpack_device__": refuse}):
+        assert_array_equal(add(type("Host", (), members | as_host)(), 1.0), X + 1)
+    with pytest.raises(RuntimeError, match="no stream is supported"):
+        add(type("Neither", (), on_gpu)(), 1.0)
+
+
 @on_standin("no pycuda", "no compiler")
 def test_dlpack_comes_before_the_array_interface():
     """As in JAX, the interface names no stream though the array is not ready, or refuses."""
@@ -148,6 +177,8 @@ def check_that_a_result_names_its_stream(x):
 @on_standin("no pycuda")
 def test_a_result_never_claims_to_be_ready():
     check_that_a_result_names_its_stream(Interfaced(X))
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.copy(add(Interfaced(X), 1.0))
 
 
 @pytest.mark.peers

@@ -1,9 +1,11 @@
 """Calls on PyCUDA's arrays and on host arrays, on the stand-in driver."""
 
 import contextlib
+import copy
 import ctypes
 import itertools
 import os
+import pickle
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -88,6 +90,16 @@ def test_a_result_works_in_the_users_own_kernels():
 
 
 @on_standin()
+def test_a_result_is_copied_and_pickled_as_any_gpuarray_is():
+    _, gpuarray = start()
+    y = add(gpuarray.to_gpu(X), 1.0)
+    copies = copy.copy(y), copy.deepcopy(y), pickle.loads(pickle.dumps(y))
+    add(y, 1.0, out=y)
+    for each in copies:
+        assert_array_equal(each.get(), X + 1)
+
+
+@on_standin()
 def test_host_scalars_join_device_arrays_without_a_copy():
     _, gpuarray = start()
     x = gpuarray.to_gpu(X)
@@ -138,7 +150,7 @@ def test_ops_keep_gpuarrays_on_the_device_with_no_copy_or_sync():
 def test_a_repeated_launch_runs_python_only_to_read_arrays_and_allocate_results():
     _, gpuarray = start()
     x, long, m, v = (gpuarray.to_gpu(each) for each in (X, LONG, 0 * X, 0 * X))
-    reading = {"gpuarrays.py:_read", "views.py:checked"}
+    reading = {"gpuarrays.py:read", "views.py:checked"}
     for step in (1, 2, 3):
         with python_runs() as in_place:
             ops.adamw(x, x, m, v, step, lr=0.1 / step, out=(x, m, v))

@@ -151,10 +151,10 @@ def test_bad_arguments(project, arguments, status, words):
 
 
 def test_a_named_back_end_must_work(project, monkeypatch):
-    def unavailable(request):
+    def unavailable(request, device):
         raise opgen.BackendUnavailable("no compiler")
 
-    monkeypatch.setattr("opgen.runtime.cpu.backend.run", unavailable)
+    monkeypatch.setattr("opgen.runtime.host.run", unavailable)
     assert "cpu" not in kernels.working_backends()
     result = command("--backend", "cpu")
     assert (result.exit_code, result.output) == (1, "Error: no compiler\n")

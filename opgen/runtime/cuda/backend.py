@@ -25,6 +25,7 @@ from opgen.runtime.request import Request
 from opgen.runtime.views import DEFAULT_STREAM, ArrayLibrary, Layout, Made, View, ghost
 
 _FILLS = {1: cuda.cuMemsetD8Async, 2: cuda.cuMemsetD16Async, 4: cuda.cuMemsetD32Async}
+_STAGED = ArrayLibrary(results.empty)  # the copies of host arrays
 
 
 def _ordinal(view: View) -> int | None:
@@ -59,36 +60,48 @@ def _ordinals(request: Request, views: Sequence[View]) -> list[int]:
     return found
 
 
+def _scratch(gpu: Gpu, leader: View | None, layout: Layout) -> View:
+    """Memory for a dense copy of an input, which lasts for the call."""
+    shape, dtype, strides, size = layout
+    stream = (leader and leader.stream) or DEFAULT_STREAM
+    if leader and leader.library.serves_temporaries:
+        owner, pointer, _ = leader.library.empty(gpu, leader, layout)
+    else:
+        pointer = (owner := Memory(gpu, size, stream)).pointer
+    return View(owner, _STAGED, pointer, shape, strides, dtype, True, gpu.ordinal, stream)
+
+
 def _upload(gpu: Gpu, leader: View | None, host: np.ndarray[Any, Any]) -> View:
     """A broadcast axis is sent once, and gaps not at all."""
     dense = host[(*(slice(None if stride else 1) for stride in host.strides), ...)]
     dense = dense if dense.flags.forc else dense.copy(order="K")
-    stream = (leader and leader.stream) or DEFAULT_STREAM
-    if leader and leader.library.serves_temporaries:
-        owner, pointer, _ = leader.library.empty(
-            gpu, leader, Layout((), host.dtype, (), host.nbytes)
-        )
-    else:
-        owner = Memory(gpu, dense.nbytes, stream)
-        pointer = owner.pointer
+    view = _scratch(gpu, leader, Layout.of(dense.shape, dense.dtype, dense.strides))
     if not host.ndim:  # A copy from pageable memory may block the host, and cannot be captured.
         data, size = host.tobytes(), min(host.nbytes, 4)
         for at in range(0, len(data), size):
             word = int.from_bytes(data[at : at + size], "little")
-            check(_FILLS[size](pointer + at, word, 1, stream), "store a scalar")
+            check(_FILLS[size](view.pointer + at, word, 1, view.stream), "store a scalar")
     elif dense.size:
-        check(cuda.cuMemcpyHtoD(pointer, dense.ctypes.data, dense.nbytes), "copy an array")
+        check(cuda.cuMemcpyHtoD(view.pointer, dense.ctypes.data, dense.nbytes), "copy an array")
     strides = tuple(new if old else 0 for old, new in zip(host.strides, dense.strides))
-    return View(owner, _STAGED, pointer, host.shape, strides, host.dtype, False, None, None)
+    return view._replace(shape=host.shape, strides=strides)
 
 
-def _find(request: Request, gpu: Gpu, inputs: dict[Any, View], out: Sequence[View | None]) -> Ready:
+def _find(
+    request: Request,
+    gpu: Gpu,
+    leader: View | None,
+    inputs: dict[Any, View],
+    out: Sequence[View | None],
+) -> Ready:
     """It first copies each input that the plan would overwrite too soon."""
     if any(out):
         ready = executable.find(request, gpu, (*inputs.values(), *out))
         ghosts = {node: ghost(view) for node, view in inputs.items()}
         for node in executable.endangered(ready, ghosts, [view and ghost(view) for view in out]):
-            inputs[node] = request.arrays[node] = request.copy(inputs[node])
+            copy = _scratch(gpu, leader, Layout.of(inputs[node].shape, inputs[node].dtype))
+            request.copy(inputs[node], copy)
+            inputs[node] = request.arrays[node] = copy
     return executable.find(request, gpu, (*inputs.values(), *out))
 
 
@@ -107,7 +120,7 @@ def run(request: Request) -> tuple[list[Any], Trail | None]:
             node: each if type(each) is View else _upload(gpu, leader, each)
             for node, each in request.arrays.items()
         }
-        ready = _find(request, gpu, inputs, out)
+        ready = _find(request, gpu, leader, inputs, out)
         layouts = ready.executable.layouts
         if not library.serves_temporaries:
             layouts = layouts[: len(out)] + [None] * len(layouts[len(out) :])
@@ -128,6 +141,3 @@ def run(request: Request) -> tuple[list[Any], Trail | None]:
     # The dispatcher uploads no host scalar, and finds the device by the arrays.
     repeatable = ordinals and all(type(each) is View for each in request.arrays.values())
     return made, Trail(request, ready, leader, empty, waits) if repeatable else None
-
-
-_STAGED = ArrayLibrary(lambda view: view, results.empty)  # the copies of host arrays

@@ -7,7 +7,7 @@ from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uin
 from typing import Any
 
 from opgen.ir import dtypes
-from opgen.runtime.views import ArrayLibrary, View, dense_strides, ghost
+from opgen.runtime.views import ArrayLibrary, Layout, View, ghost
 
 CUDA = 2  # DLDeviceType
 _CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}  # DLDataTypeCode
@@ -61,11 +61,11 @@ def borrow(array: Any, library: ArrayLibrary, stream: int, writable: bool) -> Vi
         shown = getattr(array, "dtype", f"DLPack's type {tensor.code}")
         raise TypeError(f"device arrays of {shown} are not supported") from None
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
-    strides = dense_strides(shape, dtype.itemsize)
-    if shape and tensor.strides:
-        strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim])
+    steps = tensor.strides[: tensor.ndim] if tensor.strides else None
+    strides = Layout.of(shape, dtype, steps and [step * dtype.itemsize for step in steps]).strides
     memory = (tensor.data or 0) + tensor.offset, shape, strides, dtype, writable
-    return View(array, library, *memory, tensor.device, stream, capsule)
+    device = tensor.device if tensor.device_type == CUDA else None  # Managed memory names none.
+    return View(array, library, *memory, device, stream, capsule)
 
 
 def lend(view: View, device: int) -> object:

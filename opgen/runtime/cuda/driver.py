@@ -6,9 +6,9 @@ Launches are the executor's. Handles are plain ints here.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,25 +34,7 @@ except ImportError as error:
         + _SIMULATOR_ADVICE
     ) from None
 
-
-class _Process:
-    """What this process has started of CUDA."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.started = self.forked = False
-
-    def after_fork(self) -> None:
-        self.lock, self.forked = threading.Lock(), self.started
-
-    @property
-    def alive(self) -> bool:
-        return not self.forked and not sys.is_finalizing()
-
-
 gpus: dict[int, Gpu] = {}  # those that have been opened
-_process = _Process()
-os.register_at_fork(after_in_child=_process.after_fork)
 
 
 def _explain(status: Any) -> str:
@@ -67,11 +49,9 @@ def check(answer: Sequence[Any], action: str) -> Any:
     return answer[-1]
 
 
-def start() -> None:
-    if _process.forked:
-        raise BackendUnavailable(_FORK_ADVICE)
-    if _process.started:
-        return
+@functools.cache
+def _starter() -> int:
+    """Starts CUDA, and gives the process that did."""
     try:
         (status,) = cuda.cuInit(0)
     except (RuntimeError, OSError) as error:
@@ -84,7 +64,12 @@ def start() -> None:
         forked = status == cuda.CUresult.CUDA_ERROR_NOT_INITIALIZED
         advice = _FORK_ADVICE if forked else _SIMULATOR_ADVICE
         raise BackendUnavailable(f"CUDA found no usable GPU: {_explain(status)}. {advice}")
-    _process.started = True
+    return os.getpid()
+
+
+def start() -> None:
+    if _starter() != os.getpid():
+        raise BackendUnavailable(_FORK_ADVICE)
 
 
 def _attribute(ordinal: int, name: str) -> int:
@@ -125,9 +110,8 @@ def locate(pointer: int) -> tuple[int, int]:
 
 
 def is_capturing(stream: int) -> bool:
-    return stream != DEFAULT_STREAM and bool(
-        check(cuda.cuStreamIsCapturing(stream), "see a stream")
-    )
+    state = stream != DEFAULT_STREAM and check(cuda.cuStreamIsCapturing(stream), "query a stream")
+    return bool(state)
 
 
 def _record(stream: int) -> Any:
@@ -147,15 +131,19 @@ def order(first: int, then: int) -> None:
 class Gpu(Device):
     """It is used through the primary context, which PyTorch, CuPy and others share.
 
-    A `with` block makes that context current, as all of the methods but `hold` require.
+    A `with` block makes that context current, as loading a kernel or allocating requires.
     """
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal, self.arch = ordinal, _arch(ordinal)
         self.context = int(check(cuda.cuDevicePrimaryCtxRetain(ordinal), "open a GPU"))
         self.has_memory_pools = bool(_attribute(ordinal, "MEMORY_POOLS_SUPPORTED"))
-        self._loans = deque[tuple[Any, object]]()
+        self._loans, self._process = deque[tuple[Any, object]](), os.getpid()
         super().__init__(DeviceKind.CUDA, self._load_kernel, self.context, self.has_memory_pools)
+
+    def usable(self, process: Any = os.getpid, exiting: Any = sys.is_finalizing) -> bool:
+        """For destructors, which also run in a forked child, and when the globals are gone."""
+        return process() == self._process and not exiting()
 
     def __enter__(self) -> None:
         check(cuda.cuCtxPushCurrent(self.context), "make a context current")
@@ -177,24 +165,26 @@ class Gpu(Device):
 
     def hold(self, *loans: object) -> None:
         """Keeps `loans` until the work now on the default stream is done, and drops older ones."""
-        if not _process.alive:
+        if not self.usable():
             return
-        with self, contextlib.suppress(IndexError):  # That is raised when none are left.
-            if loans:
-                self._loans.append((_record(DEFAULT_STREAM), loans))
-            while not cuda.cuEventQuery((oldest := self._loans.popleft())[0])[0]:
-                cuda.cuEventDestroy(oldest[0])
-            self._loans.appendleft(oldest)
+        # In any other mode, asking about an event would spoil a graph that is being captured.
+        relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        mode = check(cuda.cuThreadExchangeStreamCaptureMode(relaxed), "ask about an event")
+        try:
+            with self, contextlib.suppress(IndexError):  # That is raised when none are left.
+                if loans:
+                    self._loans.append((_record(DEFAULT_STREAM), loans))
+                while not cuda.cuEventQuery((oldest := self._loans.popleft())[0])[0]:
+                    cuda.cuEventDestroy(oldest[0])
+                self._loans.appendleft(oldest)
+        finally:
+            cuda.cuThreadExchangeStreamCaptureMode(mode)
 
 
 def get_gpu(ordinal: int) -> Gpu:
     """The one object for a device."""
     start()
-    if ordinal not in gpus:
-        with _process.lock:
-            if ordinal not in gpus:
-                gpus[ordinal] = Gpu(ordinal)
-    return gpus[ordinal]
+    return gpus.get(ordinal) or gpus.setdefault(ordinal, Gpu(ordinal))
 
 
 class Memory:
@@ -203,7 +193,6 @@ class Memory:
     pointer = 0
 
     def __init__(self, gpu: Gpu, size: int, stream: int = DEFAULT_STREAM) -> None:
-        self._process = _process  # A module's globals may be gone when this is collected.
         self.gpu, self._stream = gpu, stream
         if size:
             pooled = gpu.has_memory_pools
@@ -213,7 +202,7 @@ class Memory:
     def free(self) -> None:
         """From any thread. It fails only when the context is lost, and then silently."""
         pointer, self.pointer = self.pointer, 0
-        if pointer and self._process.alive and not cuda.cuCtxPushCurrent(self.gpu.context)[0]:
+        if pointer and self.gpu.usable() and not cuda.cuCtxPushCurrent(self.gpu.context)[0]:
             if self.gpu.has_memory_pools:
                 cuda.cuMemFreeAsync(pointer, self._stream)
             else:

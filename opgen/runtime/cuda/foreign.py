@@ -11,15 +11,7 @@ import numpy as np
 
 from opgen.ir import dtypes
 from opgen.runtime.cuda import dlpack, driver, results
-from opgen.runtime.views import (
-    DEFAULT_STREAM,
-    ArrayLibrary,
-    Layout,
-    Made,
-    View,
-    checked,
-    dense_strides,
-)
+from opgen.runtime.views import DEFAULT_STREAM, ArrayLibrary, Layout, Made, View, checked
 
 
 class _Loan:
@@ -32,45 +24,38 @@ class _Loan:
         self._view, self._gpus = view, driver.gpus
 
     def __del__(self) -> None:
-        if gpu := self._gpus.get(self._view.device or 0):
-            with contextlib.suppress(RuntimeError):  # A lost context runs no more kernels.
-                gpu.hold(self._view.loan)
+        for gpu in list(self._gpus.values()):
+            if self._view.device in (None, gpu.ordinal):
+                with contextlib.suppress(RuntimeError):  # A lost context runs no more kernels.
+                    gpu.hold(self._view.loan)
 
 
-def _named_stream(interface: Mapping[str, Any]) -> int | None:
-    stream = interface.get("stream")
-    return None if stream is None else int(stream) or DEFAULT_STREAM
-
-
-def _from_dlpack(array: Any) -> View:
-    interface: Mapping[str, Any] = {}
-    # DLPack cannot name the array's own stream. Libraries refuse this interface in many ways.
-    with contextlib.suppress(Exception):
-        interface = array.__cuda_array_interface__
-    named = _named_stream(interface)
-    writable = not interface.get("data", (0, True))[1]
-    view = dlpack.borrow(array, _ORDERED if named else _BLIND, named or DEFAULT_STREAM, writable)
-    return view if named else view._replace(loan=_Loan(view))
-
-
-def _from_interface(array: Any) -> View:
-    interface = array.__cuda_array_interface__
+def _from_interface(array: Any, interface: Mapping[str, Any], stream: int | None) -> View:
     if interface.get("mask") is not None:
         raise TypeError("masked device arrays are not supported")
     dtype = np.dtype(interface["typestr"])
     if dtype.kind == "V" and dtype.itemsize == 2 and len(interface.get("descr", ())) <= 1:
         dtype = dtypes.to_numpy("bfloat16")  # It has no type string, and is exported as raw bytes.
-    shape, strides = tuple(map(int, interface["shape"])), interface.get("strides")
-    strides = dense_strides(shape, dtype.itemsize) if strides is None else tuple(map(int, strides))
-    (pointer, read_only), stream = interface["data"], _named_stream(interface)
-    library = _ORDERED if stream else _BLIND
-    return View(
-        array, library, int(pointer or 0), shape, strides, dtype, not read_only, None, stream
-    )
+    shape = tuple(map(int, interface["shape"]))
+    strides = Layout.of(shape, dtype, interface.get("strides")).strides
+    (pointer, read_only), library = interface["data"], _ORDERED if stream else _BLIND
+    memory = int(pointer or 0), shape, strides, dtype, not read_only
+    return View(array, library, *memory, None, stream)
 
 
-def read(array: Any) -> View:
-    return checked(_from_dlpack(array) if hasattr(array, "__dlpack__") else _from_interface(array))
+def read(array: Any, interface: Mapping[str, Any], lends: bool) -> View | None:
+    """`interface` may be empty. None is for an array that can only be copied to the host."""
+    named = interface.get("stream")  # DLPack has no way to name the array's own stream.
+    stream = None if named is None else int(named) or DEFAULT_STREAM
+    if lends:
+        library, writable = _ORDERED if stream else _BLIND, not interface.get("data", (0, True))[1]
+        try:
+            view = checked(dlpack.borrow(array, library, stream or DEFAULT_STREAM, writable))
+            return view if stream else view._replace(loan=_Loan(view))
+        except (BufferError, RuntimeError):  # TensorFlow, for one, takes no stream.
+            if not interface and not hasattr(array, "__array__"):
+                raise
+    return checked(_from_interface(array, interface, stream)) if interface else None
 
 
 @functools.cache
@@ -91,5 +76,5 @@ def _empty(gpu: driver.Gpu, like: View, layout: Layout) -> Made:
     return _allocator()(gpu, like, layout)
 
 
-_ORDERED = ArrayLibrary(read, _empty, foreign=True)
-_BLIND = ArrayLibrary(read, _empty, foreign=True, blind=True)
+_ORDERED = ArrayLibrary(_empty, foreign=True)
+_BLIND = ArrayLibrary(_empty, foreign=True, blind=True)

@@ -21,6 +21,9 @@ _contexts: dict[Gpu, Any] = {}
 class GPUArray(Exported, gpuarray.GPUArray):  # type: ignore[misc]
     """PyCUDA's own would name no stream, and so claim to be ready while its kernel is queued."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return gpuarray.to_gpu, (self.get(),)  # as PyCUDA has it, for its own class alone
+
     def _place(self) -> tuple[int, Gpu]:
         if self.gpudata is None:
             return 0, driver.get_gpu(driver.current_ordinal())
@@ -43,7 +46,7 @@ class _Allocation(pycuda.driver.PointerHolderBase):  # type: ignore[misc]
     __int__ = __index__ = get_pointer
 
 
-def _read(array: Any) -> View:
+def read(array: Any) -> View:
     library = LIBRARY if array.allocator is pycuda.driver.mem_alloc else _POOLED
     pointer = 0 if array.gpudata is None else int(array.gpudata)
     layout = array.shape, array.strides, array.dtype
@@ -86,6 +89,6 @@ def _empty_from_pool(gpu: Gpu, like: View, layout: Layout) -> Made:
         return _wrap(allocator(layout.size) if layout.size else None, allocator, layout)
 
 
-LIBRARY = ArrayLibrary(_read, empty)
+LIBRARY = ArrayLibrary(empty)
 # PyCUDA's pools ignore streams. They are safe, since GPUArrays lead on the default one.
-_POOLED = ArrayLibrary(_read, _empty_from_pool, serves_temporaries=True)
+_POOLED = ArrayLibrary(_empty_from_pool, serves_temporaries=True)

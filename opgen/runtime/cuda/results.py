@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -60,8 +60,8 @@ class DeviceArray(Exported):
         self.shape, self.dtype, self.strides, self.nbytes = layout
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
 
-    def __repr__(self) -> str:
-        return f"<opgen device array of shape {self.shape} and dtype {self.dtype}>"
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an array in a GPU's memory cannot be copied or pickled: use its get()")
 
     def _place(self) -> tuple[int, Gpu]:
         return self._memory.pointer, self._memory.gpu

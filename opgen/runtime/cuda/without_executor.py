@@ -13,6 +13,7 @@ from opgen.runtime.cuda import driver
 from opgen.runtime.cuda.driver import Gpu, Memory, check, cuda
 from opgen.runtime.executable import Ready, slots_of
 from opgen.runtime.request import Request
+from opgen.runtime.views import DEFAULT_STREAM
 
 
 def _launch_all(ready: Ready, slots: array[int], gpu: Gpu, stream: int) -> None:
@@ -41,7 +42,9 @@ def run(
     waits: bool,
 ) -> None:
     own, *others = streams
-    if ready.executable.encoded.draws and driver.is_capturing(own):
+    if capturing := driver.is_capturing(own):
+        others, waits = [each for each in others if each != DEFAULT_STREAM], False
+    if capturing and ready.executable.encoded.draws:
         raise RuntimeError(
             f"{request.call.name}: it draws random numbers, and a CUDA graph would replay one mask "
             "for ever; call it outside the capture"

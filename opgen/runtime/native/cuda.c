@@ -76,15 +76,6 @@ static inline bool locate(uint64_t address, int* ordinal, void** context) {
   return !open_driver() && !driver.cuPointerGetAttributes(3, attributes, places, address) && type;
 }
 
-static int refuse_capture(void* stream) {
-  int capturing = 0;
-  if (stream == LEGACY_STREAM) return OPGEN_OK;
-  int status = checked(driver.cuStreamIsCapturing(stream, &capturing), "query a stream");
-  if (status || !capturing) return status;
-  return fail(OPGEN_FAILED, "it draws random numbers, and a CUDA graph would replay one mask for "
-                            "ever; call it outside the capture");
-}
-
 // Makes later work on the stream `then` wait for what `first` holds now.
 static int order_streams(void* first, void* then) {
   void* event;

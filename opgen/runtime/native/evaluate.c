@@ -105,7 +105,9 @@ static inline Word compute(int instruction, Word a, Word b, Word c, OpgenMath ma
     case SIGMOID_SLOPE:
       small = math(CALL_exp, -fabs(x), 0);
       REAL(small / ((1 + small) * (1 + small)));
-    case LOGADDEXP: REAL(x == y ? x + M_LN2 : LARGER(x, y) + log1p(exp(-fabs(x - y))));
+    case LOGADDEXP:
+      if (x == y || isnan(x - y)) REAL(x == y ? x + M_LN2 : x - y);
+      REAL(LARGER(x, y) + log1p(exp(-fabs(x - y))));
     case ROUND: REAL(round_to_format(x, (int)j, (int)k));
     case THRESHOLD_UP: case THRESHOLD_DOWN: case THRESHOLD_EXACT: REAL(threshold(instruction, x));
     case LESS: INT(x < y);

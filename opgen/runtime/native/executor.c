@@ -73,19 +73,30 @@ static int launch_with_temporaries(const OpgenPlan* plan, const OpgenDevice* dev
 static int run_on_gpu(const OpgenPlan* plan, const OpgenDevice* gpu, uint64_t* slots,
                       const OpgenStreams* given) {
   void* own = given->streams[0];
-  int status = plan->draws ? refuse_capture(own) : OPGEN_OK;
-  for (int64_t other = 1; other < given->count && !status; other++) {
-    status = order_streams(given->streams[other], own);
+  int capturing = 0, status = OPGEN_OK;
+  if (own != LEGACY_STREAM && (plan->draws || given->waits || given->count > 1)) {
+    status = checked(driver.cuStreamIsCapturing(own, &capturing), "query a stream");
+  }
+  if (capturing && plan->draws) {
+    return fail(OPGEN_FAILED, "it draws random numbers, and a CUDA graph would replay one mask for "
+                              "ever; call it outside the capture");
+  }
+  // Neither the default stream nor the host can join a capture. They are for the replay to order.
+  void* left_out = capturing ? LEGACY_STREAM : NULL;
+  for (int64_t at = 1; at < given->count && !status; at++) {
+    if (given->streams[at] != left_out) status = order_streams(given->streams[at], own);
   }
   if (status) return status;
   status = launch_with_temporaries(plan, gpu, slots, own);
   // What the arrays' owners do next, be it to read, overwrite or free, follows the kernels, even
   // if only some were launched.
-  for (int64_t other = 1; other < given->count; other++) {
-    int ordered = order_streams(own, given->streams[other]);
+  for (int64_t at = 1; at < given->count; at++) {
+    if (given->streams[at] == left_out) continue;
+    int ordered = order_streams(own, given->streams[at]);
     if (ordered) status = ordered;
   }
-  return given->waits && !status ? checked(driver.cuStreamSynchronize(own), "finish") : status;
+  if (status || capturing || !given->waits) return status;
+  return checked(driver.cuStreamSynchronize(own), "finish");
 }
 
 int opgen_run(const OpgenPlan* plan, const OpgenDevice* device, uint64_t* slots,

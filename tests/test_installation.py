@@ -39,8 +39,8 @@ for backend in sys.argv[1:] * 2:
         dx = op.grad(found if op is ops.sigmoid else x, ones, backend=backend)
         assert np.allclose(found, y, atol=1e-6) and np.allclose(dx, slope, atol=1e-6)
     for op in (ops.dropout, ops.dropout3d):
-        y, mask = op(x, 0.5, seed=1, backend=backend)
-        assert np.array_equal(mask, op(x, 0.5, seed=1, backend="numpy")[1]) and 0 < mask.mean() < 1
+        y, mask = op(x, 0.5, seed=2, backend=backend)
+        assert np.array_equal(mask, op(x, 0.5, seed=2, backend="numpy")[1]) and 0 < mask.mean() < 1
         assert np.array_equal(y, 2 * x * mask)
         assert np.array_equal(op.grad(mask, ones, 0.5, backend=backend), 2 * ones * mask)
 """
@@ -111,10 +111,8 @@ for backend in ("numpy", "cpu", "cuda-sim"):
     if how == "wheel":
         (nvrtc,) = site.glob("nvidia/*/lib/libnvrtc.so.*")
         gpu |= {"OPGEN_STANDIN_NVRTC": str(nvrtc)}
-        assert (
-            ".entry snake"
-            in run(tools / "opgen", "show", "snake", "--target=ptx", cwd=project).stdout
-        )
+        ptx = run(tools / "opgen", "show", "snake", "--target=ptx", cwd=project).stdout
+        assert ".entry snake" in ptx
         bare = gpu | {"CXX": "/no/c++", "CC": "/no/cc"}
         run(tools / "python", "-c", FOUNDING, "cuda", cwd=project, **bare)
     else:  # PyCUDA takes minutes to build, so this borrows the one that is here.

@@ -193,7 +193,7 @@ class Function:
         `seed` is None, an int, or `Seeds`. `windows` marks some arguments as chunks of larger
         arrays, with each axis's start and whole length. `learn` is told how the call ran.
         """
-        function = self._without_zeros(arguments)
+        function = self._without_zeros(arguments) if self.zeros else self
         if interceptor := tracing.get() or registry.interceptor_of(arguments, out):
             return interceptor(function, arguments, out, backend, seed)
         return function.execute(arguments, out, backend, seed, windows, learn)
@@ -217,7 +217,8 @@ class Function:
             targets = [device_arrays.read(each) or each for each in targets]
             on_device = on_device or any(type(each) is View for each in targets)
         backend = backends.choose(self.name, backend, on_device)
-        seeds = dict(zip(self.graph.seeds, self.seeds(seed, specialised.draws)))
+        drawn = self.seeds(seed, specialised.draws)
+        seeds = dict(zip(self.graph.seeds, drawn)) if drawn else {}
         request = Request(
             call, specialised, self.code, arrays, targets, seeds, self._executables, _copy
         )

@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import sys
 import weakref
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -201,6 +203,33 @@ def test_a_repeated_call_with_out_only_reads_its_arrays():
         assert (files == {"device_arrays.py", "foreign.py", "views.py"}) is (alpha > 1), seen
     cuda("cuStreamSynchronize", stream)
     assert_array_equal(y.now(), 3 * (LONG - 6))
+
+
+@on_standin()
+def test_the_bridge_to_cupy_follows_its_current_stream_and_uses_its_allocator():
+    """CuPy does not run on the stand-in, so this has the few parts of it that the bridge uses."""
+    current, allocated = SimpleNamespace(ptr=0), []
+
+    class Array:
+        def __init__(self, shape, dtype, memptr, strides):
+            self.shape, self.dtype, self.data, self.strides = shape, dtype, memptr, strides
+
+    def alloc(size):
+        allocated.append(size)
+        return SimpleNamespace(ptr=int(cuda("cuMemAlloc", size)), device_id=0)
+
+    parts = SimpleNamespace(alloc=alloc, get_current_stream=lambda device_id: current)
+    sys.modules["cupy"] = SimpleNamespace(ndarray=Array, cuda=parts)
+    for stream in (None, side_stream(), side_stream()):
+        current.ptr, source = stream or 0, Interfaced(LONG, stream)
+        memory = SimpleNamespace(ptr=source.pointer, device_id=0)
+        allocated.clear()
+        with driver_does(syncs=0, events=0, allocations=3):
+            y = centred(Array(LONG.shape, LONG.dtype, memory, (4,)))
+        assert type(y) is Array and len(allocated) == 3
+        cuda("cuStreamSynchronize", current.ptr)
+        source.pointer = y.data.ptr
+        assert_array_equal(source.now(), LONG - 6)
 
 
 @pytest.mark.peers

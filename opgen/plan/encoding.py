@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 from opgen.ir import dtypes
@@ -46,17 +47,12 @@ def encode(plan: Plan, call: Call, specialised: Specialised) -> Encoded:
     sizes, patches = list(map(_size_of, buffers)), []
 
     words = [len(buffers), len(plan.temporaries), len(host.arguments), len(host.steps)]
-    words += [len(plan.launches), draws, *sizes, *(word for step in host.steps for word in step)]
+    words += [len(plan.launches), draws, *sizes, *chain.from_iterable(host.steps)]
     for launch in plan.launches:
         fixed = launch.params.words
         if len(fixed) > MOST_WORDS:
             raise ValueError(f"{call.name}: too many operands for one kernel; fuse less")
         patches.append([(word, slots[source]) for word, source in launch.params.patches])
         words += [launch.tasks, *launch.block, launch.parallel, launch.scratch]
-        words += [
-            len(fixed),
-            len(patches[-1]),
-            *fixed,
-            *(at for pair in patches[-1] for at in pair),
-        ]
+        words += [len(fixed), len(patches[-1]), *fixed, *chain.from_iterable(patches[-1])]
     return Encoded(pack(words), sizes, host.arguments, len(host.steps), host.values, patches, draws)

@@ -144,12 +144,8 @@ def run(
     request: Request, ready: Ready, addresses: Sequence[int], streams: bytes | None = None
 ) -> None:
     """Has the executor launch the kernels. `streams` is an `OpgenStreams`."""
-    library, executable, slots = (
-        loader.load(),
-        ready.executable,
-        slots_of(request, ready, addresses),
-    )
-    plan, device = executable.encoded.data, executable.device
+    library, slots = loader.load(), slots_of(request, ready, addresses)
+    plan, device = ready.executable.encoded.data, ready.executable.device
     if status := library.opgen_run(plan, device, slots.buffer_info()[0], streams):
         error = MemoryError if status == loader.NO_MEMORY else RuntimeError
         raise error(f"{request.call.name}: {library.opgen_error().decode(errors='replace')}")

@@ -13,6 +13,7 @@ from opgen.language.operation import Operation
 from opgen.runtime.function import Function, intercepted
 from opgen.runtime.loaded import from_operation
 from opgen.runtime.op import op_of
+from opgen.runtime.views import Layout
 from opgen.transforms.api import fuse
 from opgen.transforms.trace import describe, is_array
 from opgen.transforms.traced import Traced
@@ -48,10 +49,8 @@ def _strides(array: Any, shape: Sequence[int], dtype: str) -> tuple[int, ...]:
     size = dtypes.ITEM_BYTES[dtype]
     if callable(getattr(array, "stride", None)):
         return tuple(step * size for step in array.stride())
-    dense = [size]
-    for length in reversed(shape):
-        dense.append(dense[-1] * length)
-    return tuple(getattr(array, "strides", None) or reversed(dense[:-1]))
+    dense = Layout.of(tuple(shape), dtypes.to_numpy(dtype)).strides
+    return tuple(getattr(array, "strides", None) or dense)
 
 
 def _checked_arch(target: str, arch: object) -> str | None:

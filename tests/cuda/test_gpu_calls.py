@@ -97,6 +97,8 @@ def test_a_result_is_copied_and_pickled_as_any_gpuarray_is():
     add(y, 1.0, out=y)
     for each in copies:
         assert_array_equal(each.get(), X + 1)
+    y.gpudata.free()
+    assert y.ptr == y.gpudata.gpudata == 0
 
 
 @on_standin()

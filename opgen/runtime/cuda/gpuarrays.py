@@ -24,10 +24,14 @@ class GPUArray(Exported, gpuarray.GPUArray):  # type: ignore[misc]
     def __reduce__(self) -> tuple[Any, ...]:
         return gpuarray.to_gpu, (self.get(),)  # as PyCUDA has it, for its own class alone
 
-    def _place(self) -> tuple[int, Gpu]:
-        if self.gpudata is None:
-            return 0, driver.get_gpu(driver.current_ordinal())
-        return int(self.gpudata), driver.get_gpu(driver.locate(int(self.gpudata))[0])
+    @property
+    def _pointer(self) -> int:  # type: ignore[override]
+        return 0 if self.gpudata is None else int(self.gpudata)
+
+    @property
+    def _gpu(self) -> Gpu:  # type: ignore[override]
+        pointer = self._pointer
+        return driver.get_gpu(driver.locate(pointer)[0] if pointer else driver.current_ordinal())
 
 
 class _Allocation(pycuda.driver.PointerHolderBase):  # type: ignore[misc]
@@ -36,13 +40,12 @@ class _Allocation(pycuda.driver.PointerHolderBase):  # type: ignore[misc]
 
     def __init__(self, memory: Memory) -> None:
         super().__init__()
-        self.gpudata = memory.pointer  # the name by which PyCUDA takes it as a kernel's argument
-        self.free = memory.free
+        self._memory, self.free = memory, memory.free
 
     def get_pointer(self) -> int:
-        pointer: int = self.gpudata
-        return pointer
+        return self._memory.pointer
 
+    gpudata = property(get_pointer)  # the name by which PyCUDA takes it as a kernel's argument
     __int__ = __index__ = get_pointer
 
 

@@ -20,18 +20,16 @@ class Exported:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: np.dtype[Any]
-
-    def _place(self) -> tuple[int, Gpu]:
-        """Its address and its device."""
-        raise NotImplementedError
+    _pointer: int
+    _gpu: Gpu
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         layout = {"shape": self.shape, "strides": self.strides, "typestr": self.dtype.str}
-        return layout | {"data": (self._place()[0], False), "stream": DEFAULT_STREAM, "version": 3}
+        return layout | {"data": (self._pointer, False), "stream": DEFAULT_STREAM, "version": 3}
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CUDA, self._place()[1].ordinal
+        return dlpack.CUDA, self._gpu.ordinal
 
     def __dlpack__(
         self,
@@ -41,7 +39,7 @@ class Exported:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        pointer, gpu = self._place()
+        pointer, gpu = self._pointer, self._gpu
         if copy or dl_device not in (None, (dlpack.CUDA, gpu.ordinal)):
             raise BufferError("this array is lent where it lies, and cannot be copied on the way")
         if stream not in (None, 0, DEFAULT_STREAM, _NO_STREAM):
@@ -57,24 +55,22 @@ class DeviceArray(Exported):
 
     def __init__(self, gpu: Gpu, layout: Layout) -> None:
         self._layout, self._memory = layout, Memory(gpu, layout.size)
+        self._pointer, self._gpu = self._memory.pointer, gpu
         self.shape, self.dtype, self.strides, self.nbytes = layout
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an array in a GPU's memory cannot be copied or pickled: use its get()")
 
-    def _place(self) -> tuple[int, Gpu]:
-        return self._memory.pointer, self._memory.gpu
-
     def get(self) -> np.ndarray[Any, Any]:
         """A copy on the host. It waits for the kernels."""
-        array, (pointer, gpu) = self._layout.on_host(), self._place()
+        array, pointer = self._layout.on_host(), self._pointer
         if pointer:
-            with gpu:
+            with self._gpu:
                 check(cuda.cuMemcpyDtoH(array.ctypes.data, pointer, array.nbytes), "copy an array")
         return array
 
 
 def empty(gpu: Gpu, like: object, layout: Layout) -> Made:
     array = DeviceArray(gpu, layout)
-    return array, array._place()[0], DEFAULT_STREAM
+    return array, array._pointer, DEFAULT_STREAM

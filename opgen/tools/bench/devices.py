@@ -9,7 +9,6 @@ import platform
 import sys
 import weakref
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -160,10 +159,9 @@ class TorchGraphs(TorchGpu):
 
 def _cuda(name: str, *arguments: Any) -> Any:
     """Calls the driver, and returns the function's result, if it has one."""
-    status, *results = getattr(import_module("cuda.bindings.driver"), name)(*arguments)
-    if status:
-        raise RuntimeError(f"{name} failed with {status.name}")
-    return results[0] if results else None
+    from opgen.runtime.cuda.driver import check, cuda
+
+    return check(getattr(cuda, name)(*arguments), f"run {name}")
 
 
 class _DeviceArray:

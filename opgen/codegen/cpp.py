@@ -12,8 +12,8 @@ from opgen.codegen.signs import never_positive
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import PRIMITIVES
 from opgen.ir.structural import Role, role
+from opgen.plan.invocations import TYPES, dtype_literal
 from opgen.plan.naming import CPP_RESERVED, Namer, cpp_spelling, describe
-from opgen.plan.passes import TYPES, dtype_literal
 from opgen.plan.program import Program, Stage, operands, unwrap
 
 _CUDA_TYPES = TYPES | {Kind.BOOL: "bool"}

@@ -6,15 +6,13 @@ Nothing here holds a size, so it serves as the key of the compiled kernel.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opgen.ir import dtypes
 from opgen.ir.evaluate import Evaluator
-from opgen.ir.node import Kind, Node, walk
+from opgen.ir.node import Node, walk
+from opgen.plan.invocations import TYPES, Invocation, Invoker, Variable
 from opgen.plan.naming import CPP_RESERVED, Namer, cpp_spelling
-from opgen.plan.program import Stage
 from opgen.plan.schedule import Kernel
 from opgen.plan.terms import Access, Buffer, Reduction, Scalar, StageResult, Store, Term
 
-TYPES = {Kind.BOOL: "Bool", Kind.INT: "Int", Kind.REAL: "Real"}
 _WORTH_KEEPING = 8  # in `Primitive.cost`: above it, a row buffer beats computing a value again
 # What the templates add to the names of operands, and then of values.
 _SUFFIXES = ("_at", "_in", "_out", "_step", "_draws", "_held", "_acc", "_kept", "_result", "_next")
@@ -39,17 +37,6 @@ class Operand(NamedTuple):
     per_row: bool  # differs from row to row
     seed: str = ""
     draw: int = 0
-
-
-class Variable(NamedTuple):
-    name: str
-    type: str
-
-
-class Invocation(NamedTuple):
-    function: str
-    arguments: tuple[str, ...]
-    results: tuple[Variable, ...]
 
 
 class Total(NamedTuple):
@@ -89,7 +76,7 @@ class BodyBuilder:
     """Also lists what the body's fields stand for: `accesses`, `scalars` and `seeds`."""
 
     def __init__(self, kernel: Kernel, evaluate: Evaluator, keeps: bool) -> None:
-        self._kernel, self._evaluate = kernel, evaluate
+        self._kernel = kernel
         self._mine = set(kernel.reduces)
         functions = {
             term.stage.name
@@ -98,6 +85,7 @@ class BodyBuilder:
         }
         self._namer = Namer(CPP_RESERVED | functions | set(_DRIVER_WORDS.split()), _suffixless)
         self._fields = Namer(CPP_RESERVED | {"walk"}, _suffixless)
+        self._invoker = Invoker(evaluate, self._namer, self._resolve, self._variable)
         self._names: dict[Term, str] = {}
         self._operands: dict[tuple[Access, bool], Operand] = {}
         self.accesses: list[Access] = []
@@ -237,64 +225,12 @@ class BodyBuilder:
             tuple(self._operand(term) for term in fresh if isinstance(term, Access)),
             tuple(self._variable(term) for term in terms if term in recalled),
             tuple(self._variable(term) for term in terms if term in self._mine),
-            tuple(map(self._invocation, self._grouped(calls))),
+            self._invoker.invocations(calls),
             tuple(map(self._variable, keeps)),
             tuple(Total(*self._variable(r), r.how.title(), name(r.value)) for r in reduces),
             tuple((self._operand(store.target, store), name(store.value)) for store in stores),
             sum(call.cost for call in calls),
         )
-
-    def _grouped(self, calls: Sequence[StageResult]) -> list[list[StageResult]]:
-        """Results of one stage share a call where they agree on its arguments."""
-        # Counting from the last use, not from the inputs, brings a stage's results together.
-        height: dict[Term, int] = dict.fromkeys(calls, 0)
-        for call in reversed(calls):
-            for arg in call.args:
-                if arg in height:
-                    height[arg] = max(height[arg], height[call] + 1)
-        groups: dict[tuple[int, str], list[list[StageResult]]] = {}
-        for call in sorted(calls, key=lambda call: -height[call]):
-            candidates = groups.setdefault((height[call], call.stage.name), [])
-            for group in candidates:
-                if all(_compatible(call, other) for other in group):
-                    group.append(call)
-                    break
-            else:
-                candidates.append([call])
-        return [group for candidates in groups.values() for group in candidates]
-
-    def _invocation(self, calls: Sequence[StageResult]) -> Invocation:
-        stage: Stage = calls[0].stage
-        given = {node: term for call in calls for node, term in call.given.items()}
-        made = {call.result: call for call in calls}
-        arguments = [self._argument(node, given.get(node)) for node in stage.values]
-        arguments += ["true" if self._evaluate.or_none(flag) else "false" for flag in stage.flags]
-        results = [
-            self._variable(made[node])
-            if node in made
-            else Variable(self._namer("unused"), TYPES[node.kind])
-            for node in stage.results
-        ]
-        return Invocation(
-            stage.name, (*arguments, *(each.name for each in results)), tuple(results)
-        )
-
-    def _argument(self, node: Node, term: Term | None) -> str:
-        if node.kind is Kind.DTYPE:
-            return dtype_literal(self._evaluate.or_none(node))
-        if term is None:  # no wanted result depends on it
-            return f"{TYPES[node.kind]}({'false' if node.kind is Kind.BOOL else 0})"
-        return self._variable(self._resolve(term)).name
-
-
-def dtype_literal(name: str | None) -> str:
-    assert name is None or name in dtypes.KINDS
-    return "DType::" + {"bool": "boolean", None: "float64"}.get(name, str(name))
-
-
-def _compatible(call: StageResult, other: StageResult) -> bool:
-    shared = call.given.keys() & other.given.keys()
-    return call.result is not other.result and all(call.given[n] is other.given[n] for n in shared)
 
 
 def _with_prefetches(passes: tuple[Pass, ...]) -> tuple[Pass, ...]:

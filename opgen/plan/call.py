@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -58,7 +58,7 @@ class Call:
 
     @cached_property
     def fixed(self) -> tuple[Any, ...]:
-        """All that a plan may assume of the call, but its arrays' strides."""
+        """All that a plan may assume of the call, but its arrays' strides and alignment."""
         attributes = (... if n in self.numbers else v for n, v in self._given.items() if n.host)
         return (*self.structure, *attributes)
 
@@ -95,8 +95,14 @@ class Call:
         with self.explained():
             return specialise(self.program, evaluate or self.new_evaluator())
 
-    def plan(self, target: str, strides: Mapping[Node, Strides], out: Sequence[Strides]) -> Plan:
-        """Strides are in bytes."""
+    def plan(
+        self,
+        target: str,
+        strides: Mapping[Node, Strides],
+        out: Sequence[Strides],
+        misaligned: Container[Node | int] = (),
+    ) -> Plan:
+        """Strides are in bytes. `misaligned` has inputs' nodes, and positions in `out`."""
         evaluate = self.new_evaluator()
         found = self.specialise(evaluate)
 
@@ -106,12 +112,14 @@ class Call:
         buffers = {}
         for node, steps in strides.items():
             shape, dtype, *_ = self._given[node]
-            buffers[node] = Buffer(node.param[0], shape, dtype, in_elements(steps, dtype))
+            steps = in_elements(steps, dtype)
+            buffers[node] = Buffer(node.param[0], shape, dtype, steps, node not in misaligned)
         given = [
             output and in_elements(steps, output[1]) for steps, output in zip(out, found.outputs)
         ]
+        aligned = [at not in misaligned for at in range(len(out))]
         with self.explained():
-            return make_plan(self.program, evaluate, found, buffers, given, target)
+            return make_plan(self.program, evaluate, found, buffers, given, target, aligned)
 
     def value(self, node: Node) -> Any:
         """Of a host node, or of an input given as a Python number."""

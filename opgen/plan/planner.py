@@ -68,14 +68,15 @@ def make_plan(
     inputs: Mapping[Node, Buffer],
     out_strides: Sequence[tuple[int, ...] | None],
     target: str,
+    out_aligned: Sequence[bool],
 ) -> Plan:
     real = specialised.real
     lowerer = Lowerer(program, evaluate, inputs, real)
     outputs: list[Buffer | None] = []
-    for output, node, found, strides in zip(
-        program.graph.outputs, program.outputs, specialised.outputs, out_strides
+    for output, node, found, strides, aligned in zip(
+        program.graph.outputs, program.outputs, specialised.outputs, out_strides, out_aligned
     ):
-        buffer = found and Buffer(output.name, *found, strides)
+        buffer = found and Buffer(output.name, *found, strides, aligned)
         outputs.append(buffer)
         if buffer:
             lowerer.write(buffer, node)

@@ -23,13 +23,25 @@ def volume(loops: Iterable[Var]) -> int:
 
 
 class Buffer:
-    """An argument, an output or a temporary. Strides count elements; None is yet to be chosen."""
+    """An argument, an output or a temporary. Strides count elements; None is yet to be chosen.
+
+    On CUDA, `aligned` promises that its first element's address is a multiple of `ALIGNMENT`.
+    A plan for the CPU must not rely on it.
+    """
+
+    ALIGNMENT = 16  # bytes
 
     def __init__(
-        self, name: str, shape: Sequence[int], dtype: str, strides: Sequence[int] | None = None
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: str,
+        strides: Sequence[int] | None = None,
+        aligned: bool = True,
     ) -> None:
         self.name, self.shape, self.dtype = name, tuple(map(int, shape)), dtype
         self.strides = None if strides is None else tuple(strides)
+        self.aligned = aligned
 
     def lay_out(self, order: Sequence[int]) -> None:
         """Makes it dense, with its axes in `order` from slowest to fastest."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from opgen.plan.terms import Buffer
 from opgen.runtime import overlap
 from opgen.runtime.native import loader
 from opgen.runtime.request import Request
-from opgen.runtime.views import Layout
+from opgen.runtime.views import Layout, View
 
 _CUDA_WORDS = 512  # of a kernel's argument
 
@@ -69,10 +69,13 @@ def _layout(buffer: Buffer) -> Layout:
     return Layout.of(buffer.shape, dtype, [step * dtype.itemsize for step in buffer.strides or ()])
 
 
-def _compile(request: Request, device: Device, strides: Sequence[Strides]) -> Executable:
+def _compile(
+    request: Request, device: Device, strides: Sequence[Strides], misaligned: Sequence[Node | int]
+) -> Executable:
     call, code, target = request.call, request.code, device.target
     loader.prepare()
-    plan = call.plan(target, dict(zip(request.arrays, strides)), strides[len(request.arrays) :])
+    inputs = dict(zip(request.arrays, strides))
+    plan = call.plan(target, inputs, strides[len(inputs) :], misaligned)
     if target == "cuda" and any(len(each.params.words) > _CUDA_WORDS for each in plan.launches):
         raise ValueError(
             f"{call.name}: too many operands and unmergeable axes for one CUDA kernel; "
@@ -107,15 +110,28 @@ def _evaluate(request: Request, executable: Executable, again: bool = True) -> R
     return Ready(executable, slots[first:], False)
 
 
-def find(request: Request, device: Device, arrays: Iterable[Any]) -> Ready:
+def _misaligned(request: Request, arrays: Sequence[Any]) -> tuple[Node | int, ...]:
+    """As `Call.plan` takes them."""
+    names: list[Node | int] = [*request.arrays, *range(len(request.out))]
+    return tuple(
+        name
+        for name, each in zip(names, arrays)
+        if each is not None
+        and (each.pointer if type(each) is View else each.ctypes.data) % Buffer.ALIGNMENT
+    )
+
+
+def find(request: Request, device: Device, arrays: Sequence[Any]) -> Ready:
     """For a call on these arrays: the inputs, and then an array or None for each output."""
     call, strides = request.call, [None if each is None else each.strides for each in arrays]
+    misaligned = _misaligned(request, arrays) if device.target == "cuda" else ()
+    key = device, misaligned, *strides
 
     def make() -> Ready:
-        key = device, call.fixed, *strides
-        return _evaluate(request, request.memo.get(key, lambda: _compile(request, device, strides)))
+        build = partial(_compile, request, device, strides, misaligned)
+        return _evaluate(request, request.memo.get((call.fixed, key), build))
 
-    found: Ready = call.memo.get((device, *strides), make)
+    found: Ready = call.memo.get(key, make)
     return found
 
 

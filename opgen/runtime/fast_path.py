@@ -1,7 +1,7 @@
 """Teaches the C dispatcher a call that has just run, so that the like of it needs no Python.
 
 Calls are alike if they differ only in their arrays' data and streams, their seeds, and the values
-of their float and int attributes.
+of their float and int attributes. Device arrays must also agree in whether they are aligned.
 """
 
 from __future__ import annotations
@@ -135,9 +135,11 @@ class FastPath:
         sources = [positions[node] for node in request.arrays]
         sources += [-1 if each is None else out_at + at for at, each in enumerate(request.out)]
         buffers = [*request.arrays.values(), *request.out]
-        for view, at in zip(buffers, sources):
-            if type(view) is View and view is not operands[at]:
-                _readers[type(view.array)] = device_arrays.reader_of(view.array.__class__)
+        for slot, (view, at) in enumerate(zip(buffers, sources)):
+            if type(view) is View:
+                slots[slot] = view.pointer
+                if view is not operands[at]:
+                    _readers[type(view.array)] = device_arrays.reader_of(view.array.__class__)
 
         plan, encoded = executable.plan, executable.encoded
         made = [len(plan.inputs) + at if buffer else -1 for at, buffer in enumerate(plan.outputs)]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from opgen.plan.terms import Buffer
 from opgen.runtime import executable
 from opgen.runtime.binding import is_plain
 from opgen.runtime.compiler import find_compiler
@@ -36,7 +37,12 @@ CPU = Device(DeviceKind.CPU, _load)
 
 
 def _poisoned(layout: Layout) -> np.ndarray[Any, Any]:
+    """A simulated kernel's output or temporary, which is aligned as on a GPU."""
     array = layout.on_host()
+    if array.ctypes.data % Buffer.ALIGNMENT:  # NumPy's allocator can be replaced, as can malloc.
+        room = np.empty(layout.size + Buffer.ALIGNMENT, np.uint8)
+        start = -room.ctypes.data % Buffer.ALIGNMENT
+        array = np.ndarray(array.shape, array.dtype, room, start, array.strides)
     ctypes.memset(array.ctypes.data, _NAN_BYTE, layout.size)
     return array
 
@@ -51,7 +57,7 @@ def run(request: Request, device: Device) -> tuple[list[Any], Ready]:
         request.check_out(out)
         out = [array if array is not None and is_plain(array) else None for array in out]
     ready = executable.find(request, device, (*arrays.values(), *out))
-    if writes and (nodes := executable.endangered(ready, arrays, out)):
+    while writes and (nodes := executable.endangered(ready, arrays, out)):
         arrays |= {node: arrays[node].copy(order="K") for node in nodes}
         ready = executable.find(request, device, (*arrays.values(), *out))
     extension = loader.loaded_extension()

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from opgen.codegen.formula import gradient_formula
 from opgen.ir import dtypes
+from opgen.ir.node import Node
 from opgen.language.operation import Operation
+from opgen.plan.terms import Buffer
+from opgen.runtime import device_arrays, overlap
 from opgen.runtime.function import Function, intercepted
 from opgen.runtime.loaded import from_operation
 from opgen.runtime.op import op_of
@@ -53,6 +59,19 @@ def _strides(array: Any, shape: Sequence[int], dtype: str) -> tuple[int, ...]:
     return tuple(getattr(array, "strides", None) or dense)
 
 
+def _is_misaligned(array: Any) -> bool:
+    """False for what has no address, such as a fake tensor."""
+    address = 0
+    with contextlib.suppress(Exception):
+        if isinstance(array, np.ndarray):
+            address = array.ctypes.data
+        elif hasattr(array, "data_ptr"):
+            address = 0 if hasattr(array, "fake_mode") else array.data_ptr()
+        elif view := device_arrays.read(array):
+            address = view.pointer
+    return address % Buffer.ALIGNMENT != 0
+
+
 def _checked_arch(target: str, arch: object) -> str | None:
     """The architecture to compile for, which only the target "ptx" has."""
     if arch is None:
@@ -73,11 +92,18 @@ def _takes_arch(f: Callable[..., Any]) -> bool:
 
 
 def _kernels(
-    function: Function, arguments: Sequence[Any], target: str, arch: str | None, op_text: str = ""
+    function: Function,
+    arguments: Sequence[Any],
+    target: str,
+    arch: str | None,
+    op_text: str = "",
+    out: Any = None,
 ) -> str:
     """The launches and their source; given an `arch`, the PTX of that source."""
     target = "cuda" if arch else target
     signatures, strides = [], {}
+    targets = overlap.unpack(function.name, out, len(function.graph.outputs))
+    given = dict[Node | int, Any](enumerate(targets))
     for parameter, value in zip(function.parameters, arguments):
         if parameter.node.host or not is_array(value):
             (signature,), arrays, _ = function.bind([value], [parameter])
@@ -85,9 +111,11 @@ def _kernels(
         if not parameter.node.host and is_array(value):
             signature = describe(value)
             strides[parameter.node] = _strides(value, *signature)
+            given[parameter.node] = value
         signatures.append(signature)
     call, _ = function.prepare(signatures)
-    launches = call.plan(target, strides, [None] * len(function.graph.outputs)).launches
+    misaligned = [name for name in given if target == "cuda" and _is_misaligned(given[name])]
+    launches = call.plan(target, strides, [None] * len(targets), misaligned).launches
     lines = [f"// {function.name}: {len(launches)} launch{'es' * (len(launches) != 1)}"]
     for number, launch in enumerate(launches, 1):
         unit = (
@@ -126,7 +154,7 @@ def show(f: Callable[..., Any], /, *args: Any, target: str = "cuda", **kwargs: A
     function, arguments = _bound(f, args, kwargs)
     if target == "numpy":
         return function.code.numpy_source()
-    return _kernels(function, arguments, target, arch)
+    return _kernels(function, arguments, target, arch, out=kwargs.get("out") if found else None)
 
 
 def show_operation(operation: Operation, target: str, arch: str | None = None) -> str:

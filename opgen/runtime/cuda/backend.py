@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from opgen.plan.encoding import pack
+from opgen.plan.terms import Buffer
 from opgen.runtime import executable
 from opgen.runtime.cuda import driver, results, without_executor
 from opgen.runtime.cuda.driver import Gpu, Memory, check, cuda
@@ -94,15 +95,17 @@ def _find(
     inputs: dict[Any, View],
     out: Sequence[View | None],
 ) -> Ready:
-    """It first copies each input that the plan would overwrite too soon."""
-    if any(out):
-        ready = executable.find(request, gpu, (*inputs.values(), *out))
-        ghosts = {node: ghost(view) for node, view in inputs.items()}
-        for node in executable.endangered(ready, ghosts, [view and ghost(view) for view in out]):
-            copy = _scratch(gpu, leader, Layout.of(inputs[node].shape, inputs[node].dtype))
-            request.copy(inputs[node], copy)
-            inputs[node] = request.arrays[node] = copy
-    return executable.find(request, gpu, (*inputs.values(), *out))
+    """It first copies each input that the plan would overwrite too soon, and plans for the copy."""
+    ready = executable.find(request, gpu, (*inputs.values(), *out))
+    if not any(out):
+        return ready
+    ghosts = {node: ghost(view) for node, view in inputs.items()}
+    nodes = executable.endangered(ready, ghosts, [view and ghost(view) for view in out])
+    for node in nodes:
+        copy = _scratch(gpu, leader, Layout.of(inputs[node].shape, inputs[node].dtype))
+        request.copy(inputs[node], copy)
+        inputs[node] = request.arrays[node] = copy
+    return _find(request, gpu, leader, inputs, out) if nodes else ready
 
 
 def run(request: Request) -> tuple[list[Any], Trail | None]:
@@ -128,6 +131,11 @@ def run(request: Request) -> tuple[list[Any], Trail | None]:
         for layout, view in zip_longest(layouts, out):
             given = view and (view.array, view.pointer, view.stream)
             buffers.append(given or (empty(leader, layout) if layout else (None, 0, None)))
+            if not given and buffers[-1][1] % Buffer.ALIGNMENT:
+                raise RuntimeError(
+                    f"{request.call.name}: the arrays' allocator must give memory "
+                    f"that is aligned to {Buffer.ALIGNMENT} bytes"
+                )
         addresses = [pointer for _, pointer, _ in buffers]
         own = (leader and leader.stream) or DEFAULT_STREAM
         streams = list(dict.fromkeys([own, *(stream for *_, stream in buffers if stream)]))

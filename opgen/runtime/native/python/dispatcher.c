@@ -99,8 +99,10 @@ static PyObject* dispatcher_remember(PyObject* self, PyObject* parts) {
   bool failed;
   if (read_call(&call, PySequence_Fast_ITEMS(args), count, dispatcher->varying)) {
     Route* route = new_route(&call, parts);
-    if (route) insert_route(dispatcher, &call, route);
     failed = !route;
+    if (route) {
+      planned_for(route, &call) ? insert_route(dispatcher, &call, route) : release_route(route);
+    }
   } else {
     failed = interrupted();
   }

@@ -4,6 +4,9 @@
 
 enum { MAX_KEY_WORDS = 256 };
 
+// `Buffer.ALIGNMENT` in plan/terms.py. A plan for a GPU depends on which addresses are multiples.
+enum { DEVICE_ALIGNMENT = 16 };
+
 enum {
   KIND_NONE, KIND_BOOL, KIND_INT, KIND_TEXT, KIND_TUPLE, KIND_LIST, KIND_ARRAY, KIND_VIEW,
   KIND_ANY_INT, KIND_ANY_FLOAT, KIND_OUT, KIND_OVERLAP,
@@ -101,7 +104,8 @@ static bool add_view(Reading* call, Operand* operand, PyObject* view) {
     return false;
   }
   int ndim = operand->ndim = (int)PyTuple_GET_SIZE(shape), ordinal = -1;
-  uint64_t* words = add_axes(call, operand, (PyArray_Descr*)fields[VIEW_DTYPE], true, 2);
+  bool aligned = operand->value.bits % DEVICE_ALIGNMENT == 0;
+  uint64_t* words = add_axes(call, operand, (PyArray_Descr*)fields[VIEW_DTYPE], aligned, 2);
   if (!words) return false;
   bool empty = false;
   for (int axis = 0; axis < ndim; axis++) {

@@ -69,6 +69,19 @@ static Route* new_route(const Reading* call, PyObject* parts) {
   return valid ? route : (release_route(route), NULL);
 }
 
+// Whether a new route's device arrays, whose addresses are in its slots, were aligned as those of
+// its key are. A library may lend other memory each time that an array is read.
+static bool planned_for(const Route* route, const Reading* call) {
+  for (int64_t index = 0; route->empty != Py_None && index < route->plan->buffer_count; index++) {
+    int64_t source = route->wiring->data[index];
+    if (source >= 0 && !(route->slots[index] % DEVICE_ALIGNMENT) !=
+                           !(call->operands[source].value.bits % DEVICE_ALIGNMENT)) {
+      return false;
+    }
+  }
+  return true;
+}
+
 // Fills in the slots of the numbers and of the steps. Returns whether the plan's guards hold.
 static inline bool take_numbers(Route* route, const Reading* call, uint64_t* slots) {
   const Wiring* wiring = route->wiring;
@@ -166,6 +179,12 @@ static inline bool take_buffers(const Route* route, const Reading* call, uint64_
     } else if (streams) {
       arrays[index] = allocate_like_leader(route, call, layout, slots + index, streams);
       if (!arrays[index]) return false;
+      if (slots[index] % DEVICE_ALIGNMENT) {
+        PyErr_Format(PyExc_RuntimeError,
+                     "%U: the arrays' allocator must give memory that is aligned to %d bytes",
+                     route->name, DEVICE_ALIGNMENT);
+        return false;
+      }
     } else {
       if (!(arrays[index] = allocate(route->allocations + index))) return false;
       slots[index] = (uintptr_t)PyArray_DATA((PyArrayObject*)arrays[index]);

@@ -60,6 +60,54 @@ OPGEN_INLINE float reciprocal(float x) {
 
 OPGEN_INLINE double reciprocal(double x) { return 1.0 / x; }
 
+// The two divisions below are for a divisor that many elements share. Neither has a branch, and
+// what comes before the first use of x is pure, so a thread computes it once for each divisor.
+// Both correct a product with the reciprocal by its remainder, as Markstein does. They make the
+// divisor positive and negate the remainder, so that an exact quotient gains -0 and keeps its sign.
+
+// x / d, bit for bit, in 10 instructions for each x.
+OPGEN_INLINE float divide(float x, float d) {
+  // |d| = m 2^e with m in [1, 2), and scale = 2^(-22 - e) with d's sign: 0 or inf where 1 / d is.
+  const float boost = fabs(d) < 1.0f ? 0x1p24f : 0x1p-24f;
+  const int bits = __float_as_int(d * boost);
+  const float m = __int_as_float((bits & 0x007fffff) | 0x3f800000);
+  const float inverse = __int_as_float(max(0x7f000000 - (bits & 0x7f800000), 0));
+  // minimum() passes a NaN on. A ?: would have the compiler repeat all this for each x.
+  const float scale = copysign(inverse + minimum(fabs(d), 0.0f), d) * (boost * 0x1p-22f);
+  // This divisor is a whole number, so even a subnormal quotient has an exact remainder.
+  const float divisor = m * 0x1p32f, r = 1.0f / divisor;
+  // 2^52 / divisor in two words. Without the second, a subnormal tie would not round to even.
+  // Its own last bit counts where m is all ones.
+  const float high = r * 0x1p52f, miss = fma(-r, divisor, 1.0f);
+  const float low = fma(miss * high, miss, miss * high);
+  const float least_large = fabs(d) * 0x1p-60f;
+
+  // A large quotient is found 2^54 times too small, so that only the last product can overflow.
+  const bool large = fabs(x) >= least_large;
+  const float scaled = x * (large ? scale : scale * 0x1p54f);
+  const float rough = scaled * r, excess = fma(rough, divisor, -scaled);
+  // Where `rough` is infinite the error is NaN, which fmin drops.
+  const float error = fmin(fma(excess, high, excess * low), 0x1p127f);
+  const float quotient = fma(error, -0x1p-52f, rough);
+  return large ? quotient * 0x1p54f : quotient;
+}
+
+// x / d in 5 instructions for each x, for a sum, whose last bit is not promised anyway. It is exact
+// but for two cases: a quotient below 2^-100 (8e-31) may be the float next to the right one, and a
+// quotient of +-FLT_MAX may be infinite. Zeros, infinities and NaN in x or d give what x / d does.
+OPGEN_INLINE float divide_by_total(float x, float d) {
+  // A divisor below 1 is raised towards 1, and a huge one is lowered until 1 / divisor is normal.
+  const float raise = __int_as_float(0x7e800000 - (__float_as_int(d) & 0x7f800000));
+  const float scale = copysign(fabs(d) < 1.0f ? raise : fabs(d) < 0x1p64f ? 1.0f : 0x1p-32f, d);
+  const float divisor = d * scale, r = 1.0f / divisor;
+
+  const float scaled = x * scale, rough = scaled * r, excess = fma(rough, divisor, -scaled);
+  return fabs(excess) < float(INF) ? fma(excess, -r, rough) : rough;
+}
+
+OPGEN_INLINE double divide(double x, double d) { return x / d; }
+OPGEN_INLINE double divide_by_total(double x, double d) { return x / d; }
+
 // CUDA's own, which the float version below would hide.
 OPGEN_INLINE double cuda_erfc(double x) { return erfc(x); }
 

@@ -61,7 +61,8 @@ OPGEN_INLINE float reciprocal(float x) {
 OPGEN_INLINE double reciprocal(double x) { return 1.0 / x; }
 
 // The two divisions below are for a divisor that many elements share. Neither has a branch, and
-// what comes before the first use of x is pure, so a thread computes it once for each divisor.
+// what comes before the first use of x is pure, so a thread computes it once for each divisor,
+// provided that the first call is unconditional: calls in the arms of separate ?: share nothing.
 // Both correct a product with the reciprocal by its remainder, as Markstein does. They make the
 // divisor positive and negate the remainder, so that an exact quotient gains -0 and keeps its sign.
 

@@ -58,7 +58,8 @@ def _numpy_backward(
     dnormal_times_total = dnormal * total
     sum_dnormal_times_total = nm.reduce_sum(dnormal_times_total, axes)
     dpower = -0.5 * sum_dnormal_times_total * scale / power
-    dtotal_2 = np.broadcast_to(dtotal, shape) + dnormal * scale + 2 * (dpower / n) * total
+    factor = 2 * (dpower / n)
+    dtotal_2 = np.broadcast_to(dtotal, shape) + dnormal * scale + factor * total
     dx = nm.sum_to(dtotal_2, x_shape)
     dresidual = nm.sum_to(dtotal_2, residual_shape)
     normal = total * scale
@@ -70,8 +71,8 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"84f1eb019f16": _numpy_forward, "f83e199e0808": _numpy_backward},
+    format=2,
+    numpy={"ae03dbc7f32e": _numpy_forward, "185bc6689df7": _numpy_backward},
     opdefs={
         "add_rms_norm": {
             "name": "add_rms_norm",

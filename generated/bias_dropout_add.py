@@ -48,8 +48,8 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"3c7120fba125": _numpy_forward, "2dcd19516d52": _numpy_backward},
+    format=2,
+    numpy={"3c7120fba125": _numpy_forward, "4efb5518fc16": _numpy_backward},
     opdefs={
         "bias_dropout_add": {
             "name": "bias_dropout_add",

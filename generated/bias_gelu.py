@@ -30,8 +30,8 @@ def _numpy_backward(x, bias, dy, shape, x_shape, bias_shape, real):
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"e722bba6869a": _numpy_forward, "2471e8fb0027": _numpy_backward},
+    format=2,
+    numpy={"e722bba6869a": _numpy_forward, "1fb44e3c1eb0": _numpy_backward},
     opdefs={
         "bias_gelu": {
             "name": "bias_gelu",

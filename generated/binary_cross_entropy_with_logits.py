@@ -35,11 +35,10 @@ def _numpy_forward(
     if not reduction_is_none:
         sum_each_2 = nm.reduce_sum(each_2, axes)
     if not reduction_is_none and not reduction_is_sum:
-        ratio = sum_each_2 / n
-    if not reduction_is_none and reduction_is_sum:
-        sum_each_2_2 = nm.rearrange(sum_each_2, order)
+        mean_each_2 = sum_each_2 / n
+        mean_each_2_2 = nm.rearrange(mean_each_2, order)
     if not reduction_is_none:
-        choice = sum_each_2_2 if reduction_is_sum else nm.rearrange(ratio, order)
+        choice = nm.rearrange(sum_each_2, order) if reduction_is_sum else mean_each_2_2
     loss = each_2 if reduction_is_none else choice
     return [loss]
 
@@ -130,8 +129,8 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"d8c0164d69b0": _numpy_forward, "f3054c2eaffb": _numpy_backward},
+    format=2,
+    numpy={"2dd7bc0ca242": _numpy_forward, "97871c8f8a80": _numpy_backward},
     opdefs={
         "binary_cross_entropy_with_logits": {
             "name": "binary_cross_entropy_with_logits",

@@ -128,10 +128,11 @@ def _numpy_backward(
     known = (target >= 0) & (target < n)
     chosen = counted & known
     chosen_2 = real(chosen)
-    sum_chosen_2 = nm.sum_to(chosen_2, shape)
-    sum_chosen_2_positive = sum_chosen_2 > 0
-    sum_chosen_2_positive_2 = real(sum_chosen_2_positive)
-    sum_sum_chosen_2_positive_2 = nm.sum_to(sum_chosen_2_positive_2, shape_2)
+    count = nm.sum_to(chosen_2, shape)
+    count_positive = count > 0
+    count_positive_2 = real(count_positive)
+    count_2 = nm.sum_to(count_positive_2, shape_2)
+    count_2_positive = count_2 > 0
     if reduction_is_none:
         dloss_2 = nm.rearrange(np.broadcast_to(dloss, shape_3), order_2)
     if not reduction_is_none:
@@ -153,37 +154,37 @@ def _numpy_backward(
     masked_deach = np.where(chosen, deach, 0)
     sum_masked_deach = nm.sum_to(np.broadcast_to(masked_deach, shape_5), shape)
     if label_smoothing_positive:
-        sum_sum_masked_deach = nm.sum_to(sum_masked_deach, shape_2)
-        dspread = sum_sum_masked_deach * label_smoothing
+        total = nm.sum_to(sum_masked_deach, shape_2)
+        dspread = total * label_smoothing
         ratio = dspread / n_2
         dsurprise = ratio if no_weight else ratio * weight
         sum_dsurprise = nm.reduce_sum(np.broadcast_to(dsurprise, logits_shape), axes_4)
         product = sum_masked_deach * one_minus_label_smoothing
     deach_2 = product if label_smoothing_positive else sum_masked_deach
     deach_2_times_scale = deach_2 * scale
-    masked = np.where(sum_chosen_2_positive, deach_2_times_scale, 0)
+    masked = np.where(count_positive, deach_2_times_scale, 0)
     sum_masked = nm.sum_to(masked, shape_2)
     dlog_total = (sum_dsurprise if label_smoothing_positive else real(0)) + sum_masked
     max_logits = nm.reduce_max(logits, axes_4)
     shifted = logits - max_logits
     exp_shifted = np.exp(shifted)
     sum_exp_shifted = nm.reduce_sum(exp_shifted, axes_4)
-    choice_3 = -dsurprise if label_smoothing_positive else real(0)
-    dshifted = choice_3 + dlog_total / sum_exp_shifted * exp_shifted
-    sum_sum_chosen_2_positive_2_2 = nm.sum_to(sum_chosen_2_positive_2, shape_7)
-    masked_2 = np.where(sum_chosen_2_positive, -deach_2_times_scale, 0)
+    factor = dlog_total / sum_exp_shifted
+    dshifted = (-dsurprise if label_smoothing_positive else real(0)) + factor * exp_shifted
+    count_3 = nm.sum_to(count_positive_2, shape_7)
+    count_3_positive = count_3 > 0
+    masked_2 = np.where(count_positive, -deach_2_times_scale, 0)
     sum_masked_2 = nm.sum_to(masked_2, shape_7)
-    masked_sum_masked_2 = np.where((sum_sum_chosen_2_positive_2_2 > 0) & hit, sum_masked_2, 0)
+    masked_sum_masked_2 = np.where(count_3_positive & hit, sum_masked_2, 0)
     sum_masked_sum_masked_2 = nm.sum_to(masked_sum_masked_2, logits_shape)
-    masked_dshifted = np.where(sum_sum_chosen_2_positive_2 > 0, dshifted, 0)
-    dlogits = masked_dshifted + sum_masked_sum_masked_2
+    dlogits = np.where(count_2_positive, dshifted, 0) + sum_masked_sum_masked_2
     return [dlogits]
 
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"6d959334369a": _numpy_forward, "440f77f2e12c": _numpy_backward},
+    format=2,
+    numpy={"d2c888f1564e": _numpy_forward, "af7a7eb276e4": _numpy_backward},
     opdefs={
         "cross_entropy": {
             "name": "cross_entropy",

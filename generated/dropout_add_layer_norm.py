@@ -39,9 +39,11 @@ def _numpy_forward(
         keep = nm.uniform(seed, shape, draw=0, real=real) >= threshold
     total = (np.where(keep, x / one_minus_p, 0) if training else x) + residual
     sum_total = nm.reduce_sum(total, axes)
-    shifted = total - sum_total / n
+    mean_total = sum_total / n
+    shifted = total - mean_total
     sum_shifted = nm.reduce_sum(shifted, axes)
-    centred = shifted - sum_shifted / n
+    mean_shifted = sum_shifted / n
+    centred = shifted - mean_shifted
     square_centred = np.square(centred)
     sum_square_centred = nm.reduce_sum(square_centred, axes)
     variance = sum_square_centred / n + eps
@@ -125,9 +127,11 @@ def _numpy_backward(
     dy_2 = np.broadcast_to(dy, shape_2)
     total = (np.where(keep, x / one_minus_p, 0) if training else x) + residual
     sum_total = nm.reduce_sum(total, axes)
-    shifted = total - sum_total / n
+    mean_total = sum_total / n
+    shifted = total - mean_total
     sum_shifted = nm.reduce_sum(shifted, axes)
-    centred = shifted - sum_shifted / n
+    mean_shifted = sum_shifted / n
+    centred = shifted - mean_shifted
     square_centred = np.square(centred)
     sum_square_centred = nm.reduce_sum(square_centred, axes)
     variance = sum_square_centred / n + eps
@@ -152,8 +156,9 @@ def _numpy_backward(
         choice_2 = (sum_dy_times_centred if flag else real(0)) + choice if flag_2 else real(0)
         drstd = choice_2 + (sum_dnormal_times_centred if flag_3 else real(0))
         dvariance = -0.5 * drstd * rstd / variance
+        factor = 2 * (dvariance / n)
     if flag_10 and flag_5 and flag_8 and flag_9:
-        choice_3 = 2 * (dvariance / n) * centred if flag_4 else real(0)
+        choice_3 = factor * centred if flag_4 else real(0)
         dcentred = (dy_2 * rstd if flag else real(0)) + choice_3
     if flag_10 and flag_5 and flag_6 and flag_7 and flag_8 and flag_9:
         minus_dcentred = -dcentred
@@ -174,10 +179,10 @@ def _numpy_backward(
     if flag_10 and flag_7 and flag_8 and flag_9:
         choice_5 = sum_minus_dcentred_3 if flag_3 else real(0)
     if flag_10 and flag_8 and flag_9:
-        choice_6 = ((total_2 if flag_6 else real(0)) + choice_5) / n if flag_7 else real(0)
-        dshifted = (dcentred if flag_5 else real(0)) + choice_6
-        choice_7 = np.where(keep, dshifted / one_minus_p, 0) if training else dshifted
-        sum_choice = nm.sum_to(np.broadcast_to(choice_7, shape_3), x_shape)
+        offset = ((total_2 if flag_6 else real(0)) + choice_5) / n if flag_7 else real(0)
+        dshifted = (dcentred if flag_5 else real(0)) + offset
+        choice_6 = np.where(keep, dshifted / one_minus_p, 0) if training else dshifted
+        sum_choice = nm.sum_to(np.broadcast_to(choice_6, shape_3), x_shape)
     if flag_10 and flag_9 and not no_bias:
         choice_2_2 = np.where(keep, dcentred_2 / one_minus_p, 0) if training else dcentred_2
         sum_choice_2 = nm.sum_to(np.broadcast_to(choice_2_2, shape_4), x_shape)
@@ -195,12 +200,12 @@ def _numpy_backward(
     if flag_10 and flag_9 and not no_bias:
         sum_dcentred_2 = nm.sum_to(np.broadcast_to(dcentred_2, shape_4), residual_shape)
     if flag_10 and flag_9:
-        choice_8 = real(0) if no_bias else sum_dcentred_2
+        choice_7 = real(0) if no_bias else sum_dcentred_2
     if flag_10 and flag_3:
         sum_dcentred_3 = nm.sum_to(np.broadcast_to(dcentred_3, shape_6), residual_shape)
     if flag_10:
-        choice_9 = (sum_dshifted if flag_8 else real(0)) + choice_8 if flag_9 else real(0)
-    dresidual_2 = choice_9 + (sum_dcentred_3 if flag_3 else real(0)) if flag_10 else real(0)
+        choice_8 = (sum_dshifted if flag_8 else real(0)) + choice_7 if flag_9 else real(0)
+    dresidual_2 = choice_8 + (sum_dcentred_3 if flag_3 else real(0)) if flag_10 else real(0)
     dresidual = np.broadcast_to(dresidual_2, residual_shape)
     if flag_12:
         normal = centred * rstd
@@ -210,8 +215,8 @@ def _numpy_backward(
     if flag_11 and flag_12:
         sum_dy_times_normal_2 = nm.sum_to(np.broadcast_to(dy_times_normal, shape_4), shape_7)
     if flag_12:
-        choice_10 = sum_dy_times_normal_2 if flag_11 else real(0)
-        total_2_2 = (sum_dy_times_normal if flag_3 else real(0)) + choice_10
+        choice_9 = sum_dy_times_normal_2 if flag_11 else real(0)
+        total_2_2 = (sum_dy_times_normal if flag_3 else real(0)) + choice_9
         total_2_3 = nm.rearrange(np.broadcast_to(total_2_2, shape_7), order_2)
     dweight_2 = total_2_3 if flag_12 else real(0)
     dweight = np.broadcast_to(dweight_2, weight_shape)
@@ -222,8 +227,8 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"b24a35fb3846": _numpy_forward, "d411045805ea": _numpy_backward},
+    format=2,
+    numpy={"7ec9e6bb2acf": _numpy_forward, "abda32000f54": _numpy_backward},
     opdefs={
         "dropout_add_layer_norm": {
             "name": "dropout_add_layer_norm",

@@ -35,8 +35,8 @@ def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"c1bddb9d7550": _numpy_forward, "63b5408262ec": _numpy_backward},
+    format=2,
+    numpy={"c1bddb9d7550": _numpy_forward, "a7b9c8512c4e": _numpy_backward},
     opdefs={
         "geglu": {
             "name": "geglu",

@@ -43,7 +43,7 @@ def _numpy_backward(x, dy, x_shape, approximate_is_tanh, real):
 
 _op = link(
     __file__,
-    format=1,
+    format=2,
     numpy={"4a1fe770a96a": _numpy_forward, "dea209f3a159": _numpy_backward},
     opdefs={
         "gelu": {

@@ -30,8 +30,8 @@ def _numpy_backward(x, dy, shape, axes, x_shape, real):
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"a06600963553": _numpy_forward, "05ee3f4fb65e": _numpy_backward},
+    format=2,
+    numpy={"a06600963553": _numpy_forward, "24c5a3299cf3": _numpy_backward},
     opdefs={
         "glu": {
             "name": "glu",

@@ -21,7 +21,7 @@ def _numpy_backward(x, dy, lambd, x_shape, real):
 
 _op = link(
     __file__,
-    format=1,
+    format=2,
     numpy={"b9943fee2443": _numpy_forward, "71f16c9158e3": _numpy_backward},
     opdefs={
         "hardshrink": {

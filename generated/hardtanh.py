@@ -21,7 +21,7 @@ def _numpy_backward(x, dy, min_val, max_val, x_shape, real):
 
 _op = link(
     __file__,
-    format=1,
+    format=2,
     numpy={"344dd605a9c6": _numpy_forward, "ee6e8ef5134e": _numpy_backward},
     opdefs={
         "hardtanh": {

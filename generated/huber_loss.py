@@ -33,11 +33,10 @@ def _numpy_forward(
     if not reduction_is_none:
         sum_each = nm.reduce_sum(each, axes)
     if not reduction_is_none and not reduction_is_sum:
-        ratio = sum_each / n
-    if not reduction_is_none and reduction_is_sum:
-        sum_each_2 = nm.rearrange(sum_each, order)
+        mean_each = sum_each / n
+        mean_each_2 = nm.rearrange(mean_each, order)
     if not reduction_is_none:
-        choice = sum_each_2 if reduction_is_sum else nm.rearrange(ratio, order)
+        choice = nm.rearrange(sum_each, order) if reduction_is_sum else mean_each_2
     loss = each if reduction_is_none else choice
     return [loss]
 
@@ -76,8 +75,8 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"7d3c60eff815": _numpy_forward, "5449b2dcb9ab": _numpy_backward},
+    format=2,
+    numpy={"c81c23f03ff8": _numpy_forward, "e81a5f81a30e": _numpy_backward},
     opdefs={
         "huber_loss": {
             "name": "huber_loss",

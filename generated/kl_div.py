@@ -32,11 +32,11 @@ def _numpy_forward(
     if not reduction_is_none:
         sum_each = nm.reduce_sum(each, axes)
     if not reduction_is_none and reduction_is_mean:
-        ratio = sum_each / n
+        mean_each = sum_each / n
     if not reduction_is_mean and not reduction_is_none:
-        ratio_2 = nm.rearrange(sum_each, order) / choice
+        ratio = nm.rearrange(sum_each, order) / choice
     if not reduction_is_none:
-        choice_2 = nm.rearrange(ratio, order) if reduction_is_mean else ratio_2
+        choice_2 = nm.rearrange(mean_each, order) if reduction_is_mean else ratio
     loss = each if reduction_is_none else choice_2
     return [loss]
 
@@ -90,8 +90,8 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"214775e3cf0c": _numpy_forward, "dec3d52c1d79": _numpy_backward},
+    format=2,
+    numpy={"6eed151c0ff4": _numpy_forward, "e82bc34f42cb": _numpy_backward},
     opdefs={
         "kl_div": {
             "name": "kl_div",

@@ -16,9 +16,11 @@ def _numpy_forward(x, weight, bias, axes, n, eps, order, no_weight, order_2, no_
     # no_weight = weight is None
     # no_bias = bias is None
     sum_x = nm.reduce_sum(x, axes)
-    shifted = x - sum_x / n
+    mean_x = sum_x / n
+    shifted = x - mean_x
     sum_shifted = nm.reduce_sum(shifted, axes)
-    centred = shifted - sum_shifted / n
+    mean_shifted = sum_shifted / n
+    centred = shifted - mean_shifted
     square_centred = np.square(centred)
     sum_square_centred = nm.reduce_sum(square_centred, axes)
     variance = sum_square_centred / n + eps
@@ -56,9 +58,11 @@ def _numpy_backward(
         weight = nm.rearrange(weight, order)
     dnormal = dy if no_weight else dy * weight
     sum_x = nm.reduce_sum(x, axes)
-    shifted = x - sum_x / n
+    mean_x = sum_x / n
+    shifted = x - mean_x
     sum_shifted = nm.reduce_sum(shifted, axes)
-    centred = shifted - sum_shifted / n
+    mean_shifted = sum_shifted / n
+    centred = shifted - mean_shifted
     square_centred = np.square(centred)
     sum_square_centred = nm.reduce_sum(square_centred, axes)
     variance = sum_square_centred / n + eps
@@ -66,10 +70,12 @@ def _numpy_backward(
     dnormal_times_centred = dnormal * centred
     sum_dnormal_times_centred = nm.reduce_sum(dnormal_times_centred, axes)
     dvariance = -0.5 * sum_dnormal_times_centred * rstd / variance
-    dcentred = dnormal * rstd + 2 * (dvariance / n) * centred
+    factor = 2 * (dvariance / n)
+    dcentred = dnormal * rstd + factor * centred
     minus_dcentred = -dcentred
     sum_minus_dcentred = nm.reduce_sum(minus_dcentred, axes)
-    dx = dcentred + sum_minus_dcentred / n
+    mean_minus_dcentred = sum_minus_dcentred / n
+    dx = dcentred + mean_minus_dcentred
     normal = centred * rstd
     dweight_term = dy * normal
     dweight_sum = nm.sum_to(dweight_term, shape)
@@ -81,8 +87,8 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"fca617502022": _numpy_forward, "080838267ba6": _numpy_backward},
+    format=2,
+    numpy={"3052e5101c64": _numpy_forward, "a59515b5e386": _numpy_backward},
     opdefs={
         "layer_norm": {
             "name": "layer_norm",

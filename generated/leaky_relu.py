@@ -22,7 +22,7 @@ def _numpy_backward(x, dy, x_shape, negative_slope, real):
 
 _op = link(
     __file__,
-    format=1,
+    format=2,
     numpy={"bf80545047a4": _numpy_forward, "1625224e437e": _numpy_backward},
     opdefs={
         "leaky_relu": {

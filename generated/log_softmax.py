@@ -16,7 +16,8 @@ def _numpy_forward(x, axes, real):
     shifted = x - max_x
     exp_shifted = np.exp(shifted)
     sum_exp_shifted = nm.reduce_sum(exp_shifted, axes)
-    y = shifted - np.log(sum_exp_shifted)
+    log_sum_exp_shifted = np.log(sum_exp_shifted)
+    y = shifted - log_sum_exp_shifted
     return [y]
 
 
@@ -28,14 +29,15 @@ def _numpy_backward(x, dy, x_shape, axes, real):
     shifted = x - max_x
     exp_shifted = np.exp(shifted)
     sum_exp_shifted = nm.reduce_sum(exp_shifted, axes)
-    dx = dy + sum_minus_dy / sum_exp_shifted * exp_shifted
+    factor = sum_minus_dy / sum_exp_shifted
+    dx = dy + factor * exp_shifted
     return [dx]
 
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"a019599f5df0": _numpy_forward, "f149f7a8bd6c": _numpy_backward},
+    format=2,
+    numpy={"b2458960857d": _numpy_forward, "5d3c86162952": _numpy_backward},
     opdefs={
         "log_softmax": {
             "name": "log_softmax",

@@ -34,7 +34,7 @@ def _numpy_backward(x, dy, x_shape, eps, one_minus_eps, no_eps, real):
 
 _op = link(
     __file__,
-    format=1,
+    format=2,
     numpy={"ab2f8e0aa6c9": _numpy_forward, "b31b8fe1c163": _numpy_backward},
     opdefs={
         "logit": {

@@ -18,11 +18,10 @@ def _numpy_forward(input, target, axes, order, n, reduction_is_sum, reduction_is
     if not reduction_is_none:
         sum_each = nm.reduce_sum(each, axes)
     if not reduction_is_none and not reduction_is_sum:
-        ratio = sum_each / n
-    if not reduction_is_none and reduction_is_sum:
-        sum_each_2 = nm.rearrange(sum_each, order)
+        mean_each = sum_each / n
+        mean_each_2 = nm.rearrange(mean_each, order)
     if not reduction_is_none:
-        choice = sum_each_2 if reduction_is_sum else nm.rearrange(ratio, order)
+        choice = nm.rearrange(sum_each, order) if reduction_is_sum else mean_each_2
     loss = each if reduction_is_none else choice
     return [loss]
 
@@ -58,8 +57,8 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"0766b0b5afb4": _numpy_forward, "9a3647f9b640": _numpy_backward},
+    format=2,
+    numpy={"4e0e914e5932": _numpy_forward, "f6289c53993f": _numpy_backward},
     opdefs={
         "mse_loss": {
             "name": "mse_loss",

@@ -29,8 +29,8 @@ def _numpy_backward(x, weight, dy, x_shape, order, shape, order_2, real):
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"116e0e6e2e04": _numpy_forward, "a3c46f501bad": _numpy_backward},
+    format=2,
+    numpy={"116e0e6e2e04": _numpy_forward, "7cc6348dceee": _numpy_backward},
     opdefs={
         "prelu": {
             "name": "prelu",

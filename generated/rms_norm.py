@@ -39,7 +39,8 @@ def _numpy_backward(x, weight, dy, x_shape, order, no_weight, axes, n, eps, shap
     dnormal_times_x = dnormal * x
     sum_dnormal_times_x = nm.reduce_sum(dnormal_times_x, axes)
     dpower = -0.5 * sum_dnormal_times_x * scale / power
-    dx = dnormal * scale + 2 * (dpower / n) * x
+    factor = 2 * (dpower / n)
+    dx = dnormal * scale + factor * x
     normal = x * scale
     dweight_term = dy * normal
     dweight_sum = nm.sum_to(dweight_term, shape)
@@ -49,8 +50,8 @@ def _numpy_backward(x, weight, dy, x_shape, order, no_weight, axes, n, eps, shap
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"79eb4af796b0": _numpy_forward, "1e1b3ea8ce91": _numpy_backward},
+    format=2,
+    numpy={"9023b090e5b8": _numpy_forward, "16c3bc150f38": _numpy_backward},
     opdefs={
         "rms_norm": {
             "name": "rms_norm",

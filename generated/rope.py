@@ -28,19 +28,19 @@ def _numpy_forward(
     # flag = size(cos, -1) == size(x, -1)
     x1 = nm.piece(x, axes, interleaved, shape, shape, position=0)
     if flag:
-        piece = nm.piece(cos, axes_2, interleaved, shape_2, shape_2, position=0)
-    cos1 = piece if flag else cos
+        cos_part_1 = nm.piece(cos, axes_2, interleaved, shape_2, shape_2, position=0)
+    cos1 = cos_part_1 if flag else cos
     x2 = nm.piece(x, axes, interleaved, shape, shape, position=1)
     if flag:
-        piece_2 = nm.piece(sin, axes_3, interleaved, shape_3, shape_3, position=0)
-    sin1 = piece_2 if flag else sin
+        sin_part_1 = nm.piece(sin, axes_3, interleaved, shape_3, shape_3, position=0)
+    sin1 = sin_part_1 if flag else sin
     difference = x1 * cos1 - x2 * sin1
     if flag:
-        piece_3 = nm.piece(cos, axes_2, interleaved, shape_2, shape_2, position=1)
-    cos2 = piece_3 if flag else cos
+        cos_part_2 = nm.piece(cos, axes_2, interleaved, shape_2, shape_2, position=1)
+    cos2 = cos_part_2 if flag else cos
     if flag:
-        piece_4 = nm.piece(sin, axes_3, interleaved, shape_3, shape_3, position=1)
-    sin2 = piece_4 if flag else sin
+        sin_part_2 = nm.piece(sin, axes_3, interleaved, shape_3, shape_3, position=1)
+    sin2 = sin_part_2 if flag else sin
     total = x2 * cos2 + x1 * sin2
     y = nm.concat(axes_4, interleaved, difference, total)
     return [y]
@@ -69,33 +69,33 @@ def _numpy_backward(
 ):
     # flag = size(cos, -1) == size(x, -1)
     dy = np.broadcast_to(dy, shape)
-    piece = nm.piece(dy, axes, interleaved, shape_2, shape_2, position=1)
+    dy_part_2 = nm.piece(dy, axes, interleaved, shape_2, shape_2, position=1)
     if flag:
-        piece_2 = nm.piece(sin, axes_2, interleaved, shape_3, shape_3, position=1)
-    sin2 = piece_2 if flag else sin
-    piece_3 = nm.piece(dy, axes, interleaved, shape_2, shape_2, position=0)
+        sin_part_2 = nm.piece(sin, axes_2, interleaved, shape_3, shape_3, position=1)
+    sin2 = sin_part_2 if flag else sin
+    dy_part_1 = nm.piece(dy, axes, interleaved, shape_2, shape_2, position=0)
     if flag:
-        piece_4 = nm.piece(cos, axes_3, interleaved, shape_4, shape_4, position=0)
-    cos1 = piece_4 if flag else cos
-    total = piece * sin2 + piece_3 * cos1
+        cos_part_1 = nm.piece(cos, axes_3, interleaved, shape_4, shape_4, position=0)
+    cos1 = cos_part_1 if flag else cos
+    total = dy_part_2 * sin2 + dy_part_1 * cos1
     sum_total = nm.sum_to(total, shape_5)
     if flag:
-        piece_5 = nm.piece(cos, axes_3, interleaved, shape_4, shape_4, position=1)
-    cos2 = piece_5 if flag else cos
-    minus = -piece_3
+        cos_part_2 = nm.piece(cos, axes_3, interleaved, shape_4, shape_4, position=1)
+    cos2 = cos_part_2 if flag else cos
+    minus = -dy_part_1
     if flag:
-        piece_6 = nm.piece(sin, axes_2, interleaved, shape_3, shape_3, position=0)
-    sin1 = piece_6 if flag else sin
-    total_2 = piece * cos2 + minus * sin1
+        sin_part_1 = nm.piece(sin, axes_2, interleaved, shape_3, shape_3, position=0)
+    sin1 = sin_part_1 if flag else sin
+    total_2 = dy_part_2 * cos2 + minus * sin1
     sum_total_2 = nm.sum_to(total_2, shape_5)
     dx_2 = nm.concat(axes_4, interleaved, sum_total, sum_total_2)
     dx = np.broadcast_to(dx_2, x_shape)
     x1 = nm.piece(x, axes_4, interleaved, shape_5, shape_5, position=0)
-    dcos1 = piece_3 * x1
+    dcos1 = dy_part_1 * x1
     if flag:
         sum_dcos1 = nm.sum_to(dcos1, shape_4)
     x2 = nm.piece(x, axes_4, interleaved, shape_5, shape_5, position=1)
-    dcos2 = piece * x2
+    dcos2 = dy_part_2 * x2
     if flag:
         sum_dcos2 = nm.sum_to(dcos2, shape_4)
     if not flag:
@@ -108,7 +108,7 @@ def _numpy_backward(
     dsin1 = minus * x2
     if flag:
         sum_dsin1 = nm.sum_to(dsin1, shape_3)
-    dsin2 = piece * x1
+    dsin2 = dy_part_2 * x1
     if flag:
         sum_dsin2 = nm.sum_to(dsin2, shape_3)
     if not flag:
@@ -123,8 +123,8 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"3725742119bc": _numpy_forward, "5e7adf2e78c6": _numpy_backward},
+    format=2,
+    numpy={"677ee56e3ec8": _numpy_forward, "c0e8797c43a2": _numpy_backward},
     opdefs={
         "rope": {
             "name": "rope",

@@ -48,11 +48,10 @@ def _numpy_forward(
     if not reduction_is_none:
         sum_each_2 = nm.reduce_sum(each_2, axes)
     if not reduction_is_none and not reduction_is_sum:
-        ratio = sum_each_2 / n
-    if not reduction_is_none and reduction_is_sum:
-        sum_each_2_2 = nm.rearrange(sum_each_2, order)
+        mean_each_2 = sum_each_2 / n
+        mean_each_2_2 = nm.rearrange(mean_each_2, order)
     if not reduction_is_none:
-        choice = sum_each_2_2 if reduction_is_sum else nm.rearrange(ratio, order)
+        choice = nm.rearrange(sum_each_2, order) if reduction_is_sum else mean_each_2_2
     loss = each_2 if reduction_is_none else choice
     return [loss]
 
@@ -136,8 +135,8 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"ab4e0a5fc382": _numpy_forward, "c91bd85b8e54": _numpy_backward},
+    format=2,
+    numpy={"6fe1e2e9d065": _numpy_forward, "1aedcfa2d4e8": _numpy_backward},
     opdefs={
         "sigmoid_focal_loss": {
             "name": "sigmoid_focal_loss",

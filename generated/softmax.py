@@ -28,15 +28,16 @@ def _numpy_backward(x, dy, x_shape, axes, real):
     scale = 1 / sum_e
     dy_times_e = dy * e
     sum_dy_times_e = nm.reduce_sum(dy_times_e, axes)
-    de = dy * scale - sum_dy_times_e / sum_e * scale
+    offset = sum_dy_times_e / sum_e * scale
+    de = dy * scale - offset
     dx = de * e
     return [dx]
 
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"2e3c1e26e440": _numpy_forward, "f010d756274c": _numpy_backward},
+    format=2,
+    numpy={"79e1c27862b2": _numpy_forward, "9236c740d241": _numpy_backward},
     opdefs={
         "softmax": {
             "name": "softmax",

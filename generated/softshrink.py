@@ -21,7 +21,7 @@ def _numpy_backward(x, dy, lambd, x_shape, real):
 
 _op = link(
     __file__,
-    format=1,
+    format=2,
     numpy={"141937e762a5": _numpy_forward, "8cd1c0a3decb": _numpy_backward},
     opdefs={
         "softshrink": {

@@ -33,8 +33,8 @@ def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
 
 _op = link(
     __file__,
-    format=1,
-    numpy={"b922b9c87117": _numpy_forward, "38932f1e57d8": _numpy_backward},
+    format=2,
+    numpy={"b922b9c87117": _numpy_forward, "58679168fdb9": _numpy_backward},
     opdefs={
         "swiglu": {
             "name": "swiglu",

@@ -6,43 +6,45 @@
 
 namespace opgen {
 
-// add_rms_norm_forward, graph 84f1eb019f16
-OPGEN_INLINE void add_rms_norm_forward_1(Real x, Real residual, Real& total, Real& square_total) {
-  total = x + residual;
-  square_total = square(total);
-}
-
+// add_rms_norm_forward, graph ae03dbc7f32e
 //   n = size(total, axis)
 //   no_weight = weight is None
-OPGEN_INLINE void add_rms_norm_forward_2(
-    Real sum_square_total, Real total, Real weight, Real eps, Real n, bool no_weight, Real& y) {
+template <typename Pass>
+OPGEN_INLINE void add_rms_norm_forward(
+    Pass pass, Real x, Real residual, Real weight, Real eps, Real n, bool no_weight) {
+  const Real total = keep<1>(pass, x + residual);
+  const Real sum_square_total = sum<2>(pass, square(total));  // along axis
   const Real power = sum_square_total / n + eps;
-  const Real scale = rsqrt(power);
+  const Real scale = per_row<3>(pass, rsqrt(power));
   const Real normal = total * scale;
-  y = no_weight ? normal : normal * weight;
+  const Real y = no_weight ? normal : normal * weight;
+  output<4>(pass, y);
+  output<5>(pass, total);
 }
 
-// add_rms_norm_backward, graph f83e199e0808
-//   no_weight = weight is None
-OPGEN_INLINE void add_rms_norm_backward_1(
-    Real x, Real residual, Real dy, Real weight, bool no_weight, Real& dnormal, Real& total,
-    Real& square_total, Real& dnormal_times_total) {
-  dnormal = no_weight ? dy : dy * weight;
-  total = x + residual;
-  square_total = square(total);
-  dnormal_times_total = dnormal * total;
-}
-
+// add_rms_norm_backward, graph 185bc6689df7
 //   n = size(dnormal, axis)
-OPGEN_INLINE void add_rms_norm_backward_2(
-    Real dy, Real dtotal, Real sum_square_total, Real dnormal, Real sum_dnormal_times_total,
-    Real total, Real eps, Real n, Real& dtotal_2, Real& dweight_term) {
+//   no_weight = weight is None
+template <typename Pass>
+OPGEN_INLINE void add_rms_norm_backward(
+    Pass pass, Real x, Real residual, Real dy, Real dtotal, Real weight, Real eps, Real n,
+    bool no_weight) {
+  const Real total = keep<1>(pass, x + residual);
+  const Real sum_square_total = sum<2>(pass, square(total));  // along axis
   const Real power = sum_square_total / n + eps;
-  const Real scale = rsqrt(power);
-  const Real dpower = Real(-0.5) * sum_dnormal_times_total * scale / power;
-  dtotal_2 = dtotal + dnormal * scale + Real(2) * (dpower / n) * total;
+  const Real scale = per_row<3>(pass, rsqrt(power));
   const Real normal = total * scale;
-  dweight_term = dy * normal;
+  const Real dnormal = keep<4>(pass, no_weight ? dy : dy * weight);
+  const Real sum_dnormal_times_total = sum<5>(pass, dnormal * total);  // along axis
+  const Real dpower = Real(-0.5) * sum_dnormal_times_total * scale / power;
+  const Real factor = per_row<6>(pass, Real(2) * (dpower / n));
+  const Real dtotal_2 = dtotal + dnormal * scale + factor * total;
+  const Real dx = sum<7>(pass, dtotal_2);  // to the shape of x
+  const Real dresidual = sum<8>(pass, dtotal_2);  // to the shape of residual
+  const Real dweight = sum<9>(pass, dy * normal);  // to the shape of weight
+  output<10>(pass, dx);
+  output<11>(pass, dresidual);
+  output<12>(pass, dweight);
 }
 
 }  // namespace opgen

@@ -17,13 +17,20 @@ OPGEN_INLINE void bias_dropout_add_forward(
   y = (training ? where(keep, h / one_minus_p, Real(0)) : h) + residual;
 }
 
-// bias_dropout_add_backward, graph 2dcd19516d52
+// bias_dropout_add_backward, graph 4efb5518fc16
 //   threshold = p, rounded to the grid of the draws
 //   one_minus_p = 1 - p
+template <typename Pass>
 OPGEN_INLINE void bias_dropout_add_backward(
-    Real dy, Real u, Real threshold, Real one_minus_p, bool training, Real& dh) {
+    Pass pass, Real dy, Real u, Real threshold, Real one_minus_p, bool training) {
   const Bool keep = u >= threshold;
-  dh = training ? where(keep, dy / one_minus_p, Real(0)) : dy;
+  const Real dh = training ? where(keep, dy / one_minus_p, Real(0)) : dy;
+  const Real dx = sum<1>(pass, dh);  // to the shape of x
+  const Real dbias = sum<2>(pass, dh);  // to the shape of bias
+  const Real dresidual = sum<3>(pass, dy);  // to the shape of residual
+  output<4>(pass, dx);
+  output<5>(pass, dbias);
+  output<6>(pass, dresidual);
 }
 
 }  // namespace opgen

@@ -10,10 +10,11 @@ OPGEN_INLINE void glu_forward(Real b, Real a, Real& y) {
   y = a * sigmoid(b);
 }
 
-// glu_backward, graph 05ee3f4fb65e
-OPGEN_INLINE void glu_backward(Real dy, Real b, Real a, Real& product, Real& product_2) {
-  product = dy * sigmoid(b);
-  product_2 = dy * a * sigmoid_slope(b);
+// glu_backward, graph 24c5a3299cf3
+template <typename Pass>
+OPGEN_INLINE void glu_backward(Pass pass, Real dy, Real b, Real a) {
+  const Real dx = concat<1>(pass, dy * sigmoid(b), dy * a * sigmoid_slope(b));  // along axis
+  output<2>(pass, dx);
 }
 
 }  // namespace opgen

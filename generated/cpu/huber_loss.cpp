@@ -5,41 +5,44 @@
 
 namespace opgen {
 
-// huber_loss_forward, graph 7d3c60eff815
+// huber_loss_forward, graph c81c23f03ff8
 //   product = 0.5 * delta
-OPGEN_INLINE void huber_loss_forward_1(
-    Real input, Real target, Real delta, Real product, Real& each) {
+//   n = size(error, None)
+//   reduction_is_sum = reduction == 'sum'
+//   reduction_is_none = reduction == 'none'
+template <typename Pass>
+OPGEN_INLINE void huber_loss_forward(
+    Pass pass, Real input, Real target, Real delta, Real product, Real n, bool reduction_is_sum,
+    bool reduction_is_none) {
   const Real error = input - target;
   const Real abs_error = abs(error);
   const Real product_2 = delta * (abs_error - product);
-  each = where(abs_error < delta, Real(0.5) * square(error), product_2);
+  const Real product_3 = Real(0.5) * square(error);
+  const Real each = keep<1>(pass, where(abs_error < delta, product_3, product_2));
+  const Real sum_each = sum<2>(pass, each);  // along all axes
+  const Real sum_each_2 = rearrange<3>(pass, sum_each);  // to a scalar
+  const Real mean_each = rearrange<4>(pass, sum_each / n);  // to a scalar
+  const Real choice = per_row<5>(pass, reduction_is_sum ? sum_each_2 : mean_each);
+  const Real loss = reduction_is_none ? each : choice;
+  output<6>(pass, loss);
 }
 
-//   n = size(error, None)
-OPGEN_INLINE void huber_loss_forward_2(Real sum_each, Real n, Real& ratio) {
-  ratio = sum_each / n;
-}
-
-//   reduction_is_sum = reduction == 'sum'
-//   reduction_is_none = reduction == 'none'
-OPGEN_INLINE void huber_loss_forward_3(
-    Real sum_each, Real ratio, Real each, bool reduction_is_sum, bool reduction_is_none,
-    Real& loss) {
-  loss = reduction_is_none ? each : reduction_is_sum ? sum_each : ratio;
-}
-
-// huber_loss_backward, graph 5449b2dcb9ab
+// huber_loss_backward, graph e81a5f81a30e
 //   n = size(error, None)
 //   reduction_is_sum = reduction == 'sum'
 //   reduction_is_none = reduction == 'none'
+template <typename Pass>
 OPGEN_INLINE void huber_loss_backward(
-    Real input, Real target, Real dloss, Real dloss_2, Real delta, Real n, bool reduction_is_sum,
-    bool reduction_is_none, Real& derror, Real& dtarget_term) {
+    Pass pass, Real input, Real target, Real dloss, Real dloss_2, Real delta, Real n,
+    bool reduction_is_sum, bool reduction_is_none) {
   const Real error = input - target;
   const Real deach = reduction_is_none ? dloss : reduction_is_sum ? dloss_2 : dloss_2 / n;
   const Real product = Real(2) * (deach * Real(0.5)) * error;
-  derror = where(abs(error) < delta, product, deach * delta * sign(error));
-  dtarget_term = -derror;
+  const Real derror = where(abs(error) < delta, product, deach * delta * sign(error));
+  const Real dinput = sum<1>(pass, derror);  // to the shape of input
+  const Real dtarget = sum<2>(pass, -derror);  // to the shape of target
+  output<3>(pass, dinput);
+  output<4>(pass, dtarget);
 }
 
 }  // namespace opgen

@@ -7,48 +7,49 @@
 
 namespace opgen {
 
-// kl_div_forward, graph 214775e3cf0c
-OPGEN_INLINE void kl_div_forward_1(Real input, Real target, bool log_target, Real& each) {
-  const Real difference = xlogy(target, target) - target * input;
-  each = log_target ? exp(target) * (target - input) : difference;
-}
-
+// kl_div_forward, graph 6eed151c0ff4
 //   n = size(each, None)
-OPGEN_INLINE void kl_div_forward_2(Real sum_each, Real n, Real& ratio) {
-  ratio = sum_each / n;
-}
-
 //   choice = size(input, 0) if reduction == 'batchmean' else 1
 //   reduction_is_mean = reduction == 'mean'
 //   reduction_is_none = reduction == 'none'
-OPGEN_INLINE void kl_div_forward_3(
-    Real sum_each, Real ratio, Real each, Real choice, bool reduction_is_mean,
-    bool reduction_is_none, Real& loss) {
-  loss = reduction_is_none ? each : reduction_is_mean ? ratio : sum_each / choice;
+template <typename Pass>
+OPGEN_INLINE void kl_div_forward(
+    Pass pass, Real input, Real target, Real n, Real choice, bool log_target,
+    bool reduction_is_mean, bool reduction_is_none) {
+  const Real difference = xlogy(target, target) - target * input;
+  const Real each = keep<1>(pass, log_target ? exp(target) * (target - input) : difference);
+  const Real sum_each = sum<2>(pass, each);  // along all axes
+  const Real mean_each = rearrange<3>(pass, sum_each / n);  // to a scalar
+  const Real sum_each_2 = rearrange<4>(pass, sum_each);  // to a scalar
+  const Real choice_2 = per_row<5>(pass, reduction_is_mean ? mean_each : sum_each_2 / choice);
+  const Real loss = reduction_is_none ? each : choice_2;
+  output<6>(pass, loss);
 }
 
-// kl_div_backward, graph dec3d52c1d79
-//   choice = size(input, 0) if reduction == 'batchmean' else 1
-OPGEN_INLINE void kl_div_backward_1(Real dloss, Real choice, Real& ratio) {
-  ratio = dloss / choice;
-}
-
+// kl_div_backward, graph e82bc34f42cb
 //   n = size(broadcast_like(target, input), None)
+//   choice = size(input, 0) if reduction == 'batchmean' else 1
 //   reduction_is_mean = reduction == 'mean'
 //   reduction_is_none = reduction == 'none'
-OPGEN_INLINE void kl_div_backward_2(
-    Real input, Real target, Real dloss, Real dloss_2, Real ratio, Real n, bool reduction_is_mean,
-    bool reduction_is_none, bool log_target, Real& dinput_term, Real& dtarget_term) {
+template <typename Pass>
+OPGEN_INLINE void kl_div_backward(
+    Pass pass, Real input, Real target, Real dloss, Real dloss_2, Real n, Real choice,
+    bool reduction_is_mean, bool reduction_is_none, bool log_target) {
+  const Real ratio = rearrange<1>(pass, dloss / choice);  // from a scalar
   const Real deach = reduction_is_none ? dloss : reduction_is_mean ? dloss_2 / n : ratio;
   const Real exp_target = exp(target);
   const Real product = deach * exp_target;
   const Real minus_deach = -deach;
-  dinput_term = log_target ? -product : minus_deach * target;
+  // to the shape of input
+  const Real dinput = sum<2>(pass, log_target ? -product : minus_deach * target);
   const Bool chosen = target == Real(0);
   const Real masked = where(chosen & (target <= Real(0)), Real(0), deach * log(target));
   const Real masked_2 = where(chosen, Real(0), deach * target / target);
-  const Real choice = log_target ? product : minus_deach * input + masked + masked_2;
-  dtarget_term = choice + (log_target ? deach * (target - input) * exp_target : Real(0));
+  const Real choice_2 = log_target ? product : minus_deach * input + masked + masked_2;
+  const Real dtarget_term = choice_2 + (log_target ? deach * (target - input) * exp_target : Real(0));
+  const Real dtarget = sum<3>(pass, dtarget_term);  // to the shape of target
+  output<4>(pass, dinput);
+  output<5>(pass, dtarget);
 }
 
 }  // namespace opgen

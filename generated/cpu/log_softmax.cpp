@@ -5,29 +5,28 @@
 
 namespace opgen {
 
-// log_softmax_forward, graph a019599f5df0
-OPGEN_INLINE void log_softmax_forward_1(Real x, Real max_x, Real& shifted, Real& exp_shifted) {
-  shifted = x - max_x;
-  exp_shifted = exp_nonpositive(shifted);
+// log_softmax_forward, graph b2458960857d
+template <typename Pass>
+OPGEN_INLINE void log_softmax_forward(Pass pass, Real x) {
+  const Real max_x = amax<1>(pass, x);  // along axis
+  const Real shifted = keep<2>(pass, x - max_x);
+  const Real sum_exp_shifted = sum<3>(pass, exp_nonpositive(shifted));  // along axis
+  const Real log_sum_exp_shifted = per_row<4>(pass, log(sum_exp_shifted));
+  const Real y = shifted - log_sum_exp_shifted;
+  output<5>(pass, y);
 }
 
-OPGEN_INLINE void log_softmax_forward_2(Real sum_exp_shifted, Real shifted, Real& y) {
-  y = shifted - log(sum_exp_shifted);
-}
-
-// log_softmax_backward, graph f149f7a8bd6c
-OPGEN_INLINE void log_softmax_backward_1(Real dy, Real& minus_dy) {
-  minus_dy = -dy;
-}
-
-OPGEN_INLINE void log_softmax_backward_2(Real x, Real max_x, Real& exp_shifted) {
+// log_softmax_backward, graph 5d3c86162952
+template <typename Pass>
+OPGEN_INLINE void log_softmax_backward(Pass pass, Real x, Real dy) {
+  const Real max_x = amax<1>(pass, x);  // along axis
   const Real shifted = x - max_x;
-  exp_shifted = exp_nonpositive(shifted);
-}
-
-OPGEN_INLINE void log_softmax_backward_3(
-    Real dy, Real sum_minus_dy, Real sum_exp_shifted, Real exp_shifted, Real& dx) {
-  dx = dy + sum_minus_dy / sum_exp_shifted * exp_shifted;
+  const Real sum_minus_dy = sum<2>(pass, -dy);  // along axis
+  const Real exp_shifted = keep<3>(pass, exp_nonpositive(shifted));
+  const Real sum_exp_shifted = sum<4>(pass, exp_shifted);  // along axis
+  const Real factor = per_row<5>(pass, sum_minus_dy / sum_exp_shifted);
+  const Real dx = dy + factor * exp_shifted;
+  output<6>(pass, dx);
 }
 
 }  // namespace opgen

@@ -11,11 +11,14 @@ OPGEN_INLINE void prelu_forward(Real x, Real weight, Real& y) {
   y = where(x > Real(0), x, weight * x);
 }
 
-// prelu_backward, graph a3c46f501bad
-OPGEN_INLINE void prelu_backward(Real x, Real dy, Real weight, Real& dx, Real& dweight_term) {
+// prelu_backward, graph 7cc6348dceee
+template <typename Pass>
+OPGEN_INLINE void prelu_backward(Pass pass, Real x, Real dy, Real weight) {
   const Bool x_positive = x > Real(0);
-  dx = where(x_positive, dy, dy * weight);
-  dweight_term = where(x_positive, Real(0), dy * x);
+  const Real dx = where(x_positive, dy, dy * weight);
+  const Real dweight = sum<1>(pass, where(x_positive, Real(0), dy * x));  // to the shape of weight
+  output<2>(pass, dx);
+  output<3>(pass, dweight);
 }
 
 }  // namespace opgen

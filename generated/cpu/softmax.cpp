@@ -5,26 +5,29 @@
 
 namespace opgen {
 
-// softmax_forward, graph 2e3c1e26e440
-OPGEN_INLINE void softmax_forward_1(Real x, Real max_x, Real& e) {
-  e = exp_nonpositive(x - max_x);
+// softmax_forward, graph 79e1c27862b2
+template <typename Pass>
+OPGEN_INLINE void softmax_forward(Pass pass, Real x) {
+  const Real max_x = amax<1>(pass, x);  // along axis
+  const Real e = keep<2>(pass, exp_nonpositive(x - max_x));
+  const Real sum_e = sum<3>(pass, e);  // along axis
+  const Real scale = per_row<4>(pass, Real(1) / sum_e);
+  const Real y = e * scale;
+  output<5>(pass, y);
 }
 
-OPGEN_INLINE void softmax_forward_2(Real sum_e, Real e, Real& y) {
-  const Real scale = Real(1) / sum_e;
-  y = e * scale;
-}
-
-// softmax_backward, graph f010d756274c
-OPGEN_INLINE void softmax_backward_1(Real x, Real dy, Real max_x, Real& e, Real& dy_times_e) {
-  e = exp_nonpositive(x - max_x);
-  dy_times_e = dy * e;
-}
-
-OPGEN_INLINE void softmax_backward_2(Real dy, Real sum_e, Real sum_dy_times_e, Real e, Real& dx) {
-  const Real scale = Real(1) / sum_e;
-  const Real de = dy * scale - sum_dy_times_e / sum_e * scale;
-  dx = de * e;
+// softmax_backward, graph 9236c740d241
+template <typename Pass>
+OPGEN_INLINE void softmax_backward(Pass pass, Real x, Real dy) {
+  const Real max_x = amax<1>(pass, x);  // along axis
+  const Real e = keep<2>(pass, exp_nonpositive(x - max_x));
+  const Real sum_e = sum<3>(pass, e);  // along axis
+  const Real scale = per_row<4>(pass, Real(1) / sum_e);
+  const Real sum_dy_times_e = sum<5>(pass, dy * e);  // along axis
+  const Real offset = per_row<6>(pass, sum_dy_times_e / sum_e * scale);
+  const Real de = dy * scale - offset;
+  const Real dx = de * e;
+  output<7>(pass, dx);
 }
 
 }  // namespace opgen

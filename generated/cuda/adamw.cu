@@ -3,6 +3,7 @@
 // The op adamw. One AdamW step, counted from 1. Pass `out=(param, exp_avg, exp_avg_sq)` to
 // update them in place.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 

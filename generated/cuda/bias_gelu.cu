@@ -2,6 +2,7 @@
 //
 // The op bias_gelu. The exact gelu of x + bias.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
@@ -13,14 +14,18 @@ __device__ void bias_gelu_forward(Real x, Real bias, Real& y) {
   y = low * cdf;
 }
 
-// bias_gelu_backward, graph 2471e8fb0027
-template <typename Real>
-__device__ void bias_gelu_backward(Real x, Real bias, Real dy, Real& dx_term) {
+// bias_gelu_backward, graph 1fb44e3c1eb0
+template <typename Real, typename Pass>
+__device__ void bias_gelu_backward(Pass pass, Real x, Real bias, Real dy) {
   const Real low = maximum(x + bias, Real(-40));
   const Real cdf = Real(0.5) * erfc(Real(-0.7071067811865476) * low);
   const Real value = minimum(low, Real(40));
   const Real total = cdf + value * (Real(0.3989422804014327) * exp(Real(-0.5) * square(value)));
-  dx_term = dy * total;
+  const Real dx_term = dy * total;
+  const Real dx = sum<1>(pass, dx_term);  // to the shape of x
+  const Real dbias = sum<2>(pass, dx_term);  // to the shape of bias
+  output<3>(pass, dx);
+  output<4>(pass, dbias);
 }
 
 }  // namespace opgen

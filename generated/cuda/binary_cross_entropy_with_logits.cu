@@ -3,86 +3,83 @@
 // The op binary_cross_entropy_with_logits. The cross-entropy between sigmoid(input) and a
 // target probability.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
-// binary_cross_entropy_with_logits_forward, graph d8c0164d69b0
+// binary_cross_entropy_with_logits_forward, graph 2dd7bc0ca242
+//   n = size(each_2, None)
 //   no_pos_weight = pos_weight is None
 //   no_weight = weight is None
-template <typename Real>
-__device__ void binary_cross_entropy_with_logits_forward_1(
-    Real input, Real target, Real weight, Real pos_weight, bool no_pos_weight, bool no_weight,
-    Real& each_2) {
+//   reduction_is_sum = reduction == 'sum'
+//   reduction_is_none = reduction == 'none'
+template <typename Real, typename Pass>
+__device__ void binary_cross_entropy_with_logits_forward(
+    Pass pass, Real input, Real target, Real weight, Real pos_weight, Real n, bool no_pos_weight,
+    bool no_weight, bool reduction_is_sum, bool reduction_is_none) {
   const Real positive = no_pos_weight ? target : pos_weight * target;
   const Real product = (Real(1) - target) * logaddexp(input, Real(0));
   const Real each = positive * logaddexp(-input, Real(0)) + product;
-  each_2 = no_weight ? each : weight * each;
+  const Real each_2 = keep<1>(pass, no_weight ? each : weight * each);
+  const Real sum_each_2 = sum<2>(pass, each_2);  // along all axes
+  const Real sum_each_2_2 = rearrange<3>(pass, sum_each_2);  // to a scalar
+  const Real mean_each_2 = rearrange<4>(pass, sum_each_2 / n);  // to a scalar
+  const Real choice = per_row<5>(pass, reduction_is_sum ? sum_each_2_2 : mean_each_2);
+  const Real loss = reduction_is_none ? each_2 : choice;
+  output<6>(pass, loss);
 }
 
-//   n = size(each_2, None)
-template <typename Real>
-__device__ void binary_cross_entropy_with_logits_forward_2(Real sum_each_2, Real n, Real& ratio) {
-  ratio = sum_each_2 / n;
-}
-
-//   reduction_is_sum = reduction == 'sum'
-//   reduction_is_none = reduction == 'none'
-template <typename Real>
-__device__ void binary_cross_entropy_with_logits_forward_3(
-    Real sum_each_2, Real ratio, Real each_2, bool reduction_is_sum, bool reduction_is_none,
-    Real& loss) {
-  loss = reduction_is_none ? each_2 : reduction_is_sum ? sum_each_2 : ratio;
-}
-
-// binary_cross_entropy_with_logits_backward, graph f3054c2eaffb
+// binary_cross_entropy_with_logits_backward, graph 97871c8f8a80
 //   n = size(each if weight is None else broadcast_like(broadcast_like(broadcast_like(positive,
 //   weight), target), input), None)
+//   no_pos_weight = pos_weight is None
 //   reduction_is_sum = reduction == 'sum'
 //   reduction_is_none = reduction == 'none'
-//   no_pos_weight = pos_weight is None
-template <typename Real>
-__device__ void binary_cross_entropy_with_logits_backward_1(
-    Real input, Real target, Real weight, Real pos_weight, Real dloss, Real dloss_2, Real n,
-    bool reduction_is_sum, bool reduction_is_none, bool no_pos_weight, Real& difference,
-    Real& difference_2, Real& total, Real& total_2, Real& dweight_term,
-    Real& dpositive_times_target, Real& dpositive_2_times_target) {
-  const Real deach = reduction_is_none ? dloss : reduction_is_sum ? dloss_2 : dloss_2 / n;
-  const Real one_minus_target = Real(1) - target;
-  const Real sigmoid_input = sigmoid(input);
-  const Real positive = no_pos_weight ? target : pos_weight * target;
-  const Real minus_input = -input;
-  const Real value = sigmoid(minus_input);
-  difference = deach * one_minus_target * sigmoid_input - deach * positive * value;
-  const Real deach_2 = deach * weight;
-  difference_2 = deach_2 * one_minus_target * sigmoid_input - deach_2 * positive * value;
-  const Real value_2 = logaddexp(minus_input, Real(0));
-  const Real dpositive = deach * value_2;
-  const Real value_3 = logaddexp(input, Real(0));
-  const Real difference_3 = (no_pos_weight ? dpositive : Real(0)) - deach * value_3;
-  total = difference_3 + (no_pos_weight ? Real(0) : dpositive * pos_weight);
-  const Real dpositive_2 = deach_2 * value_2;
-  const Real difference_4 = (no_pos_weight ? dpositive_2 : Real(0)) - deach_2 * value_3;
-  total_2 = difference_4 + (no_pos_weight ? Real(0) : dpositive_2 * pos_weight);
-  const Real each = positive * value_2 + one_minus_target * value_3;
-  dweight_term = deach * each;
-  dpositive_times_target = dpositive * target;
-  dpositive_2_times_target = dpositive_2 * target;
-}
-
 //   no_weight = weight is None
 //   flag = ~(pos_weight is None) if weight is None else False
 //   flag_2 = False if weight is None else ~(pos_weight is None)
 //   flag_3 = True if (~(pos_weight is None) if weight is None else False) else False if weight
 //   is None else ~(pos_weight is None)
-template <typename Real>
-__device__ void binary_cross_entropy_with_logits_backward_2(
-    Real sum_difference, Real sum_difference_2, Real sum_total, Real sum_total_2,
-    Real sum_dpositive_times_target, Real sum_dpositive_2_times_target, bool no_weight, bool flag,
-    bool flag_2, bool flag_3, Real& dinput, Real& dtarget, Real& dpos_weight) {
-  dinput = no_weight ? sum_difference : sum_difference_2;
-  dtarget = no_weight ? sum_total : sum_total_2;
+template <typename Real, typename Pass>
+__device__ void binary_cross_entropy_with_logits_backward(
+    Pass pass, Real input, Real target, Real weight, Real pos_weight, Real dloss, Real dloss_2,
+    Real n, bool no_pos_weight, bool reduction_is_sum, bool reduction_is_none, bool no_weight,
+    bool flag, bool flag_2, bool flag_3) {
+  const Real positive = no_pos_weight ? target : pos_weight * target;
+  const Real minus_input = -input;
+  const Real value = logaddexp(minus_input, Real(0));
+  const Real one_minus_target = Real(1) - target;
+  const Real value_2 = logaddexp(input, Real(0));
+  const Real each = positive * value + one_minus_target * value_2;
+  const Real deach = reduction_is_none ? dloss : reduction_is_sum ? dloss_2 : divide(dloss_2, n);
+  const Real deach_2 = deach * weight;
+  const Real dpositive = deach * value;
+  const Real dpositive_2 = deach_2 * value;
+  const Real sigmoid_input = sigmoid(input);
+  const Real value_3 = sigmoid(minus_input);
+  const Real difference = deach * one_minus_target * sigmoid_input - deach * positive * value_3;
+  const Real sum_difference = sum<1>(pass, difference);  // to the shape of input
+  const Real difference_2 = deach_2 * one_minus_target * sigmoid_input - deach_2 * positive * value_3;
+  const Real sum_difference_2 = sum<2>(pass, difference_2);  // to the shape of input
+  const Real dinput = no_weight ? sum_difference : sum_difference_2;
+  const Real difference_3 = (no_pos_weight ? dpositive : Real(0)) - deach * value_2;
+  const Real total = difference_3 + (no_pos_weight ? Real(0) : dpositive * pos_weight);
+  const Real sum_total = sum<3>(pass, total);  // to the shape of target
+  const Real difference_4 = (no_pos_weight ? dpositive_2 : Real(0)) - deach_2 * value_2;
+  const Real total_2 = difference_4 + (no_pos_weight ? Real(0) : dpositive_2 * pos_weight);
+  const Real sum_total_2 = sum<4>(pass, total_2);  // to the shape of target
+  const Real dtarget = no_weight ? sum_total : sum_total_2;
+  const Real dweight = sum<5>(pass, deach * each);  // to the shape of weight
+  // to the shape of pos_weight
+  const Real sum_dpositive_times_target = sum<6>(pass, dpositive * target);
+  // to the shape of pos_weight
+  const Real sum_dpositive_2_times_target = sum<7>(pass, dpositive_2 * target);
   const Real choice = flag_2 ? sum_dpositive_2_times_target : Real(0);
-  dpos_weight = flag_3 ? (flag ? sum_dpositive_times_target : Real(0)) + choice : Real(0);
+  const Real dpos_weight = flag_3 ? (flag ? sum_dpositive_times_target : Real(0)) + choice : Real(0);
+  output<8>(pass, dinput);
+  output<9>(pass, dtarget);
+  output<10>(pass, dweight);
+  output<11>(pass, dpos_weight);
 }
 
 }  // namespace opgen

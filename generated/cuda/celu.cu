@@ -2,19 +2,20 @@
 //
 // The op celu. Continuously differentiable exponential linear unit.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
 // celu_forward, graph 54fede218b31
 template <typename Real>
 __device__ void celu_forward(Real x, Real alpha, Real& y) {
-  y = x > Real(0) ? x : alpha * expm1(x / alpha);
+  y = where(x > Real(0), x, alpha * expm1(divide(x, alpha)));
 }
 
 // celu_backward, graph cd1f849b9acd
 template <typename Real>
 __device__ void celu_backward(Real x, Real dy, Real alpha, Real& dx) {
-  dx = x > Real(0) ? dy : dy * alpha * exp(x / alpha) / alpha;
+  dx = where(x > Real(0), dy, divide(dy * alpha * exp(divide(x, alpha)), alpha));
 }
 
 }  // namespace opgen

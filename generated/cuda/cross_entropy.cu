@@ -4,146 +4,102 @@
 // which is never stored. A target that is neither a class nor `ignore_index` makes its loss
 // NaN.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
-// cross_entropy_forward, graph 6d959334369a
-template <typename Real>
-__device__ void cross_entropy_forward_1(
-    Int position, Int label, Real weight, bool& hit, Real& masked_weight) {
-  hit = position == label;
-  masked_weight = hit ? weight : Real(0);
-}
-
-//   no_weight = weight is None
-template <typename Real>
-__device__ void cross_entropy_forward_2(
-    Real logits, Int label, Real sum_masked_weight, Real max_logits, bool hit, Int ignore_index,
-    bool no_weight, bool& counted, Real& scale, Real& shifted, Real& exp_shifted,
-    Real& masked_shifted, Real& masked_scale) {
-  counted = label != ignore_index;
-  scale = no_weight ? Real(1) : sum_masked_weight;
-  shifted = logits - max_logits;
-  exp_shifted = exp(shifted);
-  masked_shifted = hit ? shifted : Real(0);
-  masked_scale = counted ? scale : Real(0);
-}
-
-template <typename Real>
-__device__ void cross_entropy_forward_3(
-    Real sum_exp_shifted, Real shifted, Real weight, bool no_weight, Real& log_total,
-    Real& choice) {
-  log_total = log(sum_exp_shifted);
-  const Real surprise = log_total - shifted;
-  choice = no_weight ? surprise : weight * surprise;
-}
-
+// cross_entropy_forward, graph d2c888f1564e
 //   n = size(logits, axis)
 //   one_minus_label_smoothing = 1 - label_smoothing
 //   n_2 = size(logits, axis)
-//   label_smoothing_positive = label_smoothing > 0
-template <typename Real>
-__device__ void cross_entropy_forward_4(
-    Int label, Real log_total, Real sum_masked_shifted, Real scale, Real sum_choice, bool counted,
-    Real label_smoothing, Int n, Real one_minus_label_smoothing, Real n_2,
-    bool label_smoothing_positive, Real& each_3) {
-  const bool known = (label >= Int(0)) && (label < n);
-  const Real each = scale * (log_total - sum_masked_shifted);
-  const Real spread = sum_choice / n_2;
-  const Real total = one_minus_label_smoothing * each + label_smoothing * spread;
-  const Real each_2 = label_smoothing_positive ? total : each;
-  each_3 = counted ? (known ? each_2 : Real(NOT_A_NUMBER)) : Real(0);
-}
-
-//   sum_each_3_2 = the sum of each_3
-//   reduction_is_sum = reduction == 'sum'
-//   reduction_is_none = reduction == 'none'
-template <typename Real>
-__device__ void cross_entropy_forward_5(
-    Real sum_each_3_2, Real sum_masked_scale, Real sum_each_3, bool reduction_is_sum,
-    bool reduction_is_none, Real& loss) {
-  const Real choice = reduction_is_sum ? sum_each_3_2 : sum_each_3_2 / sum_masked_scale;
-  loss = reduction_is_none ? sum_each_3 : choice;
-}
-
-// cross_entropy_backward, graph 440f77f2e12c
-//   n = size(logits, axis)
-template <typename Real>
-__device__ void cross_entropy_backward_1(
-    Int label, Int position, Real weight, Int ignore_index, Int n, bool& counted, bool& chosen,
-    Real& chosen_2, bool& hit, Real& masked_weight) {
-  counted = label != ignore_index;
-  const bool known = (label >= Int(0)) && (label < n);
-  chosen = counted && known;
-  chosen_2 = Real(chosen);
-  hit = position == label;
-  masked_weight = hit ? weight : Real(0);
-}
-
 //   no_weight = weight is None
-template <typename Real>
-__device__ void cross_entropy_backward_2(
-    Real logits, Real sum_chosen_2, Real sum_masked_weight, bool counted, Real max_logits,
-    bool no_weight, bool& sum_chosen_2_positive, Real& sum_chosen_2_positive_2, Real& scale,
-    Real& masked_scale, Real& exp_shifted) {
-  sum_chosen_2_positive = sum_chosen_2 > Real(0);
-  sum_chosen_2_positive_2 = Real(sum_chosen_2_positive);
-  scale = no_weight ? Real(1) : sum_masked_weight;
-  masked_scale = counted ? scale : Real(0);
-  const Real shifted = logits - max_logits;
-  exp_shifted = exp(shifted);
-}
-
-//   reduction_is_sum = reduction == 'sum'
-template <typename Real>
-__device__ void cross_entropy_backward_3(
-    Real dloss, Real sum_masked_scale, bool reduction_is_sum, Real& choice) {
-  choice = reduction_is_sum ? dloss : dloss / sum_masked_scale;
-}
-
-//   reduction_is_none = reduction == 'none'
-template <typename Real>
-__device__ void cross_entropy_backward_4(
-    Real dloss, Real choice, bool chosen, bool reduction_is_none, Real& masked_deach) {
-  const Real deach = reduction_is_none ? dloss : choice;
-  masked_deach = chosen ? deach : Real(0);
-}
-
-//   one_minus_label_smoothing = 1 - label_smoothing
 //   label_smoothing_positive = label_smoothing > 0
-template <typename Real>
-__device__ void cross_entropy_backward_5(
-    Real sum_masked_deach, Real scale, bool sum_chosen_2_positive, Real one_minus_label_smoothing,
-    bool label_smoothing_positive, Real& masked, Real& masked_2) {
+//   reduction_is_sum = reduction == 'sum'
+//   reduction_is_none = reduction == 'none'
+template <typename Real, typename Pass>
+__device__ void cross_entropy_forward(
+    Pass pass, Real logits, Int position, Int label, Real weight, Int ignore_index,
+    Real label_smoothing, Real n, Real one_minus_label_smoothing, Int n_2, bool no_weight,
+    bool label_smoothing_positive, bool reduction_is_sum, bool reduction_is_none) {
+  const bool hit = keep<1>(pass, position == label);
+  const Real max_logits = amax<2>(pass, logits);  // along axis
+  const Real shifted = keep<3>(pass, logits - max_logits);
+  const Real sum_exp_shifted = sum<4>(pass, exp(shifted));  // along axis
+  const Real log_total = per_row<5>(pass, log(sum_exp_shifted));
+  const Real sum_masked_weight = sum<6>(pass, where(hit, weight, Real(0)));  // along axis
+  const Real scale = per_row<7>(pass, no_weight ? Real(1) : sum_masked_weight);
+  const Real sum_masked_shifted = sum<8>(pass, where(hit, shifted, Real(0)));  // along axis
+  const Real each = scale * (log_total - sum_masked_shifted);
+  const Real surprise = log_total - shifted;
+  const Real sum_choice = sum<9>(pass, no_weight ? surprise : weight * surprise);  // along axis
+  const Real spread = sum_choice / n;
+  const Real total = one_minus_label_smoothing * each + label_smoothing * spread;
+  const Real each_2 = per_row<10>(pass, label_smoothing_positive ? total : each);
+  const bool counted = keep<11>(pass, label != ignore_index);
+  const bool known = (label >= Int(0)) && (label < n_2);
+  const Real each_3 = where(counted, where(known, each_2, Real(NOT_A_NUMBER)), Real(0));
+  const Real sum_each_3 = sum<12>(pass, each_3);  // along axis
+  const Real sum_each_3_2 = sum<13>(pass, each_3);  // along all axes
+  const Real sum_masked_scale = sum<14>(pass, where(counted, scale, Real(0)));  // along all axes
+  const Real choice = reduction_is_sum ? sum_each_3_2 : sum_each_3_2 / sum_masked_scale;
+  const Real loss = reduction_is_none ? sum_each_3 : choice;
+  output<15>(pass, loss);
+}
+
+// cross_entropy_backward, graph af7a7eb276e4
+//   n = size(logits, axis)
+//   n_2 = size(logits, axis)
+//   one_minus_label_smoothing = 1 - label_smoothing
+//   no_weight = weight is None
+//   reduction_is_sum = reduction == 'sum'
+//   reduction_is_none = reduction == 'none'
+//   label_smoothing_positive = label_smoothing > 0
+template <typename Real, typename Pass>
+__device__ void cross_entropy_backward(
+    Pass pass, Real logits, Real dloss, Int position, Int label, Real weight, Real dloss_2,
+    Int ignore_index, Real label_smoothing, Int n, Real n_2, Real one_minus_label_smoothing,
+    bool no_weight, bool reduction_is_sum, bool reduction_is_none, bool label_smoothing_positive) {
+  const bool hit = keep<1>(pass, position == label);
+  const Real max_logits = amax<2>(pass, logits);  // along axis
+  const Real shifted = logits - max_logits;
+  const Real sum_masked_weight = sum<3>(pass, where(hit, weight, Real(0)));  // along axis
+  const Real scale = per_row<4>(pass, no_weight ? Real(1) : sum_masked_weight);
+  const bool counted = keep<5>(pass, label != ignore_index);
+  const bool known = (label >= Int(0)) && (label < n);
+  const Real sum_masked_scale = sum<6>(pass, where(counted, scale, Real(0)));  // along all axes
+  const Real choice = reduction_is_sum ? dloss : divide_by_total(dloss, sum_masked_scale);
+  const Real choice_2 = rearrange<7>(pass, choice);  // from a scalar
+  const Real deach = reduction_is_none ? dloss_2 : choice_2;
+  const bool chosen = keep<8>(pass, counted && known);
+  const Real sum_masked_deach = sum<9>(pass, where(chosen, deach, Real(0)));  // over broadcast axes
+  const Real total = sum<10>(pass, sum_masked_deach);  // along axis
+  const Real dspread = total * label_smoothing;
+  const Real ratio = per_row<11>(pass, dspread / n_2);
+  const Real dsurprise = keep<12>(pass, no_weight ? ratio : ratio * weight);
   const Real product = sum_masked_deach * one_minus_label_smoothing;
   const Real deach_2 = label_smoothing_positive ? product : sum_masked_deach;
+  const Real sum_dsurprise = sum<13>(pass, dsurprise);  // along axis
+  const Real count = sum<14>(pass, Real(chosen));  // over broadcast axes
+  const bool count_positive = per_row<15>(pass, count > Real(0));
   const Real deach_2_times_scale = deach_2 * scale;
-  masked = sum_chosen_2_positive ? deach_2_times_scale : Real(0);
-  masked_2 = sum_chosen_2_positive ? -deach_2_times_scale : Real(0);
-}
-
-//   sum_sum_chosen_2_positive_2_2 = the sum of sum_chosen_2_positive_2
-template <typename Real>
-__device__ void cross_entropy_backward_6(
-    Real sum_sum_masked_deach, Real weight, Real sum_sum_chosen_2_positive_2_2, bool hit,
-    Real sum_masked_2, Real label_smoothing, Real n, bool no_weight, Real& dsurprise,
-    Real& masked_sum_masked_2) {
-  const Real dspread = sum_sum_masked_deach * label_smoothing;
-  const Real ratio = dspread / n;
-  dsurprise = no_weight ? ratio : ratio * weight;
-  masked_sum_masked_2 = (sum_sum_chosen_2_positive_2_2 > Real(0)) && hit ? sum_masked_2 : Real(0);
-}
-
-template <typename Real>
-__device__ void cross_entropy_backward_7(
-    Real sum_sum_chosen_2_positive_2, Real dsurprise, Real sum_dsurprise, Real sum_masked,
-    Real sum_exp_shifted, Real exp_shifted, Real sum_masked_sum_masked_2,
-    bool label_smoothing_positive, Real& dlogits) {
+  // along axis
+  const Real sum_masked = sum<16>(pass, where(count_positive, deach_2_times_scale, Real(0)));
   const Real dlog_total = (label_smoothing_positive ? sum_dsurprise : Real(0)) + sum_masked;
-  const Real choice = label_smoothing_positive ? -dsurprise : Real(0);
-  const Real dshifted = choice + dlog_total / sum_exp_shifted * exp_shifted;
-  const Real masked_dshifted = sum_sum_chosen_2_positive_2 > Real(0) ? dshifted : Real(0);
-  dlogits = masked_dshifted + sum_masked_sum_masked_2;
+  const Real exp_shifted = keep<17>(pass, exp(shifted));
+  const Real sum_exp_shifted = sum<18>(pass, exp_shifted);  // along axis
+  const Real factor = per_row<19>(pass, dlog_total / sum_exp_shifted);
+  const Real dshifted = (label_smoothing_positive ? -dsurprise : Real(0)) + factor * exp_shifted;
+  const Real count_positive_2 = Real(count_positive);
+  const Real count_2 = sum<20>(pass, count_positive_2);  // along axis
+  const bool count_2_positive = per_row<21>(pass, count_2 > Real(0));
+  const Real count_3 = sum<22>(pass, count_positive_2);  // along axis
+  const bool count_3_positive = per_row<23>(pass, count_3 > Real(0));
+  // along axis
+  const Real sum_masked_2 = sum<24>(pass, where(count_positive, -deach_2_times_scale, Real(0)));
+  // to the shape of logits
+  const Real sum_masked_sum_masked_2 = sum<25>(pass, where(count_3_positive && hit, sum_masked_2, Real(0)));
+  const Real dlogits = where(count_2_positive, dshifted, Real(0)) + sum_masked_sum_masked_2;
+  output<26>(pass, dlogits);
 }
 
 }  // namespace opgen

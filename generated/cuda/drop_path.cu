@@ -3,6 +3,7 @@
 // The op drop_path. Stochastic depth, which zeroes whole samples of axis 0, each with
 // probability p. It stores no mask, so give the gradient the same seed.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
@@ -13,7 +14,7 @@ template <typename Real>
 __device__ void drop_path_forward(
     Real x, Real u, Real threshold, Real one_minus_p, bool training, Real& y) {
   const bool keep = u >= threshold;
-  y = training ? (keep ? x / one_minus_p : Real(0)) : x;
+  y = training ? where(keep, divide(x, one_minus_p), Real(0)) : x;
 }
 
 // drop_path_backward, graph 355ab78236a4
@@ -23,7 +24,7 @@ template <typename Real>
 __device__ void drop_path_backward(
     Real dy, Real u, Real threshold, Real one_minus_p, bool training, Real& dx) {
   const bool keep = u >= threshold;
-  dx = training ? (keep ? dy / one_minus_p : Real(0)) : dy;
+  dx = training ? where(keep, divide(dy, one_minus_p), Real(0)) : dy;
 }
 
 }  // namespace opgen

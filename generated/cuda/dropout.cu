@@ -4,6 +4,7 @@
 // by 1 - p in training; the other mode, under either name, multiplies by 1 - p out of
 // training.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
@@ -16,7 +17,7 @@ __device__ void dropout_forward(
     Real x, Real u, Real threshold, Real one_minus_p, bool upscale, bool training, Real& y,
     bool& mask) {
   const bool chosen = u >= threshold;
-  const Real masked = chosen ? (upscale ? x / one_minus_p : x) : Real(0);
+  const Real masked = where(chosen, upscale ? divide(x, one_minus_p) : x, Real(0));
   y = training ? masked : upscale ? x : x * one_minus_p;
   mask = training ? chosen : true;
 }
@@ -27,7 +28,7 @@ __device__ void dropout_forward(
 template <typename Real>
 __device__ void dropout_backward(
     bool mask, Real dy, Real one_minus_p, bool upscale, bool training, Real& dx) {
-  const Real masked = mask ? (upscale ? dy / one_minus_p : dy) : Real(0);
+  const Real masked = where(mask, upscale ? divide(dy, one_minus_p) : dy, Real(0));
   dx = training ? masked : upscale ? dy : dy * one_minus_p;
 }
 

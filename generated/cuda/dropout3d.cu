@@ -3,6 +3,7 @@
 // The op dropout3d. Zeroes whole channels of an (N, C, D, H, W) array, each with probability
 // p.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
@@ -13,14 +14,14 @@ template <typename Real>
 __device__ void dropout3d_forward(
     Real x, Real u, Real threshold, Real keep, bool training, Real& y, bool& mask) {
   mask = training ? u >= threshold : true;
-  y = training ? (mask ? x / keep : Real(0)) : x;
+  y = training ? where(mask, divide(x, keep), Real(0)) : x;
 }
 
 // dropout3d_backward, graph 0bd981dface2
 //   keep = cast(1 - p, dy.dtype)
 template <typename Real>
 __device__ void dropout3d_backward(bool mask, Real dy, Real keep, bool training, Real& dx) {
-  dx = training ? (mask ? dy / keep : Real(0)) : dy;
+  dx = training ? where(mask, divide(dy, keep), Real(0)) : dy;
 }
 
 }  // namespace opgen

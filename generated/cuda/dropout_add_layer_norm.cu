@@ -3,152 +3,129 @@
 // The op dropout_add_layer_norm. layer_norm(dropout(x) + residual). It stores no mask, so give
 // the gradient the same seed.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
-// dropout_add_layer_norm_forward, graph b24a35fb3846
+// dropout_add_layer_norm_forward, graph 7ec9e6bb2acf
 //   threshold = p, rounded to the grid of the draws
 //   one_minus_p = 1 - p
-template <typename Real>
-__device__ void dropout_add_layer_norm_forward_1(
-    Real x, Real residual, Real u, Real threshold, Real one_minus_p, bool training, Real& total) {
-  const bool keep = u >= threshold;
-  total = (training ? (keep ? x / one_minus_p : Real(0)) : x) + residual;
-}
-
 //   n = size(total, axis)
-template <typename Real>
-__device__ void dropout_add_layer_norm_forward_2(
-    Real sum_total, Real total, Real n, Real& shifted) {
-  shifted = total - sum_total / n;
-}
-
-template <typename Real>
-__device__ void dropout_add_layer_norm_forward_3(
-    Real sum_shifted, Real shifted, Real n, Real& centred, Real& square_centred) {
-  centred = shifted - sum_shifted / n;
-  square_centred = square(centred);
-}
-
 //   no_weight = weight is None
 //   no_bias = bias is None
-template <typename Real>
-__device__ void dropout_add_layer_norm_forward_4(
-    Real sum_square_centred, Real centred, Real weight, Real bias, Real eps, Real n, bool no_weight,
-    bool no_bias, Real& y) {
+template <typename Real, typename Pass>
+__device__ void dropout_add_layer_norm_forward(
+    Pass pass, Real x, Real residual, Real u, Real weight, Real bias, Real eps, Real threshold,
+    Real one_minus_p, Real n, bool training, bool no_weight, bool no_bias) {
+  const bool keep_ = u >= threshold;
+  const Real choice = training ? where(keep_, divide(x, one_minus_p), Real(0)) : x;
+  const Real total = keep<1>(pass, choice + residual);
+  const Real sum_total = sum<2>(pass, total);  // along axis
+  const Real mean_total = per_row<3>(pass, sum_total / n);
+  const Real shifted = keep<4>(pass, total - mean_total);
+  const Real sum_shifted = sum<5>(pass, shifted);  // along axis
+  const Real mean_shifted = per_row<6>(pass, sum_shifted / n);
+  const Real centred = keep<7>(pass, shifted - mean_shifted);
+  const Real sum_square_centred = sum<8>(pass, square(centred));  // along axis
   const Real variance = sum_square_centred / n + eps;
-  const Real rstd = rsqrt(variance);
+  const Real rstd = per_row<9>(pass, rsqrt(variance));
   const Real normal = centred * rstd;
   const Real scaled = no_weight ? normal : normal * weight;
-  y = no_bias ? scaled : scaled + bias;
+  const Real y = no_bias ? scaled : scaled + bias;
+  output<10>(pass, y);
 }
 
-// dropout_add_layer_norm_backward, graph d411045805ea
+// dropout_add_layer_norm_backward, graph abda32000f54
 //   threshold = p, rounded to the grid of the draws
 //   one_minus_p = 1 - p
-template <typename Real>
-__device__ void dropout_add_layer_norm_backward_1(
-    Real x, Real residual, Real u, Real threshold, Real one_minus_p, bool training, bool& keep,
-    Real& total) {
-  keep = u >= threshold;
-  total = (training ? (keep ? x / one_minus_p : Real(0)) : x) + residual;
-}
-
 //   n = size(total, axis)
-template <typename Real>
-__device__ void dropout_add_layer_norm_backward_2(
-    Real sum_total, Real total, Real n, Real& shifted) {
-  shifted = total - sum_total / n;
-}
-
 //   no_weight = weight is None
-template <typename Real>
-__device__ void dropout_add_layer_norm_backward_3(
-    Real dy, Real sum_shifted, Real shifted, Real weight, Real n, bool no_weight, Real& centred,
-    Real& square_centred, Real& dy_times_centred, Real& dnormal, Real& dnormal_2,
-    Real& dnormal_2_times_centred, Real& dnormal_times_centred) {
-  centred = shifted - sum_shifted / n;
-  square_centred = square(centred);
-  dy_times_centred = dy * centred;
-  dnormal = dy * weight;
-  dnormal_2 = no_weight ? dy : dnormal;
-  dnormal_2_times_centred = dnormal_2 * centred;
-  dnormal_times_centred = dnormal * centred;
-}
-
 //   flag = weight is None if bias is None else False
 //   no_bias = bias is None
 //   flag_2 = True if (weight is None if bias is None else False) else ~(bias is None)
 //   flag_3 = ~(weight is None) if bias is None else False
 //   flag_4 = True if (True if (weight is None if bias is None else False) else ~(bias is None))
 //   else ~(weight is None) if bias is None else False
-template <typename Real>
-__device__ void dropout_add_layer_norm_backward_4(
-    Real dy, Real sum_square_centred, Real sum_dy_times_centred, Real sum_dnormal_2_times_centred,
-    Real sum_dnormal_times_centred, Real centred, Real dnormal_2, Real dnormal, bool keep, Real eps,
-    Real n, Real one_minus_p, bool flag, bool no_bias, bool flag_2, bool flag_3, bool flag_4,
-    bool training, Real& dcentred, Real& minus_dcentred, Real& dcentred_2, Real& minus_dcentred_2,
-    Real& dcentred_3, Real& minus_dcentred_3, Real& choice_2, Real& choice_3,
-    Real& dy_times_normal) {
-  const Real variance = sum_square_centred / n + eps;
-  const Real rstd = rsqrt(variance);
-  const Real choice = no_bias ? Real(0) : sum_dnormal_2_times_centred;
-  const Real choice_4 = flag_2 ? (flag ? sum_dy_times_centred : Real(0)) + choice : Real(0);
-  const Real drstd = choice_4 + (flag_3 ? sum_dnormal_times_centred : Real(0));
-  const Real dvariance = Real(-0.5) * drstd * rstd / variance;
-  const Real choice_5 = flag_4 ? Real(2) * (dvariance / n) * centred : Real(0);
-  dcentred = (flag ? dy * rstd : Real(0)) + choice_5;
-  minus_dcentred = -dcentred;
-  dcentred_2 = dnormal_2 * rstd;
-  minus_dcentred_2 = -dcentred_2;
-  dcentred_3 = dnormal * rstd;
-  minus_dcentred_3 = -dcentred_3;
-  choice_2 = training ? (keep ? dcentred_2 / one_minus_p : Real(0)) : dcentred_2;
-  choice_3 = training ? (keep ? dcentred_3 / one_minus_p : Real(0)) : dcentred_3;
-  const Real normal = centred * rstd;
-  dy_times_normal = dy * normal;
-}
-
-//   sum_dy_times_normal_2 = the sum of dy_times_normal
-//   flag = ...
-//   flag_2 = True if ... else ~(bias is None)
-//   flag_4 = True if (True if ... else ~(bias is None)) else ~(weight is None) if bias is None
+//   flag_5 = ...
+//   flag_6 = True if ... else ~(bias is None)
+//   flag_7 = True if (True if ... else ~(bias is None)) else ~(weight is None) if bias is None
 //   else False
-//   flag_5 = False if bias is None else ~(weight is None)
-template <typename Real>
-__device__ void dropout_add_layer_norm_backward_5(
-    Real dcentred, Real sum_minus_dcentred, Real sum_minus_dcentred_2, Real sum_minus_dcentred_3,
-    bool keep, Real sum_dy_times_normal, Real sum_dy_times_normal_2, Real n, Real one_minus_p,
-    bool flag, bool no_bias, bool flag_2, bool flag_3, bool flag_4, bool training, bool flag_5,
-    Real& dshifted, Real& choice, Real& total_2) {
-  const Real choice_2 = no_bias ? Real(0) : sum_minus_dcentred_2;
-  const Real choice_3 = flag_2 ? (flag ? sum_minus_dcentred : Real(0)) + choice_2 : Real(0);
-  const Real ratio = (choice_3 + (flag_3 ? sum_minus_dcentred_3 : Real(0))) / n;
-  dshifted = (flag ? dcentred : Real(0)) + (flag_4 ? ratio : Real(0));
-  choice = training ? (keep ? dshifted / one_minus_p : Real(0)) : dshifted;
-  const Real choice_4 = flag_5 ? sum_dy_times_normal_2 : Real(0);
-  total_2 = (flag_3 ? sum_dy_times_normal : Real(0)) + choice_4;
-}
-
-//   flag = True if ... else True if (True if ... else ~(bias is None)) else ~(weight is None) if
-//   bias is None else False
-//   flag_2 = True if (True if ... else True if (True if ... else ~(bias is None)) else ~(weight
+//   flag_8 = True if ... else True if (True if ... else ~(bias is None)) else ~(weight is None)
+//   if bias is None else False
+//   flag_9 = True if (True if ... else True if (True if ... else ~(bias is None)) else ~(weight
 //   is None) if bias is None else False) else ~(bias is None)
-//   flag_4 = ...
-//   flag_5 = True if (~(weight is None) if bias is None else False) else False if bias is None
+//   flag_10 = ...
+//   flag_11 = False if bias is None else ~(weight is None)
+//   flag_12 = True if (~(weight is None) if bias is None else False) else False if bias is None
 //   else ~(weight is None)
-template <typename Real>
-__device__ void dropout_add_layer_norm_backward_6(
-    Real sum_choice, Real sum_choice_2, Real sum_choice_3, Real sum_dshifted, Real sum_dcentred_2,
-    Real sum_dcentred_3, Real total_2, bool flag, bool no_bias, bool flag_2, bool flag_3,
-    bool flag_4, bool flag_5, Real& dx, Real& dresidual, Real& dweight) {
-  const Real total = (flag ? sum_choice : Real(0)) + (no_bias ? Real(0) : sum_choice_2);
-  const Real total_3 = (flag_2 ? total : Real(0)) + (flag_3 ? sum_choice_3 : Real(0));
-  dx = flag_4 ? total_3 : Real(0);
-  const Real total_4 = (flag ? sum_dshifted : Real(0)) + (no_bias ? Real(0) : sum_dcentred_2);
-  const Real total_5 = (flag_2 ? total_4 : Real(0)) + (flag_3 ? sum_dcentred_3 : Real(0));
-  dresidual = flag_4 ? total_5 : Real(0);
-  dweight = flag_5 ? total_2 : Real(0);
+template <typename Real, typename Pass>
+__device__ void dropout_add_layer_norm_backward(
+    Pass pass, Real x, Real residual, Real dy, Real u, Real weight, Real eps, Real threshold,
+    Real one_minus_p, Real n, bool training, bool no_weight, bool flag, bool no_bias, bool flag_2,
+    bool flag_3, bool flag_4, bool flag_5, bool flag_6, bool flag_7, bool flag_8, bool flag_9,
+    bool flag_10, bool flag_11, bool flag_12) {
+  const bool keep_ = keep<1>(pass, u >= threshold);
+  const Real choice = training ? where(keep_, divide(x, one_minus_p), Real(0)) : x;
+  const Real total = keep<2>(pass, choice + residual);
+  const Real sum_total = sum<3>(pass, total);  // along axis
+  const Real mean_total = per_row<4>(pass, sum_total / n);
+  const Real shifted = keep<5>(pass, total - mean_total);
+  const Real sum_shifted = sum<6>(pass, shifted);  // along axis
+  const Real mean_shifted = per_row<7>(pass, sum_shifted / n);
+  const Real centred = keep<8>(pass, shifted - mean_shifted);
+  const Real sum_square_centred = sum<9>(pass, square(centred));  // along axis
+  const Real variance = sum_square_centred / n + eps;
+  const Real rstd = per_row<10>(pass, rsqrt(variance));
+  const Real normal = centred * rstd;
+  const Real dnormal = keep<11>(pass, dy * weight);
+  const Real dnormal_2 = keep<12>(pass, no_weight ? dy : dnormal);
+  const Real sum_dy_times_centred = sum<13>(pass, dy * centred);  // along axis
+  const Real sum_dnormal_2_times_centred = sum<14>(pass, dnormal_2 * centred);  // along axis
+  const Real sum_dnormal_times_centred = sum<15>(pass, dnormal * centred);  // along axis
+  const Real choice_2 = no_bias ? Real(0) : sum_dnormal_2_times_centred;
+  const Real choice_3 = flag_2 ? (flag ? sum_dy_times_centred : Real(0)) + choice_2 : Real(0);
+  const Real drstd = choice_3 + (flag_3 ? sum_dnormal_times_centred : Real(0));
+  const Real dvariance = Real(-0.5) * drstd * rstd / variance;
+  const Real factor = per_row<16>(pass, Real(2) * (dvariance / n));
+  const Real choice_4 = flag_4 ? factor * centred : Real(0);
+  const Real dcentred = keep<17>(pass, (flag ? dy * rstd : Real(0)) + choice_4);
+  const Real dcentred_2 = dnormal_2 * rstd;
+  const Real dcentred_3 = dnormal * rstd;
+  const Real sum_minus_dcentred = sum<18>(pass, -dcentred);  // along axis
+  const Real sum_minus_dcentred_2 = sum<19>(pass, -dcentred_2);  // along axis
+  const Real sum_minus_dcentred_3 = sum<20>(pass, -dcentred_3);  // along axis
+  const Real choice_5 = no_bias ? Real(0) : sum_minus_dcentred_2;
+  const Real choice_6 = flag_6 ? (flag_5 ? sum_minus_dcentred : Real(0)) + choice_5 : Real(0);
+  const Real ratio = (choice_6 + (flag_3 ? sum_minus_dcentred_3 : Real(0))) / n;
+  const Real offset = per_row<21>(pass, flag_7 ? ratio : Real(0));
+  const Real dshifted = (flag_5 ? dcentred : Real(0)) + offset;
+  const Real choice_7 = training ? where(keep_, divide(dshifted, one_minus_p), Real(0)) : dshifted;
+  const Real sum_choice = sum<22>(pass, choice_7);  // to the shape of x
+  const Real masked = where(keep_, divide(dcentred_2, one_minus_p), Real(0));
+  const Real sum_choice_2 = sum<23>(pass, training ? masked : dcentred_2);  // to the shape of x
+  const Real masked_2 = where(keep_, divide(dcentred_3, one_minus_p), Real(0));
+  const Real sum_choice_3 = sum<24>(pass, training ? masked_2 : dcentred_3);  // to the shape of x
+  const Real total_2 = (flag_8 ? sum_choice : Real(0)) + (no_bias ? Real(0) : sum_choice_2);
+  const Real total_3 = (flag_9 ? total_2 : Real(0)) + (flag_3 ? sum_choice_3 : Real(0));
+  const Real dx = flag_10 ? total_3 : Real(0);
+  const Real sum_dshifted = sum<25>(pass, dshifted);  // to the shape of residual
+  const Real sum_dcentred_2 = sum<26>(pass, dcentred_2);  // to the shape of residual
+  const Real sum_dcentred_3 = sum<27>(pass, dcentred_3);  // to the shape of residual
+  const Real total_4 = (flag_8 ? sum_dshifted : Real(0)) + (no_bias ? Real(0) : sum_dcentred_2);
+  const Real total_5 = (flag_9 ? total_4 : Real(0)) + (flag_3 ? sum_dcentred_3 : Real(0));
+  const Real dresidual = flag_10 ? total_5 : Real(0);
+  const Real dy_times_normal = dy * normal;
+  const Real sum_dy_times_normal = sum<28>(pass, dy_times_normal);  // to the shape of weight
+  const Real sum_dy_times_normal_2 = sum<29>(pass, dy_times_normal);  // to the shape of weight
+  const Real choice_8 = flag_11 ? sum_dy_times_normal_2 : Real(0);
+  // with all but axis dropped
+  const Real total_2_2 = rearrange<30>(pass, (flag_3 ? sum_dy_times_normal : Real(0)) + choice_8);
+  const Real dweight = flag_12 ? total_2_2 : Real(0);
+  const Real dbias = sum<31>(pass, dy);  // to the shape of bias
+  output<32>(pass, dx);
+  output<33>(pass, dresidual);
+  output<34>(pass, dweight);
+  output<35>(pass, dbias);
 }
 
 }  // namespace opgen

@@ -3,6 +3,7 @@
 // The op dropout_nd. Dropout whose mask varies along `axis` only, or along every axis for
 // None. The mask is uint8.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
@@ -15,7 +16,7 @@ __device__ void dropout_nd_forward(
     Real x, Real u, Real threshold, Real one_minus_p, bool upscale, bool training, Real& y,
     bool& mask_2) {
   const bool chosen = u >= threshold;
-  const Real masked = chosen ? (upscale ? x / one_minus_p : x) : Real(0);
+  const Real masked = where(chosen, upscale ? divide(x, one_minus_p) : x, Real(0));
   y = training ? masked : upscale ? x : x * one_minus_p;
   mask_2 = training ? chosen : true;
 }
@@ -26,7 +27,7 @@ __device__ void dropout_nd_forward(
 template <typename Real>
 __device__ void dropout_nd_backward(
     bool mask, Real dy, Real one_minus_p, bool upscale, bool training, Real& dx) {
-  const Real masked = mask ? (upscale ? dy / one_minus_p : dy) : Real(0);
+  const Real masked = where(mask, upscale ? divide(dy, one_minus_p) : dy, Real(0));
   dx = training ? masked : upscale ? dy : dy * one_minus_p;
 }
 

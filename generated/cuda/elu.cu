@@ -2,19 +2,20 @@
 //
 // The op elu. Exponential linear unit.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
 // elu_forward, graph 94de5383d107
 template <typename Real>
 __device__ void elu_forward(Real x, Real alpha, Real& y) {
-  y = x > Real(0) ? x : alpha * expm1(x);
+  y = where(x > Real(0), x, alpha * expm1(x));
 }
 
 // elu_backward, graph 9788da8bb285
 template <typename Real>
 __device__ void elu_backward(Real x, Real dy, Real alpha, Real& dx) {
-  dx = x > Real(0) ? dy : dy * alpha * exp(x);
+  dx = where(x > Real(0), dy, dy * alpha * exp(x));
 }
 
 }  // namespace opgen

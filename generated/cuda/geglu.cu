@@ -2,6 +2,7 @@
 //
 // The op geglu. A linear unit gated by gelu.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
@@ -14,22 +15,19 @@ __device__ void geglu_forward(Real gate, Real up, Real& y) {
   y = y_2 * up;
 }
 
-// geglu_backward, graph 63b5408262ec
-template <typename Real>
-__device__ void geglu_backward_1(
-    Real gate, Real up, Real dy, Real& dy_times_up, Real& low, Real& cdf, Real& dup_term) {
-  dy_times_up = dy * up;
-  low = maximum(gate, Real(-40));
-  cdf = Real(0.5) * erfc(Real(-0.7071067811865476) * low);
+// geglu_backward, graph a7b9c8512c4e
+template <typename Real, typename Pass>
+__device__ void geglu_backward(Pass pass, Real gate, Real up, Real dy) {
+  const Real low = keep<1>(pass, maximum(gate, Real(-40)));
+  const Real cdf = keep<2>(pass, Real(0.5) * erfc(Real(-0.7071067811865476) * low));
   const Real y = low * cdf;
-  dup_term = dy * y;
-}
-
-template <typename Real>
-__device__ void geglu_backward_2(Real low, Real cdf, Real sum_dy_times_up, Real& dgate) {
+  const Real sum_dy_times_up = sum<3>(pass, dy * up);  // to the shape of gate
   const Real value = minimum(low, Real(40));
   const Real total = cdf + value * (Real(0.3989422804014327) * exp(Real(-0.5) * square(value)));
-  dgate = sum_dy_times_up * total;
+  const Real dgate = sum_dy_times_up * total;
+  const Real dup = sum<4>(pass, dy * y);  // to the shape of up
+  output<5>(pass, dgate);
+  output<6>(pass, dup);
 }
 
 }  // namespace opgen

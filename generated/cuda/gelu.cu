@@ -2,6 +2,7 @@
 //
 // The op gelu. Gaussian error linear unit, exact or in its tanh approximation.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 

@@ -2,6 +2,7 @@
 //
 // The op glu. The first half of `axis`, gated by the sigmoid of the second.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
@@ -11,11 +12,11 @@ __device__ void glu_forward(Real b, Real a, Real& y) {
   y = a * sigmoid(b);
 }
 
-// glu_backward, graph 05ee3f4fb65e
-template <typename Real>
-__device__ void glu_backward(Real dy, Real b, Real a, Real& product, Real& product_2) {
-  product = dy * sigmoid(b);
-  product_2 = dy * a * sigmoid_slope(b);
+// glu_backward, graph 24c5a3299cf3
+template <typename Real, typename Pass>
+__device__ void glu_backward(Pass pass, Real dy, Real b, Real a) {
+  const Real dx = concat<1>(pass, dy * sigmoid(b), dy * a * sigmoid_slope(b));  // along axis
+  output<2>(pass, dx);
 }
 
 }  // namespace opgen

@@ -2,19 +2,20 @@
 //
 // The op hardshrink. Zeroes what lies within `lambd` of 0.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
 // hardshrink_forward, graph b9943fee2443
 template <typename Real>
 __device__ void hardshrink_forward(Real x, Real lambd, Real& y) {
-  y = abs(x) <= lambd ? Real(0) : x;
+  y = where(abs(x) <= lambd, Real(0), x);
 }
 
 // hardshrink_backward, graph 71f16c9158e3
 template <typename Real>
 __device__ void hardshrink_backward(Real x, Real dy, Real lambd, Real& dx) {
-  dx = abs(x) <= lambd ? Real(0) : dy;
+  dx = where(abs(x) <= lambd, Real(0), dy);
 }
 
 }  // namespace opgen

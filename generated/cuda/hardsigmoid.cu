@@ -2,19 +2,21 @@
 //
 // The op hardsigmoid. A piecewise linear sigmoid.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
 // hardsigmoid_forward, graph 347be8dbf981
 template <typename Real>
 __device__ void hardsigmoid_forward(Real x, Real& y) {
-  y = x <= Real(-3) ? Real(0) : x >= Real(3) ? Real(1) : (x + Real(3)) / Real(6);
+  const Real masked = where(x >= Real(3), Real(1), (x + Real(3)) / Real(6));
+  y = where(x <= Real(-3), Real(0), masked);
 }
 
 // hardsigmoid_backward, graph 3cec336f7603
 template <typename Real>
 __device__ void hardsigmoid_backward(Real x, Real dy, Real& dx) {
-  dx = !(x <= Real(-3)) && !(x >= Real(3)) ? dy / Real(6) : Real(0);
+  dx = where(!(x <= Real(-3)) && !(x >= Real(3)), dy / Real(6), Real(0));
 }
 
 }  // namespace opgen

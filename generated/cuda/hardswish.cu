@@ -2,19 +2,22 @@
 //
 // The op hardswish. x times its hardsigmoid.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
 // hardswish_forward, graph 5ef339e58800
 template <typename Real>
 __device__ void hardswish_forward(Real x, Real& y) {
-  y = x <= Real(-3) ? Real(0) : x >= Real(3) ? x : x * (x + Real(3)) / Real(6);
+  const Real masked = where(x >= Real(3), x, x * (x + Real(3)) / Real(6));
+  y = where(x <= Real(-3), Real(0), masked);
 }
 
 // hardswish_backward, graph 5ad110f6eb9c
 template <typename Real>
 __device__ void hardswish_backward(Real x, Real dy, Real& dx) {
-  dx = x <= Real(-3) ? Real(0) : x >= Real(3) ? dy : dy * (x + Real(1.5)) / Real(3);
+  const Real masked = where(x >= Real(3), dy, dy * (x + Real(1.5)) / Real(3));
+  dx = where(x <= Real(-3), Real(0), masked);
 }
 
 }  // namespace opgen

@@ -2,19 +2,20 @@
 //
 // The op hardtanh. Clamps x. The gradient is 0 at the bounds.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
 // hardtanh_forward, graph 344dd605a9c6
 template <typename Real>
 __device__ void hardtanh_forward(Real x, Real min_val, Real max_val, Real& y) {
-  y = x <= min_val ? min_val : x >= max_val ? max_val : x;
+  y = where(x <= min_val, min_val, where(x >= max_val, max_val, x));
 }
 
 // hardtanh_backward, graph ee6e8ef5134e
 template <typename Real>
 __device__ void hardtanh_backward(Real x, Real dy, Real min_val, Real max_val, Real& dx) {
-  dx = !(x <= min_val) && !(x >= max_val) ? dy : Real(0);
+  dx = where(!(x <= min_val) && !(x >= max_val), dy, Real(0));
 }
 
 }  // namespace opgen

@@ -3,70 +3,61 @@
 // The op layer_norm. Gives x zero mean and unit variance along `axis`, then scales and shifts
 // it.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
-// layer_norm_forward, graph fca617502022
+// layer_norm_forward, graph 3052e5101c64
 //   n = size(x, axis)
-template <typename Real>
-__device__ void layer_norm_forward_1(Real x, Real sum_x, Real n, Real& shifted) {
-  shifted = x - sum_x / n;
-}
-
-template <typename Real>
-__device__ void layer_norm_forward_2(
-    Real sum_shifted, Real shifted, Real n, Real& centred, Real& square_centred) {
-  centred = shifted - sum_shifted / n;
-  square_centred = square(centred);
-}
-
 //   no_weight = weight is None
 //   no_bias = bias is None
-template <typename Real>
-__device__ void layer_norm_forward_3(
-    Real sum_square_centred, Real centred, Real weight, Real bias, Real eps, Real n, bool no_weight,
-    bool no_bias, Real& y) {
+template <typename Real, typename Pass>
+__device__ void layer_norm_forward(
+    Pass pass, Real x, Real weight, Real bias, Real eps, Real n, bool no_weight, bool no_bias) {
+  const Real sum_x = sum<1>(pass, x);  // along axis
+  const Real mean_x = per_row<2>(pass, sum_x / n);
+  const Real shifted = keep<3>(pass, x - mean_x);
+  const Real sum_shifted = sum<4>(pass, shifted);  // along axis
+  const Real mean_shifted = per_row<5>(pass, sum_shifted / n);
+  const Real centred = keep<6>(pass, shifted - mean_shifted);
+  const Real sum_square_centred = sum<7>(pass, square(centred));  // along axis
   const Real variance = sum_square_centred / n + eps;
-  const Real rstd = rsqrt(variance);
+  const Real rstd = per_row<8>(pass, rsqrt(variance));
   const Real normal = centred * rstd;
   const Real scaled = no_weight ? normal : normal * weight;
-  y = no_bias ? scaled : scaled + bias;
+  const Real y = no_bias ? scaled : scaled + bias;
+  output<9>(pass, y);
 }
 
-// layer_norm_backward, graph 080838267ba6
+// layer_norm_backward, graph a59515b5e386
 //   n = size(x, axis)
-template <typename Real>
-__device__ void layer_norm_backward_1(Real x, Real sum_x, Real n, Real& shifted) {
-  shifted = x - sum_x / n;
-}
-
 //   no_weight = weight is None
-template <typename Real>
-__device__ void layer_norm_backward_2(
-    Real dy, Real weight, Real sum_shifted, Real shifted, Real n, bool no_weight, Real& dnormal,
-    Real& centred, Real& square_centred, Real& dnormal_times_centred) {
-  dnormal = no_weight ? dy : dy * weight;
-  centred = shifted - sum_shifted / n;
-  square_centred = square(centred);
-  dnormal_times_centred = dnormal * centred;
-}
-
-template <typename Real>
-__device__ void layer_norm_backward_3(
-    Real dy, Real sum_square_centred, Real dnormal, Real sum_dnormal_times_centred, Real centred,
-    Real eps, Real n, Real& dcentred, Real& minus_dcentred, Real& dweight_term) {
+template <typename Real, typename Pass>
+__device__ void layer_norm_backward(
+    Pass pass, Real x, Real dy, Real weight, Real eps, Real n, bool no_weight) {
+  const Real sum_x = sum<1>(pass, x);  // along axis
+  const Real mean_x = per_row<2>(pass, sum_x / n);
+  const Real shifted = keep<3>(pass, x - mean_x);
+  const Real sum_shifted = sum<4>(pass, shifted);  // along axis
+  const Real mean_shifted = per_row<5>(pass, sum_shifted / n);
+  const Real centred = keep<6>(pass, shifted - mean_shifted);
+  const Real sum_square_centred = sum<7>(pass, square(centred));  // along axis
   const Real variance = sum_square_centred / n + eps;
-  const Real rstd = rsqrt(variance);
-  const Real dvariance = Real(-0.5) * sum_dnormal_times_centred * rstd / variance;
-  dcentred = dnormal * rstd + Real(2) * (dvariance / n) * centred;
-  minus_dcentred = -dcentred;
+  const Real rstd = per_row<8>(pass, rsqrt(variance));
   const Real normal = centred * rstd;
-  dweight_term = dy * normal;
-}
-
-template <typename Real>
-__device__ void layer_norm_backward_4(Real sum_minus_dcentred, Real dcentred, Real n, Real& dx) {
-  dx = dcentred + sum_minus_dcentred / n;
+  const Real dnormal = keep<9>(pass, no_weight ? dy : dy * weight);
+  const Real sum_dnormal_times_centred = sum<10>(pass, dnormal * centred);  // along axis
+  const Real dvariance = Real(-0.5) * sum_dnormal_times_centred * rstd / variance;
+  const Real factor = per_row<11>(pass, Real(2) * (dvariance / n));
+  const Real dcentred = keep<12>(pass, dnormal * rstd + factor * centred);
+  const Real sum_minus_dcentred = sum<13>(pass, -dcentred);  // along axis
+  const Real mean_minus_dcentred = per_row<14>(pass, sum_minus_dcentred / n);
+  const Real dx = dcentred + mean_minus_dcentred;
+  const Real dweight = sum<15>(pass, dy * normal);  // to the shape of weight
+  const Real dbias = sum<16>(pass, dy);  // to the shape of bias
+  output<17>(pass, dx);
+  output<18>(pass, dweight);
+  output<19>(pass, dbias);
 }
 
 }  // namespace opgen

@@ -2,19 +2,20 @@
 //
 // The op leaky_relu. ReLU with a slope below zero.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
 // leaky_relu_forward, graph bf80545047a4
 template <typename Real>
 __device__ void leaky_relu_forward(Real x, Real negative_slope, Real& y) {
-  y = x > Real(0) ? x : negative_slope * x;
+  y = where(x > Real(0), x, negative_slope * x);
 }
 
 // leaky_relu_backward, graph 1625224e437e
 template <typename Real>
 __device__ void leaky_relu_backward(Real x, Real dy, Real negative_slope, Real& dx) {
-  dx = x > Real(0) ? dy : dy * negative_slope;
+  dx = where(x > Real(0), dy, dy * negative_slope);
 }
 
 }  // namespace opgen

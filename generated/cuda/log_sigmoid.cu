@@ -2,6 +2,7 @@
 //
 // The op log_sigmoid. The logarithm of the sigmoid.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 

@@ -2,6 +2,7 @@
 //
 // The op logit. The inverse of the sigmoid. With `eps`, x is first clamped to [eps, 1 - eps].
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
@@ -14,7 +15,7 @@ __device__ void logit_forward(Real x, Real choice, Real one_minus_eps, bool no_e
   const Real q = no_eps ? x : clip(x, choice, one_minus_eps);
   const Real one_minus_q = Real(1) - q;
   const Real value = log1p((Real(2) * q - Real(1)) / one_minus_q);
-  y = q < Real(0.25) ? log(q / one_minus_q) : value;
+  y = where(q < Real(0.25), log(q / one_minus_q), value);
 }
 
 // logit_backward, graph b31b8fe1c163
@@ -24,8 +25,8 @@ template <typename Real>
 __device__ void logit_backward(
     Real x, Real dy, Real eps, Real one_minus_eps, bool no_eps, Real& dx) {
   const Real spread = x * (Real(1) - x);
-  const Real masked = (x < eps) || (x > one_minus_eps) ? Real(0) : dy / spread;
-  dx = no_eps ? dy / (spread < Real(0) ? Real(NOT_A_NUMBER) : spread) : masked;
+  const Real masked = where((x < eps) || (x > one_minus_eps), Real(0), dy / spread);
+  dx = no_eps ? dy / where(spread < Real(0), Real(NOT_A_NUMBER), spread) : masked;
 }
 
 }  // namespace opgen

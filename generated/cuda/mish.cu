@@ -2,6 +2,7 @@
 //
 // The op mish. x times the tanh of its softplus.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 

@@ -2,41 +2,40 @@
 //
 // The op mse_loss. The squared error.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
-// mse_loss_forward, graph 0766b0b5afb4
-template <typename Real>
-__device__ void mse_loss_forward_1(Real input, Real target, Real& each) {
-  each = square(input - target);
-}
-
+// mse_loss_forward, graph 4e0e914e5932
 //   n = size(each, None)
-template <typename Real>
-__device__ void mse_loss_forward_2(Real sum_each, Real n, Real& ratio) {
-  ratio = sum_each / n;
-}
-
 //   reduction_is_sum = reduction == 'sum'
 //   reduction_is_none = reduction == 'none'
-template <typename Real>
-__device__ void mse_loss_forward_3(
-    Real sum_each, Real ratio, Real each, bool reduction_is_sum, bool reduction_is_none,
-    Real& loss) {
-  loss = reduction_is_none ? each : reduction_is_sum ? sum_each : ratio;
+template <typename Real, typename Pass>
+__device__ void mse_loss_forward(
+    Pass pass, Real input, Real target, Real n, bool reduction_is_sum, bool reduction_is_none) {
+  const Real each = keep<1>(pass, square(input - target));
+  const Real sum_each = sum<2>(pass, each);  // along all axes
+  const Real sum_each_2 = rearrange<3>(pass, sum_each);  // to a scalar
+  const Real mean_each = rearrange<4>(pass, sum_each / n);  // to a scalar
+  const Real choice = per_row<5>(pass, reduction_is_sum ? sum_each_2 : mean_each);
+  const Real loss = reduction_is_none ? each : choice;
+  output<6>(pass, loss);
 }
 
-// mse_loss_backward, graph 9a3647f9b640
+// mse_loss_backward, graph f6289c53993f
 //   n = size(broadcast_like(target, input), None)
 //   reduction_is_sum = reduction == 'sum'
 //   reduction_is_none = reduction == 'none'
-template <typename Real>
+template <typename Real, typename Pass>
 __device__ void mse_loss_backward(
-    Real input, Real target, Real dloss, Real dloss_2, Real n, bool reduction_is_sum,
-    bool reduction_is_none, Real& dinput_term, Real& dtarget_term) {
-  const Real deach = reduction_is_none ? dloss : reduction_is_sum ? dloss_2 : dloss_2 / n;
-  dinput_term = Real(2) * deach * (input - target);
-  dtarget_term = -dinput_term;
+    Pass pass, Real input, Real target, Real dloss, Real dloss_2, Real n, bool reduction_is_sum,
+    bool reduction_is_none) {
+  const Real deach = reduction_is_none ? dloss : reduction_is_sum ? dloss_2 : divide(dloss_2, n);
+  const Real dinput_term = Real(2) * deach * (input - target);
+  const Real dinput = sum<1>(pass, dinput_term);  // to the shape of input
+  const Real dtarget = sum<2>(pass, -dinput_term);  // to the shape of target
+  output<3>(pass, dinput);
+  output<4>(pass, dtarget);
 }
 
 }  // namespace opgen

@@ -3,21 +3,24 @@
 // The op prelu. ReLU with a learnt slope below zero, one for all or one for each channel of
 // axis 1.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
 // prelu_forward, graph 116e0e6e2e04
 template <typename Real>
 __device__ void prelu_forward(Real x, Real weight, Real& y) {
-  y = x > Real(0) ? x : weight * x;
+  y = where(x > Real(0), x, weight * x);
 }
 
-// prelu_backward, graph a3c46f501bad
-template <typename Real>
-__device__ void prelu_backward(Real x, Real dy, Real weight, Real& dx, Real& dweight_term) {
+// prelu_backward, graph 7cc6348dceee
+template <typename Real, typename Pass>
+__device__ void prelu_backward(Pass pass, Real x, Real dy, Real weight) {
   const bool x_positive = x > Real(0);
-  dx = x_positive ? dy : dy * weight;
-  dweight_term = x_positive ? Real(0) : dy * x;
+  const Real dx = where(x_positive, dy, dy * weight);
+  const Real dweight = sum<1>(pass, where(x_positive, Real(0), dy * x));  // to the shape of weight
+  output<2>(pass, dx);
+  output<3>(pass, dweight);
 }
 
 }  // namespace opgen

@@ -2,19 +2,20 @@
 //
 // The op relu. Rectified linear unit.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
 // relu_forward, graph 494f042a1314
 template <typename Real>
 __device__ void relu_forward(Real x, Real& y) {
-  y = x <= Real(0) ? Real(0) : x;
+  y = where(x <= Real(0), Real(0), x);
 }
 
 // relu_backward, graph 90a04452075d
 template <typename Real>
 __device__ void relu_backward(Real x, Real dy, Real& dx) {
-  dx = x <= Real(0) ? Real(0) : dy;
+  dx = where(x <= Real(0), Real(0), dy);
 }
 
 }  // namespace opgen

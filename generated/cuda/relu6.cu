@@ -2,19 +2,20 @@
 //
 // The op relu6. ReLU, capped at 6.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
 // relu6_forward, graph 9ed3ce7c8ec9
 template <typename Real>
 __device__ void relu6_forward(Real x, Real& y) {
-  y = x <= Real(0) ? Real(0) : x >= Real(6) ? Real(6) : x;
+  y = where(x <= Real(0), Real(0), where(x >= Real(6), Real(6), x));
 }
 
 // relu6_backward, graph b3645d63fd7c
 template <typename Real>
 __device__ void relu6_backward(Real x, Real dy, Real& dx) {
-  dx = !(x <= Real(0)) && !(x >= Real(6)) ? dy : Real(0);
+  dx = where(!(x <= Real(0)) && !(x >= Real(6)), dy, Real(0));
 }
 
 }  // namespace opgen

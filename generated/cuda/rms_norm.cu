@@ -2,48 +2,41 @@
 //
 // The op rms_norm. Divides x by its root mean square along `axis`, then scales it.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
-// rms_norm_forward, graph 79eb4af796b0
-template <typename Real>
-__device__ void rms_norm_forward_1(Real x, Real& square_x) {
-  square_x = square(x);
-}
-
+// rms_norm_forward, graph 9023b090e5b8
 //   n = size(x, axis)
 //   no_weight = weight is None
-template <typename Real>
-__device__ void rms_norm_forward_2(
-    Real x, Real sum_square_x, Real weight, Real eps, Real n, bool no_weight, Real& y) {
+template <typename Real, typename Pass>
+__device__ void rms_norm_forward(Pass pass, Real x, Real weight, Real eps, Real n, bool no_weight) {
+  const Real sum_square_x = sum<1>(pass, square(x));  // along axis
   const Real power = sum_square_x / n + eps;
-  const Real scale = rsqrt(power);
+  const Real scale = per_row<2>(pass, rsqrt(power));
   const Real normal = x * scale;
-  y = no_weight ? normal : normal * weight;
+  const Real y = no_weight ? normal : normal * weight;
+  output<3>(pass, y);
 }
 
-// rms_norm_backward, graph 1e1b3ea8ce91
-//   no_weight = weight is None
-template <typename Real>
-__device__ void rms_norm_backward_1(
-    Real x, Real dy, Real weight, bool no_weight, Real& dnormal, Real& square_x,
-    Real& dnormal_times_x) {
-  dnormal = no_weight ? dy : dy * weight;
-  square_x = square(x);
-  dnormal_times_x = dnormal * x;
-}
-
+// rms_norm_backward, graph 16c3bc150f38
 //   n = size(x, axis)
-template <typename Real>
-__device__ void rms_norm_backward_2(
-    Real x, Real dy, Real sum_square_x, Real dnormal, Real sum_dnormal_times_x, Real eps, Real n,
-    Real& dx, Real& dweight_term) {
+//   no_weight = weight is None
+template <typename Real, typename Pass>
+__device__ void rms_norm_backward(
+    Pass pass, Real x, Real dy, Real weight, Real eps, Real n, bool no_weight) {
+  const Real sum_square_x = sum<1>(pass, square(x));  // along axis
   const Real power = sum_square_x / n + eps;
-  const Real scale = rsqrt(power);
+  const Real scale = per_row<2>(pass, rsqrt(power));
+  const Real normal = x * scale;
+  const Real dnormal = keep<3>(pass, no_weight ? dy : dy * weight);
+  const Real sum_dnormal_times_x = sum<4>(pass, dnormal * x);  // along axis
   const Real dpower = Real(-0.5) * sum_dnormal_times_x * scale / power;
-  dx = dnormal * scale + Real(2) * (dpower / n) * x;
-  const Real normal = x * scale;
-  dweight_term = dy * normal;
+  const Real factor = per_row<5>(pass, Real(2) * (dpower / n));
+  const Real dx = dnormal * scale + factor * x;
+  const Real dweight = sum<6>(pass, dy * normal);  // to the shape of weight
+  output<7>(pass, dx);
+  output<8>(pass, dweight);
 }
 
 }  // namespace opgen

@@ -4,51 +4,55 @@
 // neighbours if `interleaved`. The last axis of cos and sin has one entry for each pair, or
 // one for each element.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
-// rope_forward, graph 3725742119bc
+// rope_forward, graph 677ee56e3ec8
 //   flag = size(cos, -1) == size(x, -1)
-template <typename Real>
+template <typename Real, typename Pass>
 __device__ void rope_forward(
-    Real cos_, Real sin_, Real piece, Real x1, Real piece_2, Real x2, Real piece_3, Real piece_4,
-    bool flag, Real& difference, Real& total) {
-  const Real cos1 = flag ? piece : cos_;
-  const Real sin1 = flag ? piece_2 : sin_;
-  difference = x1 * cos1 - x2 * sin1;
-  const Real cos2 = flag ? piece_3 : cos_;
-  const Real sin2 = flag ? piece_4 : sin_;
-  total = x2 * cos2 + x1 * sin2;
+    Pass pass, Real cos_, Real sin_, Real cos_part_1, Real cos_part_2, Real sin_part_1,
+    Real sin_part_2, Real x1, Real x2, bool flag) {
+  const Real cos1 = flag ? cos_part_1 : cos_;
+  const Real cos2 = flag ? cos_part_2 : cos_;
+  const Real sin1 = flag ? sin_part_1 : sin_;
+  const Real sin2 = flag ? sin_part_2 : sin_;
+  const Real y = concat<1>(pass, x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2);  // along axis -1
+  output<2>(pass, y);
 }
 
-// rope_backward, graph 5e7adf2e78c6
+// rope_backward, graph c0e8797c43a2
 //   flag = size(cos, -1) == size(x, -1)
-template <typename Real>
-__device__ void rope_backward_1(
-    Real cos_, Real sin_, Real piece, Real piece_2, Real piece_3, Real piece_4, Real piece_5,
-    Real piece_6, Real x1, Real x2, bool flag, Real& total, Real& total_2, Real& dcos1, Real& dcos2,
-    Real& dcos2_plus_dcos1, Real& dsin1, Real& dsin2, Real& dsin2_plus_dsin1) {
-  const Real sin2 = flag ? piece : sin_;
-  const Real cos1 = flag ? piece_3 : cos_;
-  total = piece_2 * sin2 + piece_4 * cos1;
-  const Real cos2 = flag ? piece_5 : cos_;
-  const Real minus = -piece_4;
-  const Real sin1 = flag ? piece_6 : sin_;
-  total_2 = piece_2 * cos2 + minus * sin1;
-  dcos1 = piece_4 * x1;
-  dcos2 = piece_2 * x2;
-  dcos2_plus_dcos1 = dcos2 + dcos1;
-  dsin1 = minus * x2;
-  dsin2 = piece_2 * x1;
-  dsin2_plus_dsin1 = dsin2 + dsin1;
-}
-
-template <typename Real>
-__device__ void rope_backward_2(
-    Real joined, Real sum_dcos2_plus_dcos1, Real joined_2, Real sum_dsin2_plus_dsin1, bool flag,
-    Real& dcos, Real& dsin) {
-  dcos = flag ? joined : sum_dcos2_plus_dcos1;
-  dsin = flag ? joined_2 : sum_dsin2_plus_dsin1;
+template <typename Real, typename Pass>
+__device__ void rope_backward(
+    Pass pass, Real cos_, Real sin_, Real cos_part_1, Real cos_part_2, Real sin_part_1,
+    Real sin_part_2, Real dy_part_2, Real x1, Real x2, Real dy_part_1, bool flag) {
+  const Real cos1 = flag ? cos_part_1 : cos_;
+  const Real cos2 = flag ? cos_part_2 : cos_;
+  const Real sin1 = flag ? sin_part_1 : sin_;
+  const Real sin2 = flag ? sin_part_2 : sin_;
+  const Real dsin2 = dy_part_2 * x1;
+  const Real dcos2 = dy_part_2 * x2;
+  const Real minus = -dy_part_1;
+  const Real dsin1 = minus * x2;
+  const Real dcos1 = dy_part_1 * x1;
+  const Real sum_total = sum<1>(pass, dy_part_2 * sin2 + dy_part_1 * cos1);  // to the shape of x1
+  const Real sum_total_2 = sum<2>(pass, dy_part_2 * cos2 + minus * sin1);  // to the shape of x1
+  const Real dx = concat<3>(pass, sum_total, sum_total_2);  // along axis -1
+  const Real sum_dcos1 = sum<4>(pass, dcos1);  // over broadcast axes
+  const Real sum_dcos2 = sum<5>(pass, dcos2);  // over broadcast axes
+  const Real joined = concat<6>(pass, sum_dcos1, sum_dcos2);  // along axis -1
+  const Real sum_dcos2_plus_dcos1 = sum<7>(pass, dcos2 + dcos1);  // to the shape of cos
+  const Real dcos = flag ? joined : sum_dcos2_plus_dcos1;
+  const Real sum_dsin1 = sum<8>(pass, dsin1);  // over broadcast axes
+  const Real sum_dsin2 = sum<9>(pass, dsin2);  // over broadcast axes
+  const Real joined_2 = concat<10>(pass, sum_dsin1, sum_dsin2);  // along axis -1
+  const Real sum_dsin2_plus_dsin1 = sum<11>(pass, dsin2 + dsin1);  // to the shape of sin
+  const Real dsin = flag ? joined_2 : sum_dsin2_plus_dsin1;
+  output<12>(pass, dx);
+  output<13>(pass, dcos);
+  output<14>(pass, dsin);
 }
 
 }  // namespace opgen

@@ -2,13 +2,14 @@
 //
 // The op selu. Scaled exponential linear unit.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
 // selu_forward, graph 955b1f9fda07
 template <typename Real>
 __device__ void selu_forward(Real x, Real& y) {
-  const Real y_2 = x > Real(0) ? x : Real(1.6732632423543772) * expm1(x);
+  const Real y_2 = where(x > Real(0), x, Real(1.6732632423543772) * expm1(x));
   y = Real(1.0507009873554805) * y_2;
 }
 
@@ -16,7 +17,7 @@ __device__ void selu_forward(Real x, Real& y) {
 template <typename Real>
 __device__ void selu_backward(Real x, Real dy, Real& dx) {
   const Real product = dy * Real(1.0507009873554805);
-  dx = x > Real(0) ? product : product * Real(1.6732632423543772) * exp(x);
+  dx = where(x > Real(0), product, product * Real(1.6732632423543772) * exp(x));
 }
 
 }  // namespace opgen

@@ -4,6 +4,7 @@
 // rounded to 1; the `sigmoid` function inside a formula differentiates from x and keeps that
 // tail.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 

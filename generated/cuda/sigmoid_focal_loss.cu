@@ -3,91 +3,89 @@
 // The op sigmoid_focal_loss. Binary cross-entropy with easy examples weighted down, as in
 // torchvision. A negative `alpha` weights both classes alike.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
-// sigmoid_focal_loss_forward, graph ab4e0a5fc382
+// sigmoid_focal_loss_forward, graph 6fe1e2e9d065
 //   value = 0 ** gamma
 //   one_minus_alpha = 1 - alpha
+//   n = size(entropy, None)
 //   flag = gamma == 2
 //   flag_2 = alpha >= 0
-template <typename Real>
-__device__ void sigmoid_focal_loss_forward_1(
-    Real inputs, Real targets, Real alpha, Real gamma, Real value, Real one_minus_alpha, bool flag,
-    bool flag_2, Real& each_2) {
+//   reduction_is_sum = reduction == 'sum'
+//   reduction_is_none = reduction == 'none'
+template <typename Real, typename Pass>
+__device__ void sigmoid_focal_loss_forward(
+    Pass pass, Real inputs, Real targets, Real alpha, Real gamma, Real value, Real one_minus_alpha,
+    Real n, bool flag, bool flag_2, bool reduction_is_sum, bool reduction_is_none) {
   const Real minus_inputs = -inputs;
   const Real one_minus_targets = Real(1) - targets;
   const Real product = one_minus_targets * logaddexp(inputs, Real(0));
   const Real entropy = targets * logaddexp(minus_inputs, Real(0)) + product;
   const Real miss = targets * sigmoid(minus_inputs) + one_minus_targets * sigmoid(inputs);
-  const Real focus = flag ? square(miss) : miss == Real(0) ? value : pow(miss, gamma);
+  const Real focus = flag ? square(miss) : where(miss == Real(0), value, pow(miss, gamma));
   const Real each = entropy * focus;
   const Real product_2 = each * (alpha * targets + one_minus_alpha * one_minus_targets);
-  each_2 = flag_2 ? product_2 : each;
+  const Real each_2 = keep<1>(pass, flag_2 ? product_2 : each);
+  const Real sum_each_2 = sum<2>(pass, each_2);  // along all axes
+  const Real sum_each_2_2 = rearrange<3>(pass, sum_each_2);  // to a scalar
+  const Real mean_each_2 = rearrange<4>(pass, sum_each_2 / n);  // to a scalar
+  const Real choice = per_row<5>(pass, reduction_is_sum ? sum_each_2_2 : mean_each_2);
+  const Real loss = reduction_is_none ? each_2 : choice;
+  output<6>(pass, loss);
 }
 
-//   n = size(entropy, None)
-template <typename Real>
-__device__ void sigmoid_focal_loss_forward_2(Real sum_each_2, Real n, Real& ratio) {
-  ratio = sum_each_2 / n;
-}
-
-//   reduction_is_sum = reduction == 'sum'
-//   reduction_is_none = reduction == 'none'
-template <typename Real>
-__device__ void sigmoid_focal_loss_forward_3(
-    Real sum_each_2, Real ratio, Real each_2, bool reduction_is_sum, bool reduction_is_none,
-    Real& loss) {
-  loss = reduction_is_none ? each_2 : reduction_is_sum ? sum_each_2 : ratio;
-}
-
-// sigmoid_focal_loss_backward, graph c91bd85b8e54
-//   flag_3 = gamma == 2
+// sigmoid_focal_loss_backward, graph 1aedcfa2d4e8
+//   value = 0 ** gamma
 //   n = size(miss, None)
 //   one_minus_alpha = 1 - alpha
 //   gamma_minus_one = gamma - 1
-//   value = 0 ** gamma
-//   flag_2 = gamma != 0
+//   flag_2 = gamma == 2
 //   reduction_is_sum = reduction == 'sum'
 //   reduction_is_none = reduction == 'none'
-//   flag_4 = alpha >= 0
-template <typename Real>
+//   flag_3 = alpha >= 0
+//   flag_4 = gamma != 0
+template <typename Real, typename Pass>
 __device__ void sigmoid_focal_loss_backward(
-    Real inputs, Real targets, Real dloss, Real dloss_2, Real alpha, Real gamma, bool flag, Real n,
-    Real one_minus_alpha, Real gamma_minus_one, Real value, bool flag_2, bool flag_3,
-    bool reduction_is_sum, bool reduction_is_none, bool flag_4, Real& dinputs_term,
-    Real& dtargets_term) {
+    Pass pass, Real inputs, Real targets, Real dloss, Real dloss_2, Real alpha, Real gamma,
+    Real value, Real n, Real one_minus_alpha, Real gamma_minus_one, bool flag, bool flag_2,
+    bool reduction_is_sum, bool reduction_is_none, bool flag_3, bool flag_4) {
   const Real minus_inputs = -inputs;
-  const Real value_2 = sigmoid(minus_inputs);
+  const Real value_2 = logaddexp(minus_inputs, Real(0));
   const Real one_minus_targets = Real(1) - targets;
+  const Real value_3 = logaddexp(inputs, Real(0));
+  const Real entropy = targets * value_2 + one_minus_targets * value_3;
+  const Real value_4 = sigmoid(minus_inputs);
   const Real sigmoid_inputs = sigmoid(inputs);
-  const Real miss = targets * value_2 + one_minus_targets * sigmoid_inputs;
+  const Real miss = targets * value_4 + one_minus_targets * sigmoid_inputs;
   const bool chosen = miss == Real(0);
-  const bool chosen_2 = flag_2 ? !chosen : false;
-  const bool chosen_3 = (flag_3 ? false : chosen_2) || flag;
-  const Real deach = reduction_is_none ? dloss : reduction_is_sum ? dloss_2 : dloss_2 / n;
-  const Real product = deach * (alpha * targets + one_minus_alpha * one_minus_targets);
-  const Real deach_2 = flag_4 ? product : deach;
-  const Real value_3 = logaddexp(minus_inputs, Real(0));
-  const Real value_4 = logaddexp(inputs, Real(0));
-  const Real entropy = targets * value_3 + one_minus_targets * value_4;
-  const Real dfocus = deach_2 * entropy;
-  const Real masked = chosen_2 ? dfocus * gamma * pow(miss, gamma_minus_one) : Real(0);
-  const Real dmiss = flag_3 ? Real(2) * dfocus * miss : masked;
-  const Real slope_inputs = sigmoid_slope(inputs);
-  const Real focus = flag_3 ? square(miss) : chosen ? value : pow(miss, gamma);
-  const Real dentropy = deach_2 * focus;
-  const Real masked_2 = chosen_3 ? dmiss * one_minus_targets * slope_inputs : Real(0);
-  const Real masked_3 = chosen_3 ? dmiss * targets * slope_inputs : Real(0);
-  const Real total = masked_2 + dentropy * one_minus_targets * sigmoid_inputs;
-  dinputs_term = total - (masked_3 + dentropy * targets * value_2);
+  const Real focus = flag_2 ? square(miss) : where(chosen, value, pow(miss, gamma));
   const Real each = entropy * focus;
+  const Real deach = reduction_is_none ? dloss : reduction_is_sum ? dloss_2 : divide(dloss_2, n);
+  const Real product = deach * (alpha * targets + one_minus_alpha * one_minus_targets);
+  const Real deach_2 = flag_3 ? product : deach;
+  const Real dfocus = deach_2 * entropy;
+  const bool chosen_2 = flag_4 ? !chosen : false;
+  const Real masked = where(chosen_2, dfocus * gamma * pow(miss, gamma_minus_one), Real(0));
+  const Real dmiss = flag_2 ? Real(2) * dfocus * miss : masked;
+  const Real dentropy = deach_2 * focus;
+  const bool chosen_3 = (flag_2 ? false : chosen_2) || flag;
+  const Real slope_inputs = sigmoid_slope(inputs);
+  const Real masked_2 = where(chosen_3, dmiss * one_minus_targets * slope_inputs, Real(0));
+  const Real masked_3 = where(chosen_3, dmiss * targets * slope_inputs, Real(0));
+  const Real total = masked_2 + dentropy * one_minus_targets * sigmoid_inputs;
+  // to the shape of inputs
+  const Real dinputs = sum<1>(pass, total - (masked_3 + dentropy * targets * value_4));
   const Real deach_times_each = deach * each;
-  const Real choice = flag_4 ? deach_times_each * alpha : Real(0);
-  const Real choice_2 = flag_4 ? deach_times_each * one_minus_alpha : Real(0);
-  const Real total_2 = choice_2 + (chosen_3 ? dmiss * sigmoid_inputs : Real(0));
-  const Real total_3 = choice + (chosen_3 ? dmiss * value_2 : Real(0));
-  dtargets_term = total_3 - (total_2 + dentropy * value_4) + dentropy * value_3;
+  const Real choice = flag_3 ? deach_times_each * alpha : Real(0);
+  const Real choice_2 = flag_3 ? deach_times_each * one_minus_alpha : Real(0);
+  const Real total_2 = choice_2 + where(chosen_3, dmiss * sigmoid_inputs, Real(0));
+  const Real total_3 = choice + where(chosen_3, dmiss * value_4, Real(0));
+  // to the shape of targets
+  const Real dtargets = sum<2>(pass, total_3 - (total_2 + dentropy * value_3) + dentropy * value_2);
+  output<3>(pass, dinputs);
+  output<4>(pass, dtargets);
 }
 
 }  // namespace opgen

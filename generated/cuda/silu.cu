@@ -2,6 +2,7 @@
 //
 // The op silu. Sigmoid linear unit, or swish.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 

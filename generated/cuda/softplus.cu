@@ -2,6 +2,7 @@
 //
 // The op softplus. A smooth ReLU, exact for every x.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
@@ -9,7 +10,7 @@ namespace opgen {
 template <typename Real>
 __device__ void softplus_forward(Real x, Real beta, Real& y) {
   const Real z = beta * x;
-  y = z > Real(50) ? x : logaddexp(z, Real(0)) / beta;
+  y = where(z > Real(50), x, divide(logaddexp(z, Real(0)), beta));
 }
 
 // softplus_backward, graph 4d9f8e61a2ab

@@ -2,19 +2,20 @@
 //
 // The op softshrink. Moves x towards 0 by `lambd`.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
 // softshrink_forward, graph 141937e762a5
 template <typename Real>
 __device__ void softshrink_forward(Real x, Real lambd, Real& y) {
-  y = abs(x) <= lambd ? Real(0) : x - copysign(lambd, x);
+  y = where(abs(x) <= lambd, Real(0), x - copysign(lambd, x));
 }
 
 // softshrink_backward, graph 8cd1c0a3decb
 template <typename Real>
 __device__ void softshrink_backward(Real x, Real dy, Real lambd, Real& dx) {
-  dx = abs(x) <= lambd ? Real(0) : dy;
+  dx = where(abs(x) <= lambd, Real(0), dy);
 }
 
 }  // namespace opgen

@@ -2,13 +2,14 @@
 //
 // The op softsign. x / (1 + |x|).
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
 // softsign_forward, graph 506f167a9118
 template <typename Real>
 __device__ void softsign_forward(Real x, Real& y) {
-  y = isinf(x) ? sign(x) : x / (Real(1) + abs(x));
+  y = where(isinf(x), sign(x), x / (Real(1) + abs(x)));
 }
 
 // softsign_backward, graph 68378d3a4247

@@ -2,6 +2,7 @@
 //
 // The op swiglu. A linear unit gated by silu.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
@@ -13,22 +14,18 @@ __device__ void swiglu_forward(Real gate, Real up, Real& y) {
   y = y_2 * up;
 }
 
-// swiglu_backward, graph 38932f1e57d8
-template <typename Real>
-__device__ void swiglu_backward_1(
-    Real gate, Real up, Real dy, Real& dy_times_up, Real& sigmoid_gate, Real& low, Real& dup_term) {
-  dy_times_up = dy * up;
-  sigmoid_gate = sigmoid(gate);
-  low = maximum(gate, Real(-1000));
+// swiglu_backward, graph 58679168fdb9
+template <typename Real, typename Pass>
+__device__ void swiglu_backward(Pass pass, Real gate, Real up, Real dy) {
+  const Real low = keep<1>(pass, maximum(gate, Real(-1000)));
+  const Real sigmoid_gate = keep<2>(pass, sigmoid(gate));
   const Real y = low * sigmoid_gate;
-  dup_term = dy * y;
-}
-
-template <typename Real>
-__device__ void swiglu_backward_2(
-    Real gate, Real low, Real sigmoid_gate, Real sum_dy_times_up, Real& dgate) {
+  const Real sum_dy_times_up = sum<3>(pass, dy * up);  // to the shape of gate
   const Real total = sigmoid_gate + minimum(low, Real(1000)) * sigmoid_slope(gate);
-  dgate = sum_dy_times_up * total;
+  const Real dgate = sum_dy_times_up * total;
+  const Real dup = sum<4>(pass, dy * y);  // to the shape of up
+  output<5>(pass, dgate);
+  output<6>(pass, dup);
 }
 
 }  // namespace opgen

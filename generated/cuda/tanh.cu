@@ -2,6 +2,7 @@
 //
 // The op tanh. Hyperbolic tangent.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 

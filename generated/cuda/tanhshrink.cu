@@ -2,6 +2,7 @@
 //
 // The op tanhshrink. x - tanh(x), without the cancellation near 0.
 #include "opgen.cuh"
+#include "hooks.cuh"
 
 namespace opgen {
 
@@ -12,7 +13,7 @@ __device__ void tanhshrink_forward(Real x, Real& y) {
   const Real above = Real(11486475.0) + z * (Real(810810) + z * (Real(12870) + z * Real(44)));
   const Real total = Real(16216200.0) + z * (Real(945945) + z * (Real(13860) + z * Real(45)));
   const Real below = Real(34459425.0) + z * total;
-  y = abs(x) < Real(1) ? cube(x) * (above / below) : x - tanh(x);
+  y = where(abs(x) < Real(1), cube(x) * (above / below), x - tanh(x));
 }
 
 // tanhshrink_backward, graph bd5591d056f5

@@ -1,112 +1,181 @@
-"""A program's stages as C++ functions, for CUDA (scalars) or for the CPU (SIMD vectors)."""
+"""A program as one C++ function, for CUDA (scalars) or for the CPU (SIMD vectors)."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from opgen.codegen.formula import host_comments
+from opgen.codegen.formula import AxisComments, host_comments
 from opgen.codegen.printer import Binding, Printer, Text, call, number, operate
 from opgen.codegen.signs import never_positive
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import PRIMITIVES
-from opgen.ir.structural import Role, role
 from opgen.plan.invocations import TYPES, dtype_literal
 from opgen.plan.naming import CPP_RESERVED, Namer, cpp_spelling, describe
-from opgen.plan.program import Program, Stage, operands, unwrap
+from opgen.plan.program import CutPoint, Program, is_literal, is_pointwise, operands, unwrap
 
 _CUDA_TYPES = TYPES | {Kind.BOOL: "bool"}
+# The others have their op's name. CUDA has a `max` and a `min`, which a hook would hide.
+_HOOKS = {"sum_to": "sum", "max": "amax", "min": "amin", "piece": "split"}
+
+
+class Line(NamedTuple):
+    code: str
+    comment: str = ""
 
 
 class CppFunction(NamedTuple):
     name: str
+    has_cuts: bool
     comments: list[str]
     parameters: list[str]
-    lines: list[str]
+    lines: list[Line]
 
 
-def _ternary(condition: Text, then: Text, otherwise: Text) -> Text:
-    parts = condition.within(Binding.LOGICAL), then.within(Binding.LOGICAL), otherwise.code
-    return Text("{} ? {} : {}".format(*parts), Binding.CONDITIONAL)
+def _literal(kind: Kind, value: Any, cuda: bool) -> Text:
+    if kind is Kind.DTYPE:
+        return Text(dtype_literal(value))
+    if kind is Kind.BOOL:
+        word = "true" if value else "false"
+        return Text(word) if cuda else call("Bool", word)
+    if kind is Kind.INT:
+        return call("Int", f"{value + 1} - 1" if value == -(2**63) else str(value))
+    if math.isfinite(value):
+        return call("Real", number(value))
+    return call("Real", "NOT_A_NUMBER" if math.isnan(value) else "INF" if value > 0 else "-INF")
+
+
+def _expression(op: str, kind: Kind, param: Any, operands: Sequence[Text], cuda: bool) -> Text:
+    if not operands:
+        return _literal(kind, param if op == "const" or kind is Kind.DTYPE else 0, cuda)
+    if op == "select":
+        flag, then, otherwise = operands
+        parts = flag.within(Binding.LOGICAL), then.within(Binding.LOGICAL), otherwise.code
+        return Text("{} ? {} : {}".format(*parts), Binding.CONDITIONAL)
+    if cuda and op in ("to_real", "to_int", "to_bool"):
+        return call(_CUDA_TYPES[kind], *operands)
+    row = PRIMITIVES.get(op)
+    symbol = row and ((cuda and row.cuda) or (row.operator if row.cpp is None else row.cpp))
+    if symbol:
+        return operate(symbol, operands)
+    return call("to_int" if op == "saturate" else op, *operands)
+
+
+def cuda_expression(op: str, kind: Kind, param: Any, operands: Sequence[str]) -> str:
+    """A pointwise node or a "const", in CUDA. `operands` spell all the node's arguments.
+
+    A division is always `/`: which ones are calls depends on the program, see `cuda_divisions`.
+    """
+    texts = [
+        Text(each, Binding.ATOM if _is_atom(each) else Binding.CONDITIONAL) for each in operands
+    ]
+    return _expression(op, kind, param, texts, cuda=True).code
+
+
+def _is_atom(code: str) -> bool:
+    """Whether it has no operator outside its brackets."""
+    depth = 0
+    for char in code:
+        depth += (char in "([") - (char in ")]")
+        if not depth and not (char.isalnum() or char in "_.)]"):
+            return False
+    return True
+
+
+def cuda_divisions(program: Program) -> dict[Node, str]:
+    """The function for each division of elements whose divisor is the same for many of them."""
+    summed: set[Node] = set()  # reals that depend on a sum, whichever branches are taken
+    found = {}
+    for node in program.nodes:
+        args = operands(node)
+        if node.op in ("select", "where", "concat"):
+            inherits = summed.issuperset(args[node.op == "where" :])
+        else:
+            inherits = not summed.isdisjoint(args)
+        if node.kind is Kind.REAL and (inherits or (node.op, node.param) == ("reduce", "sum")):
+            summed.add(node)
+        if node.op == "divide" and node not in program.row_level:
+            numerator, divisor = args
+            if divisor.host and not is_literal(divisor) and not numerator.host:
+                found[node] = "divide"
+            elif divisor in summed and divisor in program.row_level:
+                found[node] = "divide_by_total"
+    return found
 
 
 class _CppPrinter(Printer):
     def __init__(self, program: Program, cuda: bool) -> None:
-        reserved = CPP_RESERVED | {stage.name for stage in program.stages}
+        self._cuts, self._row_level = program.stage.cuts, program.row_level
+        # Only the hooks in use are reserved, so that a dropout's `keep` keeps its name.
+        hooks = {"Pass", "pass", "output", *map(self._hook, self._cuts.values())}
+        reserved = CPP_RESERVED | {program.prefix} | (hooks if self._cuts else set())
         super().__init__(program.names, Namer(reserved, cpp_spelling))
         self.cuda, self.flags = cuda, dict[Node, str]()
+        self._divisions = cuda_divisions(program) if cuda else {}
+        # What is only reduced or joined is written in its hook, unless the author has named it.
+        authored = {*map(unwrap, program.graph.names), *program.stage.results}
+        self._inlined = program.stage.exits.keys() - self._cuts.keys() - authored
 
     def operands(self, node: Node) -> Sequence[Node]:
-        return operands(node)
+        return operands(self._cuts[node].work if node in self._cuts else node)
 
-    def _literal(self, node: Node) -> Text:
-        value = node.param if node.op == "const" else 0
-        if node.kind is Kind.DTYPE:
-            return Text(dtype_literal(node.param))
-        if node.kind is Kind.BOOL:
-            return Text(str(value).lower()) if self.cuda else call("Bool", str(value).lower())
-        if node.kind is Kind.INT:
-            return call("Int", f"{value + 1} - 1" if value == -(2**63) else str(value))
-        if math.isfinite(value):
-            return call("Real", number(value))
-        return call("Real", "NOT_A_NUMBER" if math.isnan(value) else "INF" if value > 0 else "-INF")
+    def is_named(self, node: Node) -> bool:
+        return node in self.names and node not in self._inlined
 
     def spell(self, node: Node, operands: Sequence[Text]) -> Text:
-        if not operands:
-            return self._literal(node)
-        if node.op == "select":
-            return _ternary(Text(self.flags[node.args[0]]), *operands)
-        if self.cuda and node.op == "where":
-            return _ternary(*operands)
-        if self.cuda and node.op in ("to_real", "to_int", "to_bool"):
-            return call(_CUDA_TYPES[node.kind], *operands)
+        if node not in self._cuts:
+            return self._pointwise(node, operands)
+        cut = self._cuts[node]
+        taken = [self._pointwise(node, operands)] if is_pointwise(node) else operands
+        return call(f"{self._hook(cut)}<{cut.number}>", "pass", *taken)
+
+    def _hook(self, cut: CutPoint) -> str:
+        if is_pointwise(cut.work):
+            return "per_row" if cut.work in self._row_level else "keep"
+        name: str = cut.work.param if cut.work.op == "reduce" else cut.work.op
+        return _HOOKS.get(name, name)
+
+    def _pointwise(self, node: Node, operands: Sequence[Text]) -> Text:
+        if node in self._divisions:
+            return call(self._divisions[node], *operands)
         if not self.cuda and node.op == "exp" and never_positive(unwrap(node.args[0])):
             return call("exp_nonpositive", *operands)
-        row = PRIMITIVES.get(node.op)
-        symbol = row and (
-            (self.cuda and row.cuda) or (row.operator if row.cpp is None else row.cpp)
-        )
-        if symbol:
-            return operate(symbol, operands)
-        return call("to_int" if node.op == "saturate" else node.op, *operands)
+        flag = [Text(self.flags[node.args[0]])] if node.op == "select" else []
+        return _expression(node.op, node.kind, node.param, [*flag, *operands], self.cuda)
 
 
-def _function(program: Program, stage: Stage, cuda: bool) -> CppFunction:
-    printer = _CppPrinter(program, cuda)
+def _function(program: Program, cuda: bool) -> CppFunction:
+    stage, printer = program.stage, _CppPrinter(program, cuda)
     types = (_CUDA_TYPES if cuda else TYPES) | {Kind.DTYPE: "DType"}
-    parameters = [f"{types[node.kind]} {printer.bind(node)}" for node in stage.values]
+    parameters = ["Pass pass"] if stage.cuts else []
+    parameters += [f"{types[node.kind]} {printer.bind(node)}" for node in stage.values]
     printer.flags = {node: printer.namer(describe(node, program.names)) for node in stage.flags}
     parameters += [f"bool {name}" for name in printer.flags.values()]
-    comments = _reductions(program, stage, printer.bound)
-    comments += host_comments(printer.bound | printer.flags, program.names, program.examples)
-    results = {node: printer.namer(describe(node, program.names)) for node in stage.results}
-    parameters += [f"{types[node.kind]}& {name}" for node, name in results.items()]
+    comments = host_comments(printer.bound | printer.flags, program.names, program.examples)
+    results = {
+        node: printer.namer(describe(node, program.names))
+        for node in stage.results
+        if node not in printer.bound
+    }
+    if stage.cuts:
+        shown = {*stage.cuts, *results}
+        roots = [node for node in stage.body if node in shown or printer.is_named(node)]
+    else:
+        roots = stage.results
+        parameters += [f"{types[node.kind]}& {name}" for node, name in results.items()]
+    along = AxisComments(program.names, [*program.graph.inputs, *stage.values])
     lines = []
-    for each in printer.statements(stage.results, results):
-        declaration = "" if each.node in results else f"const {types[each.node.kind]} "
-        lines.append(f"{declaration}{each.name} = {each.code};")
-    return CppFunction(stage.name, comments, parameters, lines)
-
-
-def _reductions(program: Program, stage: Stage, bound: dict[Node, str]) -> list[str]:
-    """Says what each reduction among its arguments reduces, where the name does not."""
-    lines = []
-    for node in stage.values:
-        source = node
-        while source.op == "rearrange":
-            source = unwrap(source.args[0])
-        if role(source) is Role.REDUCTION:
-            how, name = source.param or "sum", describe(source.args[0], program.names)
-            if bound[node] != f"{how}_{name}":
-                lines.append(f"{bound[node]} = the {how} of {name}")
-    return lines
+    for name, node, code in printer.statements(roots, results):
+        declaration = f"const {types[node.kind]} " if stage.cuts or node not in results else ""
+        comment = along(stage.cuts[node].work) if node in stage.cuts else ""
+        lines.append(Line(f"{declaration}{name} = {code};", comment))
+    if stage.cuts:
+        for at, node in enumerate(stage.results, len(stage.cuts) + 1):
+            lines.append(Line(f"output<{at}>(pass, {printer.bound[node]});"))
+    return CppFunction(stage.name, bool(stage.cuts), comments, parameters, lines)
 
 
 def functions(program: Program, target: str) -> list[CppFunction]:
-    found, said = [], set[str]()
-    for stage in program.stages:
-        function = _function(program, stage, target == "cuda")
-        found.append(function._replace(comments=[c for c in function.comments if c not in said]))
-        said.update(function.comments)
-    return found
+    """The program's function, unless it only copies its inputs."""
+    return [_function(program, target == "cuda")] if program.stage.body else []

@@ -24,10 +24,15 @@ from opgen.ir.structural import (
 )
 from opgen.language.functions import CONSTANTS, FUNCTIONS
 from opgen.language.operation import Operation
-from opgen.plan.naming import Namer
+from opgen.plan.naming import Namer, reduced_axes
 
 _TRANSPARENT = ("to_real", "to_int", "threshold", "axis_number", "axes", "axis", "dtype_or")
 _COMMENT_WIDTH = 144
+_REARRANGEMENTS = {  # each order, and its inverse
+    "along_order": ("laid along {}", "with all but {} dropped"),
+    "expand_order": ("with {} added", "with {} dropped"),
+    "squeeze_order": ("with {} dropped", "with {} added"),
+}
 _POWERS = {"square": 2, "cube": 3}
 
 
@@ -310,3 +315,50 @@ def host_comments(
         if code != bound[node]:
             lines.append(f"{bound[node]} = {code}")
     return lines
+
+
+class AxisComments:
+    """Says in a few words along what a reduction or a view works. `known` may stand for shapes."""
+
+    def __init__(self, names: Mapping[Node, str], known: Sequence[Node]) -> None:
+        self._names = names
+        self._like = _by_shape([node for node in known if node in names])
+
+    def _example(self, shape: Node) -> Node | None:
+        while shape not in self._like and shape.op == "laid":
+            shape = shape.args[1]
+        return self._like.get(shape)
+
+    def _axis(self, axis: Node) -> str:
+        while axis not in self._names and axis.op in _TRANSPARENT:
+            axis = axis.args[0]
+        if axis in self._names:
+            return self._names[axis]
+        if axis.op == "const":
+            return f"axis {axis.param}"
+        if axis.op == "axes_tuple" and all(each.op == "const" for each in axis.args):
+            return f"axes {', '.join(str(each.param) for each in axis.args)}".rstrip()
+        return "all axes" if axis.op == "absent" else ""
+
+    def __call__(self, node: Node) -> str:
+        words, axis = "along {}", reduced_axes(node)
+        match structure(node):
+            case SumTo(target=target) if axis is None:
+                like = self._example(target)
+                return f"to the shape of {self._names[like]}" if like else "over broadcast axes"
+            case Piece(axis=axis, shapes=shapes, position=position):
+                words = f"part {position + 1} of {len(shapes)} along {{}}"
+            case Concat(axis=axis):
+                pass
+            case Rearrange(order=order):
+                inverse = order.op == "inverse_order"
+                made = order.args[0] if inverse else order
+                if made.op == "move_order":
+                    ends = [each.param for each in made.args[:2]][:: -1 if inverse else 1]
+                    return "axis {} becomes axis {}".format(*ends)
+                if made.op == "squeeze_order" and self._axis(made.args[0]) == "all axes":
+                    return "from a scalar" if inverse else "to a scalar"
+                if made.op in _REARRANGEMENTS:
+                    words, axis = _REARRANGEMENTS[made.op][inverse], made.args[0]
+        name = self._axis(axis) if axis else ""
+        return name and words.format(name)

@@ -86,6 +86,9 @@ class Printer:
     def operands(self, node: Node) -> Sequence[Node]:
         return node.args
 
+    def is_named(self, node: Node) -> bool:
+        return node in self.names
+
     def bind(self, node: Node) -> str:
         if node not in self.bound:
             self.bound[node] = self.namer(describe(node, self.names))
@@ -115,6 +118,6 @@ class Printer:
                 longest = max(inline, key=lambda each: len(texts[each].code))
                 inline = [each for each in inline if each is not longest]
                 assign(longest)
-            if node in roots or (operands and (uses[node] > 1 or node in self.names)):
+            if node in roots or (operands and (uses[node] > 1 or self.is_named(node))):
                 assign(node)
         return found

@@ -1,6 +1,7 @@
 """How a kernel calls the op's generated code for some of its values."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from opgen.ir import dtypes
@@ -20,8 +21,19 @@ class Variable(NamedTuple):
 
 class Invocation(NamedTuple):
     function: str
+    cuts: tuple[str, ...]  # what it puts in and takes out; empty for a function without cuts
     arguments: tuple[str, ...]
     results: tuple[Variable, ...]
+
+
+class _Run(NamedTuple):
+    """One call of the function, in which each node stands for one term."""
+
+    values: dict[Node, Term]
+    made: dict[Node, StageResult]
+
+    def agrees(self, values: Mapping[Node, Term]) -> bool:
+        return all(self.values.get(node, term) is term for node, term in values.items())
 
 
 class Invoker:
@@ -39,56 +51,56 @@ class Invoker:
 
     def invocations(self, calls: Sequence[StageResult]) -> tuple[Invocation, ...]:
         """What computes `calls`, which are in order. Their other arguments have variables."""
-        return tuple(map(self._invocation, self._grouped(calls)))
+        return tuple(self._invocation(calls[0].stage, run) for run in self._runs(calls))
 
-    def _grouped(self, calls: Sequence[StageResult]) -> list[list[StageResult]]:
-        """Results of one stage share a call where they agree on its arguments."""
-        # Counting from the last use, not from the inputs, brings a stage's results together.
-        height: dict[Term, int] = dict.fromkeys(calls, 0)
-        for call in reversed(calls):
-            for arg in call.args:
-                if arg in height:
-                    height[arg] = max(height[arg], height[call] + 1)
-        groups: dict[tuple[int, str], list[list[StageResult]]] = {}
-        for call in sorted(calls, key=lambda call: -height[call]):
-            candidates = groups.setdefault((height[call], call.stage.name), [])
-            for group in candidates:
-                if all(_compatible(call, other) for other in group):
-                    group.append(call)
-                    break
-            else:
-                candidates.append([call])
-        return [group for candidates in groups.values() for group in candidates]
+    def _runs(self, calls: Sequence[StageResult]) -> list[_Run]:
+        """Each result joins the first run that agrees with it, from that of its arguments on."""
+        runs: list[_Run] = []
+        home: dict[Term, int] = {}
+        for call in calls:
+            values = {node: self._resolve(term) for node, term in call.given.items()}
+            at = max((home.get(term, 0) for term in values.values()), default=0)
+            values[call.result] = call
+            while at < len(runs) and not runs[at].agrees(values):
+                at += 1
+            if at == len(runs):
+                runs.append(_Run({}, {}))
+            runs[at].values.update(values)
+            runs[at].made[call.result] = call
+            home[call] = at
+        return runs
 
-    def _invocation(self, calls: Sequence[StageResult]) -> Invocation:
-        stage: Stage = calls[0].stage
-        given = {node: term for call in calls for node, term in call.given.items()}
-        made = {call.result: call for call in calls}
-        arguments = [self._argument(node, given.get(node)) for node in stage.values]
+    def _invocation(self, stage: Stage, run: _Run) -> Invocation:
+        arguments = [self._argument(node, run.values.get(node)) for node in stage.values]
         arguments += ["true" if self._evaluate.or_none(flag) else "false" for flag in stage.flags]
-        results = [
-            self._variable(made[node])
-            if node in made
-            else Variable(self._namer("unused"), TYPES[node.kind])
-            for node in stage.results
-        ]
-        return Invocation(
-            stage.name, (*arguments, *(each.name for each in results)), tuple(results)
-        )
+        made = {node: self._variable(call) for node, call in run.made.items()}
+        if not stage.cuts:
+            results = [
+                made.get(node) or Variable(self._namer("unused"), TYPES[node.kind])
+                for node in stage.results
+            ]
+            arguments += [each.name for each in results]
+            return Invocation(stage.name, (), tuple(arguments), tuple(results))
+        cuts: list[tuple[tuple[float, ...], str]] = []
+        for node, term in run.values.items():
+            if node in made:
+                number, piece = stage.exits[node]
+                place = f"{number}, {piece}" if piece else number
+                cuts.append(((number, piece), f"wanted<{place}>({made[node].name})"))
+            elif node in stage.cuts:
+                number = stage.cuts[node].number
+                cuts.append(((number, math.inf), f"given<{number}>({self._variable(term).name})"))
+        texts = tuple(text for _, text in sorted(cuts))
+        return Invocation(stage.name, texts, tuple(arguments), tuple(made.values()))
 
     def _argument(self, node: Node, term: Term | None) -> str:
         if node.kind is Kind.DTYPE:
             return dtype_literal(self._evaluate.or_none(node))
         if term is None:  # no wanted result depends on it
             return f"{TYPES[node.kind]}({'false' if node.kind is Kind.BOOL else 0})"
-        return self._variable(self._resolve(term)).name
+        return self._variable(term).name
 
 
 def dtype_literal(name: str | None) -> str:
     assert name is None or name in dtypes.KINDS
     return "DType::" + {"bool": "boolean", None: "float64"}.get(name, str(name))
-
-
-def _compatible(call: StageResult, other: StageResult) -> bool:
-    shared = call.given.keys() & other.given.keys()
-    return call.result is not other.result and all(call.given[n] is other.given[n] for n in shared)

@@ -14,7 +14,7 @@ from opgen.ir.primitives import PRIMITIVES
 from opgen.ir.shapes import Dim, Shape
 from opgen.ir.structural import structure
 from opgen.plan.naming import describe
-from opgen.plan.program import Program, is_literal, unwrap
+from opgen.plan.program import Program, is_literal, is_pointwise, unwrap
 from opgen.plan.terms import Access, Buffer, Reduction, Scalar, StageResult, Term, Var
 
 
@@ -241,17 +241,19 @@ class Lowerer:
         return [self._key(source, inner)], lambda terms: Reduction(how, terms[0], name, over, kept)
 
     def _call(self, node: Node, index: Index) -> _Recipe:
-        stage = self._program.stage_of[node]
+        stage = self._program.stage
         if node not in self._needs:
-            taken = set(stage.values)
+
+            def is_taken(n: Node) -> bool:
+                return n is not node and (n in stage.cuts or not is_pointwise(n))
+
             live = walk(
-                [node],
-                lambda n: () if n in taken else map(unwrap, self._evaluate.live_args(n)),
+                [node], lambda n: () if is_taken(n) else map(unwrap, self._evaluate.live_args(n))
             )
-            inside = [n for n in live if n not in taken and not n.host and n.op != "select"]
+            inside = [n for n in live if not is_taken(n) and n.op != "select"]
             cost = sum(PRIMITIVES[n.op].cost if n.op in PRIMITIVES else 1 for n in inside)
             needs = [
-                n for n in live if (n in taken and n.kind.numeric) or (not cost and is_literal(n))
+                n for n in live if is_taken(n) and n.kind.numeric and not (cost and is_literal(n))
             ]
             self._needs[node] = needs, cost
         needs, cost = self._needs[node]

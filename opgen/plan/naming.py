@@ -21,6 +21,7 @@ _CPP_WORDS = """
     threadIdx blockIdx blockDim gridDim warpSize linux unix i386 errno stdin stdout stderr assert
     offsetof alloca math_errhandling
     Real Bool Int Scalar DType opgen cast saturate to_real to_int to_bool exp_nonpositive
+    divide_by_total cuts given wanted
 """
 CPP_RESERVED = frozenset(_CPP_WORDS.split()) | frozenset(PRIMITIVES)
 # Any of these could be a macro of the compiler's or of CUDA's headers.
@@ -82,12 +83,38 @@ def _word(node: Node, names: Mapping[Node, str]) -> str:
     return names.get(node, "one" if (node.op, node.param) == ("const", 1) else "")
 
 
+def reduced_axes(node: Node) -> Node | None:
+    """The axes that a reduction runs along, where the graph names them."""
+    if node.op == "sum_to" and node.args[1].op == "reduced":
+        return node.args[1].args[1]
+    return node.args[1] if node.op == "reduce" else None
+
+
+def _is_sum(node: Node) -> bool:
+    return node.op == "sum_to" or (node.op, node.param) == ("reduce", "sum")
+
+
+def _is_mean(node: Node) -> bool:
+    if node.op != "divide" or node.args[1].op != "to_real":
+        return False
+    total, count = node.args[0], node.args[1].args[0]
+    return _is_sum(total) and count.op == "size" and count.args[1] is reduced_axes(total)
+
+
 def describe(node: Node, names: Mapping[Node, str]) -> str:
     """The author's name for a value, or one that says what it is."""
     while node not in names and node.op in _SAME_THING:
         node = node.args[0]
     if node in names:
         return names[node]
+    if _is_mean(node) and (word := _word(node.args[0].args[0], names)):
+        return f"mean_{word}" if len(word) <= _LONGEST_PARTS else "mean"
+    if _is_sum(node) and node.args[0].op == "to_real" and node.args[0].args[0].kind is Kind.BOOL:
+        return "count"
+    if _is_sum(node) and _is_sum(node.args[0]):
+        return "total"
+    if node.op == "piece" and (word := _word(node.args[0], names)):
+        return f"{word}_part_{node.param + 1}"
     noun: str = node.param if node.op == "reduce" else _NOUNS.get(node.op, node.op)
     parts = {"reduce": node.args[:1], "sum_to": node.args[:1], "where": node.args[1:]}
     args = [arg for arg in parts.get(node.op, node.args) if (arg.op, arg.param) != ("const", 0)]
@@ -114,4 +141,14 @@ def describe(node: Node, names: Mapping[Node, str]) -> str:
         return "flag" if node.host else "chosen"
     if not node.kind.numeric:
         return node.kind.name.lower()
-    return "value" if noun in CPP_RESERVED else noun
+    return "total" if noun == "sum" else "value" if noun in CPP_RESERVED else noun
+
+
+def describe_by_use(node: Node, user: Node, names: Mapping[Node, str]) -> str:
+    """As `describe`, but where that has only a word such as "product", what `user` does with it."""
+    name = describe(node, names)
+    if name not in (*_NOUNS.values(), "value") or node.kind is Kind.BOOL:
+        return name
+    if user.op == "divide":
+        return name if user.args[0] is node else "divisor"
+    return {"multiply": "factor", "add": "offset", "subtract": "offset"}.get(user.op, name)

@@ -1,10 +1,10 @@
-"""A graph made ready for any target: stripped, named, and cut into pointwise stages.
+"""A graph made ready for any target: stripped, named, and marked with the cuts that kernels use.
 
-A stage is the pointwise work between two reductions. It becomes one C++ function, which depends
-on no shape, dtype or layout. So `generated/` can hold the very code that every variant runs.
+A program becomes one C++ function, which depends on no shape, dtype or layout. So `generated/` can
+hold the very code that every variant runs. A kernel runs the parts of it between cuts.
 """
 
-from collections.abc import Sequence
+from collections import Counter
 from typing import NamedTuple
 
 from opgen.caching import cached_property
@@ -14,10 +14,12 @@ from opgen.ir.graph import Graph
 from opgen.ir.node import Kind, Node, ancestors, arrays
 from opgen.ir.rewrite import Stripper
 from opgen.ir.structural import STRUCTURAL, Role, mixes, role, structure
-from opgen.plan.naming import Namer, cpp_spelling, describe
+from opgen.plan.naming import Namer, cpp_spelling, describe, describe_by_use
 
-# Raise it when generated code changes in a way that its graph's digest does not show.
-FORMAT = 1
+# Of generated packages. Raise it when an earlier release could not run them.
+FORMAT = 2
+# Raise it when old generated code stops working in a way that its graph's digest does not show.
+_REVISION = 1
 SUFFIXES = {"cpu": ".cpp", "cuda": ".cu"}
 
 _LITERALS = ("const", "zero", "absent")
@@ -32,21 +34,42 @@ def is_literal(node: Node) -> bool:
     return node.op in _LITERALS
 
 
+def is_pointwise(node: Node) -> bool:
+    return not node.host and node.op not in STRUCTURAL and node.op != "input"
+
+
 def operands(node: Node) -> list[Node]:
-    """The values that a pointwise node computes with."""
-    return [unwrap(arg) for arg in node.args[node.op == "select" :]]
+    """The values that an array node computes with."""
+    op = structure(node)
+    return [unwrap(arg) for arg in (op.values() if op else node.args[node.op == "select" :])]
+
+
+class CutPoint(NamedTuple):
+    """A place where a kernel can take `operands` out of the function, or put `value` in."""
+
+    number: int
+    value: Node
+    work: Node  # the reduction or view that the kernel carries out here; else the value itself
+
+    @property
+    def operands(self) -> list[Node]:
+        return [self.value] if is_pointwise(self.work) else operands(self.work)
 
 
 class Stage(NamedTuple):
+    """A program's function, which kernels run from some of its cuts to others."""
+
     name: str
     values: list[Node]  # what it takes: elements, then host numbers and dtypes
     flags: list[Node]  # the conditions of its selects: constants in any one kernel
-    body: list[Node]
-    results: list[Node]
+    body: list[Node]  # what it computes, in order
+    cuts: dict[Node, CutPoint]  # by their values
+    results: list[Node]  # reference parameters, or else numbered on from the last cut
+    exits: dict[Node, tuple[int, int]]  # where a value is taken out: a number, and which operand
 
 
 class Program:
-    """`prefix` starts the names of its stages."""
+    """`prefix` is the name of its function."""
 
     def __init__(self, graph: Graph, prefix: str) -> None:
         self.prefix = cpp_spelling(prefix)
@@ -102,68 +125,82 @@ class Program:
         return [node for node in found if not is_literal(node)]
 
     @cached_property
-    def stages(self) -> list[Stage]:
-        pointwise = [n for n in self.nodes if n.op not in STRUCTURAL and n.op != "input"]
-        place, exported = self._assign(pointwise)
-        levels = sorted(set(place.values()))
-        bodies: dict[int, list[Node]] = {level: [] for level in levels}
-        for node in pointwise:
-            bodies[place[node]].append(node)
-        order = {node: at for at, node in enumerate(self.graph.parameters)}
-        stored = {unwrap(node): at for at, node in enumerate(self.outputs)}
-        stages = []
-        for number, (level, body) in enumerate(bodies.items(), 1):
-            used = dict.fromkeys(arg for node in body for arg in operands(node))
-            values = [arg for arg in used if place.get(arg) != level and not is_literal(arg)]
-            values.sort(key=lambda node: (node.host, order.get(node, len(order))))
-            flags = list(dict.fromkeys(node.args[0] for node in body if node.op == "select"))
-            results = [node for node in body if node in exported]
-            results.sort(key=lambda node: stored.get(node, len(stored)))
-            name = self.prefix if len(levels) == 1 else f"{self.prefix}_{number}"
-            stages.append(Stage(name, values, flags, body, results))
-        return stages
-
-    def _assign(self, pointwise: Sequence[Node]) -> tuple[dict[Node, int], set[Node]]:
-        """Each node's stage, which is that of its first use, and the nodes that leave theirs."""
-        members = set(pointwise)
-        earliest: dict[Node, int] = {}
+    def row_level(self) -> set[Node]:
+        """The reductions, and what is made of nothing but those and host values."""
+        found: set[Node] = set()
         for node in self.nodes:
-            args = [unwrap(arg) for arg in node.args if not unwrap(arg).host]
-            does = role(node)
-            step = does is Role.REDUCTION or (does is Role.VIEW and any(a in members for a in args))
-            earliest[node] = max((earliest[arg] for arg in args), default=0) + step
-        wanted = [arg for node in self.nodes if mixes(node) for arg in node.args]
-        exported = {unwrap(node) for node in (*wanted, *self.outputs)} & members
-        place = {node: earliest[node] for node in exported}
-        for node in reversed(pointwise):
-            for arg in operands(node):
-                if arg in members:
-                    place[arg] = min(place.get(arg, place[node]), place[node])
-        exported |= {
-            arg
-            for node in pointwise
-            for arg in operands(node)
-            if arg in members and place[arg] != place[node]
-        }
-        return place, exported
+            sources = [arg for arg in operands(node) if not arg.host]
+            if role(node) is Role.REDUCTION or (sources and found.issuperset(sources)):
+                found.add(node)
+        return found
 
     @cached_property
-    def stage_of(self) -> dict[Node, Stage]:
-        return {result: stage for stage in self.stages for result in stage.results}
+    def _row_uses(self) -> dict[Node, Node]:
+        """The row-level values that work on elements computes with, each with one such user."""
+        return {
+            arg: node
+            for node in self.nodes
+            if is_pointwise(node) and node not in self.row_level
+            for arg in operands(node)
+            if is_pointwise(arg) and arg in self.row_level
+        }
+
+    @cached_property
+    def stage(self) -> Stage:
+        # The author's names come in the order of the formula, so the function follows that too.
+        live = set(self.nodes)
+        named = [node for node in map(unwrap, self.graph.names) if node in live]
+        body = _computed(arrays([*named, *self.outputs]))
+        cuts = self._cuts(body)
+        computed = set(body)
+        results = list(dict.fromkeys(map(unwrap, self.outputs)))
+        if cuts:
+            inner = {cut.work for cut in cuts.values()} - cuts.keys()
+            results = [node for node in results if not is_literal(node)]
+            used = [arg for node in body for arg in operands(node)] + results
+            body = [node for node in body if node not in inner]
+        else:
+            body = _computed(self.nodes)
+            order = {unwrap(node): at for at, node in enumerate(self.outputs)}
+            results = sorted(computed.intersection(results), key=order.__getitem__)
+            used = [arg for node in body for arg in operands(node)]
+        values = [arg for arg in dict.fromkeys(used) if arg not in computed and not is_literal(arg)]
+        order = {node: at for at, node in enumerate(self.graph.parameters)}
+        values.sort(key=lambda node: (node.host, order.get(node, len(order))))
+        flags = list(dict.fromkeys(node.args[0] for node in body if node.op == "select"))
+        places = [cut.operands for cut in cuts.values()] + [[node] for node in results]
+        exits: dict[Node, tuple[int, int]] = {}
+        for number, taken in enumerate(places, 1):
+            for at, node in enumerate(taken):
+                if is_pointwise(node):
+                    exits.setdefault(node, (number, at))
+        return Stage(self.prefix, values, flags, body, cuts, results, exits)
+
+    def _cuts(self, body: list[Node]) -> dict[Node, CutPoint]:
+        marked = _crossing(self.nodes, self.outputs) | self._row_uses.keys()
+        work = {node: node for node in body if node in marked or not is_pointwise(node)}
+        users = Counter([*(arg for node in body for arg in operands(node)), *self.outputs])
+        for node in body:  # a reduction that drops its axes is one cut, not two
+            if _drops_axes(node) and users[source := node.args[0]] == 1:
+                work[node] = work.pop(source)
+        return {node: CutPoint(number, node, work[node]) for number, node in enumerate(work, 1)}
 
     @cached_property
     def fingerprint(self) -> str:
-        """Generated code that carries it has exactly the functions that this program calls."""
-        digest = blake2b(f"{FORMAT} {self.prefix}".encode(), digest_size=6)
+        """Generated code that carries it has exactly the function that this program calls."""
+        stage = self.stage
+        form = " with cuts" if stage.cuts else ""
+        digest = blake2b(f"{_REVISION} {self.prefix}{form}".encode(), digest_size=6)
         groups = [self.outputs, self.leaves]
-        groups += [[*stage.values, *stage.flags, *stage.results] for stage in self.stages]
+        if stage.body:
+            groups.append([*stage.values, *stage.flags, *stage.cuts, *stage.results])
         for group in groups:
             digest.update(b"".join(node.digest for node in group) + b";")
         return digest.hexdigest()
 
     @cached_property
     def names(self) -> dict[Node, str]:
-        """The author's names, and one of its own for each value that passes between stages."""
+        """The author's names, and one of its own for each value that kernels handle."""
         graph, namer = self.graph, Namer()
         names = {node: namer(node.param[0]) for node in (*graph.parameters, *graph.seeds)}
         for output in graph.outputs:
@@ -178,11 +215,53 @@ class Program:
         for node in self.nodes:
             if node.op == "rearrange" and unwrap(node.args[0]).op == "input" and node not in names:
                 names[node] = wanted.get(node) or describe(node, names)
+            elif node not in names and node not in wanted and node in self._row_uses:
+                names[node] = namer(describe_by_use(node, self._row_uses[node], names))
             elif node not in names and (
-                node in wanted or node in self.stage_of or role(node) is Role.REDUCTION
+                node in wanted or node in self.stage.exits or role(node) is Role.REDUCTION
             ):
                 names[node] = namer(wanted.get(node) or describe(node, names))
         return names
+
+
+def _computed(nodes: list[Node]) -> list[Node]:
+    """All but the inputs, draws and positions, and their views, which are only read."""
+    found: dict[Node, None] = {}
+    for node in nodes:
+        moves = role(node) is Role.VIEW and any(arg in found for arg in operands(node))
+        if moves or is_pointwise(node) or role(node) is Role.REDUCTION:
+            found[node] = None
+    return list(found)
+
+
+def _crossing(nodes: list[Node], outputs: list[Node]) -> set[Node]:
+    """The pointwise values that are used both before and after some reduction or view."""
+    earliest: dict[Node, int] = {}
+    for node in nodes:
+        args = [unwrap(arg) for arg in node.args if not unwrap(arg).host]
+        does = role(node)
+        step = does is Role.REDUCTION or (does is Role.VIEW and any(map(is_pointwise, args)))
+        earliest[node] = max((earliest[arg] for arg in args), default=0) + step
+    wanted = [*(arg for node in nodes if mixes(node) for arg in node.args), *outputs]
+    first_use = {node: earliest[node] for node in map(unwrap, wanted) if is_pointwise(node)}
+    uses = [
+        (node, arg)
+        for node in filter(is_pointwise, nodes)
+        for arg in filter(is_pointwise, operands(node))
+    ]
+    for node, arg in reversed(uses):
+        first_use[arg] = min(first_use.get(arg, first_use[node]), first_use[node])
+    return {arg for node, arg in uses if first_use[arg] != first_use[node]}
+
+
+def _drops_axes(node: Node) -> bool:
+    """Whether it only takes away the axes of size 1 that a reduction has left."""
+    if node.op != "rearrange" or role(node.args[0]) is not Role.REDUCTION:
+        return False
+    order = node.args[1]
+    if order.op == "inverse_order":
+        return order.args[0].op in ("along_order", "expand_order")
+    return order.op == "squeeze_order"
 
 
 def _all(graph: Graph) -> list[Node]:

@@ -3,6 +3,7 @@
 #ifndef OPGEN_H
 #define OPGEN_H
 
+#include "hooks.h"
 #include "math.h"
 #include "storage.h"
 

@@ -116,6 +116,11 @@ def test_a_package_of_format_1_loads_and_is_regenerated_if_it_must_be(backend, o
     assert package.scaled_grad(X, X, loss=0.25, backend=backend).tolist() == [0, 8]
 
 
+def test_an_old_function_without_cuts_still_runs(backend, old_package):
+    package = old_package(lambda text: re.sub(r'(?<!"y = )gain \* ', "gain * gain * ", text))
+    assert package.scaled(X, backend=backend).tolist() == [4, 12]
+
+
 def test_the_package_and_the_pickles_of_a_release_keep_their_results(backend, monkeypatch):
     folder = Path(__file__).parent / "data"
     monkeypatch.syspath_prepend(folder)

@@ -111,3 +111,13 @@ def test_the_headline_ops_in_bfloat16(tmp_path):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_op_in_half_types(dtype, tmp_path):
     check(NAMES, dtype, "sm_80", tmp_path)
+
+
+def test_a_where_costs_no_branch(tmp_path):
+    """Whatever branches a kernel has around its elements, elu has no more than a plain product."""
+    plain = opgen.loads("inputs: [x]\noutputs: [y]\nforward: y = x * x")
+    x = example(op_of(plain)[0].operation, 1 << 18, "bfloat16")["x"]
+    sources = [source_of(plain, {"x": x}), source_of(plain.grad, {"x": x, "dy": x})]
+    _, code = machine_code([*sources, *kernels("elu", "bfloat16")], "sm_90", tmp_path)
+    branches = [len(re.findall(r"\bBRA\b", code[at])) for at in range(4)]
+    assert branches[2] <= branches[0] and branches[3] <= branches[1]

@@ -14,7 +14,7 @@ def command(*words):
 @pytest.mark.parametrize(
     ("target", "expected"),
     [
-        ("cuda", ["y = x > Real(0) ? x : alpha * expm1(x);", "elu_backward", "__global__"]),
+        ("cuda", ["y = where(x > Real(0), x, alpha * expm1(x));", "elu_backward", "__global__"]),
         ("cpu", ["y = where(x > Real(0), x, alpha * expm1(x));", "elu_forward_kernel"]),
         ("numpy", ["y = np.where(x > 0, x, alpha * np.expm1(x))"]),
         ("grad", ["dx = where(x > 0, dy, dy * alpha * exp(x))"]),

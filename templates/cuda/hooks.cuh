@@ -1,0 +1,81 @@
+// How a kernel runs a part of an op's function.
+//
+// The function computes one element, and has a numbered cut wherever the kernel may step in. Each
+// pass of the kernel calls all of it, and says what it puts in and what it takes out:
+//
+//     softmax_forward<Real>(cuts(given<1>(max_x), wanted<2>(e)), x);
+//
+// The compiler drops whatever the wanted values do not depend on.
+#ifndef OPGEN_HOOKS_CUH
+#define OPGEN_HOOKS_CUH
+
+#include "opgen.cuh"
+
+namespace opgen {
+
+// Unlike `?:`, this computes both sides, so a kernel needs no branch for each element.
+template <typename A, typename B> OPGEN_INLINE auto where(bool condition, A then, B otherwise) {
+  return condition ? then : otherwise;
+}
+
+// ---- For the kernel
+
+template <int CUT, typename T> struct Given { const T& value; };
+template <int CUT, int OPERAND, typename T> struct Wanted { T& value; };
+template <typename... Each> struct Cuts : Each... {};
+
+// The cut's result is `value`, which may be wanted from an earlier cut of the same call.
+template <int CUT, typename T> OPGEN_INLINE Given<CUT, T> given(const T& value) { return {value}; }
+
+// `value` receives the cut's operand. Only a concat has more than one.
+template <int CUT, int OPERAND = 0, typename T>
+OPGEN_INLINE Wanted<CUT, OPERAND, T> wanted(T& value) { return {value}; }
+
+template <typename... Each> OPGEN_INLINE Cuts<Each...> cuts(Each... each) { return {each...}; }
+
+namespace hooks {
+
+// A pointer to the pass converts to the base for this cut if it has one, and else to void.
+template <int CUT, int OPERAND, typename T, typename Value>
+OPGEN_INLINE void take_out(const Wanted<CUT, OPERAND, T>* to, Value value) { to->value = value; }
+template <int CUT, int OPERAND, typename Value> OPGEN_INLINE void take_out(const void*, Value) {}
+
+template <int CUT, typename T, typename Value>
+OPGEN_INLINE T put_in(const Given<CUT, T>* from, Value) { return from->value; }
+template <int CUT, typename Value>
+OPGEN_INLINE Value put_in(const void*, Value value) { return value; }
+
+}  // namespace hooks
+
+// ---- For the op's function
+
+// These differ only in name. The kernel does what the name says, between the pass that wants the
+// operand and the pass that gives the result.
+#define OPGEN_HOOK(name)                                  \
+  template <int CUT, typename Pass, typename Value>       \
+  OPGEN_INLINE auto name(const Pass& pass, Value value) { \
+    hooks::take_out<CUT, 0>(&pass, value);                \
+    return hooks::put_in<CUT>(&pass, value);              \
+  }
+
+OPGEN_HOOK(sum)
+OPGEN_HOOK(amax)
+OPGEN_HOOK(amin)
+OPGEN_HOOK(split)      // One part of an array.
+OPGEN_HOOK(rearrange)  // The same elements, with axes moved, added or dropped.
+OPGEN_HOOK(keep)       // Needed again after a reduction: a kernel may keep it, or compute it anew.
+OPGEN_HOOK(per_row)    // The same for all the elements of a row.
+OPGEN_HOOK(output)
+
+#undef OPGEN_HOOK
+
+template <int CUT, int OPERAND = 0, typename Pass, typename Value, typename... Rest>
+OPGEN_INLINE auto concat(const Pass& pass, Value value, Rest... rest) {
+  hooks::take_out<CUT, OPERAND>(&pass, value);
+  if constexpr (sizeof...(rest) > 0) return concat<CUT, OPERAND + 1>(pass, rest...);
+  else return hooks::put_in<CUT>(&pass, value);
+}
+
+}  // namespace opgen
+
+#endif

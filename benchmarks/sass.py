@@ -101,7 +101,7 @@ class Cost(NamedTuple):
         total = 0
         for launch, kernel in zip(self.launches, self.kernels):
             threads = launch.tasks * launch.block[0] * launch.block[1]
-            total += threads * kernel.counts(getattr(launch, "trips", 1)).instructions
+            total += threads * kernel.counts(launch.trips).instructions
         return total / elements
 
 

@@ -109,8 +109,28 @@ OPGEN_INLINE float divide_by_total(float x, float d) {
 OPGEN_INLINE double divide(double x, double d) { return x / d; }
 OPGEN_INLINE double divide_by_total(double x, double d) { return x / d; }
 
-// CUDA's own, which the float version below would hide.
+// CUDA's own, which the float versions below would hide.
 OPGEN_INLINE double cuda_erfc(double x) { return erfc(x); }
+OPGEN_INLINE double cuda_expm1(double x) { return expm1(x); }
+
+// It has the constants, and so the bits, of CUDA's expm1f. One clip replaces that one's five tests
+// for large and small results. With x = n ln 2 + r, it is 2^n expm1(r) + 2^n - 1.
+OPGEN_INLINE float short_expm1(float x) {
+  const bool small = fabs(x) < 0.41f;
+  const float bounded = clip(x, -18.0f, 89.0f);
+  // Adding 1.5 * 2^23 rounds to a whole number, and leaves that in the low bits.
+  const float biased = (small ? 0.0f : bounded * 1.44269502f) + 0x1.8p23f, n = biased - 0x1.8p23f;
+  const float r = fma(-n, 1.42860677e-6f, fma(-n, 0.693145752f, bounded));
+  const float high = fma(fma(r, 1.38795073e-3f, 8.38241260e-3f), r, 4.16678302e-2f);
+  const float near = fma(r, r * fma(fma(high, r, 1.66663975e-1f), r, 0.49999994f), r);
+  const float half = __uint_as_float((__float_as_uint(biased) << 23) + 0x3f000000);  // of 2^n
+  return copysign(small ? near : 2.0f * fma(near, half, half - 0.5f), x);
+}
+
+#ifdef __CUDA_ARCH__
+OPGEN_INLINE float expm1(float x) { return short_expm1(x); }
+OPGEN_INLINE double expm1(double x) { return cuda_expm1(x); }
+#endif
 
 // CUDA's erfcf is long enough to keep a half-precision gelu from the memory limit. This is the
 // fit of scripts/fit_polynomials.py: exp(-a^2) / (1 + a (sqrt(pi) - P(a) / Q(a))).

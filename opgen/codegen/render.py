@@ -12,6 +12,7 @@ import jinja2
 from opgen import resources
 from opgen.codegen import cpp, numpy_source
 from opgen.plan.launch import Variant
+from opgen.plan.passes import Assignment
 from opgen.plan.program import SUFFIXES, Program
 
 _WIDTH = 100
@@ -70,6 +71,11 @@ def _comment(text: str, marker: str) -> str:
     return "\n".join(f"{marker} {line}".rstrip() for line in lines)
 
 
+def _expression(assignment: Assignment) -> str:
+    _, op, kind, param, operands = assignment
+    return cpp.cuda_expression(op, kind, param, operands)
+
+
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -81,7 +87,11 @@ def _environment() -> jinja2.Environment:
         auto_reload=False,
     )
     environment.filters.update(
-        storage=_storage, wrapped=_wrapped, listed=_python_list, comment=_comment
+        storage=_storage,
+        wrapped=_wrapped,
+        listed=_python_list,
+        comment=_comment,
+        expression=_expression,
     )
     return environment
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from opgen.ir import dtypes
 from opgen.ir.evaluate import Evaluator
+from opgen.plan.flow import Flow
+from opgen.plan.keeping import in_cache
 from opgen.plan.launch import Launch, Variant, form_of, pack, tile_of
-from opgen.plan.machines import CpuModel, ceil_div, clamp
+from opgen.plan.machines import CpuModel, clamp
 from opgen.plan.passes import Body, BodyBuilder
-from opgen.plan.schedule import Kernel, cut
-from opgen.plan.terms import Var, volume
+from opgen.plan.schedule import Kernel
+from opgen.plan.terms import Var, ceil_div, cut, volume
 
 _STRIP = 1024  # as in cpu/tile.h: the widest tile of columns, and the draws made at once
 _ROW_CACHE = 1 << 18  # elements of a row that are still worth keeping between passes
@@ -73,7 +75,8 @@ def _row_loop(kernel: Kernel, builder: BodyBuilder) -> Var:
 def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
     length, lane = volume(kernel.over), kernel.lane
     keeps = length * (32 if kernel.columns else 1) <= _ROW_CACHE
-    builder = BodyBuilder(kernel, evaluate, keeps)
+    flow = Flow(kernel)
+    builder = BodyBuilder(flow, evaluate, in_cache(flow) if keeps else {})
     body, rows = builder.body, _row_loop(kernel, builder)
     crossed = _crossed(kernel, builder, rows)
     run = _column_run(kernel, body) if kernel.columns else _pointwise_run(kernel, body, crossed)

@@ -1,10 +1,17 @@
-"""Maps a kernel onto CUDA threads: a team for each task, sized by the length of its row."""
+"""Maps a kernel onto CUDA threads: the grid of tasks, and what a variant may take as known."""
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Sequence
+
 from opgen.ir import dtypes
 from opgen.ir.evaluate import Evaluator
+from opgen.plan import traffic
+from opgen.plan.cuda_teams import Team, TeamPlanner, unrolled_steps
+from opgen.plan.flow import Flow
 from opgen.plan.launch import (
+    Held,
     Launch,
     Threads,
     Tile,
@@ -15,42 +22,72 @@ from opgen.plan.launch import (
     tile_of,
     whole,
 )
-from opgen.plan.machines import ceil_div, clamp
-from opgen.plan.passes import Body, BodyBuilder, Operand
-from opgen.plan.schedule import Cut, Kernel, cut
-from opgen.plan.terms import Var, volume
+from opgen.plan.machines import GpuModel
+from opgen.plan.passes import BodyBuilder
+from opgen.plan.schedule import Kernel
+from opgen.plan.terms import Access, Buffer, Computed, Cut, Var, ceil_div, cut, volume
 
-_BLOCK = 256  # as in cuda/reduce.cuh
-_ROW_BLOCK = 128  # the fewest threads in a block of short rows
-_HELD_BYTES = 64  # of each operand, in the registers of one thread
 _INT_REACH = 2**31 - 2**16  # leaves room for the threads past the end
-# The bytes that a thread may hold for each element, and the block size that leaves it the
-# registers for them.
-_REGISTER_BOUNDS = ((4, 1024), (12, 512), (40, 256))
+_VECTOR = 16  # bytes in the widest load
+_PHILOX_WORDS = 4
 
 
-def _power_of_two(value: int) -> int:
-    return 1 << (value - 1).bit_length()
+def _accesses(flow: Flow) -> list[Access]:
+    stores = [*flow.kernel.stores, *flow.kernel.row_stores]
+    return [*(t for t in flow.terms if isinstance(t, Access)), *(s.target for s in stores)]
 
 
-def _is_streamed(operand: Operand) -> bool:
-    return operand.role == "load" and operand.per_row and operand.mode != "shared"
-
-
-def _pack_size(body: Body, real: str) -> int:
+def _pack_size(flow: Flow, real: str) -> int:
     """Enough elements for 16 bytes of a half type, and for all four words of a Philox call."""
-    sizes = [dtypes.ITEM_BYTES[op.dtype] for op in body.operands if op.mode == "unit"]
+    buffers = [each.source for each in _accesses(flow) if flow.mode(each) == "unit"]
+    sizes = [dtypes.ITEM_BYTES[each.dtype] for each in buffers if isinstance(each, Buffer)]
     return 8 if 2 in sizes and real == "float32" else 4
 
 
-def _register_bound(body: Body, real: str) -> int:
-    """The largest team that can hold its row in registers; 0 if none can."""
-    wide = dtypes.ITEM_BYTES[real]
-    held = sum(dtypes.ITEM_BYTES[op.dtype] for op in body.operands if _is_streamed(op))
-    held += sum(wide for op in body.operands if op.role == "partial")
-    held += sum(8 if each.type == "Int" else wide for each in body.kept)
-    held += 4 * len(body.seeds) + (8 if wide == 8 else 0)
-    return next((threads for most, threads in _REGISTER_BOUNDS if held <= most), 0)
+def _is_aligned(access: Access, lane: Var, size: int) -> bool:
+    """Whether each pack starts at a vector's first byte, or at a Philox call's first word."""
+    source, unit = access.source, _PHILOX_WORDS
+    if access.strides.get(lane) != 1 or (not isinstance(source, Buffer) and source.op == "index"):
+        return True
+    if isinstance(source, Buffer):
+        if not source.aligned:
+            return False
+        unit = min(size, _VECTOR // dtypes.ITEM_BYTES[source.dtype])
+    starts = [step for loop, step in access.strides.items() if loop is not lane]
+    return all(start % unit == 0 for start in (access.offset, *starts))
+
+
+def _skewed(flow: Flow, size: int) -> Access | None:
+    """An array whose long rows start at different places in a pack. Addresses play no part."""
+    kernel, lane = flow.kernel, flow.kernel.lane
+    if kernel.over not in ([], [lane]) or kernel.blocks or lane.size < GpuModel.RUN:
+        return None
+    for each in _accesses(flow):
+        if isinstance(each.source, Buffer) and each.strides.get(lane) == 1:
+            starts = [each.strides.get(loop, 0) for loop in kernel.space if loop is not lane]
+            if all(starts) and each.offset % size == 0:
+                return each if any(start % size for start in starts) else None
+    return None
+
+
+def _in_runs(flow: Flow, real: str, size: int) -> Kernel | None:
+    """A pointwise kernel as one of rows that reduces nothing, where that saves its packs work."""
+    kernel, lane = flow.kernel, flow.kernel.lane
+    if kernel.over:
+        return None
+    run = GpuModel.ROW_BLOCK * unrolled_steps(flow, real, size) * size
+    if len(kernel.space) > 1:
+        skewed = _skewed(flow, size)
+        shares = any(
+            isinstance(t, Access | Computed) and not flow.along_lanes(t) for t in flow.terms
+        )
+        if lane.size < GpuModel.RUN or not (shares or skewed):
+            return None
+        runs = ceil_div(lane.size, run - 64 * bool(skewed))
+        run = ceil_div(lane.size, runs * 64) * 64
+    rows = copy.copy(kernel)
+    rows.over, rows.chunks = [lane], cut(lane, run)
+    return rows
 
 
 def _grid(kernel: Kernel, tile: Tile) -> tuple[list[Cut], tuple[int, ...]]:
@@ -65,46 +102,99 @@ def _grid(kernel: Kernel, tile: Tile) -> tuple[list[Cut], tuple[int, ...]]:
     return grid or [cut(Var(1), 1)], tiled
 
 
+def _packs_alone(flow: Flow, real: str, size: int) -> Team:
+    """Each pack is found from its own number, which suits rows of any length."""
+    loads = [t for t in flow.terms if isinstance(t, Access) and isinstance(t.source, Buffer)]
+    few = sum(map(flow.along_lanes, loads)) <= GpuModel.POINTWISE_LOADS
+    steps = min(GpuModel.POINTWISE_STEPS if few else 1, unrolled_steps(flow, real, size))
+    return Team(flow, 0, GpuModel.BLOCK, steps, {}, {}, (steps,))
+
+
+def _held(team: Team, builder: BodyBuilder, real: str) -> tuple[Held, ...]:
+    found = [
+        Held(f"{builder.variable(term).name}_kept", each.dtype, team.shared.get(term, 0))
+        for term, each in team.kept.items()
+    ]
+    for store in team.flow.kernel.stores:
+        if store.accumulates:
+            name = builder.body.operands[builder.accesses.index(store.target)].name
+            found.append(Held(f"{name}_held", real, team.shared.get(store, 0)))
+    return tuple(found)
+
+
+def _prefetched(team: Team, builder: BodyBuilder) -> tuple[int, ...]:
+    """The inputs that would be waited for: the next row's, or those first read after a barrier."""
+    flow, passes = team.flow, builder.body.passes
+    if not team.steps or flow.kernel.columns:
+        return ()
+    reads = {op for each in passes for op in each.reads if op.mode == "unit"}
+    wanted = reads if flow.kernel.blocks else reads - set(passes[0].reads)
+    return tuple(sorted(op.slot for op in wanted if flow.is_streamed(builder.accesses[op.slot])))
+
+
+def _index_type(accesses: Sequence[Access], lane: Var, overshoot: int, most: int) -> str:
+    """Threads work out the places of packs up to `overshoot` elements past a row's end."""
+    reach = max(
+        sum(
+            abs(stride) * (loop.size + (overshoot if loop is lane else 64))
+            for loop, stride in access.strides.items()
+        )
+        for access in accesses
+    )
+    return "int" if max(reach, most) < _INT_REACH else "long long"
+
+
 def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
-    form = form_of(kernel)
-    builder = BodyBuilder(kernel, evaluate, keeps=form == "rows")
-    size = _pack_size(builder.body, real)
+    form, flow = form_of(kernel), Flow(kernel)
+    size = _pack_size(flow, real)
+    kernel = _in_runs(flow, real, size) or kernel
     tile = tile_of(kernel, size, kernel.blocks or whole(Var(1)))
     (grid, tiled), segments = _grid(kernel, tile), tile.rest(kernel.over)
     tasks = volume(each.counter for each in grid)
     packs = ceil_div(tile.lanes.step, size)  # in a run
+    skewed = _skewed(flow, size) if kernel.over else None
+    if skewed and (packs + 1) * size > GpuModel.ROW >= packs * size:
+        skewed = None  # With one more pack, the row would no longer stay on chip.
+    elif skewed:
+        packs = ceil_div(tile.lanes.step + size - 1, size)
     share = packs * tile.segments.step * volume(each.loop for each in segments)  # in a row
+    lane = kernel.lane
+    aligned = all(_is_aligned(each, lane, size) for each in _accesses(flow))
+    all_whole = aligned and not skewed and lane.size % size == 0
 
-    steps, bound = 0, _BLOCK
-    if form == "pointwise":
-        steps = 2 if sum(op.role == "load" for op in builder.body.operands) <= 4 else 1
-        block, per_block = (_BLOCK, 1), _BLOCK * steps
-    elif form == "columns":
-        width = min(_power_of_two(tile.lanes.counter.size), 32 if share <= 256 else 8)
-        team = min(_BLOCK // width, _power_of_two(share))
-        block, per_block = (_BLOCK // team, team), _BLOCK // team
+    if not kernel.over:
+        team = _packs_alone(flow, real, size)
+        block, per_block = (team.teams, 1), team.teams * team.steps
+    elif kernel.columns:
+        team = TeamPlanner(kernel, real, size, share, all_whole).of_columns(tile.lanes.counter.size)
+        block, per_block = (team.teams, team.size), team.teams
     else:
-        steps = _HELD_BYTES // dtypes.ITEM_BYTES[real] // size
-        bound = _register_bound(builder.body, real)
-        if share > steps * bound:  # each pass reads the row again, from L2 if it fits
-            steps, bound = 0, clamp(bound, _BLOCK, 2 * _BLOCK)
-            builder = BodyBuilder(kernel, evaluate, keeps=False)
-        team = min(_power_of_two(ceil_div(share, steps or 1)), bound)
-        per_block = max(_ROW_BLOCK // team, 1)
-        block = team, per_block
+        team = TeamPlanner(kernel, real, size, share, all_whole).of_rows()
+        block, per_block = (team.size, team.teams), 1 if kernel.blocks else team.teams
+    made = {term: each.made for term, each in team.kept.items()}
+    builder = BodyBuilder(team.flow, evaluate, made, hoists=True)
 
-    reach = max(
-        sum(abs(stride) * (loop.size + 64) for loop, stride in access.strides.items())
-        for access in builder.accesses
+    accesses = builder.accesses
+    overshoot = 64 + team.size * (team.steps or GpuModel.STEPS) * size * (lane in kernel.over)
+    threads = Threads(
+        _index_type(accesses, lane, overshoot, max(tasks, share * size)),
+        size,
+        all_whole,
+        accesses.index(skewed) if skewed else -1,
+        *(team.size, team.teams, team.steps, team.batches),
+        _held(team, builder, real),
+        _prefetched(team, builder),
+        len(grid),
+        len(segments) + (tile.segments.loop in kernel.over),
+        tiled,
     )
-    index_type = "int" if max(reach, tasks, share * size) < _INT_REACH else "long long"
-    loads = {op for each in builder.body.passes for op in each.reads if op.role == "load"}
-    early = sorted(op.slot for op in loads if form == "pointwise" or (steps and _is_streamed(op)))
-    segment_rank = len(segments) + (tile.segments.loop in kernel.over)
-    threads = Threads(index_type, size, steps, bound, len(grid), segment_rank, tiled, tuple(early))
+    rounds = ceil_div(tile.rows.step, team.teams)
     return Launch(
         Variant(real, form, builder.body, threads),
         pack(builder, [tasks, share, *divisor(packs)], tile, [*grid, *segments]),
         tasks=ceil_div(tasks, per_block),
         block=block,
+        trips=rounds if team.steps else ceil_div(share, team.size * min(team.batches)),
+        moved=traffic.moved(team.flow, builder),
+        crowded=team.crowded,
     )

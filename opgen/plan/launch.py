@@ -11,8 +11,16 @@ from typing import NamedTuple
 from opgen.ir import dtypes
 from opgen.ir.node import Node
 from opgen.plan.passes import Body, BodyBuilder
-from opgen.plan.schedule import Cut, Kernel, cut
-from opgen.plan.terms import Access, Buffer, Var
+from opgen.plan.schedule import Kernel
+from opgen.plan.terms import Access, Buffer, Cut, Var, cut
+
+
+class Held(NamedTuple):
+    """What a CUDA thread has for each of its packs: a kept value, or a partial sum."""
+
+    name: str
+    dtype: str
+    shared: int  # packs in shared memory; the rest are in registers
 
 
 class Threads(NamedTuple):
@@ -20,12 +28,17 @@ class Threads(NamedTuple):
 
     index_type: str
     pack: int  # elements that a thread moves at once
-    steps: int  # packs that it holds in registers; 0 where it loops over a long row
-    bound: int  # most threads in a block
+    whole: bool  # every pack is full and aligned
+    skewed_by: int  # the operand to whose 16-byte boundaries each row's packs are moved, or -1
+    team: int  # threads that share a row; 0 where each pack is a task of its own
+    teams: int  # in a block
+    steps: int  # packs for each thread; 0 where it loops over a long row
+    batches: tuple[int, ...]  # for each pass, the packs that are loaded before the first is used
+    held: tuple[Held, ...]
+    prefetched: tuple[int, ...]  # operands that the first pass asks for, ahead of their loads
     grid_rank: int
     segment_rank: int
     tiled: tuple[int, ...]  # where the grid counts runs, segments and rows, or -1
-    early: tuple[int, ...]  # the operands that are loaded before any work starts
 
 
 class Variant(NamedTuple):
@@ -58,6 +71,9 @@ class Launch(NamedTuple):
     block: tuple[int, int] = (1, 1)
     parallel: bool = False
     scratch: int = 0
+    trips: int = 1  # on CUDA, of each loop that is not unrolled
+    moved: tuple[tuple[Buffer, int], ...] = ()  # on CUDA, the bytes that it reads or writes
+    crowded: bool = False  # on CUDA, it holds so much that it can have few loads in flight
 
 
 class Tile(NamedTuple):
@@ -107,9 +123,12 @@ def pack(builder: BodyBuilder, head: Sequence[int], tile: Tile, counters: Sequen
             words.append(access.offset)
     values = list(enumerate([*builder.scalars, *builder.seeds], len(words)))
     words += [*[0] * len(values), *head]
-    for each in tile:
-        words += [each.loop.size, each.step, *(a.strides.get(each.loop, 0) for a in accesses)]
-    for loop, step, counter in counters:
+    for loop, step, counter, dealt in tile:
+        # Where rows are dealt out, the size is that of the tasks which get one in the last round.
+        size, apart = (loop.size - (step - 1) * counter.size, counter.size) if dealt else (0, 1)
+        words += [size or loop.size, step, *(a.strides.get(loop, 0) * apart for a in accesses)]
+    for loop, step, counter, dealt in counters:
         words += divisor(counter.size)
-        words += [a.strides.get(loop, 0) * step + a.strides.get(counter, 0) for a in accesses]
+        apart = 1 if dealt else step
+        words += [a.strides.get(loop, 0) * apart + a.strides.get(counter, 0) for a in accesses]
     return Params(accesses, words, buffers, values)

@@ -3,19 +3,32 @@
 Nothing here holds a size, so it serves as the key of the compiled kernel.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from opgen.ir.evaluate import Evaluator
-from opgen.ir.node import Node, walk
+from opgen.ir.node import Kind, Node
+from opgen.plan.flow import Flow
 from opgen.plan.invocations import TYPES, Invocation, Invoker, Variable
 from opgen.plan.naming import CPP_RESERVED, Namer, cpp_spelling
-from opgen.plan.schedule import Kernel
-from opgen.plan.terms import Access, Buffer, Reduction, Scalar, StageResult, Store, Term
+from opgen.plan.terms import (
+    Access,
+    Buffer,
+    Computed,
+    Expression,
+    Reduction,
+    Scalar,
+    StageResult,
+    Store,
+    Term,
+)
 
-_WORTH_KEEPING = 8  # in `Primitive.cost`: above it, a row buffer beats computing a value again
+_TYPES = TYPES | {Kind.DTYPE: "DType"}
 # What the templates add to the names of operands, and then of values.
-_SUFFIXES = ("_at", "_in", "_out", "_step", "_draws", "_held", "_acc", "_kept", "_result", "_next")
+_SUFFIXES = (
+    *("_at", "_in", "_out", "_step", "_draws", "_held", "_next"),
+    *("_acc", "_kept", "_result", "_terms", "_new", "_old"),
+)
 _DRIVER_WORDS = """
     p walk task tile row segment at first last j v s count way spot place begin end scratch stream
     Params Index Walk Tile Spot Pack Total Totals Sum Max Min Draws Argument Half BFloat16
@@ -23,6 +36,8 @@ _DRIVER_WORDS = """
     streaming stream_fence team load_one LANES STRIP transpose pitch
     start ahead prefetch_line small_iota
     run rows segments steps pack share Full lesser i64 u64
+    b round Loops Held Lanes RowTotal ColumnTotals RowTeams ColumnTeams teams pack_of store_one
+    here later across
 """
 
 
@@ -39,6 +54,16 @@ class Operand(NamedTuple):
     draw: int = 0
 
 
+class Assignment(NamedTuple):
+    """An `Expression`, with the variables of its operands."""
+
+    target: Variable
+    op: str
+    kind: Kind
+    param: Any
+    operands: tuple[str, ...]
+
+
 class Total(NamedTuple):
     name: str
     type: str
@@ -49,18 +74,22 @@ class Total(NamedTuple):
 class Pass(NamedTuple):
     reads: tuple[Operand, ...]
     recalls: tuple[Variable, ...]  # kept by an earlier pass
-    results: tuple[Variable, ...]  # of earlier passes' reductions
-    calls: tuple[Invocation, ...]
+    results: tuple[Variable, ...]  # of earlier passes' reductions, and of preludes
+    calls: tuple[Invocation | Assignment, ...]
     keeps: tuple[Variable, ...]
     totals: tuple[Total, ...]
     writes: tuple[tuple[Operand, str], ...]
     cost: int
     prefetches: tuple[Operand, ...] = ()  # of the next row
+    # Where work is hoisted out of the elements:
+    prelude: "Pass | None" = None  # what is the same along the row; it keeps all that it makes
+    shared_calls: tuple[Invocation | Assignment, ...] = ()  # what is the same along the lanes
 
 
 class Body(NamedTuple):
     operands: tuple[Operand, ...]
     scalars: tuple[Variable, ...]
+    constants: tuple[Assignment, ...]
     seeds: tuple[str, ...]
     kept: tuple[Variable, ...]
     passes: tuple[Pass, ...]
@@ -72,108 +101,75 @@ def _suffixless(name: str) -> str:
     return name + "_" if name.endswith(_SUFFIXES) else name
 
 
-class BodyBuilder:
-    """Also lists what the body's fields stand for: `accesses`, `scalars` and `seeds`."""
+def _is_constant(term: Term) -> bool:
+    return isinstance(term, Expression) and not term.args
 
-    def __init__(self, kernel: Kernel, evaluate: Evaluator, keeps: bool) -> None:
-        self._kernel = kernel
-        self._mine = set(kernel.reduces)
-        functions = {
-            term.stage.name
-            for term in self._needed([sink.value for sink in self._sinks()], set())
-            if isinstance(term, StageResult)
-        }
+
+class BodyBuilder:
+    """Also lists what the body's fields stand for: `accesses`, `scalars` and `seeds`.
+
+    `kept` gives the pass that makes each value that later ones recall. A builder that `hoists`
+    takes what several elements share out of the loop over them.
+    """
+
+    def __init__(
+        self, flow: Flow, evaluate: Evaluator, kept: Mapping[Term, int], hoists: bool = False
+    ) -> None:
+        self._flow, self._kernel, self._hoists = flow, flow.kernel, hoists
+        functions = {term.stage.name for term in flow.terms if isinstance(term, StageResult)}
         self._namer = Namer(CPP_RESERVED | functions | set(_DRIVER_WORDS.split()), _suffixless)
         self._fields = Namer(CPP_RESERVED | {"walk"}, _suffixless)
-        self._invoker = Invoker(evaluate, self._namer, self._resolve, self._variable)
+        self._invoker = Invoker(evaluate, self._namer, flow.resolve, self.variable)
         self._names: dict[Term, str] = {}
         self._operands: dict[tuple[Access, bool], Operand] = {}
+        self._known: set[Term] = set(self._kernel.reduces)  # one for each row, and made already
         self.accesses: list[Access] = []
         self.scalars: dict[Node, Variable] = {}
         self.seeds: dict[Node, str] = {}
-        self.body = self._build(keeps)
+        self.body = self._build(kept)
 
-    def _sinks(self) -> list[Store | Reduction]:
-        kernel = self._kernel
-        return [*kernel.reduces, *kernel.stores, *kernel.row_stores]
-
-    def _resolve(self, term: Term) -> Term:
-        return self._kernel.reads.get(term, term) if isinstance(term, Reduction) else term
-
-    def _needed(self, roots: Sequence[Term], stop: set[Term]) -> list[Term]:
-        def args(term: Term) -> list[Term]:
-            done = term in stop or isinstance(term, Reduction)
-            return [] if done else [self._resolve(arg) for arg in term.args]
-
-        return walk(map(self._resolve, roots), args)
-
-    def _build(self, keeps: bool) -> Body:
-        kernel = self._kernel
-        level: dict[Term, int] = {}
-
-        def first_pass(value: Term) -> int:
-            return max(
-                (level[t] + 1 for t in self._needed([value], set()) if t in level), default=0
-            )
-
-        for reduce in kernel.reduces:
-            level[reduce] = first_pass(reduce.value)
-        # Stores wait for the last pass, so that an output may be one of the inputs.
-        last = max([*level.values(), *(first_pass(store.value) for store in kernel.stores)])
-        reduces = [[r for r in kernel.reduces if level[r] == at] for at in range(last + 1)]
-        stores = [kernel.stores if at == last else [] for at in range(last + 1)]
-        roots = [
-            [r.value for r in each] + [s.value for s in more] for each, more in zip(reduces, stores)
-        ]
-        made_in = self._choose_kept(roots) if keeps else {}
-        passes = tuple(
-            self._pass(
-                roots[at],
-                {term for term, made in made_in.items() if made < at},
-                [term for term, made in made_in.items() if made == at],
-                reduces[at],
-                stores[at],
-            )
-            for at in range(last + 1)
+    def _build(self, kept: Mapping[Term, int]) -> Body:
+        flow, passes = self._flow, []
+        for at, roots in enumerate(flow.roots):
+            recalled = {term for term, made in kept.items() if made < at}
+            prelude = self._prelude(roots, recalled, at == 0)
+            keeps = [term for term, made in kept.items() if made == at]
+            each = self._pass(roots, recalled, keeps, flow.reduces[at], flow.stores[at], True)
+            passes.append(each._replace(prelude=prelude))
+        stores = self._kernel.row_stores
+        per_row = self._pass([s.value for s in stores], (), (), (), stores) if stores else None
+        constants = [t for t in flow.terms if isinstance(t, Expression) and _is_constant(t)]
+        return Body(
+            tuple(self._operands.values()),
+            tuple(self.scalars.values()),
+            tuple(map(self._assignment, constants)),
+            tuple(self.seeds.values()),
+            tuple(map(self.variable, kept)),
+            _with_prefetches(tuple(passes)),
+            per_row,
         )
-        passes = _with_prefetches(passes)
-        row_values = [store.value for store in kernel.row_stores]
-        per_row = self._pass(row_values, set(), [], [], kernel.row_stores) if row_values else None
-        kept = tuple(map(self._variable, made_in))
-        operands = tuple(self._operands.values())
-        scalars, seeds = tuple(self.scalars.values()), tuple(self.seeds.values())
-        return Body(operands, scalars, seeds, kept, passes, per_row)
 
-    def _choose_kept(self, roots: Sequence[Sequence[Term]]) -> dict[Term, int]:
-        """What later passes read back from a row buffer, with the pass that makes each."""
-        first_made: dict[Term, int] = {}
-        kept: dict[Term, int] = {}
-        for at, wanted in enumerate(roots):
-            cost: dict[Term, int] = {}  # of making it again; 0 for what is the same along the row
-            for term in self._needed(wanted, set(kept)):
-                cost[term] = 1 if term in kept else self._own_cost(term, cost)
-            costly = {t for t in cost if t in first_made and cost[t] > _WORTH_KEEPING}
-            for term in self._needed(wanted, costly | set(kept)):
-                if term in costly:
-                    kept[term] = first_made[term]
-                first_made.setdefault(term, at)
-        return kept
+    def _prelude(self, roots: Sequence[Term], recalled: set[Term], first: bool) -> Pass | None:
+        flow = self._flow
+        if not (self._hoists and self._kernel.over):
+            return None
+        terms = flow.needed(roots, recalled | self._known)
+        if first and not self._kernel.columns:  # Nothing should wait for a row's few loads.
+            terms += [term for term in flow.terms if isinstance(term, Access)]
+        wanted = [
+            term
+            for term in dict.fromkeys(terms)
+            if isinstance(term, Access | Computed)
+            and not (flow.along_row(term) or term in self._known or _is_constant(term))
+            and (flow.along_lanes(term) or not self._kernel.columns)
+        ]
+        if not wanted:
+            return None
+        prelude = self._pass(wanted, (), wanted, (), ())
+        self._known.update(wanted)
+        return prelude
 
-    def _own_cost(self, term: Term, cost: dict[Term, int]) -> int:
-        if isinstance(term, StageResult):
-            inputs = sum(cost[self._resolve(arg)] for arg in term.args)
-            return inputs and inputs + term.cost
-        if not isinstance(term, Access) or not any(v in term.strides for v in self._kernel.over):
-            return 0
-        if not isinstance(term.source, Buffer):
-            return 30 if term.source.op == "uniform" else 1
-        return 12 if self._mode(term) == "strided" else 1
-
-    def _mode(self, access: Access) -> str:
-        lane = self._kernel.lane
-        return {1: "unit", 0: "shared"}.get(access.strides.get(lane, lane.size == 1), "strided")
-
-    def _variable(self, term: Term) -> Variable:
+    def variable(self, term: Term) -> Variable:
         if isinstance(term, Scalar):
             if term.node not in self.scalars:
                 name = self._fields(self._namer(term.name))
@@ -181,12 +177,12 @@ class BodyBuilder:
             return self.scalars[term.node]
         if term not in self._names:
             self._names[term] = self._namer(term.name)
-        return Variable(self._names[term], TYPES[term.kind])
+        return Variable(self._names[term], _TYPES[term.kind])
 
     def _operand(self, access: Access, store: Store | None = None) -> Operand:
         key = access, store is not None
         if key not in self._operands:
-            source, mode, seed, draw = access.source, self._mode(access), "", 0
+            source, mode, seed, draw = access.source, self._flow.mode(access), "", 0
             if isinstance(source, Buffer):
                 role = "load" if not store else "partial" if store.accumulates else "store"
                 dtype = source.dtype
@@ -198,7 +194,7 @@ class BodyBuilder:
                 if source.args[0] not in self.seeds:
                     self.seeds[source.args[0]] = self._fields("seed")
                 seed = self.seeds[source.args[0]]
-            value = "" if store else self._variable(access).name
+            value = "" if store else self.variable(access).name
             per_row = any(loop in access.strides for loop in self._kernel.rows)
             self._operands[key] = Operand(
                 *(len(self.accesses), self._fields(access.name), value, role, TYPES[access.kind]),
@@ -210,27 +206,48 @@ class BodyBuilder:
     def _pass(
         self,
         roots: Sequence[Term],
-        recalled: set[Term],
+        recalled: Collection[Term],
         keeps: Sequence[Term],
         reduces: Sequence[Reduction],
         stores: Sequence[Store],
+        in_packs: bool = False,
     ) -> Pass:
-        def name(term: Term) -> str:
-            return self._variable(self._resolve(term)).name
-
-        terms = self._needed(roots, recalled)
-        fresh = [term for term in terms if term not in recalled]
-        calls = [term for term in fresh if isinstance(term, StageResult)]
+        flow, given = self._flow, {*recalled, *self._known}
+        terms = flow.needed(roots, given)
+        fresh = [term for term in terms if term not in given and not _is_constant(term)]
+        calls = [term for term in fresh if isinstance(term, Computed)]
+        shared = [t for t in calls if self._hoists and in_packs and not flow.along_lanes(t)]
         return Pass(
             tuple(self._operand(term) for term in fresh if isinstance(term, Access)),
-            tuple(self._variable(term) for term in terms if term in recalled),
-            tuple(self._variable(term) for term in terms if term in self._mine),
-            self._invoker.invocations(calls),
-            tuple(map(self._variable, keeps)),
-            tuple(Total(*self._variable(r), r.how.title(), name(r.value)) for r in reduces),
-            tuple((self._operand(store.target, store), name(store.value)) for store in stores),
+            tuple(self.variable(term) for term in terms if term in recalled),
+            tuple(self.variable(term) for term in terms if term in self._known),
+            self._statements([term for term in calls if term not in shared]),
+            tuple(map(self.variable, keeps)),
+            tuple(Total(*self.variable(r), r.how.title(), self._name(r.value)) for r in reduces),
+            tuple((self._operand(s.target, s), self._name(s.value)) for s in stores),
             sum(call.cost for call in calls),
+            shared_calls=self._statements(shared),
         )
+
+    def _name(self, term: Term) -> str:
+        return self.variable(self._flow.resolve(term)).name
+
+    def _assignment(self, term: Expression) -> Assignment:
+        operands = tuple(map(self._name, term.args))
+        return Assignment(self.variable(term), term.op, term.kind, term.param, operands)
+
+    def _statements(self, calls: Sequence[Computed]) -> tuple[Invocation | Assignment, ...]:
+        """The op's code is called as seldom as the expressions between its values allow."""
+        turn: dict[Term, int] = {}  # even for the op's code, and odd for expressions
+        for call in calls:
+            after = max((turn.get(arg, 0) for arg in call.args), default=0)
+            turn[call] = after + (after + isinstance(call, Expression)) % 2
+        found: list[Invocation | Assignment] = []
+        for number in sorted(set(turn.values())):
+            group = [call for call in calls if turn[call] == number]
+            found += self._invoker.invocations([t for t in group if isinstance(t, StageResult)])
+            found += [self._assignment(t) for t in group if isinstance(t, Expression)]
+        return tuple(found)
 
 
 def _with_prefetches(passes: tuple[Pass, ...]) -> tuple[Pass, ...]:

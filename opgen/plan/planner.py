@@ -6,11 +6,11 @@ from typing import NamedTuple
 from opgen.ir import dtypes, shapes
 from opgen.ir.evaluate import AbsentError, Evaluator
 from opgen.ir.node import Node, walk
-from opgen.plan import cpu_launch, cuda_launch
+from opgen.plan import cpu_launch, cuda_choice, traffic
 from opgen.plan.launch import Launch
 from opgen.plan.layout import plan_layout
 from opgen.plan.lower import Lowerer
-from opgen.plan.machines import CpuModel, GpuModel
+from opgen.plan.machines import CpuModel, Machine
 from opgen.plan.program import Program
 from opgen.plan.schedule import Kernel, Scheduler
 from opgen.plan.terms import Access, Buffer
@@ -60,6 +60,11 @@ class Plan(NamedTuple):
     launches: list[Launch]
     in_place: set[tuple[Buffer, Buffer]]  # (input, output): they may be the same memory
 
+    @property
+    def traffic(self) -> float:
+        """On CUDA, as a multiple of the minimum."""
+        return traffic.ratio(self.launches, {*self.inputs.values(), *self.outputs})
+
 
 def make_plan(
     program: Program,
@@ -84,12 +89,16 @@ def make_plan(
     for buffer in outputs:
         if buffer and buffer.strides is None:  # it is empty
             buffer.lay_out(range(len(buffer.shape)))
-    machine, prepare = (
-        (CpuModel(), cpu_launch.prepare) if target == "cpu" else (GpuModel(), cuda_launch.prepare)
-    )
-    kernels = Scheduler(stores, terms, machine, real).run()
-    launches = [prepare(kernel, evaluate, real) for kernel in kernels]
     known = {*inputs.values(), *outputs}
+
+    def schedule(machine: Machine) -> list[Kernel]:
+        return Scheduler(stores, terms, machine, real, evaluate).run()
+
+    if target == "cpu":
+        kernels = schedule(CpuModel())
+        launches = [cpu_launch.prepare(kernel, evaluate, real) for kernel in kernels]
+    else:
+        kernels, launches = cuda_choice.cheapest(schedule, evaluate, real, known)
     used = dict.fromkeys(buffer for each in launches for _, buffer in each.params.buffers)
     in_place = {
         (source, result)

@@ -6,30 +6,35 @@ A kernel runs over one space of loops and reduces along some of them, `over`. It
 - a sum along other loops, as one partial sum per block of rows, which a later kernel finishes.
 
 Where a few long rows would leave the machine idle, `over` is cut into chunks. Its reductions then
-give partial results too, and what uses them moves to later kernels.
+give partial results too, and what uses them moves to later kernels. On a GPU, a sum that depends on
+them stays where it can be merged from moments of the chunks.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from functools import partial
 
+from opgen.ir.evaluate import Evaluator
 from opgen.ir.node import Kind, walk
+from opgen.plan.expressions import Expressions
 from opgen.plan.layout import arrange
-from opgen.plan.machines import Machine, Work, ceil_div
-from opgen.plan.terms import Access, Buffer, Reduction, Store, Term, Var, temporary, volume
+from opgen.plan.machines import Machine, Work
+from opgen.plan.moments import Moments
+from opgen.plan.polynomials import Expander, Refused
+from opgen.plan.terms import (
+    Access,
+    Buffer,
+    Cut,
+    Reduction,
+    Store,
+    Term,
+    Var,
+    ceil_div,
+    cut,
+    temporary,
+    volume,
+)
 
 Sink = Store | Reduction
-
-
-class Cut(NamedTuple):
-    """A loop in steps. `counter` runs over the steps, and indexes partial results."""
-
-    loop: Var
-    step: int
-    counter: Var
-
-
-def cut(loop: Var, step: int) -> Cut:
-    return Cut(loop, step, Var(ceil_div(loop.size, step)))
 
 
 class Kernel:
@@ -43,7 +48,7 @@ class Kernel:
         self.stores: list[Store] = []  # at every element
         self.row_stores: list[Store] = []  # once for each row
         self.needs: dict[Kernel, None] = {}
-        self.reads: dict[Reduction, Term] = {}  # how it gets the reductions of other kernels
+        self.reads: dict[Term, Term] = {}  # how it gets reductions, and what else others compute
 
     @property
     def columns(self) -> bool:
@@ -57,15 +62,22 @@ class Kernel:
 
 class Scheduler:
     def __init__(
-        self, stores: Sequence[Store], terms: Sequence[Term], machine: Machine, real: str
+        self,
+        stores: Sequence[Store],
+        terms: Sequence[Term],
+        machine: Machine,
+        real: str,
+        evaluate: Evaluator,
     ) -> None:
-        self._machine, self._real = machine, real
+        self._machine, self._real, self._build = machine, real, Expressions(evaluate)
         self._stores = stores
         self._kernels: list[Kernel] = []
         self._home: dict[Sink, Kernel] = {}
         self._replaced: dict[Reduction, Reduction] = {}
         self._finishing: set[Reduction] = set()
         self._exported: dict[Reduction, Access] = {}
+        self._parts: dict[tuple[Kernel, str, Term], Reduction] = {}  # reductions of one chunk
+        self._partials: dict[Term, Access] = {}  # where the chunks leave a value
         self._writers: dict[object, list[Store]] = {}
         self._accesses = [term for term in terms if isinstance(term, Access)]
         self._reduces = [term for term in terms if isinstance(term, Reduction)]
@@ -75,7 +87,7 @@ class Scheduler:
         self._chained = {
             source
             for sink in sinks
-            for source in self._sources(sink)
+            for source in self._sources(sink.value)
             if isinstance(source, Reduction) and set(source.space) == set(sink.space)
         }
 
@@ -88,7 +100,7 @@ class Scheduler:
                 if sink in self._home:
                     stack.pop()
                 elif waiting := [
-                    s for s in self._sources(sink) if self._final(s) not in self._home
+                    s for s in self._sources(sink.value) if self._final(s) not in self._home
                 ]:
                     stack += reversed(waiting)
                 else:
@@ -104,12 +116,10 @@ class Scheduler:
             sink = self._replaced[sink]
         return sink
 
-    def _sources(self, sink: Sink) -> list[Sink]:
+    def _sources(self, value: Term) -> list[Sink]:
         """The reductions and stores whose results it reads."""
         found: list[Sink] = []
-        for term in walk(
-            [sink.value], lambda term: () if isinstance(term, Reduction) else term.args
-        ):
+        for term in walk([value], lambda term: () if isinstance(term, Reduction) else term.args):
             if isinstance(term, Reduction):
                 found.append(term)
             elif isinstance(term, Access) and isinstance(term.source, Buffer):
@@ -117,7 +127,7 @@ class Scheduler:
         return found
 
     def _place(self, sink: Sink) -> None:
-        sources = self._sources(sink)
+        sources = self._sources(sink.value)
         finals = [self._final(source) for source in sources]
         homes = [self._home[final] for final in finals]
         # A kernel cannot read what it stores, nor wait for a kernel that waits for it.
@@ -127,13 +137,19 @@ class Scheduler:
             if kernel not in barred and self._join(kernel, sink):
                 break
         else:
+            if isinstance(sink, Reduction) and self._merge(sink, barred):
+                return
             kernel = Kernel(arrange(sink.space, self._accesses))
             self._kernels.append(kernel)
             if not self._join(kernel, sink):
                 assert isinstance(sink, Reduction)
                 self._reduce_over(kernel, sink.over, sink)
                 self._join(kernel, sink)
-        for source, final, home in zip(sources, finals, homes):
+        self._link(kernel, sources)
+
+    def _link(self, kernel: Kernel, sources: Sequence[Sink]) -> None:
+        for source in sources:
+            home = self._home[final := self._final(source)]
             if home is not kernel:
                 kernel.needs[home] = None
             if isinstance(source, Reduction) and isinstance(final, Reduction):
@@ -177,10 +193,10 @@ class Scheduler:
             self._replaced[reduce] = Reduction(reduce.how, inner, reduce.name, others, reduce.kept)
         elif others and reduce.how == "sum" and reduce.kind is Kind.REAL and not kernel.columns:
             rows = max(reversed(others), key=lambda loop: loop.size)
-            kernel.blocks = kernel.blocks or cut(rows, self._machine.block(rows.size))
-            if kernel.blocks.loop not in mine:
+            kernel.blocks = kernel.blocks or self._machine.blocks(rows, self._work(kernel))
+            if not kernel.blocks or kernel.blocks.loop not in mine:
                 return False
-            self._leave_partials(kernel, reduce, kernel.blocks, kernel.space)
+            self._accumulate(kernel, reduce, kernel.blocks)
         else:
             return False
         return True
@@ -212,30 +228,91 @@ class Scheduler:
         step = ceil_div(step, 64) * 64 if loop is kernel.lane else step
         kernel.chunks = cut(loop, step) if 1 < step < loop.size or step == 1 < len(over) else None
 
+    def _work(self, kernel: Kernel) -> Work:
+        """Its rows, of which each chunk is one."""
+        pieces = kernel.chunks.counter.size if kernel.chunks else 1
+        return Work(volume(kernel.rows) * pieces, ceil_div(volume(kernel.over), pieces))
+
     def _chain(self, kernel: Kernel, reduce: Reduction) -> None:
         if kernel.chunks:
-            loops = [
-                each for each in kernel.space if each in kernel.rows or each is kernel.chunks.loop
-            ]
-            self._leave_partials(kernel, reduce, kernel.chunks, loops)
+            part = self._part(kernel, reduce.how, reduce.value, reduce.name)
+            self._finish(reduce, self._partial(kernel, part), [kernel.chunks.counter])
         else:
             kernel.reduces.append(reduce)
             self._home[reduce] = kernel
 
-    def _leave_partials(self, kernel: Kernel, reduce: Reduction, by: Cut, loops: list[Var]) -> None:
-        """Has `kernel` write partial results, and turns `reduce` into the reduction of those."""
-        loops = [by.counter if loop is by.loop else loop for loop in loops]
+    def _finish(self, reduce: Reduction, value: Term, over: Sequence[Var]) -> None:
+        """Turns `reduce` into the reduction of its partial results."""
+        self._replaced[reduce] = Reduction(reduce.how, value, reduce.name, over, reduce.kept)
+        self._finishing.add(self._replaced[reduce])
+
+    def _accumulate(self, kernel: Kernel, reduce: Reduction, by: Cut) -> None:
+        """Has `kernel` write a sum for each block of rows."""
+        loops = [by.counter if loop is by.loop else loop for loop in kernel.space]
         target = temporary(f"{reduce.name}_partial", reduce.kind, self._real, loops)
-        if by is kernel.blocks:
-            store = Store(target, reduce.value, kernel.space, accumulates=True)
-            kernel.stores.append(store)
-        else:
-            part = Reduction(reduce.how, reduce.value, reduce.name, kernel.over, kernel.rows)
-            store = Store(target, part, kernel.rows)
-            kernel.reduces.append(part)
-            kernel.row_stores.append(store)
+        store = Store(target, reduce.value, kernel.space, accumulates=True)
+        kernel.stores.append(store)
         self._record(store)
         self._home[store] = kernel
-        over = [loop for loop in loops if loop not in reduce.kept]
-        self._replaced[reduce] = Reduction(reduce.how, target, reduce.name, over, reduce.kept)
-        self._finishing.add(self._replaced[reduce])
+        self._finish(reduce, target, [loop for loop in loops if loop not in reduce.kept])
+
+    def _part(self, kernel: Kernel, how: str, value: Term, name: str) -> Reduction:
+        """Reduces one chunk. It becomes the kernel's only when a partial result needs it."""
+        part = Reduction(how, value, name, kernel.over, kernel.rows)
+        return self._parts.setdefault((kernel, how, value), part)
+
+    def _partial(self, kernel: Kernel, value: Term) -> Access:
+        """Has `kernel` write a value for each chunk."""
+        if value not in self._partials:
+            assert kernel.chunks
+            loop, _, counter, _ = kernel.chunks
+            loops = [each for each in kernel.space if each in kernel.rows or each is loop]
+            loops[loops.index(loop)] = counter
+            target = temporary(f"{value.name}_partial", value.kind, self._real, loops)
+            store = Store(target, value, kernel.rows)
+            parts = {part for (home, _, _), part in self._parts.items() if home is kernel}
+
+            def own(term: Term) -> list[Term]:
+                return [each for each in self._sources(term) if each in parts]
+
+            for part in walk(own(value), lambda part: own(part.args[0])):
+                if isinstance(part, Reduction) and part not in self._home:
+                    kernel.reduces.append(part)
+                    self._home[part] = kernel
+                    self._link(kernel, self._sources(part.value))
+            kernel.row_stores.append(store)
+            self._record(store)
+            self._home[store], self._partials[value] = kernel, target
+        return self._partials[value]
+
+    def _merge(self, reduce: Reduction, awaited: Collection[Kernel]) -> bool:
+        """Finds a sum from moments, in the last of the chunked kernels that it waits for."""
+        alike = [
+            kernel
+            for kernel in self._kernels
+            if kernel in awaited and kernel.chunks
+            if (set(kernel.over), set(kernel.rows)) == (set(reduce.over), set(reduce.kept))
+        ]
+        if not (
+            self._machine.MOMENTS and alike and (reduce.how, reduce.kind) == ("sum", Kind.REAL)
+        ):
+            return False
+        kernel = alike[-1]
+        assert kernel.chunks
+
+        def is_pending(term: Term) -> bool:
+            homes = [self._home[self._final(source)] for source in self._sources(term)]
+            return kernel in walk(homes, lambda home: home.needs)
+
+        def is_varying(term: Term) -> bool:
+            loops = term.kept if isinstance(term, Reduction) else getattr(term, "strides", ())
+            return any(loop in kernel.over for loop in loops)
+
+        expander = Expander(self._build, is_pending, is_varying)
+        local, export = partial(self._part, kernel), partial(self._partial, kernel)
+        try:
+            value = Moments(self._build, expander, self._real, local, export).merged(reduce.value)
+        except Refused:
+            return False
+        self._finish(reduce, value, [kernel.chunks.counter])
+        return True

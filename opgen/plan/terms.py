@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from opgen.ir.node import Kind, Node
+from opgen.ir.primitives import PRIMITIVES
 from opgen.plan.program import Stage
 
 
@@ -20,6 +22,26 @@ def volume(loops: Iterable[Var]) -> int:
     for loop in loops:
         count *= loop.size
     return count
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+class Cut(NamedTuple):
+    """A loop in steps. `counter` runs over the steps, and indexes partial results.
+
+    The positions of a step are neighbours, unless they are `dealt` out in turn, as cards are.
+    """
+
+    loop: Var
+    step: int
+    counter: Var
+    dealt: bool = False
+
+
+def cut(loop: Var, step: int) -> Cut:
+    return Cut(loop, step, Var(ceil_div(loop.size, step)))
 
 
 class Buffer:
@@ -78,7 +100,33 @@ class Access(Term):
         self.strides = {var: stride for var, stride in strides.items() if stride}
 
 
-class StageResult(Term):
+def is_draw(term: Term) -> bool:
+    return (
+        isinstance(term, Access) and isinstance(term.source, Node) and term.source.op == "uniform"
+    )
+
+
+class Computed(Term):
+    """Pointwise work on other terms."""
+
+    cost: int  # in `Primitive.cost`
+
+
+class Expression(Computed):
+    """One pointwise op, or a constant, that a kernel spells out itself."""
+
+    def __init__(
+        self, op: str, kind: Kind, param: Any, operands: Sequence[Term], name: str
+    ) -> None:
+        self.op, self.kind, self.param, self.name = op, kind, param, name
+        self._operands, self.cost = operands, PRIMITIVES[op].cost if op in PRIMITIVES else 1
+
+    @property
+    def args(self) -> Sequence[Term]:
+        return self._operands
+
+
+class StageResult(Computed):
     """One result of a stage. `given` holds the stage's values that this result needs."""
 
     def __init__(
@@ -118,9 +166,13 @@ class Store:
         self.accumulates = accumulates
 
 
+def dtype_for(kind: Kind, real: str) -> str:
+    """The dtype that keeps such a value exactly, where a kernel computes in `real`."""
+    return {Kind.REAL: real, Kind.INT: "int64", Kind.BOOL: "bool"}[kind]
+
+
 def temporary(name: str, kind: Kind, real: str, loops: Sequence[Var]) -> Access:
     """A new dense buffer with one axis per loop, slowest first."""
-    dtype = {Kind.REAL: real, Kind.INT: "int64", Kind.BOOL: "bool"}[kind]
-    buffer = Buffer(name, [loop.size for loop in loops], dtype)
+    buffer = Buffer(name, [loop.size for loop in loops], dtype_for(kind, real))
     buffer.lay_out(range(len(loops)))
     return Access(buffer, kind, name, 0, dict(zip(loops, buffer.strides or ())))

@@ -115,8 +115,11 @@ def _kernels(
         signatures.append(signature)
     call, _ = function.prepare(signatures)
     misaligned = [name for name in given if target == "cuda" and _is_misaligned(given[name])]
-    launches = call.plan(target, strides, [None] * len(targets), misaligned).launches
+    plan = call.plan(target, strides, [None] * len(targets), misaligned)
+    launches = plan.launches
     lines = [f"// {function.name}: {len(launches)} launch{'es' * (len(launches) != 1)}"]
+    if target == "cuda":
+        lines.append(f"// traffic: {plan.traffic:.2f} x the minimum")
     for number, launch in enumerate(launches, 1):
         unit = (
             "block(s) of {} x {} threads".format(*launch.block) if target == "cuda" else "task(s)"
@@ -134,8 +137,9 @@ def _kernels(
 def show(f: Callable[..., Any], /, *args: Any, target: str = "cuda", **kwargs: Any) -> str:
     """The source that `f(*args, **kwargs)` runs on a target: "cuda", "ptx", "cpu" or "numpy".
 
-    The first line gives the number of launches. An op needs no arguments, and also has the target
-    "grad": its gradient as a formula.
+    The first line gives the number of launches. For CUDA, the second gives the bytes of global
+    memory that they move, over those of the arguments and results. An op needs no arguments, and
+    also has the target "grad": its gradient as a formula.
 
     "ptx" is what the CUDA compiler makes of "cuda" for `arch="sm_90"`, and needs no GPU. With any
     other target, a keyword `arch` is `f`'s own.

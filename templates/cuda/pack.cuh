@@ -12,6 +12,15 @@ template <typename To, typename From> OPGEN_INLINE To bit_cast(From from) {
   return to;
 }
 
+// The same word, of which the compiler knows nothing. So it does not fill registers with what it
+// has computed from the word before.
+OPGEN_INLINE unsigned opaque(unsigned word) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+r"(word));
+#endif
+  return word;
+}
+
 template <int BYTES> struct UnsignedOf;
 template <> struct UnsignedOf<1> { using Type = unsigned char; };
 template <> struct UnsignedOf<2> { using Type = unsigned short; };
@@ -61,54 +70,38 @@ template <typename T, int N> struct Pack {
       return Storage<T>::template decode<V>(Bits<T>(word[v * SIZE / 4] >> v * SIZE % 4 * 8));
   }
 
+  template <typename V> OPGEN_INLINE void unpack(V (&x)[N]) const {
+#pragma unroll
+    for (int v = 0; v < N; ++v) x[v] = get<V>(v);
+  }
+
+  OPGEN_INLINE uint4 four(int k) const {
+    return make_uint4(word[k], word[k + 1], word[k + 2], word[k + 3]);
+  }
+
+  OPGEN_INLINE void put_four(int k, uint4 four) {
+    word[k] = four.x, word[k + 1] = four.y, word[k + 2] = four.z, word[k + 3] = four.w;
+  }
+
   // Into a pack that starts as zeros.
   OPGEN_INLINE void put(int v, Bits<T> bits) {
     if constexpr (SIZE == 8) word[2 * v] = unsigned(bits), word[2 * v + 1] = unsigned(bits >> 32);
     else word[v * SIZE / 4] |= unsigned(bits) << v * SIZE % 4 * 8;
   }
-
-  static OPGEN_INLINE bool moves_whole(const T* p, int count) {
-    return count == N && reinterpret_cast<size_t>(p) % (BYTES < 16 ? BYTES : 16) == 0;
-  }
 };
-
-template <int N, typename T, typename Index>
-OPGEN_INLINE Pack<T, N> gather(const T* p, Index stride, int count) {
-  Pack<T, N> pack = {};
-#pragma unroll
-  for (int v = 0; v < N; ++v)
-    if (v < count) pack.put(v, reinterpret_cast<const Bits<T>*>(p)[v * stride]);
-  return pack;
-}
-
-// 16 bytes at a time, where the pack is whole and aligned.
-template <int N, typename T> OPGEN_INLINE Pack<T, N> load(const T* p, int count) {
-  using P = Pack<T, N>;
-  if (!P::moves_whole(p, count)) return gather<N>(p, 1, count);
-  P pack;
-  if constexpr (P::WORDS == 1) {
-    pack.word[0] = *reinterpret_cast<const unsigned*>(p);
-  } else if constexpr (P::WORDS == 2) {
-    const uint2 both = *reinterpret_cast<const uint2*>(p);
-    pack.word[0] = both.x, pack.word[1] = both.y;
-  } else {
-#pragma unroll
-    for (int k = 0; k < P::WORDS; k += 4) {
-      const uint4 four = reinterpret_cast<const uint4*>(p)[k / 4];
-      pack.word[k] = four.x, pack.word[k + 1] = four.y;
-      pack.word[k + 2] = four.z, pack.word[k + 3] = four.w;
-    }
-  }
-  return pack;
-}
-
-template <typename V, typename T> OPGEN_INLINE V load_one(const T* p, int count) {
-  return count > 0 ? Storage<T>::template decode<V>(*reinterpret_cast<const Bits<T>*>(p)) : V(0);
-}
 
 template <typename T, typename V, int N> OPGEN_INLINE void encode(Pack<T, N>& pack, const V (&x)[N]) {
 #pragma unroll
   for (int v = 0; v < N; ++v) pack.put(v, Storage<T>::encode(x[v]));
+}
+
+// A mask's bytes are set one by one, which takes one predicated instruction for each.
+template <typename T, int N> OPGEN_INLINE void encode(Pack<T, N>& pack, const bool (&x)[N]) {
+#pragma unroll
+  for (int v = 0; v < N; ++v) {
+    if (x[v]) pack.put(v, Storage<T>::encode(true));
+    pack.word[v * sizeof(T) / 4] = opaque(pack.word[v * sizeof(T) / 4]);
+  }
 }
 
 // One instruction rounds two floats.
@@ -123,27 +116,84 @@ template <int N> OPGEN_INLINE void encode(Pack<__nv_bfloat16, N>& pack, const fl
     pack.word[v / 2] = bit_cast<unsigned>(__floats2bfloat162_rn(x[v], x[v + 1]));
 }
 
-template <typename T, typename V, int N, typename Index>
-OPGEN_INLINE void scatter(T* p, Index stride, const V (&x)[N], int count) {
-#pragma unroll
-  for (int v = 0; v < N; ++v)
-    if (v < count) reinterpret_cast<Bits<T>*>(p)[v * stride] = Storage<T>::encode(x[v]);
+template <typename T, typename V, int N> OPGEN_INLINE Pack<T, N> pack_of(const V (&x)[N]) {
+  Pack<T, N> pack = {};
+  encode(pack, x);
+  return pack;
 }
 
-template <typename T, typename V, int N> OPGEN_INLINE void store(T* p, const V (&x)[N], int count) {
-  using P = Pack<T, N>;
-  if (!P::moves_whole(p, count)) return scatter(p, 1, x, count);
-  P pack = {};
-  encode(pack, x);
-  const unsigned* word = pack.word;
+// In what follows, a `Spot` of tile.cuh says which elements of the pack exist. The rest read as 0.
+template <typename T, typename Spot> OPGEN_INLINE bool moves_whole(const T* p, const Spot& spot) {
+  constexpr int BYTES = Pack<T, Spot::PACK>::BYTES;
+  return spot.is_full() &&
+         (Spot::WHOLE || reinterpret_cast<size_t>(p) % (BYTES < 16 ? BYTES : 16) == 0);
+}
+
+template <typename T, typename Spot>
+OPGEN_INLINE Pack<T, Spot::PACK> gather(const T* p, typename Spot::Index stride, const Spot& spot) {
+  Pack<T, Spot::PACK> pack = {};
+  const unsigned present = spot.present();
+#pragma unroll
+  for (int v = 0; v < Spot::PACK; ++v)
+    if (present >> v & 1) pack.put(v, reinterpret_cast<const Bits<T>*>(p)[v * stride]);
+  return pack;
+}
+
+// 16 bytes at a time, where the pack is whole and aligned.
+template <typename T, typename Spot> OPGEN_INLINE Pack<T, Spot::PACK> load(const T* p, const Spot& spot) {
+  using P = Pack<T, Spot::PACK>;
+  if (!moves_whole(p, spot)) return Spot::WHOLE ? P{} : gather(p, 1, spot);
+  P pack;
   if constexpr (P::WORDS == 1) {
-    *reinterpret_cast<unsigned*>(p) = word[0];
+    pack.word[0] = *reinterpret_cast<const unsigned*>(p);
   } else if constexpr (P::WORDS == 2) {
-    *reinterpret_cast<uint2*>(p) = make_uint2(word[0], word[1]);
+    const uint2 both = *reinterpret_cast<const uint2*>(p);
+    pack.word[0] = both.x, pack.word[1] = both.y;
   } else {
 #pragma unroll
-    for (int k = 0; k < P::WORDS; k += 4)
-      reinterpret_cast<uint4*>(p)[k / 4] = make_uint4(word[k], word[k + 1], word[k + 2], word[k + 3]);
+    for (int k = 0; k < P::WORDS; k += 4) pack.put_four(k, reinterpret_cast<const uint4*>(p)[k / 4]);
+  }
+  return pack;
+}
+
+template <typename V, typename T, typename Spot> OPGEN_INLINE V load_one(const T* p, const Spot& spot) {
+  return spot.exists() ? Storage<T>::template decode<V>(*reinterpret_cast<const Bits<T>*>(p)) : V(0);
+}
+
+// Asks for the pack's cache line, so that a later load waits only for the L2 cache.
+template <typename T, typename Spot> OPGEN_INLINE void prefetch(const T* p, const Spot& spot) {
+#ifdef __CUDA_ARCH__
+  if (spot.is_full()) asm volatile("prefetch.global.L2 [%0];" ::"l"(p));
+#endif
+}
+
+template <typename T, typename V> OPGEN_INLINE void store_one(T* p, V x) {
+  *reinterpret_cast<Bits<T>*>(p) = Storage<T>::encode(x);
+}
+
+template <typename T, typename V, int N, typename Spot>
+OPGEN_INLINE void scatter(T* p, typename Spot::Index stride, const V (&x)[N], const Spot& spot) {
+  const unsigned present = spot.present();
+#pragma unroll
+  for (int v = 0; v < N; ++v)
+    if (present >> v & 1) store_one(p + v * stride, x[v]);
+}
+
+template <typename T, typename V, int N, typename Spot>
+OPGEN_INLINE void store(T* p, const V (&x)[N], const Spot& spot) {
+  using P = Pack<T, N>;
+  if (!moves_whole(p, spot)) {
+    if (!Spot::WHOLE) scatter(p, 1, x, spot);
+    return;
+  }
+  const P pack = pack_of<T>(x);
+  if constexpr (P::WORDS == 1) {
+    *reinterpret_cast<unsigned*>(p) = pack.word[0];
+  } else if constexpr (P::WORDS == 2) {
+    *reinterpret_cast<uint2*>(p) = make_uint2(pack.word[0], pack.word[1]);
+  } else {
+#pragma unroll
+    for (int k = 0; k < P::WORDS; k += 4) reinterpret_cast<uint4*>(p)[k / 4] = pack.four(k);
   }
 }
 

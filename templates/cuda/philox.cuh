@@ -9,9 +9,9 @@ namespace opgen {
 OPGEN_INLINE uint4 philox(uint4 counter, unsigned key_low, unsigned key_high) {
 #pragma unroll
   for (int round = 0; round < 10; ++round) {
-    const unsigned long long even = 0xD2511F53ull * counter.x, odd = 0xCD9E8D57ull * counter.z;
-    counter = make_uint4(unsigned(odd >> 32) ^ counter.y ^ key_low, unsigned(odd),
-                         unsigned(even >> 32) ^ counter.w ^ key_high, unsigned(even));
+    constexpr unsigned EVEN = 0xD2511F53u, ODD = 0xCD9E8D57u;
+    counter = make_uint4(__umulhi(ODD, counter.z) ^ counter.y ^ key_low, ODD * counter.z,
+                         __umulhi(EVEN, counter.x) ^ counter.w ^ key_high, EVEN * counter.x);
     key_low += 0x9E3779B9u, key_high += 0xBB67AE85u;
   }
   return counter;
@@ -27,11 +27,12 @@ template <typename Real> struct Draws {
   }
 
   // One Philox call for every four elements, and one more if the first is not a call's first word.
-  template <int N> OPGEN_INLINE void consecutive(long long first, Real (&u)[N]) const {
+  template <int N, typename Spot>
+  OPGEN_INLINE void consecutive(long long first, Real (&u)[N], const Spot&) const {
     unsigned bits[N + 4];
 #pragma unroll
     for (int v = 0; v < N; v += 4) spread(words(first + v), bits + v);
-    if (const int skipped = first & 3) {
+    if (const int skipped = Spot::WHOLE ? 0 : first & 3) {
       spread(words(first + N), bits + N);
 #pragma unroll
       for (int v = 0; v < N; ++v)

@@ -23,62 +23,108 @@ struct Min {
   template <typename T> static OPGEN_INLINE T combine(T a, T b) { return minimum(a, b); }
 };
 
-// A thread's own share of a reduction: one value for each element of a pack.
-template <typename Op, typename T, int N> struct Total {
-  T part[N];
+// A thread's own share of a reduction along a row.
+template <typename Op, typename T> struct RowTotal {
+  T value = Op::identity(T());
 
-  OPGEN_INLINE Total() {
-#pragma unroll
-    for (int v = 0; v < N; ++v) part[v] = Op::identity(T());
-  }
-
-  OPGEN_INLINE void add(int v, T value, int count) {
-    if (v < count) part[v] = Op::combine(part[v], value);
-  }
-
-  // One result for a team of blockDim.x threads, a power of two.
-  OPGEN_INLINE T of_row() const {
-    T value = part[0];
-#pragma unroll
-    for (int v = 1; v < N; ++v) value = Op::combine(value, part[v]);
-    const unsigned team = blockDim.x, warps = team / 32;
-    value = across_warp(value, team);
-    if (warps > 1) {
-      __shared__ T of_warp[32];
-      const unsigned first = threadIdx.y * warps;
-      if (threadIdx.x % 32 == 0) of_warp[first + threadIdx.x / 32] = value;
-      __syncthreads();
-      value = across_warp(of_warp[first + (threadIdx.x & (warps - 1))], warps);
-      __syncthreads();
-    }
-    return value;
-  }
-
-  // One result for each element of the pack, for a team of blockDim.y threads.
-  OPGEN_INLINE void of_columns() {
-    __shared__ T of_thread[N][256];
-    const unsigned me = threadIdx.y * blockDim.x + threadIdx.x;
-    for (unsigned half = blockDim.y; half > 0; half /= 2) {
-      if (threadIdx.y < half) {
-#pragma unroll
-        for (int v = 0; v < N; ++v) {
-          if (half < blockDim.y) part[v] = Op::combine(part[v], of_thread[v][me + half * blockDim.x]);
-          of_thread[v][me] = part[v];
-        }
-      }
-      __syncthreads();
-    }
-#pragma unroll
-    for (int v = 0; v < N; ++v) part[v] = of_thread[v][threadIdx.x];
-    __syncthreads();
+  template <int N, typename Spot> OPGEN_INLINE void add(const T (&terms)[N], const Spot& spot) {
+    T part = in_pairs<N>(terms, ~0u);
+    if (!spot.is_full()) part = Spot::WHOLE ? Op::identity(T()) : in_pairs<N>(terms, spot.present());
+    value = Op::combine(value, part);
   }
 
  private:
-  static OPGEN_INLINE T across_warp(T value, unsigned threads) {
+  // Of those of N terms whose bit is set.
+  template <int N> static OPGEN_INLINE T in_pairs(const T* terms, unsigned present) {
+    if constexpr (N == 1) return present & 1 ? *terms : Op::identity(T());
+    else return Op::combine(in_pairs<N / 2>(terms, present), in_pairs<N / 2>(terms + N / 2, present >> N / 2));
+  }
+};
+
+// Its share of N reductions, down the columns of a pack.
+template <typename Op, typename T, int N> struct ColumnTotals {
+  T value[N];
+
+  OPGEN_INLINE ColumnTotals() {
 #pragma unroll
-    for (unsigned distance = 16; distance > 0; distance /= 2)
-      if (distance < threads) value = Op::combine(value, __shfl_xor_sync(0xffffffffu, value, distance));
+    for (int v = 0; v < N; ++v) value[v] = Op::identity(T());
+  }
+
+  template <typename Spot> OPGEN_INLINE void add(const T (&terms)[N], const Spot& spot) {
+#pragma unroll
+    for (int v = 0; v < N; ++v)
+      if (spot.exists()) value[v] = Op::combine(value[v], terms[v]);
+  }
+};
+
+// Combines the threads of a warp that lie FROM, 2 * FROM, ... and less than TO apart.
+template <typename Op, int FROM, int TO, typename T> OPGEN_INLINE T across_warp(T value) {
+#pragma unroll
+  for (int distance = FROM; distance < TO && distance < 32; distance *= 2)
+    value = Op::combine(value, __shfl_xor_sync(0xffffffffu, value, distance));
+  return value;
+}
+
+// A block's shared memory for reductions of any type. However many they are, they use this one.
+template <int BYTES> OPGEN_INLINE void* scratch() {
+  __shared__ uint4 memory[(BYTES + 15) / 16];
+  return memory;
+}
+
+// Teams of SIZE threads along threadIdx.x, each with a row.
+template <int SIZE> struct RowTeams {
+  static constexpr int WARPS = SIZE / 32;
+  // Reductions take turns at two halves of the memory, so that one barrier is enough for each.
+  int turn = 0;
+
+  template <typename Op, typename T> OPGEN_INLINE T combine(const RowTotal<Op, T>& total) {
+    const T value = across_warp<Op, 1, SIZE>(total.value);
+    if constexpr (WARPS > 1) {
+      T* const of_warp = reinterpret_cast<T*>(static_cast<double*>(scratch<2 * 32 * 8>()) + turn);
+      const unsigned first = threadIdx.y * WARPS;
+      turn ^= 32;
+      if (threadIdx.x % 32 == 0) of_warp[first + threadIdx.x / 32] = value;
+      __syncthreads();
+      return across_warp<Op, 1, WARPS>(of_warp[first + threadIdx.x % WARPS]);
+    }
     return value;
+  }
+};
+
+// WIDTH teams of SIZE threads along threadIdx.y, each with a pack of N columns. No value that they
+// combine is wider than WIDEST bytes.
+template <int WIDTH, int SIZE, int N, int WIDEST> struct ColumnTeams {
+  static constexpr int THREADS = WIDTH * SIZE, COLUMNS = WIDTH * N;
+  static constexpr int GROUP = WIDTH < 32 ? 32 : WIDTH;  // threads that shuffles leave with one set
+  static constexpr int GROUPS = THREADS / GROUP;
+
+  template <typename Op, typename T> static OPGEN_INLINE void combine(T (&value)[N]) {
+#pragma unroll
+    for (int v = 0; v < N; ++v) value[v] = across_warp<Op, WIDTH, THREADS>(value[v]);
+    if constexpr (GROUPS > 1) {
+      // The results have a place of their own, which the next reduction's parts leave alone.
+      char* const memory = static_cast<char*>(scratch<(GROUPS + 1) * COLUMNS * WIDEST>());
+      T* const results = reinterpret_cast<T*>(memory);
+      T* const parts = reinterpret_cast<T*>(memory + COLUMNS * WIDEST);
+      const int me = threadIdx.y * WIDTH + threadIdx.x;
+      if (me % GROUP < WIDTH) {
+#pragma unroll
+        for (int v = 0; v < N; ++v) parts[me / GROUP * COLUMNS + v * WIDTH + threadIdx.x] = value[v];
+      }
+      __syncthreads();
+#pragma unroll
+      for (int first = 0; first < COLUMNS; first += THREADS) {
+        if (first + me >= COLUMNS) break;
+        T total = parts[first + me];
+#pragma unroll
+        for (int group = 1; group < GROUPS; ++group)
+          total = Op::combine(total, parts[group * COLUMNS + first + me]);
+        results[first + me] = total;
+      }
+      __syncthreads();
+#pragma unroll
+      for (int v = 0; v < N; ++v) value[v] = results[v * WIDTH + threadIdx.x];
+    }
   }
 };
 

@@ -2,7 +2,7 @@
 #ifndef OPGEN_TILE_CUH
 #define OPGEN_TILE_CUH
 
-#include "opgen.cuh"
+#include "pack.cuh"
 
 namespace opgen {
 
@@ -26,75 +26,107 @@ struct Divisor {
   }
 };
 
-// A pack: `count` elements, at `at[k]` in operand k. A count of 0 is a pack past the end.
-template <typename Index, int N> struct Spot {
-  Index at[N];
-  int count;
+// A kernel says what is known of its loops in a struct `Loops`:
+//
+//   Index      the type of an offset, which counts elements
+//   PACK       the elements that a thread moves at once
+//   WHOLE      whether every pack is full and aligned, so that nothing is checked for an element
+//   SKEWED_BY  unless -1, the operand whose rows start anywhere in a pack. Each row's packs are
+//              moved back to that operand's boundaries, so that only the first and last are partial
+//   OPERANDS   how many there are
+//   GRID       the axes of the grid of tasks. Those numbered LANES_AT, SEGMENTS_AT and ROWS_AT,
+//              unless -1, cut the three spans
+//   SEGMENTS   the loops that a reduction covers besides the lanes
+//   COLUMNS    whether a run is one pack, as the lanes are not reduced
 
-  OPGEN_INLINE void advance(const long long (&stride)[N], Index steps) {
+// A pack. In operand k it starts `lane` elements along the run that starts at `at[k]`.
+template <typename Loops> struct Spot {
+  using Index = typename Loops::Index;
+  static constexpr int PACK = Loops::PACK;
+  static constexpr bool WHOLE = Loops::WHOLE;
+
+  Index at[Loops::OPERANDS], lane;
+  Index left;  // elements of the run from `lane` on
+  bool in_row;
+
+  OPGEN_INLINE bool exists() const { return in_row && left > 0; }
+
+  OPGEN_INLINE bool is_full() const {
+    return WHOLE ? exists() : in_row && left >= PACK && (Loops::SKEWED_BY < 0 || lane >= 0);
+  }
+
+  // Bit v says whether element v exists.
+  OPGEN_INLINE unsigned present() const {
+    if (WHOLE) return exists() ? ~0u : 0;
+    const int count = in_row ? int(max(min(left, Index(PACK)), Index(0))) : 0;
+    const int skipped = Loops::SKEWED_BY < 0 ? 0 : int(max(-lane, Index(0)));
+    return opaque((1u << count) - 1) >> skipped << skipped;
+  }
+
+  OPGEN_INLINE void advance(const long long (&stride)[Loops::OPERANDS], Index steps) {
 #pragma unroll
-    for (int k = 0; k < N; ++k) at[k] += Index(stride[k]) * steps;
+    for (int k = 0; k < Loops::OPERANDS; ++k) at[k] += Index(stride[k]) * steps;
   }
 };
 
-template <typename Index, int N> struct Tile {
-  Spot<Index, N> origin;
-  Index run, segments, rows, first_lane;  // No rows, for a task past the end.
+template <typename Loops> struct Tile {
+  Spot<Loops> origin;
+  typename Loops::Index segments, rows, first_lane;  // No rows, for a task past the end.
 };
 
-// The loops of a kernel with N operands. The grid of tasks has GRID axes; those numbered LANES_AT,
-// SEGMENTS_AT and ROWS_AT, unless -1, cut the three spans. A reduction covers SEGMENTS loops
-// besides the lanes. Strides count elements.
-template <typename Index, int PACK, int N, int GRID, int SEGMENTS, int LANES_AT, int SEGMENTS_AT,
-          int ROWS_AT>
-struct Walk {
+template <typename Loops> struct Walk {
+  using Index = typename Loops::Index;
+  static constexpr int N = Loops::OPERANDS, GRID = Loops::GRID, SEGMENTS = Loops::SEGMENTS;
+
   struct Span { long long size, step, stride[N]; };
   struct Counter { Divisor divisor; long long stride[N]; };
 
   long long tasks, share;  // A row has `share` packs.
   Divisor packs;           // In a run.
-  Span lanes, segments, rows;
+  Span lanes, segments;
+  Span rows;  // They are dealt out in `step` rounds, of which the last reaches `size` tasks.
   Counter counters[GRID + (SEGMENTS > 1 ? SEGMENTS - 1 : 0)];
 
-  OPGEN_INLINE Tile<Index, N> tile(Index task) const {
-    Tile<Index, N> tile = {{}, Index(lanes.size), Index(segments.size), 1, 0};
+  OPGEN_INLINE Tile<Loops> tile(Index task) const {
+    Tile<Loops> tile = {{{}, 0, Index(lanes.size), true}, Index(segments.size), 1, 0};
     const bool exists = task < Index(tasks);
     if (!exists) task = 0;
 #pragma unroll
     for (int axis = 0; axis < GRID; ++axis) {
       const Index digit = axis == GRID - 1 ? task : counters[axis].divisor.take_digit(task);
       tile.origin.advance(counters[axis].stride, digit);
-      if (axis == LANES_AT) tile.run = extent(lanes, digit), tile.first_lane = digit;
-      if (axis == SEGMENTS_AT) tile.segments = extent(segments, digit);
-      if (axis == ROWS_AT) tile.rows = extent(rows, digit);
+      if (axis == Loops::LANES_AT) tile.origin.left = extent(lanes, digit), tile.first_lane = digit;
+      if (axis == Loops::SEGMENTS_AT) tile.segments = extent(segments, digit);
+      if (axis == Loops::ROWS_AT) tile.rows = Index(rows.step) - (digit >= Index(rows.size));
     }
     if (!exists) tile.rows = 0;
     return tile;
   }
 
-  // A tile's first `count` elements in one of its rows.
-  OPGEN_INLINE Spot<Index, N> start(const Tile<Index, N>& tile, Index row, Index count) const {
-    Spot<Index, N> spot = tile.origin;
-    if (ROWS_AT >= 0 && row < tile.rows) spot.advance(rows.stride, row);
-    spot.count = row < tile.rows ? int(min(count, Index(PACK))) : 0;
+  // The first pack of one of a tile's rows.
+  OPGEN_INLINE Spot<Loops> start(const Tile<Loops>& tile, Index row) const {
+    Spot<Loops> spot = tile.origin;
+    spot.in_row = row < tile.rows;
+    if (Loops::ROWS_AT >= 0) spot.advance(rows.stride, spot.in_row ? row : 0);
     return spot;
   }
 
   // Pack number `position` of a row, counting along each run and then through the segments.
-  OPGEN_INLINE Spot<Index, N> spot(const Tile<Index, N>& tile, Index row, Index position) const {
-    const bool exists = position < Index(share);
-    if (!exists) position = 0;
-    const Index lane = PACK * (SEGMENTS == 0 ? position : packs.take_digit(position));
-    Spot<Index, N> spot = start(tile, row, max(tile.run - lane, Index(0)));
-    spot.advance(lanes.stride, lane);
-    if (SEGMENTS > 0) {
+  OPGEN_INLINE Spot<Loops> spot(const Tile<Loops>& tile, Index row, Index position) const {
+    Spot<Loops> spot = start(tile, row);
+    if constexpr (SEGMENTS > 0) {
+      if (position >= Index(share)) spot.in_row = false, position = 0;
+      if (!Loops::COLUMNS) spot.lane = Loops::PACK * packs.take_digit(position);
 #pragma unroll
       for (int axis = GRID; axis < GRID + SEGMENTS - 1; ++axis)
         spot.advance(counters[axis].stride, counters[axis].divisor.take_digit(position));
-      if (position < tile.segments) spot.advance(segments.stride, position);
-      else spot.count = 0;
+      if (Loops::SEGMENTS_AT >= 0 && position >= tile.segments) spot.in_row = false, position = 0;
+      spot.advance(segments.stride, position);
+    } else {
+      spot.lane = Loops::PACK * position;
+      if constexpr (Loops::SKEWED_BY >= 0) spot.lane -= spot.at[Loops::SKEWED_BY] & (Loops::PACK - 1);
     }
-    if (!exists) spot.count = 0;
+    spot.left -= spot.lane;
     return spot;
   }
 

@@ -29,7 +29,7 @@ for shape, axis in [((3, 5), -1), ((5, 1031), -1), ((2, 20001), -1), ((300, 13),
 OVERRUN = """
 from opgen.codegen.code import Code
 Code.key = lambda *_, key=Code.key: [*key(*_), "overrun"]
-Code.source = lambda *_, source=Code.source: source(*_).replace("count == N &&", "count > 0 &&")
+Code.source = lambda *_, source=Code.source: source(*_).replace("left >= PACK", "left > 0")
 """
 
 
@@ -61,3 +61,16 @@ def test_the_simulator_exposes_a_missing_barrier_in_a_generated_kernel(monkeypat
     monkeypatch.setattr(Code, "key", lambda *args: [*key(*args), "no barrier"])
     monkeypatch.setattr(Code, "source", lambda *a: source(*a).replace("__syncthreads();", "", 1))
     assert not (total() == -4095).all()
+
+
+def test_rows_of_an_odd_length_move_whole_packs_but_at_their_ends(monkeypatch):
+    """With a fault planted in the loads of single elements, only those near an end go wrong."""
+    op = opgen.loads("inputs: [x]\noutputs: [y]\nforward: y = x + 0 * max(x, -1)")
+    key, source = Code.key, Code.source
+    monkeypatch.setattr(Code, "key", lambda *args: [*key(*args), "no single loads"])
+    monkeypatch.setattr(
+        Code, "source", lambda *a: source(*a).replace(": gather(p, 1, spot)", ": P{}")
+    )
+    for length in 2051, 50257:
+        missed = op(np.ones((8, length), "e"), backend="cuda-sim") == 0
+        assert 0 < missed.sum(-1).max() <= 8 * (2 + length // 4000)

@@ -196,7 +196,7 @@ def test_few_kernels_small_temporaries_and_many_tasks(op, args, launches, target
     assert max(each.tasks for each in plan.launches) >= 16
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda"])
-def test_one_long_row_is_shared_out(target):
+@pytest.mark.parametrize(("target", "reads"), [("cpu", 3), ("cuda", 2)])
+def test_one_long_row_is_shared_out(target, reads):
     plan = plan_of(ops.softmax, X.ravel()[: 10**6], -1, target=target)
-    assert sum(each.tasks >= 50 for each in plan.launches) == 3
+    assert sum(each.tasks >= 50 for each in plan.launches) == reads

@@ -1,0 +1,91 @@
+"""Which of a kernel's passes over a row needs which of its terms."""
+
+from collections.abc import Collection, Sequence
+
+from opgen.ir.node import walk
+from opgen.plan.schedule import Kernel
+from opgen.plan.terms import Access, Buffer, Reduction, Store, Term, Var
+
+
+class Flow:
+    """Each reduction is in the first pass that can compute it.
+
+    Stores wait for the last pass, so that an output may be one of the inputs. They may go `early`
+    where each input is read only once: then they wait just for the last of those reads.
+    """
+
+    def __init__(self, kernel: Kernel, early: bool = False) -> None:
+        self.kernel = kernel
+        sinks: list[Store | Reduction] = [*kernel.reduces, *kernel.stores, *kernel.row_stores]
+        self.terms = self.needed([sink.value for sink in sinks])
+        self._loops: dict[Term, frozenset[Var]] = {}
+        for term in self.terms:
+            self._loops[term] = self._find_loops(term)
+
+        level: dict[Term, int] = {}
+
+        def first_pass(value: Term) -> int:
+            return max((level[t] + 1 for t in self.needed([value]) if t in level), default=0)
+
+        for reduce in kernel.reduces:
+            level[reduce] = first_pass(reduce.value)
+        soonest = {store: first_pass(store.value) for store in kernel.stores}
+        passes = range(max([*level.values(), *soonest.values()]) + 1)
+        self.reduces = [[r for r in kernel.reduces if level[r] == at] for at in passes]
+        self.stores = [[s for s in kernel.stores if soonest[s] == at] for at in passes]
+        floor = self._last_new_read() if early else passes[-1]
+        wait = {s: at if early and s.accumulates else max(at, floor) for s, at in soonest.items()}
+        self.stores = [[s for s in kernel.stores if wait[s] == at] for at in passes]
+
+    @property
+    def roots(self) -> list[list[Term]]:
+        """For each pass, the values that it reduces or stores."""
+        return [
+            [*(reduce.value for reduce in reduces), *(store.value for store in stores)]
+            for reduces, stores in zip(self.reduces, self.stores)
+        ]
+
+    def resolve(self, term: Term) -> Term:
+        """The term that this kernel has in its place."""
+        return self.kernel.reads.get(term, term)
+
+    def needed(self, roots: Sequence[Term], given: Collection[Term] = ()) -> list[Term]:
+        """The roots and all that they are computed from, down to `given`, arguments first."""
+
+        def args(term: Term) -> list[Term]:
+            done = term in given or isinstance(term, Reduction)
+            return [] if done else [self.resolve(arg) for arg in term.args]
+
+        return walk(map(self.resolve, roots), args)
+
+    def along_row(self, term: Term) -> bool:
+        """Whether it differs between the elements that are reduced together."""
+        return not self._loops[term].isdisjoint(self.kernel.over)
+
+    def along_lanes(self, term: Term) -> bool:
+        return self.kernel.lane in self._loops[term]
+
+    def is_streamed(self, term: Term) -> bool:
+        """Whether it is a load of which no two elements of the kernel share a value."""
+        is_load = isinstance(term, Access) and isinstance(term.source, Buffer)
+        return is_load and self._loops[term].issuperset(self.kernel.space)
+
+    def mode(self, access: Access) -> str:
+        """How it runs along the lanes."""
+        lane = self.kernel.lane
+        return {1: "unit", 0: "shared"}.get(access.strides.get(lane, lane.size == 1), "strided")
+
+    def _find_loops(self, term: Term) -> frozenset[Var]:
+        if isinstance(term, Access):
+            unit = [self.kernel.lane] if self.mode(term) == "unit" else []
+            return frozenset([*term.strides, *unit])
+        if isinstance(term, Reduction):
+            return frozenset(self.kernel.rows)
+        return frozenset[Var]().union(*(self._loops[self.resolve(arg)] for arg in term.args))
+
+    def _last_new_read(self) -> int:
+        first: dict[Term, int] = {}
+        for at, roots in enumerate(self.roots):
+            for term in filter(self.is_streamed, self.needed(roots)):
+                first.setdefault(term, at)
+        return max(first.values(), default=0)

@@ -30,9 +30,12 @@ def _calls() -> Iterator[tuple[str, str, str, dict[str, Any]]]:
     yield "swiglu", "float32", "strided", {"gate": array(67, 33).T, "up": array(33, 1)}
     yield "softmax", "float32", "down columns", {"x": array(301, 40), "axis": 0}
     for name, dtype, (rows, length) in (
-        ("softmax", "float32", (37, 33)),  # a warp to a row
-        ("softmax", "float32", (3, 5001)),  # a block
-        ("softmax", "float32", (2, 70001)),  # several passes
+        ("softmax", "float32", (37, 33)),  # several rows to a warp
+        ("softmax", "float32", (3, 5001)),  # skewed rows
+        ("softmax", "float32", (2, 70001)),  # chunks
+        ("softmax", "bfloat16", (2, 32768)),  # in shared memory, for the gradient
+        ("layer_norm", "float32", (2, 70001)),
+        ("layer_norm", "bfloat16", (1001, 520)),  # teams that add up their partial gradients
         ("rms_norm", "bfloat16", (8, 1024)),
         ("rms_norm", "bfloat16", (32, 8192)),
         ("layer_norm", "bfloat16", (4, 32768)),

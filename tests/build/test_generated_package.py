@@ -121,11 +121,12 @@ def test_an_old_function_without_cuts_still_runs(backend, old_package):
     assert package.scaled(X, backend=backend).tolist() == [4, 12]
 
 
-def test_the_package_and_the_pickles_of_a_release_keep_their_results(backend, monkeypatch):
+@pytest.mark.parametrize("name", ["released_21558ea", "format_2"])
+def test_the_package_and_the_pickles_of_a_release_keep_their_results(name, backend, monkeypatch):
     folder = Path(__file__).parent / "data"
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    package = importlib.import_module("released_21558ea")
+    package = importlib.import_module(name)
     stored = pickle.loads((folder / "released_21558ea" / "ops.pickle").read_bytes())
     x, dy = np.arange(16.0).reshape(2, 8), np.ones((2, 4))
     a, b = np.split(x, 2, -1)

@@ -29,13 +29,16 @@ def in_cache(flow: Flow) -> dict[Term, int]:
     first_made: dict[Term, int] = {}
     kept: dict[Term, int] = {}
     for at, wanted in enumerate(flow.roots):
-        cost: dict[Term, int] = {}  # of making it again; 0 for what is the same along the row
+        cost: dict[Term, int] = {}  # of making it again, which takes the row's own values too
         for term in flow.needed(wanted, kept):
-            if term in kept or not flow.along_row(term):
-                cost[term] = int(term in kept)
-            else:
+            cost[term] = 1 if term in kept else 0
+            if term not in kept and (flow.along_row(term) or isinstance(term, Computed)):
                 cost[term] = _cost(flow, term) + sum(cost[flow.resolve(a)] for a in term.args)
-        costly = {t for t in cost if t in first_made and cost[t] > _WORTH_KEEPING}
+        costly = {
+            term
+            for term in filter(flow.along_row, cost)
+            if term in first_made and cost[term] > _WORTH_KEEPING
+        }
         for term in flow.needed(wanted, costly | set(kept)):
             if term in costly:
                 kept[term] = first_made[term]

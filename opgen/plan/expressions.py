@@ -8,7 +8,7 @@ from opgen.plan.program import unwrap
 from opgen.plan.terms import Expression, StageResult, Term
 
 
-class Expressions:
+class ExpressionPool:
     """Equal expressions are one term."""
 
     def __init__(self, evaluate: Evaluator) -> None:

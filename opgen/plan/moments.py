@@ -19,7 +19,7 @@ from itertools import product
 import numpy as np
 
 from opgen.ir.node import Kind
-from opgen.plan.expressions import Expressions
+from opgen.plan.expressions import ExpressionPool
 from opgen.plan.polynomials import (
     Expander,
     Exponential,
@@ -39,7 +39,7 @@ class Moments:
 
     def __init__(
         self,
-        build: Expressions,
+        build: ExpressionPool,
         expander: Expander,
         real: str,
         local: Callable[[str, Term, str], Term],

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from opgen.ir.node import Kind, walk
-from opgen.plan.expressions import Expressions
+from opgen.plan.expressions import ExpressionPool
 from opgen.plan.terms import Computed, Expression, Reduction, Scalar, Term
 
 _MOST_MONOMIALS, _MOST_OFFSETS = 12, 4
@@ -98,7 +98,10 @@ class Expander:
     """The two tests are asked only about terms that are not computed."""
 
     def __init__(
-        self, build: Expressions, pending: Callable[[Term], bool], varying: Callable[[Term], bool]
+        self,
+        build: ExpressionPool,
+        pending: Callable[[Term], bool],
+        varying: Callable[[Term], bool],
     ) -> None:
         self._build, self._tests = build, (pending, varying)
         self._traits: dict[Term, tuple[bool, ...]] = {}

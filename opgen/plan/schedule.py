@@ -15,7 +15,7 @@ from functools import partial
 
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.node import Kind, walk
-from opgen.plan.expressions import Expressions
+from opgen.plan.expressions import ExpressionPool
 from opgen.plan.layout import arrange
 from opgen.plan.machines import Machine, Work
 from opgen.plan.moments import Moments
@@ -69,7 +69,7 @@ class Scheduler:
         real: str,
         evaluate: Evaluator,
     ) -> None:
-        self._machine, self._real, self._build = machine, real, Expressions(evaluate)
+        self._machine, self._real, self._build = machine, real, ExpressionPool(evaluate)
         self._stores = stores
         self._kernels: list[Kernel] = []
         self._home: dict[Sink, Kernel] = {}

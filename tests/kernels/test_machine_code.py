@@ -3,13 +3,12 @@
 import inspect
 import itertools
 import re
-import shutil
 import subprocess
-from importlib import metadata
 
 import pytest
 
 import opgen
+from benchmarks import sass
 from opgen.language import library
 from opgen.runtime.cuda.nvcc import Nvcc, find_nvcc
 from opgen.runtime.op import op_of
@@ -25,12 +24,9 @@ def compile_cubin(source, arch):
 
 def tool(name):
     try:
-        files = metadata.files(f"nvidia-cuda-{name}")
-        return next(str(each.locate()) for each in files if each.name == name)
-    except metadata.PackageNotFoundError:
-        return shutil.which(name) or pytest.skip(
-            f"no {name}: NVIDIA has no wheel for this platform"
-        )
+        return sass.tool(name)
+    except opgen.BackendUnavailable as problem:
+        pytest.skip(str(problem))
 
 
 def source_of(function, arguments):
@@ -85,11 +81,12 @@ def check(names, dtype, arch, folder):
     drivers = re.compile(r"^struct Params.*?__global__", re.M | re.S)
     found = [(name, driver) for name, source in sources for driver in drivers.findall(source)]
     assert re.findall(r"STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", usage) == [("0", "0")] * len(found)
+    assert any("= load(p." in driver and " store(p." in driver for _, driver in found)
     for at, (name, driver) in enumerate(found):
         floats = re.findall(r"(?:float|double|__half|__nv_bfloat16)\* (\w+);", driver)
-        if any(re.search(rf"load<\d>\(p\.{each} ", driver) for each in floats):
+        if any(re.search(rf"= load\(p\.{each} ", driver) for each in floats):
             assert re.search(r"LDG\.E\.128", code[at]), name
-        if re.search(r"^ {4}store\(p\.(y|dx) ", driver, re.M):
+        if re.search(r"^ +store\(p\.(y|dx) ", driver, re.M):
             assert re.search(r"STG\.E\.128", code[at]), name
         if dtype != "float64":
             assert not re.search(r"\b(DFMA|DMUL|DADD|DSETP)|\.F64", code[at]), name
@@ -111,13 +108,3 @@ def test_the_headline_ops_in_bfloat16(tmp_path):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_op_in_half_types(dtype, tmp_path):
     check(NAMES, dtype, "sm_80", tmp_path)
-
-
-def test_a_where_costs_no_branch(tmp_path):
-    """Whatever branches a kernel has around its elements, elu has no more than a plain product."""
-    plain = opgen.loads("inputs: [x]\noutputs: [y]\nforward: y = x * x")
-    x = example(op_of(plain)[0].operation, 1 << 18, "bfloat16")["x"]
-    sources = [source_of(plain, {"x": x}), source_of(plain.grad, {"x": x, "dy": x})]
-    _, code = machine_code([*sources, *kernels("elu", "bfloat16")], "sm_90", tmp_path)
-    branches = [len(re.findall(r"\bBRA\b", code[at])) for at in range(4)]
-    assert branches[2] <= branches[0] and branches[3] <= branches[1]

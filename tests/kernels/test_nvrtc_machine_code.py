@@ -1,6 +1,5 @@
 """What the real NVRTC makes of the ops, held to the properties of nvcc's machine code."""
 
-import re
 import sys
 
 import ml_dtypes
@@ -16,8 +15,6 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVIDIA's wheels
 ARCHS = ["sm_75", "sm_80", "sm_90"]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 SAMPLE = ["gelu", "dropout", "layer_norm", "cross_entropy"]
-# Its gradient takes all 128 registers that it may under nvcc, and NVRTC spills one.
-SPILLS = ("add_rms_norm", "float32", "sm_90")
 CASTS = """
 inputs: {x: {dtype: float}, n: {dtype: int}, keep: {dtype: bool}}
 outputs: {y: {dtype: x}, m: {dtype: int32}, positive: {dtype: bool}, low: {dtype: bfloat16}}
@@ -60,12 +57,4 @@ def test_ints_bools_and_casts(arch, tmp_path):
     ("dtype", "arch"), [("float32", "sm_90"), ("bfloat16", "sm_75"), ("float16", "sm_80")]
 )
 def test_every_op(dtype, arch, tmp_path):
-    names = [name for name in shared.NAMES if (name, dtype, arch) != SPILLS]
-    shared.check(names, dtype, arch, tmp_path)
-
-
-@pytest.mark.exhaustive
-def test_the_one_spill_stays_small(tmp_path):
-    name, dtype, arch = SPILLS
-    usage, _ = shared.machine_code(shared.kernels(name, dtype), arch, tmp_path)
-    assert sum(map(int, re.findall(r"STACK:(\d+)", usage))) <= 8
+    shared.check(shared.NAMES, dtype, arch, tmp_path)

@@ -176,8 +176,9 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
 
     accesses = builder.accesses
     overshoot = 64 + team.size * (team.steps or GpuModel.STEPS) * size * (lane in kernel.over)
+    counted = max(tasks, share * size, *(loop.size for loop in kernel.space))
     threads = Threads(
-        _index_type(accesses, lane, overshoot, max(tasks, share * size)),
+        _index_type(accesses, lane, overshoot, counted),
         size,
         all_whole,
         accesses.index(skewed) if skewed else -1,

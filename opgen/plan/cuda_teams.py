@@ -102,7 +102,8 @@ class TeamPlanner:
             return self._room(registers, steps) - self._partial_size
 
         # Where teams add their partial sums together, or reduce columns, that takes the memory.
-        free = 0 if count > 1 else GpuModel.SHARED_BYTES // size // _VECTOR * _VECTOR
+        taken = count > 1 or self._kernel.columns
+        free = 0 if taken else GpuModel.SHARED_BYTES // size // _VECTOR * _VECTOR
         spare = free / (steps * self._pack)
         flow, soft, hard = (
             self._flow,

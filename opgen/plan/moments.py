@@ -14,7 +14,7 @@ a small factor.
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from itertools import product
+from itertools import compress, product
 
 import numpy as np
 
@@ -31,6 +31,7 @@ from opgen.plan.polynomials import (
 )
 from opgen.plan.terms import Reduction, Term
 
+_ROOM = 2.0**32  # more than the elements of any chunk
 _Gates = Sequence[tuple[Term, bool]]
 
 
@@ -46,14 +47,15 @@ class Moments:
         export: Callable[[Term], Term],
     ) -> None:
         self._build, self._expander, self._local, self._export = build, expander, local, export
-        self._largest = float(np.finfo(real).max)
+        largest = float(np.finfo(real).max)
+        self._limits = build.constant(-largest, name="lowest"), build.constant(largest, name="top")
         self._zero, self._one = build.constant(0.0), build.constant(1.0)
 
     def merged(self, value: Term) -> Term:
         """What one chunk adds to the sum of `value`. If it refuses, it has exported nothing."""
         monomials = self._expander.expand(value)
-        pivots = [self._pivots(each) for each in monomials]
-        return self._fold("add", list(map(self._contribution, monomials, pivots)), self._zero)
+        extremes = [[self._extreme_under(e, each) for e in each.exponentials] for each in monomials]
+        return self._fold("add", list(map(self._contribution, monomials, extremes)), self._zero)
 
     def _fold(self, op: str, terms: Sequence[Term], empty: Term) -> Term:
         return reduce(lambda a, b: self._build(op, a, b), terms) if terms else empty
@@ -77,40 +79,12 @@ class Moments:
     def _distance(self, base: Term, pivot: Term) -> Term:
         return self._build("subtract", base, pivot, name=f"{base.name}_from_pivot")
 
-    def _weights(self, monomial: Monomial, pivots: dict[Term, Term]) -> list[Term]:
-        """The factors that are no offsets, as a chunk sees them."""
-        found = list(monomial.factors)
-        for op, (base, _, rising, _), scales, _ in monomial.exponentials:
-            signed = scales if rising else (Scale("negative"), *scales)
-            found.append(self._build(op, self._scaled(self._distance(base, pivots[base]), signed)))
-        return found
-
-    def _pivots(self, monomial: Monomial) -> dict[Term, Term]:
-        """For the base of each offset."""
-        pivots: dict[Term, Term] = {}
-        for each in monomial.exponentials:
-            pivot = self._extreme_under(each, monomial)
-            if pivots.setdefault(each.offset.base, pivot) is not pivot:
-                raise Refused
-        weights = self._weights(monomial, pivots)
-        for offset in monomial.offsets:
-            how = _centred_on(offset)
-            if offset.base in pivots:
-                continue
-            if how and len(monomial.offsets) == 1:  # The distances and the move have one sign.
-                pivots[offset.base] = self._extreme(how, offset.base)
-            else:
-                pivots[offset.base] = self._mean(offset.base, weights, self._own_gates(monomial))
-        return pivots
+    def _finite(self, value: Term) -> Term:
+        """With a finite pivot, a chunk of infinities gives what its elements would."""
+        return self._build("clip", value, *self._limits, name="pivot")
 
     def _extreme(self, how: str, value: Term) -> Term:
-        """It is finite, so that a chunk of infinities gives what its elements would."""
-        build = self._build
-        limits = (
-            build.constant(-self._largest, name="lowest"),
-            build.constant(self._largest, name="highest"),
-        )
-        return build("clip", self._local(how, value, f"{how}_{value.name}"), *limits, name="pivot")
+        return self._finite(self._local(how, value, f"{how}_{value.name}"))
 
     def _extreme_under(self, exponential: Exponential, monomial: Monomial) -> Term:
         offset = exponential.offset
@@ -135,46 +109,73 @@ class Moments:
         sizes = [build("abs", self._fold("multiply", weights, self._one))] if weights else []
         total = self._sum(sizes, gates, "sum_weight")
 
-        def finite_mean(value: Term) -> Term:
-            mean = build("divide", self._sum([*sizes, value], gates, f"sum_{value.name}"), total)
-            finite = build("isfinite", mean, kind=Kind.BOOL)
-            return build("where", finite, mean, self._zero, name=f"mean_{value.name}")
+        def mean(value: Term) -> Term:
+            found = build("divide", self._sum([*sizes, value], gates, f"sum_{value.name}"), total)
+            unknown = build("isnan", found, kind=Kind.BOOL)
+            return self._finite(build("where", unknown, self._zero, found))
 
-        rough = finite_mean(base)
-        return build("add", rough, finite_mean(self._distance(base, rough)), name="pivot")
+        rough = mean(base)
+        return self._finite(build("add", rough, mean(self._distance(base, rough))))
 
-    def _contribution(self, monomial: Monomial, pivots: dict[Term, Term]) -> Term:
-        build, gates, weights = (
-            self._build,
-            self._own_gates(monomial),
-            self._weights(monomial, pivots),
-        )
+    def _weights(self, monomial: Monomial, extremes: Sequence[Term]) -> list[Term]:
+        """The parts that are no offsets, as a chunk sees them."""
+        found = list(monomial.factors)
+        for (op, offset, scales, _), pivot in zip(monomial.exponentials, extremes):
+            signed = scales if offset.rising else (Scale("negative"), *scales)
+            found.append(self._build(op, self._scaled(self._distance(offset.base, pivot), signed)))
+        return found
 
-        def move(offset: Offset) -> Term:
-            return offset.at(self._export(pivots[offset.base]))
-
-        growths = []
-        for op, offset, scales, rest in monomial.exponentials:
+    def _growths(self, monomial: Monomial, extremes: Sequence[Term]) -> list[Term]:
+        """What takes each of a chunk's exponentials to the row's."""
+        found = []
+        for (op, offset, scales, rest), pivot in zip(monomial.exponentials, extremes):
+            move = self._scaled(offset.at(self._export(pivot)), scales)
             more = [self._scaled(self._one, each.scales) for each in rest]
-            power = self._fold("add", [self._scaled(move(offset), scales), *more], self._zero)
-            growths.append(build(op, power))
+            found.append(self._build(op, self._fold("add", [move, *more], self._zero)))
+        return found
+
+    def _pivot(self, offset: Offset, monomial: Monomial, weights: Sequence[Term]) -> Term:
+        if (how := _centred_on(offset)) and len(monomial.offsets) == 1:
+            return self._extreme(how, offset.base)  # The distances and the move have one sign.
+        return self._mean(offset.base, weights, self._own_gates(monomial))
+
+    def _contribution(self, monomial: Monomial, extremes: Sequence[Term]) -> Term:
+        build, gates, offsets = self._build, self._own_gates(monomial), monomial.offsets
+        weights, growths = self._weights(monomial, extremes), self._growths(monomial, extremes)
+        pivots = [self._pivot(each, monomial, weights) for each in offsets]
+        distances = [self._distance(each.base, pivot) for each, pivot in zip(offsets, pivots)]
+        moves = [each.at(self._export(pivot)) for each, pivot in zip(offsets, pivots)]
+        later = [each for each in monomial.scales if any(map(self._expander.is_pending, each.by))]
+        now = [each for each in monomial.scales if each not in later]
+
         # Each offset is its move plus the element's distance. Multiplied out, that gives:
         terms = []
-        for choice in product((True, False), repeat=len(monomial.offsets)):
-            own = [each for each, chosen in zip(monomial.offsets, choice) if chosen]
-            distances = [self._distance(each.base, pivots[each.base]) for each in own]
-            moment = self._export(self._sum([*weights, *distances], gates, f"moment_{len(own)}"))
-            # A growth of 0 comes before a huge move, as it does for each element.
-            moves = [move(each) for each, chosen in zip(monomial.offsets, choice) if not chosen]
-            term = self._fold("multiply", [*growths, moment, *moves], self._one)
-            falls = sum(not each.rising for each in own) % 2
+        for own in product((True, False), repeat=len(offsets)):
+            parts = [*weights, *compress(distances, own)]
+            element = self._scaled(self._fold("multiply", parts, self._one), now)
+            others = [move for move, is_own in zip(moves, own) if not is_own]
+
+            def term_of(element: Term, name: str, others: Sequence[Term] = others) -> Term:
+                moment = self._export(self._sum([element], gates, name))
+                # A growth of 0 comes before a huge move, as it does for each element.
+                found = self._fold("multiply", [*growths, moment, *others], self._one)
+                return self._scaled(found, later)
+
+            term = term_of(element, f"moment_{sum(own)}")
+            if (growths or later) and len(parts) > len(growths):
+                # The moment may overflow before what shrinks it is known. A smaller copy cannot.
+                small = build("multiply", element, build.constant(1 / _ROOM, name="shrunk"))
+                spare = term_of(small, f"small_moment_{sum(own)}")
+                spare = build("multiply", spare, build.constant(_ROOM, name="restored"))
+                term = build("where", build("isfinite", term, kind=Kind.BOOL), term, spare)
+            falls = sum(not each.rising for each in compress(offsets, own)) % 2
             terms.append(build("negative", term) if falls else term)
-        found = self._scaled(self._fold("add", terms, self._zero), monomial.scales)
-        later = [gate for gate in monomial.gates if gate not in gates]
+
+        conditions = [gate for gate in monomial.gates if gate not in gates]
         if gates:  # A chunk in which nothing counts adds 0, whatever the row's values are.
             count = self._export(self._sum([], gates, "n"))
-            later.append((build("greater", count, self._zero, kind=Kind.BOOL), True))
-        return self._gated(found, later, self._zero)
+            conditions.append((build("greater", count, self._zero, kind=Kind.BOOL), True))
+        return self._gated(self._fold("add", terms, self._zero), conditions, self._zero)
 
 
 def _centred_on(offset: Offset) -> str | None:

@@ -36,8 +36,7 @@ _DRIVER_WORDS = """
     streaming stream_fence team load_one LANES STRIP transpose pitch
     start ahead prefetch_line small_iota
     run rows segments steps pack share Full lesser i64 u64
-    b round Loops Held Lanes RowTotal ColumnTotals RowTeams ColumnTeams teams pack_of store_one
-    here later across
+    b round Loops Held Lanes RowTotal ColumnTotals RowTeams ColumnTeams teams store_one uint4
 """
 
 
@@ -118,7 +117,7 @@ class BodyBuilder:
         self._flow, self._kernel, self._hoists = flow, flow.kernel, hoists
         functions = {term.stage.name for term in flow.terms if isinstance(term, StageResult)}
         self._namer = Namer(CPP_RESERVED | functions | set(_DRIVER_WORDS.split()), _suffixless)
-        self._fields = Namer(CPP_RESERVED | {"walk"}, _suffixless)
+        self._fields = Namer(CPP_RESERVED | {"walk", "Walk", "Loops", "Argument"}, _suffixless)
         self._invoker = Invoker(evaluate, self._namer, flow.resolve, self.variable)
         self._names: dict[Term, str] = {}
         self._operands: dict[tuple[Access, bool], Operand] = {}

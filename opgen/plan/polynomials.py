@@ -12,11 +12,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from opgen.ir.node import Kind, walk
+from opgen.ir.node import Kind, Node, walk
 from opgen.plan.expressions import ExpressionPool
 from opgen.plan.terms import Computed, Expression, Reduction, Scalar, Term
 
 _MOST_MONOMIALS, _MOST_OFFSETS = 12, 4
+_MODERATE = 16  # the largest factor, up or down, that is never there to keep a product in range
 
 
 class Refused(Exception):
@@ -30,6 +31,12 @@ class Offset(NamedTuple):
     centre: Term | None  # what was subtracted from it first, or it from
     rising: bool
     at: Callable[[Term], Term]  # its value where the base has another, rounded as the formula's is
+    lifted: bool = False  # by a value that is not pending, after the centre
+
+    @property
+    def reductions(self) -> set[str]:
+        """The kinds of those that it uses."""
+        return {each.how for each in reductions_in(self.at(self.base))}
 
 
 class Scale(NamedTuple):
@@ -65,10 +72,16 @@ class Monomial(NamedTuple):
         )
 
     @property
+    def sizes(self) -> int:
+        """How many of its parts may be of any size."""
+        return len(self.offsets) + sum(_literal(each) != 0 for each in self.factors)
+
+    @property
     def is_rescaled(self) -> bool:
         """Whether a scale may be what keeps it in range."""
-        sized = self.offsets or any(not is_zero(each) for each in self.factors)
-        return bool(sized) and any(each.by for each in self.scales)
+        numbers = [_literal(term) for each in self.scales for term in each.by]
+        moderate = all(n and 1 / _MODERATE <= abs(n) <= _MODERATE for n in numbers)
+        return bool(self.sizes) and not moderate
 
 
 class Polynomial(NamedTuple):
@@ -82,10 +95,11 @@ class Polynomial(NamedTuple):
         return offsets[0] if offsets and self.monomials == (Monomial(offsets=offsets),) else None
 
 
-def is_zero(term: Term) -> bool:
-    if isinstance(term, Scalar):
-        return term.node.op == "zero" or (term.node.op, term.node.param) == ("const", 0)
-    return isinstance(term, Expression) and (term.op, term.param) == ("const", 0)
+def _literal(term: Term) -> float | None:
+    source = term.node if isinstance(term, Scalar) else term
+    if isinstance(source, Node | Expression) and source.op in ("zero", "const"):
+        return source.param or 0
+    return None
 
 
 def reductions_in(term: Term) -> list[Reduction]:
@@ -146,7 +160,7 @@ class Expander:
             each
             for each in self._of(root).monomials
             if each != Monomial(each.gates, factors=each.factors)
-            or not (each.factors and all(map(is_zero, each.factors)))
+            or not (each.factors and each.sizes == 0)
         ]
 
     def _is_per_row(self, term: Term) -> bool:
@@ -155,7 +169,7 @@ class Expander:
     def _of(self, term: Term) -> Polynomial:
         if term in self._found:
             return self._found[term]
-        if self._is_varying(term) or is_zero(term):
+        if self._is_varying(term) or _literal(term) == 0:
             return Polynomial((Monomial(factors=(term,)),))
         return Polynomial((Monomial(scales=(self._scale("multiply", term),)),))
 
@@ -172,10 +186,10 @@ class Expander:
             case "negative":
                 return self._negated(self._of(args[0]))
             case "multiply":
-                return _product(self._of(args[0]), self._of(args[1]))
+                return self._product(self._of(args[0]), self._of(args[1]))
             case "square" | "cube":
-                square = _product(self._of(args[0]), self._of(args[0]))
-                return square if op == "square" else _product(square, self._of(args[0]))
+                square = self._product(self._of(args[0]), self._of(args[0]))
+                return square if op == "square" else self._product(square, self._of(args[0]))
             case "divide" if self._is_per_row(args[1]):
                 return _scaled(self._of(args[0]), self._scale(op, args[1]))
             case "exp" | "exp2":
@@ -198,7 +212,9 @@ class Expander:
                     return self._build(op, *operands, name="distance")
 
                 rising = inner.rising == (first or op == "add")
-                return Polynomial((Monomial(offsets=(inner._replace(rising=rising, at=at),)),))
+                lifted = inner.lifted or not self.is_pending(shift)
+                outer = inner._replace(rising=rising, at=at, lifted=lifted)
+                return Polynomial((Monomial(offsets=(outer,)),))
         second = self._of(right) if op == "add" else self._negated(self._of(right))
         return Polynomial(self._of(left).monomials + second.monomials, adds=True)
 
@@ -218,8 +234,37 @@ class Expander:
             raise Refused
         if any(self.is_pending(term) for each in main.scales for term in each.by):
             raise Refused
+        # A chunk's pivot would flush terms to 0 that such a shift brings back into range.
+        shifts = [[term for scale in each.scales for term in scale.by] for each in rest]
+        if main.offsets[0].lifted or not all(any(map(self.is_pending, each)) for each in shifts):
+            raise Refused
         exponential = Exponential(op, main.offsets[0], main.scales, rest)
         return Polynomial((Monomial(exponentials=(exponential,)),))
+
+    def _product(self, left: Polynomial, right: Polynomial) -> Polynomial:
+        for one, other in (left, right), (right, left):
+            sized = any(each.sizes for each in other.monomials)
+            if sized and any(each.is_rescaled for each in one.monomials):
+                raise Refused
+            varies = sized or any(each.exponentials for each in other.monomials)
+            # Apart, the terms of (a - b) * c could be far larger than their sum.
+            if one.adds and (
+                other.adds or (varies and not any(map(self._is_rough, one.monomials)))
+            ):
+                raise Refused
+        monomials = _possible([one.times(two) for one in left.monomials for two in right.monomials])
+        if not all(map(_is_well_conditioned, monomials)):
+            raise Refused
+        return Polynomial(monomials, left.adds or right.adds)
+
+    def _is_rough(self, monomial: Monomial) -> bool:
+        """Whether one rounded statistic already moves all its elements by their last bits.
+
+        A pending scale does, and so does the logarithm in a log-probability.
+        """
+        scaled = any(self.is_pending(term) for each in monomial.scales for term in each.by)
+        logged = any({"sum"} < each.reductions for each in monomial.offsets)
+        return logged or (scaled and bool(monomial.sizes))
 
     def _choice(self, condition: Term, then: Term, otherwise: Term) -> Polynomial:
         branches = {True: self._of(then), False: self._of(otherwise)}
@@ -240,13 +285,13 @@ def _scaled(value: Polynomial, scale: Scale) -> Polynomial:
     return value._replace(monomials=tuple(each.times(factor) for each in value.monomials))
 
 
-def _product(left: Polynomial, right: Polynomial) -> Polynomial:
-    both = left, right
-    if all(each.adds for each in both):  # (a - b)**2 would become a**2 - 2*a*b + b**2
-        raise Refused
-    if all(any(monomial.is_rescaled for monomial in each.monomials) for each in both):
-        raise Refused
-    monomials = _possible([one.times(two) for one in left.monomials for two in right.monomials])
-    if any(len(each.offsets) > _MOST_OFFSETS for each in monomials):
-        raise Refused
-    return Polynomial(monomials, left.adds or right.adds)
+def _is_well_conditioned(monomial: Monomial) -> bool:
+    """It is for a power of one offset, and for a product of several arrays less their means."""
+    offsets = {each.at(each.base): each for each in monomial.offsets}.values()
+    if len(offsets) > len({each.base for each in offsets}) or len(monomial.offsets) > _MOST_OFFSETS:
+        return False
+    if len(offsets) > 1 and any(each.reductions != {"sum"} for each in offsets):
+        return False
+    # A chunk's exponentials can be 1 where the row's are 0, and then hide no huge product.
+    bases = {each.offset.base for each in monomial.exponentials}
+    return not bases or monomial.sizes - sum(each.base in bases for each in monomial.offsets) <= 1

@@ -291,7 +291,7 @@ class Scheduler:
             kernel
             for kernel in self._kernels
             if kernel in awaited and kernel.chunks
-            if (set(kernel.over), set(kernel.rows)) == (set(reduce.over), set(reduce.kept))
+            if set(kernel.space) == set(reduce.space) and set(kernel.over) <= set(reduce.over)
         ]
         if not (
             self._machine.MOMENTS and alike and (reduce.how, reduce.kind) == ("sum", Kind.REAL)
@@ -314,5 +314,6 @@ class Scheduler:
             value = Moments(self._build, expander, self._real, local, export).merged(reduce.value)
         except Refused:
             return False
-        self._finish(reduce, value, [kernel.chunks.counter])
+        rows = [loop for loop in kernel.rows if loop in reduce.over]
+        self._finish(reduce, value, [*rows, kernel.chunks.counter])
         return True

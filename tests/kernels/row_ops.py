@@ -50,6 +50,15 @@ ONE_READ = {
         "[x, v]",
         "p = log_softmax(x, axis); y = sum(exp(p) * (p - log_softmax(v, axis)), axis)",
     ),
+    "entropy of logits": formula("[x]", "y = logsumexp(x, axis) - sum(softmax(x, axis) * x, axis)"),
+    "spread under softmax": formula(
+        "[x]",
+        "p = softmax(x, axis); s = x - max(x, axis); y = sum(p * s**2, axis)",
+    ),
+    "soft targets": formula(
+        "[x, v]", "q = sigmoid(v) / 16000; y = sum(q * (log(q) - log_softmax(x, axis)), axis)"
+    ),
+    "variance by terms": formula("[x]", "y = sum((x - mean(x, axis))**2 / size(x, axis), axis)"),
     "variance": formula("[x]", "y = mean((x - mean(x, axis))**2, axis)"),
     "fourth moment": formula("[x]", "y = mean((mean(x, axis) - x)**4, axis)"),
     "weighted": formula(
@@ -75,6 +84,8 @@ MORE_READS = {
         "[x]", "top = max(abs(x), axis); y = top * sqrt(mean((x / top)**2, axis))"
     ),
     "residual": formula("[x, v]", "y = mean((x - mean(x, axis) - (x + v * 1e-3))**2, axis)"),
+    "shares": formula("[x, v]", "y = sum(abs(x) / sum(abs(x), axis) * abs(v), axis)"),
+    "between": formula("[x]", "y = mean((x - min(x, axis)) * (max(x, axis) - x), axis)"),
     "deviation": formula("[x]", "y = mean(abs(x - mean(x, axis)), axis)"),
     "ties": formula("[x]", "y = sum(where(x == max(x, axis), 1.0, 0.0), axis)"),
     "widest": formula("[x]", "y = max(x - min(x, axis), axis)"),

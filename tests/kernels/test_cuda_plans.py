@@ -115,3 +115,9 @@ def test_traffic_counts_a_broadcast_argument_once_and_leaves_out_an_unread_one()
         opgen.show(op, x[:0], x[0]),
     ):
         assert text.splitlines()[1] == "// traffic: 1.00 x the minimum"
+
+
+def test_a_loop_too_long_for_an_int_gets_wide_indices_though_its_strides_are_0():
+    op = row_ops.formula("[x]", "y = sum(x, axis)")
+    text = opgen.show(op, np.broadcast_to(np.float32(1), 2**32 + 4096))
+    assert re.search(r"^using Index = (.*);", text, re.M)[1] == "long long"

@@ -125,3 +125,19 @@ def test_many_reductions_of_several_types_down_columns(shape, backend):
     centre, top, bottom, above, _ = (each[0] for each in op(x, backend=backend))
     np.testing.assert_allclose(centre, x.mean(0, "d"), atol=1e-4)
     np.testing.assert_array_equal([top, bottom, above], [x.argmax(0), x.argmin(0), (x > 0).sum(0)])
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((2048, 8), "e"), ((2000, 3), "f")], ids=str)
+def test_long_columns_that_fit_in_one_pack(shape, dtype, backend):
+    assert_right(ops.softmax_grad, arrays("xx", shape, dtype), backend, axis=0)
+
+
+def test_names_that_the_kernel_uses_itself(backend):
+    op = opgen.loads("""
+    inputs: [Loops, teams, s]
+    outputs: [b]
+    attrs: {uint4: {type: float, default: 2.0}}
+    forward: b = Loops * sum(teams, -1) + teams * sum(s, -1) + s * uint4 * sum(Loops, -1)
+    """)
+    x = np.ones((1, 16384), "f")
+    assert (op(x, x, x, backend=backend) == 4 * 16384).all()

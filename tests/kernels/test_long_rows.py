@@ -4,7 +4,7 @@ import inspect
 
 import numpy as np
 import pytest
-from row_ops import MORE_READS, ONE_READ
+from row_ops import MORE_READS, ONE_READ, formula
 
 import opgen
 from opgen import ops
@@ -40,7 +40,7 @@ def hard_rows(rng):
     x[2] = -np.inf
     x[3, 17_000] = np.inf
     x[4, 17_000] = np.nan
-    x[5] = 2**30
+    x[5] = 4
     x[6] *= 1e-25
     x[7] = 0
     x[8, :15_000], x[8, 15_000:] = -np.inf, x[8, 15_000:] - 1000
@@ -82,6 +82,10 @@ def test_infinities_nan_and_constant_rows(name, backend):
     # Where finite numbers overflow a sum, moments may give NaN in place of the infinity.
     overflowed = np.isinf(expected) & np.isfinite(hard).all(-1, keepdims=True) & np.isnan(got)
     np.testing.assert_allclose(got[~overflowed], expected[~overflowed], rtol=1e-4)
+
+
+def test_a_constant_row_has_no_variance(backend):
+    assert OPS["variance"](np.full((1, LENGTH), 2**30, "f"), backend=backend) == 0
 
 
 def test_a_fully_masked_row_sums_to_zero(backend):
@@ -131,3 +135,50 @@ def test_layer_norm_where_the_spread_is_below_the_mean_s_rounding(backend):
         for got, exact in zip(*(each if isinstance(each, tuple) else (each,) for each in found)):
             scale = np.abs(exact).max(-1, keepdims=True)
             np.testing.assert_allclose(got / scale, exact / scale, rtol=0, atol=1e-6)
+
+
+HALF = np.arange(LENGTH) < LENGTH // 2
+NOISE = np.random.default_rng(5).standard_normal((2, 1, LENGTH))
+TRAPS = {  # each is right in float32 as it is written
+    "masked logits": (OPS["entropy of logits"], np.where(HALF, NOISE[0], LOWEST)),
+    "masked twice": (
+        formula("[x, v]", "y = sum(softmax(v, axis) * (x - logsumexp(x, axis)), axis)"),
+        *np.where(HALF, NOISE, LOWEST),
+    ),
+    "tiny shares": (OPS["shares"], 1e-30 * NOISE[0], 1e-16 * NOISE[1]),
+    "huge shares": (OPS["shares"], 1e30 * NOISE[0], 1e9 * NOISE[1]),
+    "huge terms": (OPS["variance by terms"], 1e18 * NOISE[0]),
+    "huge values": (
+        formula("[x, v]", "y = sum(v / sum(abs(x), axis), axis)"),
+        NOISE[0],
+        1e37 * abs(NOISE[1]),
+    ),
+    "at one end": (OPS["between"], np.where(HALF, -1e9, NOISE[0])),
+    "lifted": (
+        formula("[x, v]", "y = sum(exp(x - max(x, axis) + 60) * v, axis)"),
+        -110.0 * (NOISE[0] > 0),
+        NOISE[0] > 0,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TRAPS)
+def test_no_merge_leaves_the_range_or_cancels(name, backend):
+    op, *args = TRAPS[name]
+    args = [each.astype("f") for each in args]
+    exact = op(*widened(args), backend="numpy")
+    np.testing.assert_allclose(op(*args, backend=backend), exact, rtol=2e-6)
+
+
+def test_a_difference_of_like_terms_is_not_summed_apart():
+    op = formula("[x, v]", "y = mean((x - mean(x, axis) - (v - mean(v, axis))) * x, axis)")
+    x = np.ones((4, LENGTH), "f")
+    assert traffic(op, x, x) > 1.9
+
+
+def test_a_sum_over_all_rows_is_merged_too(backend):
+    op = formula("[x, v]", "y = -sum(abs(v) * log_softmax(x, axis))")
+    args = arguments(op, ordinary_rows(rng := np.random.default_rng(6)), rng)
+    assert traffic(op, *args) < 1.05
+    exact = op(*widened(args), backend="numpy")
+    np.testing.assert_allclose(op(*args, backend=backend), exact, rtol=1e-6)

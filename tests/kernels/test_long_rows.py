@@ -77,11 +77,13 @@ def test_infinities_nan_and_constant_rows(name, backend):
     rng, op = np.random.default_rng(2), OPS[name]
     args = arguments(op, hard := hard_rows(rng), rng)
     with np.errstate(all="ignore"):
-        expected = op(*args, backend="numpy")
+        expected, exact = op(*args, backend="numpy"), op(*widened(args), backend="numpy")
     got = op(*args, backend=backend)
-    # Where finite numbers overflow a sum, moments may give NaN in place of the infinity.
-    overflowed = np.isinf(expected) & np.isfinite(hard).all(-1, keepdims=True) & np.isnan(got)
+    # Where the formula overflows on finite numbers, moments may overflow otherwise, or not at all.
+    overflowed = ~np.isfinite(expected) & np.isfinite(hard).all(-1, keepdims=True)
     np.testing.assert_allclose(got[~overflowed], expected[~overflowed], rtol=1e-4)
+    survived = overflowed & np.isfinite(got)
+    np.testing.assert_allclose(got[survived], exact[survived], rtol=1e-4)
 
 
 def test_a_constant_row_has_no_variance(backend):

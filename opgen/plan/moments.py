@@ -31,7 +31,7 @@ from opgen.plan.polynomials import (
 )
 from opgen.plan.terms import Reduction, Term
 
-_ROOM = 2.0**32  # more than the elements of any chunk
+_ROOM = 2.0**32  # more than a chunk's elements, so that terms scaled down by it cannot overflow
 _Gates = Sequence[tuple[Term, bool]]
 
 
@@ -49,6 +49,10 @@ class Moments:
         self._build, self._expander, self._local, self._export = build, expander, local, export
         largest = float(np.finfo(real).max)
         self._limits = build.constant(-largest, name="lowest"), build.constant(largest, name="top")
+        self._down, self._up = (
+            build.constant(1 / _ROOM, name="down"),
+            build.constant(_ROOM, name="up"),
+        )
         self._zero, self._one = build.constant(0.0), build.constant(1.0)
 
     def merged(self, value: Term) -> Term:
@@ -110,11 +114,11 @@ class Moments:
         total = self._sum(sizes, gates, "sum_weight")
 
         def mean(value: Term) -> Term:
+            """It is 0 for a chunk with an infinity in it, which no pivot could help."""
             found = build("divide", self._sum([*sizes, value], gates, f"sum_{value.name}"), total)
-            unknown = build("isnan", found, kind=Kind.BOOL)
-            return self._finite(build("where", unknown, self._zero, found))
+            return build("where", build("isfinite", found, kind=Kind.BOOL), found, self._zero)
 
-        rough = mean(base)
+        rough = self._finite(build("multiply", mean(build("multiply", base, self._down)), self._up))
         return self._finite(build("add", rough, mean(self._distance(base, rough))))
 
     def _weights(self, monomial: Monomial, extremes: Sequence[Term]) -> list[Term]:
@@ -164,9 +168,9 @@ class Moments:
             term = term_of(element, f"moment_{sum(own)}")
             if (growths or later) and len(parts) > len(growths):
                 # The moment may overflow before what shrinks it is known. A smaller copy cannot.
-                small = build("multiply", element, build.constant(1 / _ROOM, name="shrunk"))
+                small = build("multiply", element, self._down)
                 spare = term_of(small, f"small_moment_{sum(own)}")
-                spare = build("multiply", spare, build.constant(_ROOM, name="restored"))
+                spare = build("multiply", spare, self._up)
                 term = build("where", build("isfinite", term, kind=Kind.BOOL), term, spare)
             falls = sum(not each.rising for each in compress(offsets, own)) % 2
             terms.append(build("negative", term) if falls else term)

@@ -4,7 +4,7 @@ import inspect
 
 import numpy as np
 import pytest
-from row_ops import MORE_READS, ONE_READ, formula
+from row_ops import MASKED, MORE_READS, ONE_READ, formula
 
 import opgen
 from opgen import ops
@@ -170,6 +170,12 @@ def test_no_merge_leaves_the_range_or_cancels(name, backend):
     args = [each.astype("f") for each in args]
     exact = op(*widened(args), backend="numpy")
     np.testing.assert_allclose(op(*args, backend=backend), exact, rtol=2e-6)
+
+
+def test_a_likelihood_of_0_stays_infinite(backend):
+    op = formula(MASKED, "y = sum(where(mask, x - logsumexp(x, axis), 0), axis)")
+    x = np.where(np.arange(LENGTH) % 3, NOISE[0], -np.inf).astype("f")
+    assert op(x, NOISE[1] > 0, backend=backend) == -np.inf
 
 
 def test_a_difference_of_like_terms_is_not_summed_apart():

@@ -24,6 +24,11 @@ constexpr Int INT_HIGHEST = 0x7fffffffffffffff, INT_LOWEST = -INT_HIGHEST - 1;
 template <typename T> OPGEN_INLINE T square(T x) { return x * x; }
 template <typename T> OPGEN_INLINE T cube(T x) { return x * x * x; }
 
+// Unlike `?:`, this computes both sides, so a kernel needs no branch for each element.
+template <typename A, typename B> OPGEN_INLINE auto where(bool condition, A then, B otherwise) {
+  return condition ? then : otherwise;
+}
+
 // Unlike fmax and fmin, these pass a NaN on.
 template <typename T> OPGEN_INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <typename T> OPGEN_INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }

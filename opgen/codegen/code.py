@@ -14,6 +14,7 @@ from opgen.plan.launch import Variant
 from opgen.plan.program import SUFFIXES, Program
 
 _GENERATOR = ("ir", "plan", "codegen")
+_BOTH_TARGETS = "cuda/hooks.cuh"
 
 
 class Generated(NamedTuple):
@@ -26,7 +27,7 @@ class Generated(NamedTuple):
 @cache
 def _generator_digest(target: str) -> str:
     """Of everything that turns a graph into a target's text."""
-    digest = blake2b(digest_size=16)
+    digest = blake2b((resources.TEMPLATES / _BOTH_TARGETS).read_bytes(), digest_size=16)
     package = Path(resources.__file__).parent
     for folder in (resources.TEMPLATES / target, *(package / name for name in _GENERATOR)):
         for path in sorted(folder.iterdir()):

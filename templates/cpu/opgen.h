@@ -3,9 +3,10 @@
 #ifndef OPGEN_H
 #define OPGEN_H
 
-#include "hooks.h"
 #include "math.h"
 #include "storage.h"
+
+#include "../cuda/hooks.cuh"
 
 namespace opgen {
 

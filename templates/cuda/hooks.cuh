@@ -6,17 +6,12 @@
 //     softmax_forward<Real>(cuts(given<1>(max_x), wanted<2>(e)), x);
 //
 // The compiler drops whatever the wanted values do not depend on.
+//
+// The CPU's kernels use this file too. It follows the target's own header, for OPGEN_INLINE.
 #ifndef OPGEN_HOOKS_CUH
 #define OPGEN_HOOKS_CUH
 
-#include "opgen.cuh"
-
 namespace opgen {
-
-// Unlike `?:`, this computes both sides, so a kernel needs no branch for each element.
-template <typename A, typename B> OPGEN_INLINE auto where(bool condition, A then, B otherwise) {
-  return condition ? then : otherwise;
-}
 
 // ---- For the kernel
 

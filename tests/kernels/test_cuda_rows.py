@@ -68,7 +68,7 @@ def test_wider_rows(name, dtype, length, backend):
         (2111, 72),
         (1001, 520),
         pytest.param((700, 4096), marks=pytest.mark.exhaustive),
-        pytest.param((555, 16384), marks=pytest.mark.exhaustive),
+        pytest.param((1101, 16384), marks=pytest.mark.exhaustive),
         pytest.param((3, 777, 1027), marks=pytest.mark.exhaustive),
     ],
     ids=str,

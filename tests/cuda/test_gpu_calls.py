@@ -297,7 +297,7 @@ def test_failures_leave_no_context_current():
     for number, (old, new, error, message) in enumerate(
         [
             ("namespace opgen {", "undeclared_name;", CompileError, "undeclared_name"),
-            ("__launch_bounds__(256", "__launch_bounds__(32", RuntimeError, "launch a kernel"),
+            ("__launch_bounds__(128", "__launch_bounds__(32", RuntimeError, "launch a kernel"),
         ]
     ):
         Code.key = lambda *args, new=new: [*key(*args), new]
@@ -333,9 +333,13 @@ def test_a_child_forked_after_cuda_started_gets_a_clear_error():
 
 @on_standin()
 def test_a_kernel_is_loaded_once():
-    add(X, X, backend="cuda")
+    """Two serve every length: one for whole packs, and one for the rest."""
+    x = np.arange(20_000, dtype=np.float32)
+    for length in 8, 9:
+        add(x[:length], x[:length], backend="cuda")
     with driver_does(modules=0):
-        assert_array_equal(add(X[1:], X[1:], backend="cuda"), 2 * X[1:])
+        for length in 7, 1024, 1031, 20_000:
+            assert_array_equal(add(x[:length], x[:length], backend="cuda"), 2 * x[:length])
 
 
 @on_standin()

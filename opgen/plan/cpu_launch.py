@@ -10,7 +10,7 @@ from opgen.plan.launch import Launch, Variant, form_of, pack, tile_of
 from opgen.plan.machines import CpuModel, clamp
 from opgen.plan.passes import Body, BodyBuilder
 from opgen.plan.schedule import Kernel
-from opgen.plan.terms import Var, ceil_div, cut, volume
+from opgen.plan.terms import Term, Var, ceil_div, cut, volume
 
 _STRIP = 1024  # as in cpu/tile.h: the widest tile of columns, and the draws made at once
 _ROW_CACHE = 1 << 18  # elements of a row that are still worth keeping between passes
@@ -22,12 +22,25 @@ _SCATTERED_RUN = 256  # cache lines that a gather or a scatter keeps open
 _CACHE_LINE = 64
 
 
+def _tile_fits_cache(length: int) -> bool:
+    return length * 64 <= _COLUMN_CACHE
+
+
+def _kept(flow: Flow) -> dict[Term, int]:
+    length, columns = volume(flow.kernel.over), flow.kernel.columns
+    if length * (32 if columns else 1) > _ROW_CACHE:
+        return {}
+    # The compiler lifts a row's own values out of the loop along it. Those of columns differ by
+    # lane and are computed again, which is still cheaper than a buffer that leaves the cache.
+    return in_cache(flow, with_row_values=columns and _tile_fits_cache(length))
+
+
 def _column_run(kernel: Kernel, body: Body) -> int:
     """As wide as streams well, but enough tiles for all threads, and in cache if read again."""
     chunks, lane = kernel.chunks, kernel.lane
     length = chunks.step if chunks else volume(kernel.over)
     others = volume(kernel.rows) // lane.size * (chunks.counter.size if chunks else 1)
-    cached = len(body.passes) > 1 and length * 64 <= _COLUMN_CACHE
+    cached = len(body.passes) > 1 and _tile_fits_cache(length)
     run = _STRIP
     while run > 32 and (
         others * ceil_div(lane.size, run) < CpuModel.TASKS
@@ -74,9 +87,8 @@ def _row_loop(kernel: Kernel, builder: BodyBuilder) -> Var:
 
 def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
     length, lane = volume(kernel.over), kernel.lane
-    keeps = length * (32 if kernel.columns else 1) <= _ROW_CACHE
     flow = Flow(kernel)
-    builder = BodyBuilder(flow, evaluate, in_cache(flow) if keeps else {})
+    builder = BodyBuilder(flow, evaluate, _kept(flow))
     body, rows = builder.body, _row_loop(kernel, builder)
     crossed = _crossed(kernel, builder, rows)
     run = _column_run(kernel, body) if kernel.columns else _pointwise_run(kernel, body, crossed)

@@ -24,15 +24,19 @@ def _cost(flow: Flow, term: Term) -> int:
     return _GATHER_COST if flow.mode(term) == "strided" else 1
 
 
-def in_cache(flow: Flow) -> dict[Term, int]:
-    """For a CPU: the costly values, with the pass that makes each."""
+def in_cache(flow: Flow, with_row_values: bool) -> dict[Term, int]:
+    """For a CPU: the costly values, with the pass that makes each.
+
+    `with_row_values` counts the work on what is the same along a row as part of a value's cost.
+    """
     first_made: dict[Term, int] = {}
     kept: dict[Term, int] = {}
     for at, wanted in enumerate(flow.roots):
-        cost: dict[Term, int] = {}  # of making it again, which takes the row's own values too
+        cost: dict[Term, int] = {}  # of making it again
         for term in flow.needed(wanted, kept):
             cost[term] = 1 if term in kept else 0
-            if term not in kept and (flow.along_row(term) or isinstance(term, Computed)):
+            counts = flow.along_row(term) or (with_row_values and isinstance(term, Computed))
+            if counts and term not in kept:
                 cost[term] = _cost(flow, term) + sum(cost[flow.resolve(a)] for a in term.args)
         costly = {
             term

@@ -200,3 +200,14 @@ def test_few_kernels_small_temporaries_and_many_tasks(op, args, launches, target
 def test_one_long_row_is_shared_out(target, reads):
     plan = plan_of(ops.softmax, X.ravel()[: 10**6], -1, target=target)
     assert sum(each.tasks >= 50 for each in plan.launches) == reads
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "keeps"),
+    [((256, 1024), -1, False), ((256, 1024), 0, True), ((4096, 4096), 0, False)],
+    ids=["rows", "short columns", "long columns"],
+)
+def test_cpu_buffers_normalised_values_only_for_columns_that_fit_the_cache(shape, axis, keeps):
+    x, weight = np.empty(shape, "f"), np.empty(shape[axis], "f")
+    plan = plan_of(ops.layer_norm, x, weight, weight, 1e-5, axis, target="cpu")
+    assert any(each.scratch for each in plan.launches) == keeps

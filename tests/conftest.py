@@ -1,9 +1,10 @@
-"""Shared fixtures, and the rule that in CI only tests that need a GPU may skip."""
+"""Shared fixtures, and CI's rules: which cases it samples, and that only GPU tests may skip."""
 
 import functools
 import importlib
 import os
 import uuid
+import zlib
 
 import pytest
 
@@ -48,6 +49,18 @@ def pytest_generate_tests(metafunc):
     names = named_backends() or [name for name in backends.NAMES if not why_unavailable(name)]
     params = [pytest.param(name, marks=[pytest.mark.gpu] * (name == "cuda")) for name in names]
     metafunc.parametrize("backend", params, indirect=True)
+
+
+def outside_sample(item):
+    """It depends on the case's name alone, so a new test moves no other case in or out."""
+    swept = item.get_closest_marker("sweep") and item.get_closest_marker("exhaustive")
+    return bool(swept) and zlib.crc32(item.name.encode()) % 3 != 0
+
+
+def pytest_collection_modifyitems(config, items):
+    if os.environ.get("OPGEN_TEST_SAMPLE") == "1":
+        config.hook.pytest_deselected(items=list(filter(outside_sample, items)))
+        items[:] = [item for item in items if not outside_sample(item)]
 
 
 @pytest.fixture

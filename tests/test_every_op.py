@@ -124,6 +124,7 @@ def test_masks_depend_on_the_seed_and_the_shape_alone(name, backends):
         np.testing.assert_equal(other, masks[0])
 
 
+@pytest.mark.sweep
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", NAMES)
 def test_opgen_check_passes(name, backends):
@@ -131,6 +132,7 @@ def test_opgen_check_passes(name, backends):
     assert not report.failures, report.message
 
 
+@pytest.mark.sweep
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", NAMES)
 def test_every_layout_and_size(name, backends):

@@ -45,6 +45,7 @@ def shifted(array):
     return copy
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", list(CALLS)[:3])
 @pytest.mark.parametrize(
     "length", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n not in QUICK)) for n in EDGES]
@@ -54,6 +55,7 @@ def test_half_rows(name, length, backend):
     assert_right(f, arrays(kinds, (9, length), "e"), backend)
 
 
+@pytest.mark.sweep
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize(("dtype", "length"), [("f", 16384), ("f", 32768), ("d", 9001)])

@@ -17,6 +17,7 @@ forward: |
 """)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(8, 60))]
 )

@@ -58,6 +58,7 @@ def test_dependent_sums_read_the_row_once(name):
     assert traffic(OPS[name], *arguments(OPS[name], np.ones((4, 100_003), "e"), rng)) < 1.05
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", OPS)
 @pytest.mark.parametrize("axis", [-1, pytest.param(0, marks=pytest.mark.exhaustive)])
 def test_they_are_as_accurate_as_the_formula_in_float32(name, axis, backend):

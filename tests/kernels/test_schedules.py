@@ -68,6 +68,7 @@ def assert_close(got, expected, tolerance=2e-5):
     np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * scale)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("scattered", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize(
     ("shape", "axis"),
@@ -100,6 +101,7 @@ def sum_to(full, shape):
     return full.sum(tuple(at for at, size in enumerate(padded) if size == 1)).reshape(shape)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(8, 80))]
 )

@@ -60,6 +60,7 @@ def test_random_gradients_match_finite_differences_and_can_be_pasted_back(seed):
         close(again, actual, 1e-11, 1e-12, text)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(2, 30))]
 )

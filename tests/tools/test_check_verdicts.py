@@ -166,6 +166,7 @@ def test_a_correct_op_passes(name):
     assert set(verdicts.values()) == {"ok"}
 
 
+@pytest.mark.sweep
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_op_passes_on_every_back_end(name):

@@ -8,7 +8,7 @@ from opgen import bridges  # noqa: F401 (it registers each bridge by name, and i
 if TYPE_CHECKING:
     from opgen import ops
     from opgen.bridges.torch_library import to_torch
-    from opgen.errors import BackendUnavailable
+    from opgen.errors import BackendUnavailable, TraceWarning
     from opgen.language.source import OpdefError
     from opgen.runtime.backends import release_memory
     from opgen.runtime.loaded import load, loads
@@ -23,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BackendUnavailable",
     "OpdefError",
+    "TraceWarning",
     "check",
     "fuse",
     "grad",
@@ -43,6 +44,7 @@ __all__ = [
 _HOMES = {
     "BackendUnavailable": "errors",
     "OpdefError": "language.source",
+    "TraceWarning": "errors",
     "check": "tools.check",
     "load": "runtime.loaded",
     "loads": "runtime.loaded",

@@ -9,3 +9,9 @@ class BackendUnavailable(RuntimeError):
 
 class CompileError(RuntimeError):
     """A compiler refused generated source. The message holds its output."""
+
+
+class TraceWarning(UserWarning):
+    """A traced function's result may differ from that of the plain function."""
+
+    __module__ = "opgen"

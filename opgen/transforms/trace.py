@@ -23,7 +23,10 @@ from opgen.runtime import backends, binding, device_arrays
 from opgen.runtime.binding import Parameter
 from opgen.runtime.function import Function, intercepted
 from opgen.runtime.seeds import Seeds
-from opgen.transforms.tracer import Level, Tracer, refuse, refuse_leak
+from opgen.transforms.diagnostics import Place, refuse, refuse_leak
+from opgen.transforms.tracer import Level, Tracer
+
+_MADE_ARRAY = "it makes an array of its own"
 
 
 class Origin(enum.IntEnum):
@@ -98,8 +101,9 @@ class Trace:
         self.streams: list[Node] = []  # seeds of the calls so far, whose draws `vmap` may spread
         self.level = Level(self)
         self.needs_sizes = False  # the graph holds for the traced sizes and `known` values only
-        self.made_arrays = False  # it took arrays that the function computed for itself
-        self.made_scalars = False  # likewise NumPy scalars, which may be constants or not
+        self.fleeting: str | None = None  # why the graph holds for this call only
+        self.made_scalars = False  # it took NumPy scalars, which may be constants or not
+        self.warnings: dict[Place, str] = {}
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -171,14 +175,16 @@ class Trace:
             if any(isinstance(leaf, Tracer) and not leaf.node.host for leaf in leaves):
                 refuse("a sequence of traced arrays is not an array", "use np.concatenate")
             self.made_scalars |= any(isinstance(leaf, np.generic) for leaf in leaves)
-            self.made_arrays |= any(isinstance(leaf, np.ndarray) for leaf in leaves)
+            if any(isinstance(leaf, np.ndarray) for leaf in leaves):
+                self.fleeting = _MADE_ARRAY
             value = np.asarray(value)
             return self.array("constant", value, Feed(Origin.CONSTANT, value))
         if not is_array(value):
             refuse(f"a {type(value).__name__} is not an array or a number", "pass one of those")
         if id(value) not in self._captured:
             at = self._closed_over.get(id(value))
-            self.made_arrays |= at is None
+            if at is None:
+                self.fleeting = _MADE_ARRAY
             feed = Feed(Origin.CONSTANT, value) if at is None else Feed(Origin.CLOSED_OVER, at)
             self._captured[id(value)] = self.array("captured", value, feed)
         return self._captured[id(value)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
@@ -13,17 +13,15 @@ from typing import Any
 import numpy as np
 
 from opgen.caching import Memo, cached_property
-from opgen.ir import dtypes
-from opgen.ir.graph import Graph
 from opgen.ir.node import Node
 from opgen.runtime import backends
 from opgen.runtime.fast_path import FastPath, Trail
 from opgen.runtime.function import Function, tracing
-from opgen.runtime.op import op_of
 from opgen.transforms import trees
-from opgen.transforms.surroundings import PLAIN, Opaque, Path, Surroundings
-from opgen.transforms.trace import Feed, Origin, Trace, describe, is_array, one_backend
-from opgen.transforms.tracer import Tracer, refuse_leak
+from opgen.transforms.diagnostics import Place, give_warnings
+from opgen.transforms.recording import Arguments, Body, record
+from opgen.transforms.surroundings import Opaque, Path, Surroundings
+from opgen.transforms.trace import Feed, Origin, Trace, one_backend
 
 _COMPARABLE_BYTES = 1 << 20  # of closed-over arrays; beyond it, tracing again is the cheaper test
 _READS_ELEMENTS = frozenset(
@@ -31,16 +29,7 @@ _READS_ELEMENTS = frozenset(
     | {"nonzero", "flatnonzero", "count_nonzero"}
 )
 
-_functions = Memo[Function]()
 _first_numbers = Memo[list[Any]]()  # by code: a loop may make the same closure anew for each step
-
-Body = Callable[[Trace, tuple[Any, ...], dict[str, Any]], Any]
-
-
-def _function(graph: Graph) -> Function:
-    """One Function for each distinct graph, however often it is traced."""
-    key = graph.name, graph.parameters, graph.seeds, graph.outputs, graph.checks
-    return _functions.get(key, lambda: Function(graph, prefix="fused"))
 
 
 @dataclass(eq=False)
@@ -81,38 +70,6 @@ class _State:
         self.fast = FastPath(functools.partial(owner._missed, self))
 
 
-def _kind(leaf: Any) -> object:
-    """What a trace assumes of an argument. None: nothing can be assumed."""
-    if type(leaf) is np.ndarray and (name := dtypes.name_of(leaf.dtype)):
-        return leaf.ndim, name
-    if type(leaf) is list:
-        return list, _kind(np.asarray(leaf))
-    if isinstance(leaf, Tracer):
-        refuse_leak()
-    if is_array(leaf):
-        shape, dtype = describe(leaf)
-        return len(shape), dtype
-    if isinstance(leaf, float):
-        return float
-    return (type(leaf), leaf) if isinstance(leaf, (*PLAIN, type)) or op_of(leaf) else None
-
-
-def _known(leaves: Sequence[Any]) -> dict[int, Any]:
-    """NumPy's ints and bools, and lists of ints: arrays, unless the function needs their values."""
-    return {
-        at: np.asarray(leaf).tolist()
-        for at, leaf in enumerate(leaves)
-        if (isinstance(leaf, np.generic) or type(leaf) is list)
-        and np.asarray(leaf).dtype.kind in "biu"
-    }
-
-
-def _sizes(leaves: Sequence[Any], given: Sequence[Any]) -> Hashable:
-    """Read only where a trace depends on them, since `int` ties torch.compile's code to them."""
-    shapes = tuple(tuple(map(int, describe(leaf)[0])) for leaf in leaves if is_array(leaf))
-    return shapes, repr(_known(given))
-
-
 class Traced(Opaque):
     """`body` applies the transform to `function` inside a trace."""
 
@@ -130,6 +87,7 @@ class Traced(Opaque):
         self._body, self._backend = body, backend
         self._name = f"{name}({getattr(function, '_name', getattr(function, '__name__', 'f'))})"
         self._side_effects: set[Path] = set()
+        self._warned: set[Place] = set()
         self._lifts = False
         self._first_integers: dict[int, list[int]] = {}
         self._state: _State | None = None
@@ -141,7 +99,10 @@ class Traced(Opaque):
         return self if instance is None else MethodType(self, instance)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_state": None, "_side_effects": set()}
+        return self.__dict__ | {"_state": None, "_side_effects": set(), "_warned": set()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = {"_warned": set()} | state
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         state = self._state
@@ -213,12 +174,11 @@ class Traced(Opaque):
     def _entry(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[_State, Entry, list[Any]]:
-        given, structure = trees.flatten((args, kwargs))
-        leaves = [np.asarray(leaf) if type(leaf) is list else leaf for leaf in given]
-        kinds = tuple(map(_kind, given))
+        call = Arguments(args, kwargs)
+        leaves = call.leaves
         state = self._current_state()
-        by_sizes = state.entries.get((structure, kinds), dict)
-        entry = by_sizes.get(None) or (by_sizes.get(_sizes(leaves, given)) if by_sizes else None)
+        by_sizes = state.entries.get(call.key, dict)
+        entry = by_sizes.get(None) or (by_sizes.get(call.sizes()) if by_sizes else None)
         arrays = state.surroundings.arrays
         if entry and all(arrays[at].tobytes() == data for at, data in entry.contents):
             return state, entry, leaves
@@ -228,12 +188,13 @@ class Traced(Opaque):
         first_integers = self._first_integers.setdefault(len(integers), integers)
         self._lifts |= entry is not None or integers != first_integers
         trace = Trace({id(a): at for at, a in enumerate(arrays)}, self._lifts)
-        entry = self._trace(trace, leaves, structure, _known(given))
-        sizes = _sizes(leaves, given) if trace.needs_sizes else None
+        entry = Entry(*record(trace, self._body, self._name, self._parameters, call), [])
+        give_warnings(trace.warnings, self._warned)
+        sizes = call.sizes() if trace.needs_sizes else None
         read = self._read_in_python(trace, before)
         comparable = all(type(arrays[at]) is np.ndarray for at in read)
         comparable = comparable and sum(arrays[at].nbytes for at in read) <= _COMPARABLE_BYTES
-        if None in kinds or trace.made_arrays or before.unpredictable or not comparable:
+        if call.unknown or trace.fleeting or before.unpredictable or not comparable:
             self._lifts = True  # it is traced anew on every call
             return state, entry, leaves
         if changed := Surroundings(self.__wrapped__, self._side_effects).changed_since(before):
@@ -254,29 +215,3 @@ class Traced(Opaque):
         inputs = {what for source, what in trace.feeds.values() if source is Origin.CLOSED_OVER}
         suspect = trace.made_scalars or bool(surroundings.names & _READS_ELEMENTS)
         return [at for at in range(len(surroundings.arrays)) if suspect or at not in inputs]
-
-    def _trace(
-        self, trace: Trace, leaves: Sequence[Any], structure: trees.Structure, known: dict[int, Any]
-    ) -> Entry:
-        positional, keywords = structure.parts
-        labels = [*self._parameters[: len(positional.parts)], *["argument"] * len(positional.parts)]
-        names = positional.spread(labels[: len(positional.parts)], "")
-        names += keywords.spread({key: key for key in keywords.keys}, "")
-
-        def stand_in(at: int, leaf: Any) -> Any:
-            feed = Feed(Origin.ARGUMENT, at)
-            name = names[at] if names[at].isidentifier() else "argument"
-            if is_array(leaf):
-                node = trace.array(name, leaf, feed)
-                if at in known:
-                    trace.known[node] = known[at]
-                return trace.wrap(node)
-            return trace.wrap(trace.number(name, leaf, feed)) if isinstance(leaf, float) else leaf
-
-        with trace.running():
-            args, kwargs = structure.build(stand_in(at, leaf) for at, leaf in enumerate(leaves))
-            results, shape = trees.flatten(self._body(trace, args, kwargs))
-            fixed = [leaf if leaf is None or isinstance(leaf, str) else ... for leaf in results]
-            nodes = [trace.lift(leaf) for leaf, kept in zip(results, fixed) if kept is ...]
-        function = _function(trace.graph(self._name, nodes))
-        return Entry(function, list(trace.feeds.values()), trace.backend, shape, fixed, [])

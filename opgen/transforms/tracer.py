@@ -3,53 +3,21 @@
 from __future__ import annotations
 
 import inspect
-import os
 import re
-import sys
 from collections.abc import Callable, Sequence
 from functools import partialmethod
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import numpy as np
 
-from opgen import registry, resources
+from opgen import registry
 from opgen.ir import build, dtypes, meta
 from opgen.ir.node import Kind, Node
 from opgen.language.functions import NUMPY_FUNCTIONS
 from opgen.runtime.function import Function, tracing
+from opgen.transforms.diagnostics import TraceError, refuse, refuse_leak
 
-_LIBRARY_FOLDERS = tuple(os.path.dirname(str(each.__file__)) + os.sep for each in (resources, np))
 _KEYWORDS = {"a_min": "min", "a_max": "max"}
-
-
-class TraceError(TypeError):
-    """The traced function does something that a graph cannot record."""
-
-
-def _users_line() -> str:
-    import linecache
-
-    frame = sys._getframe()
-    while frame.f_back and (
-        frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS)
-        or hasattr(frame.f_globals.get(frame.f_code.co_name), "_opgen")  # a generated function
-        or frame.f_globals.get("__name__") in ("opgen", "functools", "contextlib")
-    ):
-        frame = frame.f_back
-    file, line = frame.f_code.co_filename, frame.f_lineno
-    text = linecache.getline(file, line).strip()
-    return f"{file}:{line}" + (f": `{text}`" if text else "")
-
-
-def refuse(cause: str, advice: str) -> NoReturn:
-    raise TraceError(f"{_users_line()}: {cause}; {advice}")
-
-
-def refuse_leak() -> NoReturn:
-    refuse(
-        "a traced value has leaked out of the function that was being traced",
-        "return it from that function instead of storing it outside",
-    )
 
 
 def intercept(

@@ -1,0 +1,109 @@
+"""From the arguments of one call to a graph: what a trace assumes of them, and their stand-ins."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opgen.caching import Memo
+from opgen.ir import dtypes
+from opgen.ir.graph import Graph
+from opgen.runtime.function import Function
+from opgen.runtime.op import op_of
+from opgen.transforms import trees
+from opgen.transforms.diagnostics import refuse_leak
+from opgen.transforms.trace import Feed, Origin, Trace, describe, is_array
+from opgen.transforms.tracer import Tracer
+
+Body = Callable[[Trace, tuple[Any, ...], dict[str, Any]], Any]
+
+_PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, range, type)
+
+_functions = Memo[Function]()
+
+
+def _function(graph: Graph) -> Function:
+    """One Function for each distinct graph, however often it is traced."""
+    key = graph.name, graph.parameters, graph.seeds, graph.outputs, graph.checks
+    return _functions.get(key, lambda: Function(graph, prefix="fused"))
+
+
+def _kind(leaf: Any) -> object:
+    """What a trace assumes of an argument. None: nothing can be assumed."""
+    if type(leaf) is np.ndarray and (name := dtypes.name_of(leaf.dtype)):
+        return leaf.ndim, name
+    if type(leaf) is list:
+        return list, _kind(np.asarray(leaf))
+    if isinstance(leaf, Tracer):
+        refuse_leak()
+    if is_array(leaf):
+        shape, dtype = describe(leaf)
+        return len(shape), dtype
+    if isinstance(leaf, float):
+        return float
+    return (type(leaf), leaf) if isinstance(leaf, _PLAIN) or op_of(leaf) else None
+
+
+class Arguments:
+    """Those of one call. A trace serves other calls with the same `key`."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._given, self.structure = trees.flatten((args, kwargs))
+        self.leaves = [np.asarray(leaf) if type(leaf) is list else leaf for leaf in self._given]
+        kinds = tuple(map(_kind, self._given))
+        self.key: Hashable = self.structure, kinds
+        # Objects of which nothing can be assumed. `key` does not tell them apart.
+        self.unknown = [leaf for leaf, kind in zip(self.leaves, kinds) if kind is None]
+
+    def known(self) -> dict[int, Any]:
+        """NumPy's ints and bools, and lists of ints: arrays, unless their values are needed."""
+        return {
+            at: np.asarray(leaf).tolist()
+            for at, leaf in enumerate(self._given)
+            if (isinstance(leaf, np.generic) or type(leaf) is list)
+            and np.asarray(leaf).dtype.kind in "biu"
+        }
+
+    def sizes(self) -> Hashable:
+        """Read only where a trace depends on them: `int` ties torch.compile's code to them."""
+        shapes = (describe(leaf)[0] for leaf in self.leaves if is_array(leaf))
+        return tuple(tuple(map(int, shape)) for shape in shapes), repr(self.known())
+
+
+class Recording(NamedTuple):
+    function: Function
+    feeds: list[Feed]
+    backend: str | None
+    structure: trees.Structure
+    fixed: list[Any]  # for each leaf of the result: itself, or `...` for the graph's next output
+
+
+def record(
+    trace: Trace, body: Body, name: str, parameters: Sequence[str], call: Arguments
+) -> Recording:
+    """Runs `body` on stand-ins. `parameters` names the function's positional arguments."""
+    positional, keywords = call.structure.parts
+    labels = [*parameters[: len(positional.parts)], *["argument"] * len(positional.parts)]
+    names = positional.spread(labels[: len(positional.parts)], "")
+    names += keywords.spread({key: key for key in keywords.keys}, "")
+    known = call.known()
+
+    def stand_in(at: int, leaf: Any) -> Any:
+        feed = Feed(Origin.ARGUMENT, at)
+        label = names[at] if names[at].isidentifier() else "argument"
+        if is_array(leaf):
+            node = trace.array(label, leaf, feed)
+            if at in known:
+                trace.known[node] = known[at]
+            return trace.wrap(node)
+        return trace.wrap(trace.number(label, leaf, feed)) if isinstance(leaf, float) else leaf
+
+    with trace.running():
+        args, kwargs = call.structure.build(map(stand_in, range(len(names)), call.leaves))
+        results, shape = trees.flatten(body(trace, args, kwargs))
+        fixed = [leaf if leaf is None or isinstance(leaf, str) else ... for leaf in results]
+        nodes = [trace.lift(leaf) for leaf, kept in zip(results, fixed) if kept is ...]
+    function = _function(trace.graph(name, nodes))
+    return Recording(function, list(trace.feeds.values()), trace.backend, shape, fixed)

@@ -178,6 +178,10 @@ def piece_shape(shape: Shape, along: Axes, count: int) -> Shape:
     )
 
 
+def sized(shape: Shape, along: Axes, size: int) -> Shape:
+    return tuple(Dim(size) if at in along else shape[at] for at in range(-len(shape), 0))
+
+
 def concat_shape(along: Axes, interleaved: bool, *shapes: Shape) -> Shape:
     (at,) = along
     rest = [reduced(shape, along) for shape in shapes]
@@ -202,7 +206,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     for function in (
         *(broadcast_shapes, fits, axes, axis, axis_number, reduced, kept, rearranged, laid),
         *(along_order, expand_order, squeeze_order, move_order, inverse_order),
-        *(piece_shape, concat_shape, batch_shape),
+        *(piece_shape, sized, concat_shape, batch_shape),
     )
 } | {
     "ndim": len,
@@ -226,5 +230,6 @@ class Resized(NamedTuple):
 # For each function above that computes a size: how it does, given the same arguments.
 RESIZED: dict[str, Callable[..., Resized]] = {
     "piece_shape": lambda shape, along, count: Resized(along[0], [shape], lambda n: n[0] // count),
+    "sized": lambda _, along, size: Resized(along[0], [], lambda _: size),
     "concat_shape": lambda along, _, *shapes: Resized(along[0], shapes, sum),
 }

@@ -16,6 +16,8 @@ _LIBRARIES = ("opgen", "numpy", "torch", "functools", "contextlib", "copy")
 class TraceError(TypeError):
     """The traced function does something that a graph cannot record."""
 
+    place: Place | None = None
+
 
 class Place(NamedTuple):
     file: str
@@ -38,7 +40,10 @@ def users_line() -> Place:
 
 
 def refuse(cause: str, advice: str) -> NoReturn:
-    raise TraceError(f"{users_line()}: {cause}; {advice}")
+    place = users_line()
+    problem = TraceError(f"{place}: {cause}; {advice}")
+    problem.place = place
+    raise problem
 
 
 def refuse_leak() -> NoReturn:

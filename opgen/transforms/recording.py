@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,16 +11,23 @@ import numpy as np
 from opgen.caching import Memo
 from opgen.ir import dtypes
 from opgen.ir.graph import Graph
+from opgen.ir.node import Node
 from opgen.runtime.function import Function
 from opgen.runtime.op import op_of
 from opgen.transforms import trees
-from opgen.transforms.diagnostics import refuse_leak
+from opgen.transforms.diagnostics import TraceError, refuse_leak, users_line
+from opgen.transforms.numpy_tracers import ArrayTracer, NumberTracer
 from opgen.transforms.trace import Feed, Origin, Trace, describe, is_array
-from opgen.transforms.tracer import Tracer
+from opgen.transforms.tracer import Tracer, home_of
 
 Body = Callable[[Trace, tuple[Any, ...], dict[str, Any]], Any]
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, range, type)
+
+_AS_NUMPY = (
+    "the function could be traced only with stand-ins that have NumPy's methods and fail every "
+    "test of their type, so it may have taken another branch. With true ones"
+)
 
 _functions = Memo[Function]()
 
@@ -40,20 +48,26 @@ def _kind(leaf: Any) -> object:
         refuse_leak()
     if is_array(leaf):
         shape, dtype = describe(leaf)
-        return len(shape), dtype
+        return len(shape), dtype, type(leaf), home_of([leaf])
     if isinstance(leaf, float):
         return float
     return (type(leaf), leaf) if isinstance(leaf, _PLAIN) or op_of(leaf) else None
+
+
+def _torch_settings() -> Hashable:
+    from opgen.transforms.pytorch.calls import ambient
+
+    return ambient()
 
 
 class Arguments:
     """Those of one call. A trace serves other calls with the same `key`."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._given, self.structure = trees.flatten((args, kwargs))
-        self.leaves = [np.asarray(leaf) if type(leaf) is list else leaf for leaf in self._given]
-        kinds = tuple(map(_kind, self._given))
-        self.key: Hashable = self.structure, kinds
+        self.given, self.structure = trees.flatten((args, kwargs))
+        self.leaves = [np.asarray(leaf) if type(leaf) is list else leaf for leaf in self.given]
+        kinds = tuple(map(_kind, self.given))
+        self.key: Hashable = self.structure, kinds, "torch" in sys.modules and _torch_settings()
         # Objects of which nothing can be assumed. `key` does not tell them apart.
         self.unknown = [leaf for leaf, kind in zip(self.leaves, kinds) if kind is None]
 
@@ -61,7 +75,7 @@ class Arguments:
         """NumPy's ints and bools, and lists of ints: arrays, unless their values are needed."""
         return {
             at: np.asarray(leaf).tolist()
-            for at, leaf in enumerate(self._given)
+            for at, leaf in enumerate(self.given)
             if (isinstance(leaf, np.generic) or type(leaf) is list)
             and np.asarray(leaf).dtype.kind in "biu"
         }
@@ -80,29 +94,69 @@ class Recording(NamedTuple):
     fixed: list[Any]  # for each leaf of the result: itself, or `...` for the graph's next output
 
 
+def stand_in(trace: Trace, node: Node, value: Any) -> Tracer:
+    """The tracer that a function gets in place of its argument `value`."""
+    home = home_of([value])
+    if isinstance(home, type):
+        home = value.stands_for() if isinstance(value, ArrayTracer) else type(value)
+        home = np.float64 if home in (int, float, NumberTracer) else home
+    tracer = trace.wrap(node, home)
+    tracer.memory.outside = True
+    if not isinstance(home, type) and not isinstance(value, Tracer):
+        vars(tracer).update(example=value, _is_param=type(value).__name__ == "Parameter")
+    return tracer
+
+
 def record(
     trace: Trace, body: Body, name: str, parameters: Sequence[str], call: Arguments
 ) -> Recording:
-    """Runs `body` on stand-ins. `parameters` names the function's positional arguments."""
+    """Runs `body` on stand-ins. `parameters` names the function's positional arguments.
+
+    Code may be written for tracers that all have NumPy's methods, as in `x.max(-1) / x.size` on a
+    tensor. Where faithful tracers fail, it gets a second run on those.
+    """
+    try:
+        return _run(trace, body, name, parameters, call)
+    except (TypeError, AttributeError, IndexError, RuntimeError) as problem:
+        # If opgen refused a step, the plain function may take it, and mean something else.
+        doubtful = isinstance(problem, TraceError) and not trace.gave_pair
+        trace.start(faithful=False)
+        try:
+            recording = _run(trace, body, name, parameters, call)
+        except Exception:
+            raise problem from problem.__cause__
+        if doubtful or trace.tests_types:
+            place = getattr(problem, "place", None) or users_line()
+            trace.warnings[place] = f"{_AS_NUMPY}: {problem}"
+        return recording
+
+
+def _run(
+    trace: Trace, body: Body, name: str, parameters: Sequence[str], call: Arguments
+) -> Recording:
     positional, keywords = call.structure.parts
     labels = [*parameters[: len(positional.parts)], *["argument"] * len(positional.parts)]
     names = positional.spread(labels[: len(positional.parts)], "")
     names += keywords.spread({key: key for key in keywords.keys}, "")
     known = call.known()
 
-    def stand_in(at: int, leaf: Any) -> Any:
+    def traced(at: int, leaf: Any) -> Any:
         feed = Feed(Origin.ARGUMENT, at)
         label = names[at] if names[at].isidentifier() else "argument"
         if is_array(leaf):
             node = trace.array(label, leaf, feed)
             if at in known:
                 trace.known[node] = known[at]
-            return trace.wrap(node)
-        return trace.wrap(trace.number(label, leaf, feed)) if isinstance(leaf, float) else leaf
+            return stand_in(trace, node, call.given[at])
+        return (
+            trace.wrap(trace.number(label, leaf, feed), float) if isinstance(leaf, float) else leaf
+        )
 
     with trace.running():
-        args, kwargs = call.structure.build(map(stand_in, range(len(names)), call.leaves))
-        results, shape = trees.flatten(body(trace, args, kwargs))
+        args, kwargs = call.structure.build(map(traced, range(len(names)), call.leaves))
+        results, shape = trees.flatten(
+            trace.call(lambda *both: body(trace, *both), (args, kwargs), {})
+        )
         fixed = [leaf if leaf is None or isinstance(leaf, str) else ... for leaf in results]
         nodes = [trace.lift(leaf) for leaf, kept in zip(results, fixed) if kept is ...]
     function = _function(trace.graph(name, nodes))

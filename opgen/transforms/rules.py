@@ -16,8 +16,9 @@ from opgen.ir.node import Kind, Node
 from opgen.ir.rewrite import Rewriter
 from opgen.runtime.binding import is_python_number
 from opgen.transforms import trees
+from opgen.transforms.recording import stand_in
 from opgen.transforms.trace import Trace, is_array
-from opgen.transforms.tracer import Tracer
+from opgen.transforms.tracer import Home, Tracer, home_of
 
 Arguments = tuple[Any, ...]
 
@@ -34,12 +35,13 @@ def _is_value(value: object) -> bool:
 
 def _results(
     trace: Trace, f: Callable[..., Any], given: Callable[[], tuple[Arguments, dict[str, Any]]]
-) -> tuple[list[Any], trees.Structure]:
-    """The leaves of `f`'s result, as nodes where they are values."""
+) -> tuple[list[Any], trees.Structure, Home]:
+    """The leaves of `f`'s result, as nodes where they are values, and the kind of its arrays."""
     with trace.nested():
         args, kwargs = given()
-        leaves, structure = trees.flatten(f(*args, **kwargs))
-        return [trace.lift(leaf) if _is_value(leaf) else leaf for leaf in leaves], structure
+        leaves, structure = trees.flatten(trace.call(f, args, kwargs))
+        home = home_of([*trees.flatten((args, kwargs))[0], *leaves])
+        return [trace.lift(leaf) if _is_value(leaf) else leaf for leaf in leaves], structure, home
 
 
 def _is_float(leaf: object) -> bool:
@@ -70,19 +72,22 @@ class Linearisation:
 
         def stand_ins() -> Any:
             replaced = (
-                trace.wrap(self.slots[at]) if at in self.slots else leaf
+                stand_in(trace, self.slots[at], leaf) if at in self.slots else leaf
                 for at, leaf in enumerate(leaves)
             )
             return self.arguments.build(replaced), kwargs
 
-        self._outputs, self.results = _results(trace, f, stand_ins)
+        with trace.differentiating():
+            self._outputs, self.results, self._home = _results(trace, f, stand_ins)
         self._count = len(leaves)
 
     def _close(self, leaves: Sequence[Any]) -> list[Any]:
         nodes = iter(
             self._trace.rewrite([x for x in leaves if isinstance(x, Node)], Rewriter(self._actual))
         )
-        return [self._trace.wrap(next(nodes)) if isinstance(x, Node) else x for x in leaves]
+        return [
+            self._trace.wrap(next(nodes), self._home) if isinstance(x, Node) else x for x in leaves
+        ]
 
     def outputs(self) -> Any:
         return self.results.build(self._close(self._outputs))
@@ -207,11 +212,14 @@ def vmap(
 
     def samples() -> Any:
         return structure.build(
-            trace.wrap(slots[at]) if at in slots else leaf for at, leaf in enumerate(leaves)
+            stand_in(trace, slots[at], leaf) if at in slots else leaf
+            for at, leaf in enumerate(leaves)
         )
 
     first_stream = len(trace.streams)
-    results, shape = _results(trace, f, samples)
+    trace.mapping += 1
+    results, shape, home = _results(trace, f, samples)
+    trace.mapping -= 1
     streams = () if mapping.same_draws else trace.streams[first_stream:]
     batcher = Batcher({slots[at]: node for at, node in batches.items()}, size, streams)
     trace.rewrite([leaf for leaf in results if isinstance(leaf, Node)], batcher)
@@ -224,9 +232,9 @@ def vmap(
             rank = len(trace.example(full.shape))
             if not -rank <= axis < rank:
                 raise ValueError(f"vmap: out_axes has {axis}, for a result of {rank} axes")
-            return trace.wrap(build.move_axis(full, -1, axis))
+            return trace.wrap(build.move_axis(full, -1, axis), home)
         if leaf in batcher.batched:
             raise ValueError("vmap: out_axes is None for a result that differs between samples")
-        return trace.wrap(leaf)
+        return trace.wrap(leaf, home)
 
     return shape.build(map(placed, results, shape.spread(mapping.out_axes, "vmap: out_axes")))

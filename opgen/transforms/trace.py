@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import enum
+import operator
+import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -23,10 +25,19 @@ from opgen.runtime import backends, binding, device_arrays
 from opgen.runtime.binding import Parameter
 from opgen.runtime.function import Function, intercepted
 from opgen.runtime.seeds import Seeds
-from opgen.transforms.diagnostics import Place, refuse, refuse_leak
-from opgen.transforms.tracer import Level, Tracer
+from opgen.transforms import trees
+from opgen.transforms.diagnostics import Place, refuse, refuse_leak, users_line
+from opgen.transforms.numpy_tracers import ArrayTracer, NumberTracer
+from opgen.transforms.tracer import Home, Level, Tracer, home_of
+
+if TYPE_CHECKING:
+    from opgen.transforms.pytorch.calls import Calls
 
 _MADE_ARRAY = "it makes an array of its own"
+_CONTAINER = (
+    "the traced function changes a list or a dict that it was given, but only a copy; "
+    "return the new values instead"
+)
 
 
 class Origin(enum.IntEnum):
@@ -86,20 +97,29 @@ class Trace:
 
     def __init__(self, closed_over: Mapping[int, int], lifts: bool) -> None:
         self._closed_over, self._lifts = closed_over, lifts
+        self.start(faithful=True)
+
+    def start(self, faithful: bool) -> None:
+        """Forgets any earlier run. Unless `faithful`, every tracer has NumPy's methods."""
+        self.faithful = faithful
         self.backend: str | None = None  # as named inside the function
         self._namer, self._evaluate = Namer(), Evaluator({})
-        self._captured: dict[int, Node] = {}
+        self._captured: dict[int, tuple[Any, Node, Any]] = {}  # with a NumPy array's elements
+        self._torch: Calls | None = None
         self._checks: dict[Check, None] = {}
         self._calls = Counter[str]()
         self._lifted: dict[tuple[Kind, str], Node] = {}
-        self._scalars: dict[Node, float] = {}  # the value of each 0-d input, in the traced call
         self._slots = 0
+        self.examples: dict[Node, Any] = {}  # each array input's value in the traced call
         self.feeds: dict[Node, Feed] = {}
         self.names: dict[Node, str] = {}
         self.known: dict[Node, Any] = {}  # array arguments that may serve as axes, flags or seeds
         self.fresh_seeds: list[Node] = []
         self.streams: list[Node] = []  # seeds of the calls so far, whose draws `vmap` may spread
-        self.level = Level(self)
+        self.level = self.outermost = Level(self)
+        self.mapping = 0  # how many `vmap`s are under way
+        self.tests_types = False  # the function has asked `isinstance` about a tracer
+        self.gave_pair = False  # a tensor's `max` or `min` has given values and positions
         self.needs_sizes = False  # the graph holds for the traced sizes and `known` values only
         self.fleeting: str | None = None  # why the graph holds for this call only
         self.made_scalars = False  # it took NumPy scalars, which may be constants or not
@@ -107,8 +127,22 @@ class Trace:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with intercepted(self), self.nested():
-            yield
+        try:
+            with intercepted(self), self.torch if "torch" in sys.modules else nullcontext():
+                yield
+        finally:
+            self.outermost.closed = True
+
+    @property
+    def torch(self) -> Calls:
+        if self._torch is None:
+            from opgen.transforms.pytorch.calls import Calls
+
+            self._torch = Calls(self)
+        return self._torch
+
+    def differentiating(self) -> AbstractContextManager[None]:
+        return self._torch.differentiating() if self._torch else nullcontext()
 
     @contextmanager
     def nested(self) -> Iterator[None]:
@@ -118,8 +152,21 @@ class Trace:
         finally:
             self.level.closed, self.level = True, outer
 
-    def wrap(self, node: Node) -> Tracer:
-        return Tracer(node, self.level)
+    def wrap(self, node: Node, home: Home) -> Tracer:
+        if node.host and self.faithful:
+            return NumberTracer(node, self.level, float)
+        if isinstance(home, type):
+            return ArrayTracer(node, self.level, home)
+        return self.torch.wrap(node, home)
+
+    def call(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Calls `f` with containers that are copies of the caller's."""
+        before, structure = trees.flatten((args, kwargs))
+        result = f(*args, **kwargs)
+        after, changed = trees.flatten((args, kwargs))
+        if changed != structure or any(map(operator.is_not, before, after)):
+            self.warnings[users_line()] = _CONTAINER
+        return result
 
     def slot(self, kind: Kind, shape: Node, dtype: Node) -> Node:
         self._slots += 1
@@ -129,9 +176,7 @@ class Trace:
         shape, dtype = describe(value)
         node = build.array_input(self._namer(name), dtypes.KINDS[dtype])
         self._evaluate.bind(node, array_type((tuple(map(bridges.example_size, shape)), dtype)))
-        self.feeds[node] = feed
-        if isinstance(value, np.ndarray | np.generic) and not shape:
-            self._scalars[node] = float(value)
+        self.feeds[node], self.examples[node] = feed, value
         return node
 
     def number(self, name: str, value: Any, feed: Feed, kind: Kind = Kind.REAL) -> Node:
@@ -140,7 +185,7 @@ class Trace:
         self.feeds[node] = feed
         return node
 
-    def _constant(self, name: str, value: Any, kind: Kind) -> Node:
+    def constant(self, name: str, value: Any, kind: Kind) -> Node:
         """A number that is fixed for this trace, but reaches the kernel as an argument."""
         return self.number(name, value, Feed(Origin.CONSTANT, value), kind)
 
@@ -148,7 +193,7 @@ class Trace:
         """Equal numbers share a node, as literals do, so that the same rewrites apply."""
         key = kind, repr(value)
         if key not in self._lifted:
-            self._lifted[key] = self._constant("constant", value, kind)
+            self._lifted[key] = self.constant("constant", value, kind)
         return self._lifted[key]
 
     def lift(self, value: Any) -> Node:
@@ -156,7 +201,7 @@ class Trace:
         if isinstance(value, Tracer):
             if value.trace is not self:
                 refuse_leak()
-            return value.node
+            return value.read()
         if value is None:
             return meta.ABSENT
         if binding.is_python_number(value):
@@ -181,13 +226,31 @@ class Trace:
             return self.array("constant", value, Feed(Origin.CONSTANT, value))
         if not is_array(value):
             refuse(f"a {type(value).__name__} is not an array or a number", "pass one of those")
+        if isinstance(home_of([value]), type):
+            return self.capture(value)
+        return self.torch.real.stand_in(value).read()
+
+    def capture(self, value: Any, constant: bool = False) -> Node:
+        """The input for an array that is no argument. A `constant` is the same in every call."""
+        self._notice_change(value)
         if id(value) not in self._captured:
             at = self._closed_over.get(id(value))
-            if at is None:
-                self.fleeting = _MADE_ARRAY
+            if at is None and not constant:
+                self.fleeting = self.fleeting or _MADE_ARRAY
             feed = Feed(Origin.CONSTANT, value) if at is None else Feed(Origin.CLOSED_OVER, at)
-            self._captured[id(value)] = self.array("captured", value, feed)
-        return self._captured[id(value)]
+            copy = value.copy("K") if isinstance(value, np.ndarray) else None
+            self._captured[id(value)] = value, self.array("captured", value, feed), copy
+        return self._captured[id(value)][1]
+
+    def _notice_change(self, value: Any) -> None:
+        copy = self._captured[id(value)][2] if id(value) in self._captured else None
+        if copy is not None and (copy.shape != value.shape or copy.tobytes() != value.tobytes()):
+            self.release(value, copy)
+
+    def release(self, value: Any, copy: Any) -> None:
+        """The function changes an array after using it, so the graph must read this copy."""
+        self.feeds[self._captured.pop(id(value))[1]] = Feed(Origin.CONSTANT, copy)
+        self.fleeting = "it changes an array that it closes over"
 
     def example(self, node: Node, context: str = "while tracing") -> Any:
         """A host node's value in the call that is being traced."""
@@ -207,21 +270,36 @@ class Trace:
         node = self._on_host(node, floats=False)
         if not node.host or any(map(self._varies, ancestors([node]))):
             return None
+        return self.pin(node)
+
+    def pin(self, node: Node | None) -> Any:
+        """A host node's value, to which this ties the graph. None ties it to every size."""
         self.needs_sizes = True
+        if node is None:
+            return None
+        if node.kind.numeric and any(map(self._varies, ancestors([node]))):
+            self.fleeting = "PyTorch needs the value of a float argument"
         return self.example(node)
+
+    def as_number(self, node: Node) -> Node:
+        return self._on_host(node, floats=True)
+
+    def _is_scalar(self, node: Node) -> bool:
+        value = self.examples.get(node)
+        return isinstance(value, np.ndarray | np.generic) and not value.ndim
 
     def _on_host(self, node: Node, floats: bool) -> Node:
         """An expression of NumPy scalar arguments, as one of numbers. Any other stays as it is."""
         sources = [each for each in arrays([node]) if each.op in ("input", "slot")]
         if not sources or not all(
-            each in self._scalars and (each in self.known or (floats and each.kind is Kind.REAL))
+            self._is_scalar(each) and (each in self.known or (floats and each.kind is Kind.REAL))
             for each in sources
         ):
             return node
         numbers = {
             each: meta.const(self.concretise(each))
             if each in self.known
-            else self.number(each.param[0], self._scalars[each], self.feeds[each])
+            else self.number(each.param[0], float(self.examples[each]), self.feeds[each])
             for each in sources
         }
         return Stripper()(Rewriter(numbers)(node))
@@ -260,15 +338,24 @@ class Trace:
             self.require(check)
         self.names = dict(graph.names) | self.names
         present = [self.example(output.present) for output in graph.outputs]
+        home = home_of(arguments)
         return [
-            self._result(o.value) if there else None for o, there in zip(graph.outputs, present)
+            self._result(output.value, home) if there else None
+            for output, there in zip(graph.outputs, present)
         ]
 
-    def _result(self, node: Node) -> Tracer:
+    def _result(self, node: Node, home: Home) -> Tracer:
         """An op returns arrays, so a call on Python numbers alone gives float64."""
         if node.kind is Kind.REAL and self.example(node.dtype) is None:
             node = build.typed(node, meta.dtype("float64"))
-        return self.wrap(node)
+        return self.wrap(node, home)
+
+    def draw(self, shape: Node) -> Node:
+        """Uniform numbers, from a seed of their own."""
+        seed = meta.attribute(self._namer("seed"), Kind.SEED)
+        self.fresh_seeds.append(seed)
+        self.streams.append(seed)
+        return build.uniform(seed, shape, 0)
 
     def _seeds(self, function: Function, seed: Any, arguments: Mapping[Node, Node]) -> list[Node]:
         count = len(function.graph.seeds)
@@ -279,7 +366,7 @@ class Trace:
             if isinstance(seed, Tracer) and (seed := self.concretise(self.lift(seed))) is None:
                 refuse("a seed cannot be traced", "pass it as a Python int")
             values = function.seeds(seed, seed is None and self._draws(function, arguments))
-            nodes = [self._constant("seed", value, Kind.SEED) for value in values]
+            nodes = [self.constant("seed", value, Kind.SEED) for value in values]
         if not isinstance(seed, Seeds):  # a pullback's draws were made before any `vmap` here
             self.streams += nodes
         return nodes
@@ -324,11 +411,18 @@ class Trace:
             value = self.concretise(node) if node.kind is not Kind.REAL else 0.0
         value = binding.attribute_value(function.name, parameter, value)
         if kind is Kind.SEED or (kind is Kind.INT and value is not None):
-            return self._constant(parameter.name, value, kind)  # such as an optimiser's step
+            return self.constant(parameter.name, value, kind)  # such as an optimiser's step
         return meta.literal(value, kind) if isinstance(value, str | tuple) else self.lift(value)
 
     def graph(self, name: str, results: Sequence[Node]) -> Graph:
         names = ["y"] if len(results) == 1 else [f"y{at}" for at in range(len(results))]
         outputs = tuple(Output(self._namer(each), node) for each, node in zip(names, results))
         checks, seeds = tuple(self._checks), tuple(self.fresh_seeds)
+        if self._captured:
+            shown = (node for check in checks for _, node in check.values)
+            used = set(ancestors([*results, *shown, *(check.condition for check in checks)]))
+            for value, node, _ in list(self._captured.values()):
+                self._notice_change(value)
+                if node not in used:  # such as a tensor that only Python has read
+                    del self.feeds[node]
         return Graph(name, tuple(self.feeds), seeds, outputs, checks, self.names)

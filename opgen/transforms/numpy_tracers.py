@@ -1,0 +1,238 @@
+"""The stand-ins for Python's numbers, and for arrays that have NumPy's methods."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partialmethod
+from typing import Any, NoReturn
+
+import numpy as np
+
+from opgen.ir import build, dtypes, meta
+from opgen.ir.node import Kind, Node
+from opgen.transforms.diagnostics import refuse, refuse_leak
+from opgen.transforms.numpy_calls import ARITHMETIC, Numeric
+from opgen.transforms.tracer import Tracer, home_of
+
+_NUMBERS = {Kind.BOOL: bool, Kind.INT: int, Kind.REAL: float}
+
+
+def is_whole_index(index: Any) -> bool:
+    """Whether it has only `:`, `...` and None."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(
+        part.start is part.stop is part.step is None
+        if isinstance(part, slice)
+        else part is None or part is ...
+        for part in parts
+    )
+
+
+class _Disguised(Numeric):
+    """Passes `isinstance` for the type that it stands for.
+
+    It never poses as a tensor, since PyTorch's C++ would believe that and read its memory.
+    """
+
+    def stands_for(self) -> type:
+        raise NotImplementedError
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        frame = sys._getframe(1)
+        if frame.f_back and frame.f_globals.get("__name__") == "abc":
+            frame = frame.f_back
+        ours = str(frame.f_globals.get("__name__")).partition(".")[0] == "opgen"
+        if ours or self.level.closed:
+            return type(self)
+        self.level.trace.tests_types |= "isinstance" in frame.f_code.co_names
+        return self.stands_for()
+
+    def as_array(self) -> ArrayTracer:
+        return ArrayTracer.of(self)
+
+    def _operator(self, name: str, *others: Any) -> Any:
+        is_number = issubclass(self.stands_for(), int | float | np.generic)
+        if is_number and others and not isinstance(home_of(others), type):
+            return NotImplemented  # a tensor's own rules apply
+        return super()._operator(name, *others)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """This lets PyTorch's functions take one. During a trace they never get here."""
+        refuse_leak()
+
+
+class NumberTracer(_Disguised):
+    """A float argument, a size, or an expression of those."""
+
+    def stands_for(self) -> type:
+        return _NUMBERS[self.node.kind]
+
+
+class ArrayTracer(_Disguised):
+    @classmethod
+    def of(cls, tracer: Tracer) -> ArrayTracer:
+        same = cls(tracer.read(), tracer.level, tracer.home)
+        same.share(tracer.memory)
+        return same
+
+    def stands_for(self) -> type:
+        if not isinstance(self.home, type) or not self.level.trace.faithful:
+            return type(self)
+        if self.home is np.ndarray and not self.memory.outside and not self.ndim:
+            return self.dtype.type  # what NumPy computes has no 0-d arrays
+        return self.home
+
+    def _in_place(self, name: str, other: Any) -> Any:
+        result, kind = self._operator(name, other), self.stands_for()
+        if result is NotImplemented or self.node.host or not hasattr(kind, "__iadd__"):
+            return result
+        example, node = self.trace.example, result.node
+        # Where NumPy would raise, since the result does not fit, the name is only bound anew.
+        fits = example(node.shape) == example(self.node.shape) and node.kind is self.node.kind
+        if not fits:
+            return result
+        if node.kind is not Kind.REAL:
+            node = self._stored(node, self.dtype)
+        elif example(node.dtype) != example(self.node.dtype):
+            node = build.typed(node, self.node.dtype)
+        return self.write(node)
+
+    def _method(self, name: str, *args: Any, **keywords: Any) -> Any:
+        return self._call(name, self, *args, **keywords)
+
+    sum, mean = partialmethod(_method, "sum"), partialmethod(_method, "mean")
+    max, min = partialmethod(_method, "max"), partialmethod(_method, "min")
+    clip = partialmethod(_method, "clip")
+
+    def var(self, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+        call = self._call
+        centred = call("subtract", self, call("mean", self, axis, keepdims=True))
+        total = call("sum", call("pow", centred, 2), axis, keepdims=keepdims)
+        return call("divide", total, np.maximum(call("size", self, axis=axis) - ddof, 0))
+
+    def std(self, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+        return np.sqrt(self.var(axis, ddof=ddof, keepdims=keepdims))
+
+    def _stored(self, node: Node, dtype: Any) -> Node:
+        name = dtypes.name_of(np.dtype(dtype))
+        if name is None:
+            refuse(f"{np.dtype(dtype)} is no type that kernels hold", "use a real type")
+        stored = build.store_as(node, dtypes.KINDS[name], meta.dtype(name))
+        return build.typed(stored, meta.dtype(name))
+
+    def astype(self, dtype: Any, copy: bool = True) -> Tracer:
+        result = self.trace.wrap(self._stored(self.read(), dtype), home_of([self]))
+        if not copy and np.dtype(dtype) == self.dtype:
+            result.share(self.memory)
+        return result
+
+    def copy(self, order: str = "K") -> Tracer:
+        return self.__copy__()
+
+    def _rearranged(self, order: Sequence[int | None]) -> Tracer:
+        node = build.rearrange(self.read(), meta.literal(tuple(order), Kind.ORDER))
+        view = self.trace.wrap(node, home_of([self]))
+        view.share(self.memory)
+        return view
+
+    def _positions(self, axes: Any) -> tuple[int, ...]:
+        return np.lib.array_utils.normalize_axis_tuple(self._axis(axes), self.ndim)
+
+    def transpose(self, *axes: Any) -> Tracer:
+        listed = self._axis(axes[0]) if len(axes) == 1 else axes
+        listed = (listed,) if isinstance(listed, int) else listed
+        order = self._positions(listed) if listed else tuple(reversed(range(self.ndim)))
+        if len(order) != self.ndim:
+            raise ValueError(f"axes {listed} don't match an array of {self.ndim} axes")
+        return self._rearranged(order)
+
+    def _moved(self, source: Any, destination: Any) -> Tracer:
+        sources, destinations = self._positions(source), self._positions(destination)
+        if len(sources) != len(destinations):
+            raise ValueError("moveaxis needs as many destinations as sources")
+        moved = dict(zip(destinations, sources))
+        others = (at for at in range(self.ndim) if at not in sources)
+        return self._rearranged(
+            [moved[at] if at in moved else next(others) for at in range(self.ndim)]
+        )
+
+    def swapaxes(self, axis1: int, axis2: int) -> Tracer:
+        (first,), (second,) = self._positions(axis1), self._positions(axis2)
+        return self._rearranged(
+            [{first: second, second: first}.get(at, at) for at in range(self.ndim)]
+        )
+
+    def squeeze(self, axis: Any = None) -> Tracer:
+        ones = [at for at, size in enumerate(self.shape) if size == 1]
+        dropped = ones if axis is None else self._positions(axis)
+        if not set(dropped) <= set(ones):
+            raise ValueError(f"cannot squeeze axis {axis}: its size is not 1")
+        return self._rearranged([at for at in range(self.ndim) if at not in dropped])
+
+    def __getitem__(self, index: Any) -> Tracer:
+        if not is_whole_index(index):
+            refuse(
+                "a traced array takes only `:`, `...` and None as indices",
+                "use np.split, or index outside",
+            )
+        parts = index if isinstance(index, tuple) else (index,)
+        rest = self.ndim - sum(isinstance(part, slice) for part in parts)
+        if sum(part is ... for part in parts) > 1:
+            raise IndexError("an index can only have a single `...`")
+        if rest < 0:
+            raise IndexError(f"too many indices for an array of {self.ndim} axes")
+        axes, order = iter(range(self.ndim)), list[int | None]()
+        for part in parts:
+            order += (
+                [None] if part is None else [next(axes) for _ in range(rest if part is ... else 1)]
+            )
+        return self._rearranged([*order, *axes])
+
+    T = property(transpose)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.trace.example(self.node.shape))
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return dtypes.to_numpy(self.trace.example(self.node.dtype) or "float64")
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Traced sizes, so that arithmetic on them serves every size."""
+        return tuple(self._call("size", self, axis) for axis in range(self.ndim))
+
+    @property
+    def size(self) -> Any:
+        return self._call("size", self)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of a 0-d traced value")
+        return int(self.shape[0])
+
+    def _unsupported(self, what: str, *arguments: Any) -> NoReturn:
+        refuse(f"{what} cannot be traced", "do it outside the function, and pass the result in")
+
+    __matmul__ = __rmatmul__ = partialmethod(_unsupported, "a matrix product")
+    __setitem__ = partialmethod(_unsupported, "assigning to elements")
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.node not in self.trace.known:
+            self._unsupported("iterating over an array")
+        return iter(self.trace.concretise(self.node))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a traced array has no attribute {name!r}")
+        self._unsupported(f"`.{name}`")
+
+
+for _method, _name in ARITHMETIC.items():
+    setattr(ArrayTracer, f"__i{_method}__", partialmethod(ArrayTracer._in_place, _name))

@@ -1,0 +1,1 @@
+"""Tracing PyTorch code. Nothing here is imported until the program has imported PyTorch."""

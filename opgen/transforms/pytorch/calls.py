@@ -1,0 +1,244 @@
+"""Takes every call of PyTorch that a traced function makes, on tracers and on real tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from opgen.ir import build
+from opgen.ir.node import Kind, Node, walk
+from opgen.transforms.diagnostics import refuse, users_line
+from opgen.transforms.numpy_tracers import ArrayTracer
+from opgen.transforms.pytorch import table
+from opgen.transforms.pytorch.lowering import Lowering, leaves, mapped
+from opgen.transforms.pytorch.real_tensors import RealTensors
+from opgen.transforms.pytorch.tensors import Invalid, TensorTracer, Unsupported
+from opgen.transforms.tracer import Tracer, home_of
+
+if TYPE_CHECKING:
+    from opgen.transforms.trace import Trace
+
+# What is the same in every call that a trace serves.
+_FACTS = frozenset(
+    {"dtype", "device", "ndim", "dim", "ndimension", "layout", "get_device", "result_type"}
+    | {"is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "is_quantized", "is_signed"}
+    | {"is_floating_point", "is_complex", "element_size", "itemsize"}
+)
+_SIZES = frozenset({"shape", "size", "numel", "nelement", "__len__"})
+_LAYOUT = frozenset({"is_contiguous", "stride", "storage_offset", "is_leaf"})
+_CUSTOM = "a torch.autograd.Function's own backward is not traced: its forward is differentiated"
+
+
+def ambient() -> Hashable:
+    """The settings of this thread that change what PyTorch code does."""
+    casts = torch._C._is_any_autocast_enabled() and tuple(
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        for kind in ("cpu", "cuda")
+    )
+    modes = torch._C._len_torch_dispatch_stack(), torch._C._are_functorch_transforms_active()
+    gradients = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    return casts, modes, gradients, torch.get_default_dtype()
+
+
+def _is_vmapping() -> bool:
+    stack = torch._C._functorch.get_interpreter_stack() or ()
+    return any(each.key() == torch._C._functorch.TransformType.Vmap for each in stack)
+
+
+class _Size(tuple[Any, ...]):
+    """A shape of traced sizes. The real `torch.Size` would ask each for its value."""
+
+    __class__ = torch.Size  # type: ignore[assignment]
+
+    def __getitem__(self, index: Any) -> Any:
+        found = tuple.__getitem__(self, index)
+        return _Size(found) if isinstance(index, slice) else found
+
+    def numel(self) -> Any:
+        return functools.reduce(lambda total, size: total * size, self, 1)
+
+
+def _name(function: Any) -> str:
+    name: str = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", name) if name == "__get__" else name
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._trace, self._lowering = trace, Lowering(trace)
+        self.real = RealTensors(trace, self._replay)
+        self._tracks = torch.is_grad_enabled()  # if not, no gradient will be asked for
+        self._eager = not (torch._C._len_torch_dispatch_stack() or _is_vmapping())
+        self._in_function = not torch._C._is_fwd_grad_enabled()
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return self.call(function, args, kwargs or {})
+
+    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, given = _name(function), leaves((args, kwargs))
+        tracers = [each for each in given if isinstance(each, Tracer) or self.real.written(each)]
+        if (
+            name in _FACTS
+            or (name == "type" and len(given) == 1)
+            or (name in _SIZES and not tracers)
+        ):
+            with torch._C.DisableTorchFunction():
+                return function(*args, **kwargs)
+        if name in _SIZES and isinstance(args[0], Tracer):
+            return self._size(name, *args, **kwargs)
+        tensors = any(isinstance(each, Tensor) for each in given)
+        if not tensors or not table.is_arithmetic(name):
+            args, kwargs = mapped(functools.partial(self._settled, tensors), (args, kwargs))
+            given = leaves((args, kwargs))
+            tracers = [
+                each for each in given if isinstance(each, Tracer) or self.real.written(each)
+            ]
+        if not tracers:
+            return self.real.run(name, function, args, kwargs)
+        if name == "requires_grad" or name in _LAYOUT:
+            return self._of_this_call(name, function, args, kwargs)
+        try:
+            return self._traced(name, function, args, kwargs)
+        except Invalid:
+            raise
+        except (Unsupported, RuntimeError) as problem:
+            reason = str(problem).partition("\n")[0]
+        advice = "do it outside the function, and pass the result in"
+        refuse(f"`{name.strip('_')}` cannot be traced ({reason})", advice)
+
+    def _settled(self, beside_tensors: bool, value: Any) -> Any:
+        """A size as an int. With no tensor to compute on, a float argument has to be known too."""
+        if not isinstance(value, Tracer) or isinstance(value, Tensor):
+            return value
+        node = self._trace.as_number(value.read())
+        if node.host and (node.kind is not Kind.REAL or not beside_tensors):
+            return self._trace.pin(node)
+        return value
+
+    def _size(self, name: str, tensor: TensorTracer, dim: Any = None) -> Any:
+        array = tensor.as_array()
+        if name in ("shape", "size"):
+            return _Size(array.shape) if dim is None else array.shape[dim]
+        return len(array) if name == "__len__" else array.size
+
+    def _of_this_call(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Facts about a tensor that another call need not share."""
+        self._trace.fleeting = f"it reads a tensor's `{name}`"
+        tensor = self._as_tensor(home_of(args), args[0])
+        with torch._C.DisableTorchFunction():
+            if tensor.example is not None and not tensor.memory.writes:
+                return function(tensor.example, *args[1:], **kwargs)
+            if name == "requires_grad":
+                return torch.is_grad_enabled() and any(map(self._is_tracked, _sources(tensor.node)))
+        if name != "is_contiguous":
+            refuse(f"a traced result has no `{name}`", "ask for it outside the function")
+        return True
+
+    def _is_tracked(self, node: Node) -> bool:
+        return node.op == "slot" or getattr(self._trace.examples.get(node), "requires_grad", False)
+
+    def _as_tensor(self, device: Any, value: Any) -> Any:
+        if isinstance(value, TensorTracer):
+            return value
+        if isinstance(value, Tensor):
+            return self.real.stand_in(value)
+        if isinstance(value, Tracer):
+            node = value.read()
+            if isinstance(value, ArrayTracer) and issubclass(value.stands_for(), np.generic):
+                node = self._trace.as_number(node)
+            on_host = node.host or isinstance(device, type)
+            return TensorTracer(node, self._trace.level, torch.device("cpu") if on_host else device)
+        self._trace.made_scalars |= isinstance(value, np.generic)
+        return value
+
+    def _traced(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        device = home_of(leaves((args, kwargs)))
+        args, kwargs = mapped(functools.partial(self._as_tensor, device), (args, kwargs))
+        if name == "__getitem__":  # PyTorch drops a slice that happens to take everything
+            self._trace.pin(args[0].node.shape)
+        with self._undisturbed():
+            result = self._lowering.composite(lambda: function(*args, **kwargs), (args, kwargs))
+        if result is NotImplemented:
+            return result
+        if not all(isinstance(each, Tensor) for each in leaves(result)):
+            raise Unsupported("it gives no tensor")
+        return result
+
+    def _replay(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The traced form of a call that has run on real tensors, or None."""
+        self._lowering.replaying = True
+        try:
+            return self._traced(name, function, args, kwargs)
+        except Exception:  # whatever the reason, the real result is there to be used
+            return None
+        finally:
+            self._lowering.replaying = False
+
+    def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self._lowering(op, args, kwargs)
+
+    @contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        """Lets operators reach the lowering whole, unseen by autograd and by other tracers."""
+        with ExitStack() as stack:
+            stack.enter_context(torch._C.DisableTorchFunction())
+            if torch._C._len_torch_dispatch_stack():
+                stack.enter_context(_disable_current_modes())
+            stack.enter_context(torch._C._DisableFuncTorch())
+            stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
+            yield
+
+    @contextmanager
+    def differentiating(self) -> Iterator[None]:
+        """As under `torch.func.grad`, a `no_grad` counts only inside the function."""
+        outer, self._tracks = self._tracks, True
+        try:
+            with torch.enable_grad():  # type: ignore[no-untyped-call]
+                yield
+        finally:
+            self._tracks = outer
+
+    def detaches(self) -> bool:
+        """Whether the function has turned gradients off."""
+        if torch.is_grad_enabled() or not self._tracks:
+            return False
+        if (
+            self._in_function
+            or torch._C._is_fwd_grad_enabled()
+            or torch.is_inference_mode_enabled()
+        ):
+            return True
+        if _CUSTOM not in self._trace.warnings.values():
+            self._trace.warnings[users_line()] = _CUSTOM
+        return False
+
+    def draws_now(self) -> bool:
+        """Whether one real draw of PyTorch's can serve: it is neither batched nor compiled."""
+        return not self._trace.mapping and self._eager
+
+    def wrap(self, node: Node, device: Any) -> Tracer:
+        node = build.stop_gradient(node) if self.detaches() else node
+        kind = TensorTracer if self._trace.faithful else ArrayTracer
+        return kind(node, self._trace.level, device)
+
+
+def _sources(node: Node) -> list[Node]:
+    """The floats through which a gradient could flow back."""
+
+    def parents(each: Node) -> list[Node]:
+        flows = each.kind >= Kind.REAL and each.op != "stop_gradient"
+        return [arg for arg in each.args if flows and not arg.host]
+
+    return walk([node], parents)

@@ -1,0 +1,218 @@
+"""From PyTorch's operators to nodes. Its decompositions reduce all others to those of the table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tag, Tensor
+
+from opgen.ir import build, dtypes, meta
+from opgen.ir.node import Kind, Node
+from opgen.transforms.pytorch import table
+from opgen.transforms.pytorch.tensors import Invalid, TensorTracer, Unsupported
+from opgen.transforms.tracer import home_of
+
+if TYPE_CHECKING:
+    from opgen.transforms.trace import Trace
+
+_CONVERSIONS = ("to", "type_as", "_to_copy")
+
+
+def leaves(tree: Any) -> list[Any]:
+    if isinstance(tree, list | tuple):
+        return [leaf for part in tree for leaf in leaves(part)]
+    return leaves([*tree.values()]) if isinstance(tree, dict) else [tree]
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Any kind of tuple becomes a plain one."""
+    if isinstance(tree, list | tuple):
+        parts = [mapped(function, part) for part in tree]
+        return parts if isinstance(tree, list) else tuple(parts)
+    if isinstance(tree, dict):
+        return {key: mapped(function, part) for key, part in tree.items()}
+    return function(tree)
+
+
+def _name(op: Any) -> str:
+    name: str = op.overloadpacket.__name__
+    return name
+
+
+def _bound(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument, by its name in the schema."""
+    names = [each.name for each in op._schema.arguments]
+    defaults = {each.name: each.default_value for each in op._schema.arguments}
+    return defaults | dict(zip(names, args)) | kwargs
+
+
+class Lowering:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._open: list[Any] = []  # the operators that are being decomposed, outermost first
+        self._seen: list[Any] = []  # those that the innermost composite has called
+        self.replaying = False
+
+    def composite(self, run: Callable[[], Any], arguments: Any, pointwise: bool = False) -> Any:
+        """Runs PyTorch's code, which sees the sizes of this call.
+
+        Unless it only forwards to one operator, or is pointwise, it may have computed with them.
+        """
+        outer, self._seen = self._seen, []
+        try:
+            result = run()
+        finally:
+            seen, self._seen = self._seen, outer
+        working = [op for op in seen if _name(op) not in _CONVERSIONS]
+        if not pointwise and len(working) > 1 and not all(map(table.is_pointwise, working)):
+            self._pin(arguments)
+        return result
+
+    def _pin(self, arguments: Any) -> None:
+        for each in leaves(arguments):
+            if isinstance(each, TensorTracer):
+                self._trace.pin(each.node.shape)
+
+    def __call__(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._seen.append(op)
+        args, kwargs = mapped(self._adopted, (args, kwargs))
+        self._open.append(op)
+        try:
+            return self._lowered(op, args, kwargs)
+        finally:
+            self._open.pop()
+
+    def _adopted(self, value: Any) -> Any:
+        """A real tensor here is one that PyTorch's code has made from numbers and sizes."""
+        if not isinstance(value, Tensor) or isinstance(value, TensorTracer):
+            return value
+        trace = self._trace
+        if value.ndim:
+            trace.pin(None)
+            node = trace.capture(value, constant=True)
+        else:
+            node = build.typed(trace.lift(value.item()), meta.dtype(table.dtype_name(value.dtype)))
+        return TensorTracer(node, trace.level, value.device)
+
+    def _lowered(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = _name(op)
+        if name in ("item", "_local_scalar_dense", "is_nonzero"):
+            if not args[0].node.host:
+                raise Unsupported("it needs the value of a traced tensor, which is not known yet")
+            return self._trace.pin(args[0].node)
+        draws = Tag.nondeterministic_seeded in op.tags
+        if draws and (name == "dropout" or name.endswith(("_like", "_"))):
+            return self._drawn(op, args, kwargs)
+        if name.endswith("_") and op._schema.is_mutable and Tag.inplace_view not in op.tags:
+            plain = name.replace("__i", "__") if name.startswith("__") else name[:-1]
+            run = getattr(torch.ops.aten, plain)
+            return self._write(args[0], self.composite(lambda: run(*args, **kwargs), args))
+        if op._schema.is_mutable:
+            raise Unsupported("it writes into a tensor")
+        if op.namespace == "aten" and name in table.ROWS:
+            return self._by_row(op, args, kwargs)
+        if name == "convert_element_type":
+            return args[0].to(args[1])
+        return self._decomposed(op, args, kwargs)
+
+    def _decomposed(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        def run() -> Any:
+            found = op.decompose(*args, **kwargs)
+            if found is not NotImplemented:
+                return found
+            if op not in torch._decomp.decomposition_table:
+                raise Unsupported(f"opgen has no form of {self._open[0].overloadpacket}")
+            with torch._C._DisableAutocast():
+                return torch._decomp.decomposition_table[op](*args, **kwargs)
+
+        if any("SymInt" in str(each.real_type) for each in op._schema.arguments):
+            self._pin(args)
+        return mapped(self._adopted, self.composite(run, args, table.is_pointwise(op)))
+
+    def _by_row(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        trace, row = self._trace, table.ROWS[_name(op)]
+        given = leaves((args, kwargs))
+        device = home_of(given)
+        for each in given:
+            if isinstance(each, TensorTracer) and each.ndim and each.device != device:
+                raise Invalid(f"{_name(op)} got tensors on {each.device} and on {device}")
+        types = [] if row.is_view else self._result_types(op, args, kwargs)
+        # A decomposition converts back to its input's type, where a kernel would not round yet.
+        rounds = _name(self._open[0]) in _CONVERSIONS
+        call = table.Operator(trace, _name(op), types[0] if types else None, rounds)
+        found = row.lower(call, **_bound(op, args, kwargs))
+        nodes = [found] if isinstance(found, Node) else found
+        if types and not all(each.node.host for each in given if isinstance(each, TensorTracer)):
+            nodes = list(map(self._typed, nodes, types))
+        results = [self._wrap(node, device) for node in nodes]
+        for each in results if row.is_view else ():
+            each.share(args[0].memory)
+            each.is_view = True
+        return results[0] if isinstance(found, Node) else type(found)(results)
+
+    def _wrap(self, node: Node, device: Any) -> TensorTracer:
+        node = build.stop_gradient(node) if self._trace.torch.detaches() else node
+        return TensorTracer(node, self._trace.level, device)
+
+    def _result_types(self, op: Any, args: Any, kwargs: dict[str, Any]) -> list[str]:
+        """PyTorch itself tells them, or refuses the call, on tensors of at most 2 along each axis."""
+
+        def small(value: Any) -> Any:
+            if not isinstance(value, TensorTracer):
+                return torch.device("cpu") if isinstance(value, torch.device) else value
+            if value.node.host:
+                return self._trace.example(value.node)
+            return torch.ones([min(size, 2) for size in value.shape], dtype=value.dtype)
+
+        numbers = any(isinstance(each, TensorTracer) and each.node.host for each in leaves(args))
+        args, kwargs = mapped(small, (args, kwargs))
+        try:
+            found = (op.overloadpacket if numbers else op)(*args, **kwargs)
+        except RuntimeError as problem:
+            raise Invalid(str(problem)) from None
+        return [table.dtype_name(each.dtype) for each in leaves(found)]
+
+    def _typed(self, node: Node, dtype: str) -> Node:
+        """A float stays unrounded, and unmarked if it can, as a mark would hide it from rewrites."""
+        kind = dtypes.KINDS[dtype]
+        if not node.host and node.kind is kind and self._trace.example(node.dtype) == dtype:
+            return node
+        node = build.convert(node, kind)
+        if kind is Kind.INT and dtype != "int64":
+            node = build.cast(node, meta.dtype(dtype))
+        return table.as_array(node, dtype)
+
+    def _write(self, target: TensorTracer, value: TensorTracer) -> Any:
+        if value.shape != target.shape or not torch.can_cast(value.dtype, target.dtype):
+            raise Invalid(f"a result of {value.dtype}, {value.shape} does not fit its target")
+        if target.is_view and len(self._open) > 1:
+            raise Unsupported("it writes into a part of a tensor")
+        node = self._typed(value.read(), table.dtype_name(target.dtype))
+        if node.kind is Kind.REAL and self._trace.torch.detaches():  # autograd sees no change
+            node = self._typed(build.surrogate(node, target.node), table.dtype_name(target.dtype))
+        return target.write(node)
+
+    def _drawn(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """PyTorch draws into a real tensor, so that the numbers are those of the plain call."""
+        trace, like = self._trace, args[0]
+        rest = mapped(lambda v: v.item() if isinstance(v, TensorTracer) else v, args[1:])
+        dropout = _name(op) == "dropout"
+        if dropout and (not rest[1] or not rest[0]):
+            return like
+        if self.replaying:
+            raise Unsupported("it has drawn already")
+        if not trace.torch.draws_now():
+            if not dropout:
+                raise Unsupported("PyTorch cannot draw under vmap or torch.compile from here")
+            kept = build.formula("u >= p", u=trace.draw(like.node.shape), p=trace.lift(rest[0]))
+            scale = trace.lift(1 / (1 - rest[0]) if rest[0] < 1 else 0.0)
+            node = build.formula("where(kept, x * scale, 0)", kept=kept, x=like.read(), scale=scale)
+            return self._wrap(node, like.device)
+        trace.fleeting = "it draws with PyTorch's generator; opgen's own random ops need not"
+        real = op(torch.ones(like.shape, dtype=like.dtype, device=like.device), *rest, **kwargs)
+        drawn = self._adopted(real)
+        if dropout:
+            return like * drawn
+        return self._write(like, drawn) if op._schema.is_mutable else drawn

@@ -1,0 +1,118 @@
+"""The real tensors that a traced function closes over or makes, and its calls on them alone.
+
+Such a call always runs, since Python may want to read the result. It is also replayed on tracers,
+so that the graph can compute the result from the tensors of later calls. Where that fails, the
+trace holds for this call only.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from opgen.bridges.torch_memory import is_plain
+from opgen.transforms.pytorch.lowering import leaves
+from opgen.transforms.pytorch.tensors import TensorTracer
+from opgen.transforms.tracer import Memory
+
+if TYPE_CHECKING:
+    from opgen.transforms.trace import Trace
+
+_SETTINGS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout)
+
+
+@cache
+def _is_deterministic(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return False
+    tags = {tag for overload in packet.overloads() for tag in getattr(packet, overload).tags}
+    return torch.Tag.nondeterministic_seeded not in tags
+
+
+def _writes(name: str, kwargs: dict[str, Any]) -> bool:
+    if name.startswith("__"):
+        return name.startswith(("__i", "__set")) and name not in (
+            "__invert__",
+            "__int__",
+            "__index__",
+        )
+    return name.endswith("_") or kwargs.get("out") is not None or bool(kwargs.get("inplace"))
+
+
+def _base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+class RealTensors:
+    """The tables hold each tensor as well, so that no other can take its `id`."""
+
+    def __init__(self, trace: Trace, replay: Callable[..., Any]) -> None:
+        self._trace, self._replay = trace, replay
+        self._stand_ins: dict[int, tuple[Tensor, TensorTracer]] = {}
+        self._constants: dict[int, Tensor] = {}  # made from numbers alone
+        self._memories: dict[int, Memory] = {}
+
+    def written(self, value: object) -> bool:
+        """Whether a traced value was written into it, so that its real elements are out of date."""
+        if not self._memories or not isinstance(value, Tensor):
+            return False
+        with torch._C.DisableTorchFunction():
+            known = self._stand_ins.get(id(value))
+            memory = known[1].memory if known else self._memories.get(id(_base(value)))
+        return bool(memory and memory.writes)
+
+    def stand_in(self, tensor: Tensor) -> TensorTracer:
+        if id(tensor) not in self._stand_ins:
+            trace = self._trace
+            with torch._C.DisableTorchFunction():
+                node = trace.capture(tensor, constant=id(tensor) in self._constants)
+                tracer = TensorTracer(node, trace.outermost, tensor.device)
+                made_here = id(_base(tensor)) in self._constants
+                tracer.memory = self._memories.setdefault(id(_base(tensor)), Memory(not made_here))
+            tracer.example = tensor
+            self._stand_ins[id(tensor)] = tensor, tracer
+        return self._stand_ins[id(tensor)][1]
+
+    def run(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        given, writes = leaves((args, kwargs)), _writes(name, kwargs)
+        tensors = [each for each in given if isinstance(each, Tensor)]
+        with torch._C.DisableTorchFunctionSubclass():
+            if writes:
+                self._preserve(tensors)
+        result = function(*args, **kwargs)
+        made = [each for each in leaves(result) if isinstance(each, Tensor)]
+        if not tensors and not made:
+            return result
+        settled = all(isinstance(each, _SETTINGS) or id(each) in self._constants for each in given)
+        with torch._C.DisableTorchFunction():
+            fixed = all(is_plain(each) and not each.requires_grad for each in made)
+        if settled and fixed and not writes and _is_deterministic(name):
+            self._constants |= {id(each): each for each in made}
+            return result
+        replays = made and tensors and not writes and not self._trace.fleeting
+        traced = self._replay(name, function, args, kwargs) if replays else None
+        if traced is not None:
+            for tensor, tracer in zip(made, leaves(traced)):
+                self._stand_ins.setdefault(id(tensor), (tensor, tracer))
+        else:
+            self._trace.fleeting = self._trace.fleeting or f"it calls `{name}` on real tensors"
+            self._forget(lambda _, tracer: tracer.example is None and not tracer.memory.writes)
+        return result
+
+    def _preserve(self, targets: list[Tensor]) -> None:
+        """The graph runs later, so what it has read of these must be copied before they change."""
+        bases = {id(_base(each)) for each in targets}
+        for tensor, tracer in self._stand_ins.values():
+            if tracer.example is tensor and id(_base(tensor)) in bases:
+                self._trace.release(tensor, tensor.clone())
+        self._forget(lambda tensor, _: id(_base(tensor)) in bases)
+
+    def _forget(self, outdated: Callable[[Tensor, TensorTracer], bool]) -> None:
+        self._stand_ins = {
+            key: pair for key, pair in self._stand_ins.items() if not outdated(*pair)
+        }

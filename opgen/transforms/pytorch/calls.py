@@ -17,7 +17,7 @@ from opgen.ir import build
 from opgen.ir.node import Kind, Node, walk
 from opgen.transforms.diagnostics import refuse, users_line
 from opgen.transforms.numpy_tracers import ArrayTracer
-from opgen.transforms.pytorch import table
+from opgen.transforms.pytorch import pointwise
 from opgen.transforms.pytorch.lowering import Lowering, leaves, mapped
 from opgen.transforms.pytorch.real_tensors import RealTensors
 from opgen.transforms.pytorch.tensors import Invalid, TensorTracer, Unsupported
@@ -98,7 +98,7 @@ class Calls(TorchFunctionMode):
         if name in _SIZES and isinstance(args[0], Tracer):
             return self._size(name, *args, **kwargs)
         tensors = any(isinstance(each, Tensor) for each in given)
-        if not tensors or not table.is_arithmetic(name):
+        if not tensors or not pointwise.is_arithmetic(name):
             args, kwargs = mapped(functools.partial(self._settled, tensors), (args, kwargs))
             given = leaves((args, kwargs))
             tracers = [

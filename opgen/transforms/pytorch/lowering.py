@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,10 @@ from torch import Tag, Tensor
 
 from opgen.ir import build, dtypes, meta
 from opgen.ir.node import Kind, Node
-from opgen.transforms.pytorch import table
+from opgen.transforms.pytorch.movement import VIEWS
+from opgen.transforms.pytorch.operators import Operator, as_array, dtype_name
+from opgen.transforms.pytorch.pointwise import is_pointwise
+from opgen.transforms.pytorch.table import ROWS
 from opgen.transforms.pytorch.tensors import Invalid, TensorTracer, Unsupported
 from opgen.transforms.tracer import home_of
 
@@ -66,7 +70,7 @@ class Lowering:
         finally:
             seen, self._seen = self._seen, outer
         working = [op for op in seen if _name(op) not in _CONVERSIONS]
-        if not pointwise and len(working) > 1 and not all(map(table.is_pointwise, working)):
+        if not pointwise and len(working) > 1 and not all(map(is_pointwise, working)):
             self._pin(arguments)
         return result
 
@@ -93,7 +97,7 @@ class Lowering:
             trace.pin(None)
             node = trace.capture(value, constant=True)
         else:
-            node = build.typed(trace.lift(value.item()), meta.dtype(table.dtype_name(value.dtype)))
+            node = build.typed(trace.lift(value.item()), meta.dtype(dtype_name(value.dtype)))
         return TensorTracer(node, trace.level, value.device)
 
     def _lowered(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -111,7 +115,7 @@ class Lowering:
             return self._write(args[0], self.composite(lambda: run(*args, **kwargs), args))
         if op._schema.is_mutable:
             raise Unsupported("it writes into a tensor")
-        if op.namespace == "aten" and name in table.ROWS:
+        if op.namespace == "aten" and name in ROWS:
             return self._by_row(op, args, kwargs)
         if name == "convert_element_type":
             return args[0].to(args[1])
@@ -122,32 +126,37 @@ class Lowering:
             found = op.decompose(*args, **kwargs)
             if found is not NotImplemented:
                 return found
-            if op not in torch._decomp.decomposition_table:
+            # That of a random operator draws other numbers than its kernel.
+            decomposition = torch._decomp.decomposition_table.get(op)
+            if decomposition and Tag.nondeterministic_seeded not in op.tags:
+                with torch._C._DisableAutocast():
+                    found = decomposition(*args, **kwargs)
+            if found is NotImplemented:
                 raise Unsupported(f"opgen has no form of {self._open[0].overloadpacket}")
-            with torch._C._DisableAutocast():
-                return torch._decomp.decomposition_table[op](*args, **kwargs)
+            return found
 
         if any("SymInt" in str(each.real_type) for each in op._schema.arguments):
             self._pin(args)
-        return mapped(self._adopted, self.composite(run, args, table.is_pointwise(op)))
+        return mapped(self._adopted, self.composite(run, args, is_pointwise(op)))
 
     def _by_row(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        trace, row = self._trace, table.ROWS[_name(op)]
+        trace, name = self._trace, _name(op)
+        is_view = name in VIEWS
         given = leaves((args, kwargs))
         device = home_of(given)
         for each in given:
             if isinstance(each, TensorTracer) and each.ndim and each.device != device:
-                raise Invalid(f"{_name(op)} got tensors on {each.device} and on {device}")
-        types = [] if row.is_view else self._result_types(op, args, kwargs)
+                raise Invalid(f"{name} got tensors on {each.device} and on {device}")
+        types = [dtype_name(args[0].dtype)] if is_view else self._result_types(op, args, kwargs)
         # A decomposition converts back to its input's type, where a kernel would not round yet.
         rounds = _name(self._open[0]) in _CONVERSIONS
-        call = table.Operator(trace, _name(op), types[0] if types else None, rounds)
-        found = row.lower(call, **_bound(op, args, kwargs))
+        call = Operator(trace, name, types[0], rounds)
+        found = ROWS[name](call, **_bound(op, args, kwargs))
         nodes = [found] if isinstance(found, Node) else found
-        if types and not all(each.node.host for each in given if isinstance(each, TensorTracer)):
-            nodes = list(map(self._typed, nodes, types))
+        if not all(each.node.host for each in given if isinstance(each, TensorTracer)):
+            nodes = list(map(self._typed, nodes, itertools.cycle(types)))
         results = [self._wrap(node, device) for node in nodes]
-        for each in results if row.is_view else ():
+        for each in results if is_view else ():
             each.share(args[0].memory)
             each.is_view = True
         return results[0] if isinstance(found, Node) else type(found)(results)
@@ -157,14 +166,14 @@ class Lowering:
         return TensorTracer(node, self._trace.level, device)
 
     def _result_types(self, op: Any, args: Any, kwargs: dict[str, Any]) -> list[str]:
-        """PyTorch itself tells them, or refuses the call, on tensors of at most 2 along each axis."""
+        """PyTorch itself tells them, or refuses the call, on tensors with sizes of 2."""
 
         def small(value: Any) -> Any:
             if not isinstance(value, TensorTracer):
                 return torch.device("cpu") if isinstance(value, torch.device) else value
             if value.node.host:
                 return self._trace.example(value.node)
-            return torch.ones([min(size, 2) for size in value.shape], dtype=value.dtype)
+            return torch.ones((2,) * value.ndim, dtype=value.dtype)
 
         numbers = any(isinstance(each, TensorTracer) and each.node.host for each in leaves(args))
         args, kwargs = mapped(small, (args, kwargs))
@@ -172,26 +181,26 @@ class Lowering:
             found = (op.overloadpacket if numbers else op)(*args, **kwargs)
         except RuntimeError as problem:
             raise Invalid(str(problem)) from None
-        return [table.dtype_name(each.dtype) for each in leaves(found)]
+        return [dtype_name(each.dtype) for each in leaves(found)]
 
     def _typed(self, node: Node, dtype: str) -> Node:
-        """A float stays unrounded, and unmarked if it can, as a mark would hide it from rewrites."""
+        """A float stays unrounded. A needless mark of its type would hide it from rewrites."""
         kind = dtypes.KINDS[dtype]
         if not node.host and node.kind is kind and self._trace.example(node.dtype) == dtype:
             return node
         node = build.convert(node, kind)
         if kind is Kind.INT and dtype != "int64":
             node = build.cast(node, meta.dtype(dtype))
-        return table.as_array(node, dtype)
+        return as_array(node, dtype)
 
     def _write(self, target: TensorTracer, value: TensorTracer) -> Any:
         if value.shape != target.shape or not torch.can_cast(value.dtype, target.dtype):
             raise Invalid(f"a result of {value.dtype}, {value.shape} does not fit its target")
         if target.is_view and len(self._open) > 1:
             raise Unsupported("it writes into a part of a tensor")
-        node = self._typed(value.read(), table.dtype_name(target.dtype))
+        node = self._typed(value.read(), dtype_name(target.dtype))
         if node.kind is Kind.REAL and self._trace.torch.detaches():  # autograd sees no change
-            node = self._typed(build.surrogate(node, target.node), table.dtype_name(target.dtype))
+            node = self._typed(build.surrogate(node, target.node), dtype_name(target.dtype))
         return target.write(node)
 
     def _drawn(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -1,0 +1,60 @@
+"""What the rows of the table are given, and what they share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from opgen.ir import build, dtypes, meta
+from opgen.ir.node import Kind, Node
+from opgen.transforms.pytorch.tensors import Unsupported
+
+if TYPE_CHECKING:
+    from opgen.transforms.trace import Trace
+
+Rows = dict[str, Callable[..., Any]]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if name not in dtypes.KINDS:
+        raise Unsupported(f"{dtype} is no type that kernels hold")
+    return name
+
+
+def as_array(node: Node, dtype: str) -> Node:
+    """`build.typed`, which also makes a 0-d array of a host value that has the type already."""
+    if node.host and node.dtype is meta.dtype(dtype):
+        node = build.rearrange(node, meta.literal((), Kind.ORDER))
+    return build.typed(node, meta.dtype(dtype))
+
+
+class Operator(NamedTuple):
+    """One call of one."""
+
+    trace: Trace
+    name: str
+    dtype: str  # of the first result
+    rounds: bool
+
+    def operand(self, value: Any) -> Node:
+        """A tensor or a number, as the kind of the result unless that is bool."""
+        node, kind = self.trace.lift(value), dtypes.KINDS[self.dtype]
+        return node if kind is Kind.BOOL else build.convert(node, kind)
+
+    def exact(self, value: Any, dtype: torch.dtype) -> Node:
+        """The value that PyTorch would hold in `dtype`, for work that rounding decides."""
+        node, name = self.trace.lift(value), dtype_name(dtype)
+        held = not node.host and self.trace.example(node.dtype) == name
+        if held and (node.op == "input" or name not in ("float16", "bfloat16")):
+            return node
+        return build.store_as(node, dtypes.KINDS[name], meta.dtype(name))
+
+
+def axes_of(tensor: Any, dim: Any) -> Node:
+    """None and an empty list both mean every axis."""
+    listed = [dim] if isinstance(dim, int) else dim
+    given = meta.literal(tuple(listed), Kind.AXES) if listed and tensor.ndim else meta.ABSENT
+    return meta.axes(given, tensor.node.shape)

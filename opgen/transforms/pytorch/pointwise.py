@@ -1,0 +1,169 @@
+"""The rows for operators that work element by element."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tag, Tensor
+
+from opgen.ir import build, dtypes, meta
+from opgen.ir.node import Kind, Node
+from opgen.ir.primitives import PRIMITIVES
+from opgen.language.functions import NUMPY_FUNCTIONS
+from opgen.transforms.pytorch.operators import Operator, Rows, axes_of, dtype_name
+from opgen.transforms.pytorch.tensors import Unsupported
+
+# Of the operator's arguments in order: x, y and z.
+_FORMULAS = {
+    name: f"{name}({', '.join('xyz'[: len(row.derivatives)])})"
+    for name, row in PRIMITIVES.items()
+    if row.public and name != "clip" and hasattr(torch.ops.aten, name)
+} | {
+    "add": "x + y",
+    "sub": "x - y",
+    "mul": "x * y",
+    "neg": "-x",
+    "reciprocal": "1 / x",
+    "floor_divide": "x // y",
+    "remainder": "x % y",
+    "fmod": "where(x < 0, -(-x % abs(y)), x % abs(y))",
+    "sign": "(x > 0) - (x < 0)",
+    "signbit": "copysign(1, x) < 0",
+    "log10": "log(x) / log(10)",
+    "masked_fill": "where(y, z, x)",
+    "bitwise_and": "x & y",
+    "bitwise_or": "x | y",
+    "bitwise_xor": "(x | y) & ~(x & y)",
+    "bitwise_not": "~x",
+    "logical_not": "x == 0",
+    "logical_and": "(x != 0) & (y != 0)",
+    "logical_or": "(x != 0) | (y != 0)",
+    "fmax": "where((x >= y) | (y != y), x, y)",
+    "fmin": "where((x <= y) | (y != y), x, y)",
+    "clone": "x",
+    "hardtanh": "where(x <= y, y, where(x >= z, z, x))",
+    "hardsigmoid": "where(x <= -3, 0, where(x >= 3, 1, (x + 3) / 6))",
+    "hardswish": "where(x <= -3, 0, where(x >= 3, x, x * (x + 3) / 6))",
+    "log_sigmoid": "log(sigmoid(x))",
+}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_OTHER_ARITHMETIC = ("div", "truediv", "floordiv", "mod", "pow", "rsub", "clamp", "clip")
+
+
+def is_pointwise(op: Any) -> bool:
+    return Tag.pointwise in op.tags or op.overloadpacket.__name__ in _FORMULAS
+
+
+def is_arithmetic(function: str) -> bool:
+    """Whether a function takes its numbers as operands, so that a size may stay a traced one."""
+    name = function.strip("_")
+    names = (name, name[1:]) if function.startswith(("__r", "__i")) else (name,)
+    return any(each in (*_FORMULAS, *_COMPARISONS, *_OTHER_ARITHMETIC) for each in names)
+
+
+def _pointwise(op: Operator, /, **given: Any) -> Node:
+    alpha = given.pop("alpha", 1)
+    operands = dict(zip("xyz", (op.operand(v) for v in given.values() if v is not None)))
+    if alpha != 1:
+        operands["y"] = build.apply("multiply", op.operand(alpha), operands["y"])
+    return build.formula(_FORMULAS[op.name], **operands)
+
+
+def _compare(op: Operator, /, self: Any, other: Any) -> Node:
+    plain = (
+        op.trace.example(v.node) if isinstance(v, Tensor) and v.node.host else v
+        for v in (self, other)
+    )
+    small = [
+        torch.empty((1,) * v.ndim, dtype=v.dtype) if isinstance(v, Tensor) else v for v in plain
+    ]
+    common = torch.result_type(*small)
+    x, y = (
+        op.trace.lift(v) if _all_host(self, other) else op.exact(v, common) for v in (self, other)
+    )
+    return build.formula(f"x {_COMPARISONS[op.name]} y", x=x, y=y)
+
+
+def _all_host(*values: Any) -> bool:
+    return all(value.node.host for value in values if isinstance(value, Tensor))
+
+
+def _divide(op: Operator, /, self: Any, other: Any, rounding_mode: str | None = None) -> Node:
+    x, y = op.operand(self), op.operand(other)
+    towards_zero = (
+        "trunc(x / y)" if x.kind is Kind.REAL else "sign(x) * sign(y) * (abs(x) // abs(y))"
+    )
+    text = {None: "x / y", "floor": "x // y", "trunc": towards_zero}[rounding_mode]
+    return build.formula(text, x=x, y=y)
+
+
+def _power(op: Operator, /, self: Any, exponent: Any) -> Node:
+    x, y = op.operand(self), op.operand(exponent)
+    if x.kind is Kind.REAL:
+        return build.apply("pow", x, y)
+    if not y.host:
+        raise Unsupported("a power of integers takes no tensor as its exponent")
+    result = build.broadcast(meta.const(1), x.shape)
+    for bit in f"{op.trace.pin(y):b}":
+        result = build.formula("r * r * x" if bit == "1" else "r * r", r=result, x=x)
+    return result
+
+
+def _clamp(op: Operator, /, self: Any, min: Any = None, max: Any = None) -> Node:
+    bounds = (meta.ABSENT if each is None else op.operand(each) for each in (min, max))
+    clipped: Node = NUMPY_FUNCTIONS["clip"].call(op.operand(self), *bounds)
+    return clipped
+
+
+def _round(op: Operator, /, self: Any, decimals: int = 0) -> Node:
+    x, scale = op.operand(self), op.trace.lift(10.0 ** abs(decimals))
+    text = "rint(x * s) / s" if decimals >= 0 else "rint(x / s) * s"
+    return build.formula(text, x=x, s=scale) if x.kind is Kind.REAL else x
+
+
+def _convert(op: Operator, /, self: Any, device: Any = None, **_: Any) -> Node:
+    if device is not None and (device.type, device.index) not in (
+        (self.device.type, self.device.index),
+        (self.device.type, None),
+    ):
+        raise Unsupported("a traced function runs on one device")
+    node, kind = self.read(), dtypes.KINDS[op.dtype]
+    if node.kind is Kind.REAL and kind is Kind.INT:  # a narrow type wraps, and does not saturate
+        return build.convert(op.exact(self, self.dtype), kind)
+    if kind is Kind.REAL and op.rounds and not _holds(op.dtype, dtype_name(self.dtype)):
+        return build.store_as(node, kind, meta.dtype(op.dtype))
+    return node
+
+
+def _holds(wide: str, narrow: str) -> bool:
+    return narrow == "bool" or (narrow in dtypes.FLOATS and dtypes.promote(wide, narrow) == wide)
+
+
+def _filled(value: Any, op: Operator, /, self: Any, **given: Any) -> Node:
+    value = given.get("fill_value", given.get("value", given.get("src", value)))
+    node = build.convert(op.trace.lift(value), dtypes.KINDS[op.dtype])
+    return build.broadcast(node, meta.broadcast_shapes([self.node.shape, node.shape]))
+
+
+def _matmul(op: Operator, /, self: Any, other: Any) -> Node:
+    if min(self.ndim, other.ndim) < 2 or (self.shape[-1], other.shape[-2]) != (1, 1):
+        raise Unsupported("a matrix product is not pointwise, unless its inner size is 1")
+    op.trace.pin(meta.size(self.node.shape, axes_of(self, -1)))
+    op.trace.pin(meta.size(other.node.shape, axes_of(other, -2)))
+    return build.apply("multiply", op.operand(self), op.operand(other))
+
+
+ROWS: Rows = {
+    **dict.fromkeys(_FORMULAS, _pointwise),
+    **dict.fromkeys(_COMPARISONS, _compare),
+    **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), _clamp),
+    **dict.fromkeys(("zeros_like", "empty_like", "zero"), partial(_filled, 0)),
+    **dict.fromkeys(("ones_like", "full_like", "fill", "copy"), partial(_filled, 1)),
+    "div": _divide,
+    "pow": _power,
+    "round": _round,
+    "_to_copy": _convert,
+    "matmul": _matmul,
+}

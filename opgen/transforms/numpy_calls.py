@@ -115,7 +115,13 @@ class Numeric(Tracer):
         self.trace.made_scalars |= isinstance(value, np.integer)
         return int(value) if isinstance(value, np.integer) else value
 
+    def _leaves_to(self, other: Any) -> bool:
+        """Whether an operator is for its right operand to carry out."""
+        return False
+
     def _operator(self, name: str, *others: Any) -> Any:
+        if any(map(self._leaves_to, others)):
+            return NotImplemented
         return self._call(name, self, *others)
 
     def _reflected(self, name: str, other: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from functools import partialmethod
+from functools import cache, partialmethod
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,8 +14,6 @@ from opgen.ir.node import Kind, Node
 from opgen.transforms.diagnostics import refuse, refuse_leak
 from opgen.transforms.numpy_calls import ARITHMETIC, Numeric
 from opgen.transforms.tracer import Tracer, home_of
-
-_NUMBERS = {Kind.BOOL: bool, Kind.INT: int, Kind.REAL: float}
 
 
 def is_whole_index(index: Any) -> bool:
@@ -52,28 +50,40 @@ class _Disguised(Numeric):
     def as_array(self) -> ArrayTracer:
         return ArrayTracer.of(self)
 
-    def _operator(self, name: str, *others: Any) -> Any:
-        is_number = issubclass(self.stands_for(), int | float | np.generic)
-        if is_number and others and not isinstance(home_of(others), type):
-            return NotImplemented  # a tensor's own rules apply
-        return super()._operator(name, *others)
+    def _leaves_to(self, other: Any) -> bool:
+        """A number beside a tensor follows PyTorch's rules."""
+        is_tensor = not isinstance(home_of([other]), type)
+        return is_tensor and issubclass(self.stands_for(), int | float | np.generic)
 
+
+class _TakenByTorch(_Disguised):
     @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        """This lets PyTorch's functions take one. During a trace they never get here."""
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        """Having this lets PyTorch's functions take one. During a trace they never call it."""
         refuse_leak()
 
 
-class NumberTracer(_Disguised):
-    """A float argument, a size, or an expression of those."""
+class NumberTracer(_TakenByTorch):
+    """A float argument, or an expression of those and of sizes."""
 
     def stands_for(self) -> type:
-        return _NUMBERS[self.node.kind]
+        return bool if self.node.kind is Kind.BOOL else float
 
 
-class ArrayTracer(_Disguised):
+class SizeTracer(_Disguised):
+    """A size, or an int that is computed from sizes."""
+
+    def stands_for(self) -> type:
+        return _symbolic_int(sys.modules["torch"].SymInt) if "torch" in sys.modules else int
+
+
+@cache
+def _symbolic_int(symbol: type) -> type:
+    """Only as a `SymInt` does an object pass for an int in all of PyTorch's signatures."""
+    return type("int", (int, symbol), {})
+
+
+class ArrayTracer(_TakenByTorch):
     @classmethod
     def of(cls, tracer: Tracer) -> ArrayTracer:
         same = cls(tracer.read(), tracer.level, tracer.home)

@@ -16,7 +16,7 @@ from opgen.runtime.function import Function
 from opgen.runtime.op import op_of
 from opgen.transforms import trees
 from opgen.transforms.diagnostics import TraceError, refuse_leak, users_line
-from opgen.transforms.numpy_tracers import ArrayTracer, NumberTracer
+from opgen.transforms.numpy_tracers import ArrayTracer
 from opgen.transforms.trace import Feed, Origin, Trace, describe, is_array
 from opgen.transforms.tracer import Tracer, home_of
 
@@ -99,7 +99,8 @@ def stand_in(trace: Trace, node: Node, value: Any) -> Tracer:
     home = home_of([value])
     if isinstance(home, type):
         home = value.stands_for() if isinstance(value, ArrayTracer) else type(value)
-        home = np.float64 if home in (int, float, NumberTracer) else home
+        is_number = value.node.host if isinstance(value, Tracer) else home in (int, float)
+        home = np.float64 if is_number else home
     tracer = trace.wrap(node, home)
     tracer.memory.outside = True
     if not isinstance(home, type) and not isinstance(value, Tracer):

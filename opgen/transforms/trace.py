@@ -27,7 +27,7 @@ from opgen.runtime.function import Function, intercepted
 from opgen.runtime.seeds import Seeds
 from opgen.transforms import trees
 from opgen.transforms.diagnostics import Place, refuse, refuse_leak, users_line
-from opgen.transforms.numpy_tracers import ArrayTracer, NumberTracer
+from opgen.transforms.numpy_tracers import ArrayTracer, NumberTracer, SizeTracer
 from opgen.transforms.tracer import Home, Level, Tracer, home_of
 
 if TYPE_CHECKING:
@@ -154,7 +154,7 @@ class Trace:
 
     def wrap(self, node: Node, home: Home) -> Tracer:
         if node.host and self.faithful:
-            return NumberTracer(node, self.level, float)
+            return (SizeTracer if node.kind is Kind.INT else NumberTracer)(node, self.level, float)
         if isinstance(home, type):
             return ArrayTracer(node, self.level, home)
         return self.torch.wrap(node, home)

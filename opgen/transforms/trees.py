@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ class Structure(NamedTuple):
             return next(leaves)
         values = [next(leaves) if part is LEAF else part._build(leaves) for part in self.parts]
         if issubclass(self.kind, dict):
-            return dict(zip(self.keys, values))
+            return self.kind(zip(self.keys, values))
         return self.kind(*values) if hasattr(self.kind, "_fields") else self.kind(values)
 
     def leaf_count(self) -> int:
@@ -72,7 +73,8 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 
     def visit(value: Any) -> Structure:
         if isinstance(value, dict):
-            return Structure(dict, tuple(value), tuple(map(visit, value.values())))
+            kind = OrderedDict if isinstance(value, OrderedDict) else dict
+            return Structure(kind, tuple(value), tuple(map(visit, value.values())))
         if isinstance(value, _SEQUENCES) and not is_number_list(value):
             return Structure(type(value), (), tuple(map(visit, value)))
         leaves.append(value)

@@ -113,7 +113,7 @@ class Lowering:
             plain = name.replace("__i", "__") if name.startswith("__") else name[:-1]
             run = getattr(torch.ops.aten, plain)
             return self._write(args[0], self.composite(lambda: run(*args, **kwargs), args))
-        if op._schema.is_mutable:
+        if Tag.inplace_view in op.tags or any(each.is_out for each in op._schema.arguments):
             raise Unsupported("it writes into a tensor")
         if op.namespace == "aten" and name in ROWS:
             return self._by_row(op, args, kwargs)

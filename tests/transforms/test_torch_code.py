@@ -1,0 +1,435 @@
+"""PyTorch code means under `fuse` what it means without it: values, dtypes and gradients."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import opgen
+from opgen import ops
+
+torch = pytest.importorskip("torch")
+nn, F = torch.nn, torch.nn.functional
+pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("error::opgen.TraceWarning")]
+leaves = torch.utils._pytree.tree_leaves
+
+
+def randn(*shape, dtype=torch.float32, seed=0):
+    generator = torch.Generator().manual_seed(seed + sum(shape))
+    return torch.randn(shape, generator=generator).to(dtype).requires_grad_(dtype.is_floating_point)
+
+
+def fuse(f):
+    return opgen.fuse(f, backend="numpy")
+
+
+def assert_same(fused, f, *args, parameters=(), **tolerances):
+    torch.manual_seed(3)
+    expected = f(*args)
+    torch.manual_seed(3)
+    found = fused(*args)
+    assert type(found) is type(expected)
+    torch.testing.assert_close(found, expected, equal_nan=True, **tolerances)
+    inputs = [each for each in (*leaves(args), *parameters) if getattr(each, "requires_grad", 0)]
+    pairs = [pair for pair in zip(leaves(found), leaves(expected)) if pair[1].requires_grad]
+    if pairs:
+        weights = [randn(*each.shape, dtype=each.dtype, seed=5).detach() for each, _ in pairs]
+        gradients = [
+            torch.autograd.grad(outputs, inputs, weights, materialize_grads=True)
+            for outputs in zip(*pairs)
+        ]
+        torch.testing.assert_close(*gradients, equal_nan=True, **tolerances)
+
+
+def rotate(x):
+    half = x.shape[-1] // 2
+    return torch.cat((-x[..., half:], x[..., :half]), dim=-1)
+
+
+def without_gradient(x, w):
+    with torch.no_grad():
+        scale = ops.sigmoid(x).abs().amax(-1, keepdim=True)
+    return x / scale * w
+
+
+def updated(x, w):
+    y = x * 2
+    same = y
+    y += w
+    y.mul_(x).clamp_(min=-1).masked_fill_(x > 1, 0)
+    with torch.no_grad():
+        y.add_(x)
+    return F.relu(same, inplace=True)
+
+
+def accumulated(x, w):
+    total = torch.zeros(x.shape)
+    total.add_(x)
+    total += w
+    return total.exp()
+
+
+CODE = {
+    "var is unbiased": lambda x, w: (x.var(-1), x.std(dim=0), x.var(axis=1), x.var(unbiased=False)),
+    "transpose swaps": lambda x, w: (x.transpose(0, 1), x.permute(2, 0, 1), x.mT, w.t()),
+    "max gives positions": lambda x, w: x.max(-1),
+    "ties": lambda x, w: (
+        x.round().min(1, keepdim=True).values,
+        x.round().amax(1),
+        x.round().max(),
+    ),
+    "positions": lambda x, w: (x.round().argmax(), x.round().argmin(0), torch.max(x, w)),
+    "squeeze spares": lambda x, w: (x.squeeze(0), x[:1].squeeze(), x.unsqueeze(-2).squeeze(2)),
+    "sums": lambda x, w: (x.sum(dim=(0, 2), keepdim=True), x.mean(), (x > 0).sum(1), x.sum(())),
+    "truths": lambda x, w: (
+        (x > 1).any(-1),
+        (x > -1).all(),
+        (x > 0) ^ (w > 0),
+        ~(x < 0) | (w == 0),
+    ),
+    "norms": lambda x, w: (
+        x.norm(dim=-1),
+        F.normalize(x * 0),
+        x.norm(p=1),
+        F.cosine_similarity(x, x * w),
+    ),
+    "softmax": lambda x, w: (x.softmax(-1), F.log_softmax(x + 1e4, dim=1), x.logsumexp(0)),
+    "masks": lambda x, w: x.masked_fill(w < 0, float("-inf")).softmax(-1, dtype=torch.float64),
+    "layer norms": lambda x, w: (
+        F.layer_norm(x, x.shape[-1:], w, w),
+        F.rms_norm(x, (4, 6), eps=0.1),
+    ),
+    "conversions": lambda x, w: (
+        x.double(),
+        x.to(torch.int32),
+        w.detach().half().type_as(x),
+        x.bool().float(),
+    ),
+    "promotion": lambda x, w: (x.long() / 2, x.int() * 2, x.int() + 0.5, x * w.sum().double()),
+    "narrow ints wrap": lambda x, w: ((x * 90).abs().byte() * 3 > 99, (x * 9).int() ** 5 % 7),
+    "division": lambda x, w: (
+        x % w,
+        x.fmod(0.7),
+        torch.div((x * 9).long(), 2, rounding_mode="trunc"),
+    ),
+    "chunks": lambda x, w: (*x.chunk(2, -1), *x.chunk(4, -1), *x.split(4, -1), *x.split([1, 3], 1)),
+    "slices": lambda x, w: (rotate(x), x[:, 1:] - x[:, :-1], x[..., 1::2], x[1], x[..., -1, :5]),
+    "joins": lambda x, w: (torch.stack(x.unbind(1), 2), torch.cat([x, x * w], 1), *x),
+    "pairs": lambda x, w: torch.stack((-x[..., 1::2], x.view(3, 4, 3, 2)[..., 0]), -1).flatten(-2),
+    "shapes": lambda x, w: (
+        w.view(1, -1, 1),
+        w.expand(x.size(0), -1),
+        w.expand_as(x),
+        torch.outer(w, w),
+    ),
+    "sizes": lambda x, w: (
+        x * x.size(-1) ** -0.5 + x.numel() / len(x) + x.dim() + x.shape[1:].numel()
+    ),
+    "factories": lambda x, w: (
+        x * torch.arange(x.shape[-1]) + x.new_ones(4, 1) + torch.full_like(x, 2)
+    ),
+    "triangle": lambda x, w: x.tril() + torch.ones(4, 6).triu(1) * torch.tensor(0.5),
+    "choices": lambda x, w: (torch.where(x > 0, x, 0.5), x.clamp(max=w), torch.lerp(x, w, 0.3)),
+    "detach": lambda x, w: x + (x.round() - x).detach() * w.data,
+    "no_grad": without_gradient,
+    "updates in place": updated,
+    "a real accumulator": accumulated,
+    "losses": lambda x, w: (
+        F.cross_entropy(x.sum(0), x.argmax(-1)[0], label_smoothing=0.1, ignore_index=2),
+        F.binary_cross_entropy(x.clamp(0, 1), x.sigmoid().detach(), w.abs().detach()),
+        F.mse_loss(x, x * w),
+    ),
+    "draws": lambda x, w: F.dropout(x, 0.3) + torch.randn_like(x) * torch.rand(6) + F.dropout1d(x),
+    "ops among them": lambda x, w: ops.rms_norm(x.float(), w).var(-1),
+    "NumPy scalars": lambda x, w: (
+        np.sqrt(2 / np.pi) * x + np.float32(2) - (np.float64(0) < x).int()
+    ),
+    "type tests": lambda x, w: (
+        x
+        * (isinstance(x + 1, torch.Tensor) + 2 * torch.is_tensor(w) + 4 * isinstance(x, np.ndarray))
+        * (
+            1
+            + isinstance(x.shape, torch.Size)
+            + 2 * isinstance(x.size(0), int)
+            + 4 * hasattr(x, "astype")
+        )
+        * (
+            1
+            + (x.dtype == torch.float32)
+            + 2 * (x.device.type == "cpu")
+            + 4 * (x * 2).requires_grad
+        )
+    ),
+}
+
+
+@pytest.mark.parametrize("f", CODE.values(), ids=CODE)
+def test_code_keeps_its_meaning(f):
+    assert_same(fuse(f), f, randn(3, 4, 6), randn(6), rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", ["slices", "pairs", "shapes", "ties"])
+def test_views_on_the_compiled_back_ends(name, backend):
+    f = CODE[name]
+    assert_same(opgen.fuse(f, backend=backend), f, randn(3, 4, 6), randn(6))
+
+
+@pytest.mark.parametrize("name", ["slices", "chunks", "sizes", "factories", "triangle", "sums"])
+def test_other_sizes_are_never_served_by_the_first_trace(name):
+    f = {"triangle": lambda x, w: x.tril()}.get(name, CODE[name])
+    fused = fuse(f)
+    for batch, width in [(3, 6), (2, 6), (3, 10), (3, 6)]:
+        assert_same(fused, f, randn(batch, 4, width), randn(width))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x[:3],
+        lambda x: x.squeeze(0),
+        lambda x: F.kl_div(x, x.abs(), reduction="batchmean"),
+        lambda x: torch.ones(x.shape[0], 1) * x.sum(0),
+    ],
+)
+def test_a_size_that_only_pytorch_reads_is_followed(f):
+    fused = fuse(f)
+    for rows in (2, 5, 1, 2):
+        assert_same(fused, f, randn(rows, 4))
+
+
+MODULES = [
+    *(nn.ReLU(), nn.ReLU6(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Mish(), nn.ELU(0.3)),
+    *(nn.Hardtanh(), nn.Hardswish(), nn.Hardsigmoid(), nn.Softshrink(), nn.LeakyReLU(0.2)),
+    *(nn.Softplus(2), nn.LogSigmoid(), nn.PReLU(), nn.GLU(), nn.Softmax(-1), nn.LayerNorm(12)),
+    nn.Sequential(nn.Softsign(), nn.ReLU(inplace=True), nn.Dropout().eval(), nn.RMSNorm(12)),
+    nn.BatchNorm1d(12).eval(),
+]
+
+
+@pytest.mark.parametrize("module", MODULES, ids=lambda module: type(module).__name__)
+def test_modules_at_their_kinks(module):
+    x = torch.tensor([[0, 0.5, -0.5, 1, -1, 3, -3, 6, 20, -20, 100, -100]], requires_grad=True)
+    assert_same(fuse(module), module, x, parameters=[*module.parameters()], rtol=1e-4, atol=1e-5)
+
+
+class Norm(nn.Module):
+    """An RMS norm as language models write it. Some store the weight less one."""
+
+    def __init__(self, offset):
+        super().__init__()
+        self.weight, self.offset = nn.Parameter(randn(16).detach()), offset
+
+    def forward(self, h):
+        given, h = h.dtype, h.to(torch.float32)
+        h = h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return (
+            (h * (1.0 + self.weight.float())).to(given)
+            if self.offset
+            else self.weight * h.to(given)
+        )
+
+
+@pytest.mark.parametrize("offset", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_norm_is_one_kernel_and_one_trace(offset, dtype):
+    norm, traces = Norm(offset).to(dtype), []
+
+    def f(h):
+        traces.append(1)
+        return norm(h)
+
+    fused = opgen.fuse(f)
+    tolerances = {"rtol": 0.03, "atol": 0.1} if dtype is torch.bfloat16 else {}
+    for length in (3, 7):
+        assert_same(
+            fused, norm, randn(2, length, 16, dtype=dtype), parameters=[norm.weight], **tolerances
+        )
+        with torch.no_grad():
+            norm.weight.mul_(0.5)
+    assert len(traces) == 1
+    assert opgen.show(fused, randn(2, 3, 16, dtype=dtype)).startswith("// fuse(f): 1 launch\n")
+
+
+def test_a_decomposition_adds_no_rounding():
+    x, y = randn(999, dtype=torch.bfloat16), randn(999, dtype=torch.bfloat16, seed=1)
+    found = fuse(lambda x, y: F.silu(x) * y)(x, y)
+    assert torch.equal(found, (F.silu(x.float()) * y.float()).bfloat16())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_comparisons_are_made_in_the_tensors_type(dtype):
+    def f(x, s, wide):
+        return x == 0.1, x > s, x * 3 <= 0.3, (x.int() + 2**24 + 1) == 2.0**24, wide * 2
+
+    x = torch.tensor([0.1, 0.2], dtype=dtype)
+    assert_same(fuse(f), f, x, 0.1, x.double())
+
+
+def test_float_arguments_are_followed():
+    def f(x, s):
+        return x * s, s / x, x.clamp(min=s), x.half() - s, F.leaky_relu(x, s), x + torch.tensor(s)
+
+    fused = fuse(f)
+    for s in (0.25, -1.5, np.float64(3), np.float64(0.7)):
+        assert_same(fused, f, randn(5), s)
+
+
+def test_autocast_is_followed():
+    def f(x):
+        return F.mse_loss(x, x * 2), x * 2
+
+    fused, x = fuse(f), randn(5, dtype=torch.bfloat16)
+    for enabled in (False, True, False):
+        with torch.autocast("cpu", enabled=enabled):
+            assert_same(fused, f, x)
+
+
+def test_the_other_transforms():
+    def f(x, w):
+        return without_gradient(F.gelu(x.transpose(0, 1)), w.unsqueeze(-1)).var(0)
+
+    x, w, backend = randn(5, 3, 4), randn(4), {"backend": "numpy"}
+    gradient = torch.func.grad(lambda *args: f(*args).sum(), 1)
+    close = torch.testing.assert_close
+    for mode in (torch.enable_grad, torch.no_grad):
+        with mode():
+            per_sample = opgen.vmap(opgen.grad(f, 1), (0, None), **backend)(x, w)
+            close(per_sample, torch.stack([gradient(each, w) for each in x]))
+            y, pullback = opgen.vjp(f, x[0], w, **backend)
+            close(pullback(y), torch.func.vjp(f, x[0], w)[1](y))
+    close(
+        opgen.jvp(f, (x[0], w), (None, w), **backend),
+        torch.func.jvp(lambda w: f(x[0], w), (w,), (w,)),
+    )
+    close(torch.vmap(fuse(f), (0, None))(x, w), torch.stack([f(each, w) for each in x]))
+
+
+@pytest.mark.parametrize("vmap", [opgen.vmap, lambda f: torch.vmap(f, randomness="different")])
+def test_dropout_differs_between_samples(vmap):
+    y = vmap(opgen.fuse(lambda x: F.dropout(x, 0.5)))(torch.ones(2, 200))
+    assert set(y.flatten().tolist()) == {0, 2}
+    assert not torch.equal(y[0], y[1])
+
+
+def test_one_compiled_graph_serves_every_length():
+    def f(x, w):
+        return rotate(x.float()).softmax(-1) * F.silu(x) * w.unsqueeze(0) / x.var(-1, keepdim=True)
+
+    graphs, operator = [], opgen.to_torch(opgen.fuse(f))
+    compiled = torch.compile(
+        lambda x, w: operator(x, w),
+        fullgraph=True,
+        dynamic=True,
+        backend=lambda graph, _: graphs.append(graph) or graph,
+    )
+    for length in (3, 5, 7):
+        assert_same(compiled, f, randn(length, 8), randn(8))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: np.exp(x - x.max(axis=-1, keepdims=True)) / x.size,
+        lambda x: np.tanh(x.max(-1)) * (x > 0).mean(),
+        lambda x: x.var(0, ddof=0).astype(x.dtype) + np.finfo(x.dtype).eps + np.std(x),
+        lambda x: np.where(x > 0, x, np.arange(4, dtype="f")).transpose().copy(),
+        lambda x: np.concatenate(np.split(x, 2, 1)[::-1], 1).sum(axis=0, keepdims=True),
+    ],
+)
+def test_numpy_spellings_keep_numpys_meaning(f):
+    x = randn(3, 4).detach()
+    found = fuse(f)(x)
+    assert type(found) is torch.Tensor
+    np.testing.assert_allclose(found, f(x.numpy()), rtol=1e-5)
+
+
+WEIGHT = torch.ones(4, 4)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x @ WEIGHT,
+        lambda x: WEIGHT @ x,
+        lambda x: F.linear(x, WEIGHT),
+        lambda x: x.sort().values,
+        lambda x: torch.cumsum(x, 0),
+        lambda x: x.reshape(-1),
+        lambda x: x[x > 0],
+        lambda x: x * x.sum().item(),
+        lambda x: x if x.sum() > 0 else -x,
+        lambda x: x.tolist(),
+        lambda x: x.numpy(),
+        lambda x: x.to("meta"),
+        lambda x: x * x.data_ptr(),
+        lambda x: x.view(torch.int32),
+        lambda x: torch.exp(x, out=WEIGHT),
+        lambda x: torch.normal(x, 1),
+        lambda x: x.__setitem__(0, 1),
+    ],
+)
+def test_the_rest_is_refused_at_its_line(f):
+    with pytest.raises(TypeError, match=rf"test_torch_code\.py:{f.__code__.co_firstlineno}: "):
+        fuse(f)(randn(4, 4))
+
+
+class Straight(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, dy: dy)
+
+
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (lambda x: x.sub_(1), "does not reach the caller's"),
+        (lambda x: x.float().data.mul_(2), "does not reach the caller's"),
+        (lambda x: WEIGHT.add_(x), "does not reach the caller's"),
+        (lambda x: ((y := x * 2)[:2].zero_(), y)[1], "another view"),
+        (lambda x: Straight.apply(x), "own backward"),
+        (lambda x: x.cumsum(0) if isinstance(x, torch.Tensor) else x, "another branch"),
+    ],
+)
+def test_one_warning_where_the_result_may_differ(f, message):
+    fused = fuse(f)
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always")
+        fused(randn(4, 4)), fused(randn(4, 4)), fused(randn(4, 4).double().float())
+    (warning,) = given
+    assert (warning.category, warning.filename) == (opgen.TraceWarning, __file__)
+    assert message in str(warning.message)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, w: x * w / max(w.max(), 1e-6),
+        lambda x, w: x * w * w.sum().item(),
+        lambda x, w: x * w if w[0] > 0 else x,
+        lambda x, w: x * w * len(w[w > 0]),
+        lambda x, w: x * w.exp().cumsum(0) * w.exp(),
+        lambda x, w: x * w[: x.shape[0]].flip(0) * float(w.detach().numpy()[1]),
+    ],
+)
+def test_what_python_reads_of_a_closed_over_tensor_is_followed(use):
+    w = torch.zeros(3, requires_grad=True)
+
+    def f(x):
+        return use(x, w)
+
+    fused = fuse(f)
+    for _ in range(3):
+        assert_same(fused, f, randn(3), parameters=[w])
+        w.data += 1
+
+
+def test_a_closed_over_tensor_that_the_function_changes():
+    def step(x, count):
+        before = x * count
+        count.add_(1)
+        return before + count * 10
+
+    plain, traced = torch.zeros(2), torch.zeros(2)
+    fused, x = fuse(lambda x: step(x, traced)), torch.ones(2)
+    for _ in range(3):
+        torch.testing.assert_close(fused(x), step(x, plain))

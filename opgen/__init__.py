@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from opgen import bridges  # noqa: F401 (it registers each bridge by name, and imports none)
+# The first guards every later import. The second registers each bridge by name, and imports none.
+from opgen import forks, bridges  # noqa: F401  # isort: skip
 
 if TYPE_CHECKING:
     from opgen import ops

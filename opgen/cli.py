@@ -33,16 +33,42 @@ class _Commands(click.Group):
         except OpdefError as problem:
             click.echo(problem, err=True)
             sys.exit(1)
+        except click.UsageError as problem:
+            # Click's own guesses are too free: it takes `--hex` for `--help`.
+            word = getattr(problem, "option_name", None) or getattr(problem, "command_name", "")
+            if hasattr(problem, "possibilities"):
+                problem.possibilities = _meant(word, problem.ctx or ctx)
+            raise
         except BrokenPipeError:
             raise
         except (BackendUnavailable, CompileError, OSError) as problem:
             raise click.ClickException(str(problem)) from None
 
 
+def _meant(word: str, ctx: click.Context) -> list[str]:
+    """The option or the command that `word` was meant to be, or nothing."""
+    from opgen.language.spelling import meant
+
+    choices = [name for each in ctx.command.get_params(ctx) for name in each.opts if name[0] == "-"]
+    if isinstance(ctx.command, click.Group):
+        choices += ctx.command.list_commands(ctx)
+    return [found] if (found := meant(word, choices)) else []
+
+
 @click.group(cls=_Commands)
 @click.version_option(opgen.__version__, prog_name="opgen")
-def main() -> None:
+@click.pass_context
+def main(ctx: click.Context) -> None:
     """Write an op once, as a formula; get CUDA, SIMD C++ and NumPy kernels, with gradients."""
+    if ctx.invoked_subcommand in ("list", "check", "bench"):
+        _warn_of_strays(Path("opdefs"))
+
+
+def _warn_of_strays(opdefs: Path) -> None:
+    from opgen.language.strays import strays
+
+    for message in strays(opdefs).values():
+        click.echo(f"warning: {message}", err=True)
 
 
 def _folder(default: str) -> dict[str, Any]:
@@ -63,6 +89,7 @@ def build(opdefs: Path, output: Path, check: bool) -> None:
     """Generate a package from the folder OPDEFS (default: opdefs)."""
     from opgen.codegen import build as builder
 
+    _warn_of_strays(opdefs)
     try:
         changes = builder.plan_build(opdefs, output)
     except builder.BuildError as problem:
@@ -71,7 +98,8 @@ def build(opdefs: Path, output: Path, check: bool) -> None:
     if check and stale:
         click.echo("\n".join(f"stale: {path}" for path in stale))
         raise click.ClickException(f"{output} is out of date: run `opgen build`")
-    builder.apply(changes)
+    if not check:
+        builder.apply(changes)
     done = f"{_plural(len(changes.written), 'file')} written, {len(changes.removed)} removed"
     click.echo(f"{output}: {_plural(changes.ops, 'op')}, {done if stale else 'up to date'}")
 

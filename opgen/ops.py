@@ -14,8 +14,12 @@ if TYPE_CHECKING:
 def _replace_this_module() -> None:
     spec = importlib.util.spec_from_file_location(__name__, resources.GENERATED / "__init__.py")
     assert spec and spec.loader
-    sys.modules[__name__] = package = importlib.util.module_from_spec(spec)
+    package = importlib.util.module_from_spec(spec)
+    # This module's spec tells other threads, and forked children, that the import is under way.
+    package.__spec__ = __spec__
+    sys.modules[__name__] = package
     spec.loader.exec_module(package)
+    package.__spec__ = spec
 
 
 _replace_this_module()

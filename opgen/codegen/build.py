@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from opgen import resources
-from opgen.codegen import python_module, render
+from opgen import resources, scratch
+from opgen.codegen import python_module, render, writing
 from opgen.language.folder import load_folder
 from opgen.language.operation import Operation
 from opgen.plan.program import SUFFIXES
@@ -24,6 +24,7 @@ class BuildError(Exception):
 
 
 class Changes(NamedTuple):
+    folder: Path
     written: dict[Path, bytes]
     removed: list[Path]
     ops: int
@@ -89,7 +90,7 @@ def _changes(folder: Path, files: Mapping[str, str], ops: int) -> Changes:
         for path in sorted((folder / place).glob(f"*{suffix}"))
         if path not in wanted and _is_leftover(path)
     ]
-    return Changes(written, removed, ops)
+    return Changes(folder, written, removed, ops)
 
 
 def plan_build(opdefs: Path, folder: Path) -> Changes:
@@ -104,26 +105,12 @@ def plan_build(opdefs: Path, folder: Path) -> Changes:
 
 
 def apply(changes: Changes) -> None:
-    """Writes every new file beside its place first, so that a full disk changes nothing."""
-    staged: dict[Path, Path] = {}
-    mask = os.umask(0)
-    os.umask(mask)
-    try:
-        for path, data in changes.written.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            handle, name = tempfile.mkstemp(".tmp", ".opgen-", path.parent)
-            staged[path] = Path(name)
-            with os.fdopen(handle, "wb") as file:
-                file.write(data)
-            staged[path].chmod(0o666 & ~mask)
-        for path, draft in staged.items():
-            draft.replace(path)
-    finally:
-        for draft in staged.values():
-            draft.unlink(missing_ok=True)
-    for path in changes.removed:
-        path.unlink()
-    # Python trusts bytecode whose source has the same size and the same second on it.
-    for path in (*changes.written, *changes.removed):
-        for bytecode in (path.parent / "__pycache__").glob(f"{path.stem}.*.pyc"):
-            bytecode.unlink(missing_ok=True)
+    """Makes all the changes or none, and clears away what a build that was killed has left."""
+    for place in _OWN_SUFFIXES:
+        writing.sweep(changes.folder / place)
+        # Release 0.1.0 wrote its drafts under such names, and locked none.
+        for draft in scratch.matching(changes.folder / place, r"\.opgen-\w{8}\.tmp"):
+            with contextlib.suppress(OSError):
+                if scratch.is_old(draft) and (_is_ours(draft) or not draft.lstat().st_size):
+                    draft.unlink()
+    writing.change_all(changes.written | dict.fromkeys(changes.removed))

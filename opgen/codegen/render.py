@@ -85,6 +85,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
+        cache_size=-1,  # A bounded cache has a lock, which a fork could leave held.
     )
     environment.filters.update(
         storage=_storage,

@@ -14,22 +14,10 @@ from opgen.ir.node import Kind, Node
 from opgen.language import functions
 from opgen.language.functions import Builtin, Value, as_number
 from opgen.language.scope import Callee, Scope
-from opgen.language.source import suggest
+from opgen.language.spelling import suggest_function
 
 DRAWS = {"uniform": 1, "normal": 2}  # how many draws of the stream each takes
 MODULES = ("np", "numpy", "math")
-_LOOKALIKES = {
-    "ln": "log",
-    "clamp": "clip",
-    "round": "rint",
-    "cat": "concat",
-    "rand": "uniform",
-    "random": "uniform",
-    "randn": "normal",
-    "detach": "stop_gradient",
-    "float": "cast",
-    "int": "cast",
-}
 # Parameters of the language's functions, by what they take. Any other takes one value.
 _ARRAYS = ("v", "w", "x", "value", "like")
 _SEQUENCES = ("axis", "axes", "pieces")
@@ -51,14 +39,18 @@ def resolve(tree: ast.Call, scope: Scope) -> Application:
             return partial(_call_op, name, scope.callees[name], scope)
         case ast.Name(name):
             function = functions.FUNCTIONS.get(name) or functions.LATE_FUNCTIONS.get(name)
-            known = [*functions.FUNCTIONS, *DRAWS, *(() if function else scope.callees)]
+            known = (
+                []
+                if function
+                else [*functions.FUNCTIONS, *functions.LATE_FUNCTIONS, *DRAWS, *scope.callees]
+            )
         case ast.Attribute(ast.Name(module), name) if module in MODULES:
             function, known = functions.NUMPY_FUNCTIONS.get(name), [*functions.NUMPY_FUNCTIONS]
         case _:
             hint = "call functions by name, as in exp(x) or sum(x, axis)"
             raise FormulaError("only a function or an op can be called", hint)
     if function is None:
-        hint = suggest(_LOOKALIKES.get(name, name), known, "docs/language.md lists the functions")
+        hint = suggest_function(name, known, "docs/language.md lists the functions")
         raise FormulaError(f"unknown function `{name}`", hint)
     return partial(_call_function, name, function)
 

@@ -15,7 +15,8 @@ from opgen.language.definition import Attribute, Definition
 from opgen.language.expressions import Expressions
 from opgen.language.functions import Value
 from opgen.language.scope import Scope
-from opgen.language.source import Item, error, suggest
+from opgen.language.source import Item, error
+from opgen.language.spelling import suggest
 
 
 def formulas(definition: Definition) -> list[syntax.Formula]:

@@ -6,7 +6,7 @@ import ast
 import math
 import sys
 
-from opgen.ir import build, meta
+from opgen.ir import build, dtypes, meta
 from opgen.ir.build import FormulaError
 from opgen.ir.meta import ABSENT, FALSE, TRUE, const
 from opgen.ir.node import Kind, Node
@@ -14,7 +14,8 @@ from opgen.ir.patterns import OPERATORS
 from opgen.language import calls, functions
 from opgen.language.functions import Value, as_number
 from opgen.language.scope import Scope
-from opgen.language.source import error, suggest
+from opgen.language.source import error
+from opgen.language.spelling import meant, suggest, suggest_function
 from opgen.language.syntax import Formula
 
 USE_WHERE = "use where(condition, a, b) to choose by element"
@@ -135,7 +136,7 @@ class Expressions:
                 return node.dtype
             case ast.Attribute(ast.Name(module), name) if module in calls.MODULES:
                 if name not in functions.NUMPY_CONSTANTS:
-                    hint = suggest(name, functions.NUMPY_CONSTANTS)
+                    hint = suggest_function(name, functions.NUMPY_CONSTANTS)
                     raise self._error(tree, f"unknown constant `{module}.{name}`", hint)
                 return functions.NUMPY_CONSTANTS[name]
         hint = "an array has only `.dtype`; use ndim(v) and size(v, axis)"
@@ -176,7 +177,9 @@ class Expressions:
             raise self._error(tree, f"`{name}` is not assigned on every branch", hint)
         if name in functions.CONSTANTS:
             return functions.CONSTANTS[name]
-        known = [*filter(str.isidentifier, scope.values), "pi", "inf", "nan", "True", "False"]
+        known = [*filter(str.isidentifier, scope.values), *dtypes.KINDS, "True", "False", "None"]
+        # Too many good names are one slip away from these: `phi`, `int`, `tan`.
+        known += filter(None, [meant(name, ("pi", "inf", "nan"), slips=False)])
         hint = suggest(name, known, "declare it under `inputs` or `attrs`, or assign it first")
         if any(name in choices for choices in scope.choices.values()):
             hint = f'write a choice in quotes: "{name}"'

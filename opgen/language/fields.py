@@ -9,7 +9,8 @@ from collections.abc import Collection
 from typing import Any
 
 from opgen.language import limits
-from opgen.language.source import Item, Place, error, suggest
+from opgen.language.source import Item, Place, error
+from opgen.language.spelling import suggest
 
 _BOOLS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 

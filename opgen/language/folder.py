@@ -10,7 +10,9 @@ from opgen.language.definition import Definition
 from opgen.language.library import Library, Reader, TooLarge
 from opgen.language.operation import Operation
 from opgen.language.schema import define, op_name
-from opgen.language.source import OpdefError, Place, Source, error, suggest
+from opgen.language.source import OpdefError, Place, Source, error
+from opgen.language.spelling import suggest_function
+from opgen.language.strays import strays
 
 _QUICK_OPERATIONS = 500
 
@@ -109,6 +111,10 @@ def load_text(text: str) -> Operation:
     return compile_op(library.of([definition]), definition.name)
 
 
+def _stem(path: Path) -> str:
+    return path.name.partition(".")[0]
+
+
 def find(name: str) -> Operation:
     """What OP means on the command line: a path, a name in ./opdefs, or a built-in name."""
     if Path(name).suffix.lower() in (".yaml", ".yml") or Path(name).is_file():
@@ -116,5 +122,7 @@ def find(name: str) -> Operation:
     readers = _read_all(Path("opdefs"))[0] if Path("opdefs").is_dir() else {}
     ops = Library(readers, library.built_in())
     if name not in ops:
-        raise OpdefError(f"no op is named `{name}`\nhint: {suggest(name, ops, 'see `opgen list`')}")
+        unread = [text for path, text in strays(Path("opdefs")).items() if _stem(path) == name]
+        hint = unread[0] if unread else suggest_function(name, ops, "see `opgen list`")
+        raise OpdefError(f"no op is named `{name}`\nhint: {hint}")
     return compile_op(ops, name)

@@ -12,7 +12,8 @@ from opgen.language.definition import ATTRIBUTE_KINDS, Definition, Input
 from opgen.language.lowering import Lowering
 from opgen.language.parameters import constant
 from opgen.language.scope import Callee, Scope
-from opgen.language.source import Place, error, suggest
+from opgen.language.source import Place, error
+from opgen.language.spelling import suggest
 
 
 class Forward:

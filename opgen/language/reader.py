@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 
 import yaml
 
-from opgen.language import limits
+from opgen.language import comments, limits
 from opgen.language.source import Item, OpdefError, Place, Source, error
 
 _NULLS = ("", "~", "null", "Null", "NULL")
+_QUOTES = ("'", '"')
 _BLOCK_HINT = "write a formula as `forward: |` with its lines indented below, and quote other text"
 # What editors and web pages put into text, and YAML's own message would not name.
 _PASTED = (
@@ -49,7 +51,7 @@ def read_text(text: str, path: str) -> Item:
     source = Source(path, lines)
     text = "\n".join(lines)
     try:
-        return _Composer(source, yaml.parse(text, yaml.SafeLoader)).document()
+        return _Composer(source, text).document()
     except yaml.MarkedYAMLError as problem:
         mark = problem.problem_mark or problem.context_mark
         place = Place(source, mark.line, mark.column) if mark else Place(source)
@@ -71,8 +73,9 @@ def read_text(text: str, path: str) -> Item:
 
 
 class _Composer:
-    def __init__(self, source: Source, events: Iterator[yaml.Event]) -> None:
-        self._source, self._events = source, events
+    def __init__(self, source: Source, text: str) -> None:
+        self._source, self._text = source, text
+        self._events: Iterator[yaml.Event] = yaml.parse(text, yaml.SafeLoader)
         self._anchors: dict[str, tuple[Item, int]] = {}
         self._count = 0
 
@@ -106,7 +109,8 @@ class _Composer:
         self._add(1, place)
         if isinstance(event, yaml.ScalarEvent):
             null = event.style is None and event.value in _NULLS and not is_key
-            item = Item(None if null else event.value, place, place, event.style or "")
+            value = None if null else event.value
+            item = Item(value, place, place, event.style or "", self._line_ends(event))
         elif isinstance(event, yaml.SequenceStartEvent):
             item = Item(list(self._children(depth)), place, place)
         else:
@@ -114,6 +118,25 @@ class _Composer:
         if event.anchor:
             self._anchors[event.anchor] = item, self._count - before
         return item
+
+    def _line_ends(self, event: yaml.ScalarEvent) -> tuple[int, ...]:
+        """Where in a scalar each line of the file ends. Folding changes only white space."""
+        if "#" not in event.value:
+            return ()
+        assert event.start_mark is not None and event.end_mark is not None
+        raw = self._text[event.start_mark.index : event.end_mark.index]
+        if event.anchor:
+            raw = re.sub(r"^&\S+(\s+#.*)*\s*", "", raw)
+        lines = re.split("[\n\x85\u2028\u2029]", raw[1:-1] if event.style in _QUOTES else raw)
+        if event.style in ("|", ">"):
+            del lines[0]
+        elif event.style == "'":
+            lines = [line.replace("''", "'") for line in lines]
+        elif event.style == '"':  # The space completes a backslash that ends the line.
+            lines = [yaml.safe_load(f'"{line} "') for line in lines]
+        ends = [found.end() for found in re.finditer(r"\S", event.value)]
+        counts = accumulate(len("".join(line.split())) for line in lines)
+        return tuple(ends[count - 1] for count in counts if 0 < count <= len(ends))
 
     def _add(self, values: int, place: Place) -> None:
         self._count += values
@@ -139,6 +162,8 @@ class _Composer:
                 hint = f"it is also on line {found[name].key.line + 1}; keep one"
                 raise error(key.place, f"duplicate key `{name}`", hint)
             value = next(children)
+            if name in comments.FORMULA_KEYS:
+                value = comments.without_folded_comments(value)
             if name == "<<" and isinstance(value.value, dict):
                 merged |= value.value
             else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -32,14 +32,16 @@ class Item(NamedTuple):
     place: Place
     key: Place  # where its key stands, in a map
     style: str = ""  # YAML's: "|", ">", a quote, or "" for plain
+    line_ends: tuple[int, ...] = ()  # in a text with a `#`, where the file's lines end
+    written: str = ""  # the text, where `value` has blanks for some of its comments
 
     def locate(self, line: int, column: int) -> Place:
         """The place in the file of a position in this scalar, which YAML may have refolded."""
         assert isinstance(self.value, str)
         lines = self.value.split("\n")
         line = min(line, len(lines) - 1)
-        before = "\n".join([*lines[:line], lines[line][:column]])
-        wanted = [char for char in before + lines[line][column : column + 1] if not char.isspace()]
+        offset = sum(len(each) + 1 for each in lines[:line]) + min(column + 1, len(lines[line]))
+        wanted = [char for char in (self.written or self.value)[:offset] if not char.isspace()]
         source, row, start = self.place
         if self.style in ("|", ">"):
             row, start = row + 1, 0
@@ -78,12 +80,3 @@ def error(place: Place, cause: str, hint: str = "") -> OpdefError:
     if hint:
         report.append(f"hint: {_printable(hint)}")
     return OpdefError("\n".join(report))
-
-
-def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
-    """A did-you-mean, or `otherwise` where nothing is close."""
-    import difflib
-
-    folded = {choice.casefold(): choice for choice in sorted(choices)}
-    close = difflib.get_close_matches(word[:100].casefold(), folded, n=1)
-    return f"did you mean `{folded[close[0]]}`?" if close else otherwise

@@ -42,6 +42,7 @@ class CpuModel:
     MOMENTS = False
     PARALLEL = 1 << 15  # elements from which threads pay
     TASK = 1 << 14  # elements in a task
+    # All the machine's processors, since neither affinity nor a CPU quota may change the bits.
     TASKS = max(4, os.cpu_count() or 1)  # tasks that keep the machine busy
 
     def lane(self, space: Sequence[Var], over: Sequence[Var]) -> Var:

@@ -2,16 +2,19 @@
 
 An entry is `<digest of the key>/<digest of the bytes><suffix>`. Because the name carries the
 checksum, one rename publishes both, and processes that race need no lock: each gets a whole
-file, even if their builds differ. Nothing is deleted, so a path that was handed out stays valid.
+file, even if their builds differ. No entry is deleted, so a path that was handed out stays valid.
 """
 
-import atexit
+import contextlib
+import errno
 import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from opgen import scratch
+from opgen.errors import BackendUnavailable, CompileError
 from opgen.hashing import blake2b
 
 # Threads that miss the same key share one build.
@@ -19,6 +22,10 @@ _build_locks: dict[str, threading.Lock] = {}
 os.register_at_fork(after_in_child=_build_locks.clear)
 
 _private_folders: list[Path] = []
+_swept: set[Path] = set()
+
+_BUILDING, _TEMPORARY = "building-", "opgen-"
+_ROOM = 16 << 20  # bytes, which is more than a compiler writes for one kernel
 
 
 def cache_dir() -> Path:
@@ -44,13 +51,36 @@ def lookup(key: Sequence[str], suffix: str) -> Path | None:
 def fetch(key: Sequence[str], suffix: str, build: Callable[[Path], None]) -> Path:
     """Return the file stored under `key`, calling `build(path)` to write it on a miss.
 
-    `path` lies in an empty folder, where `build` may leave other files: they are removed.
+    `path` lies in a new folder, where `build` may leave other files: they are removed.
     """
     name = _entry_name(key, suffix)
+    if (root := cache_dir()) not in _swept:
+        _swept.add(root)
+        scratch.sweep(_workspaces(root), _BUILDING)
     if found := _find(name, suffix):
         return found
-    with _build_locks.setdefault(name, threading.Lock()):
-        return _find(name, suffix) or _publish(name, suffix, build)
+    from opgen.runtime import processes
+
+    try:
+        with _build_locks.setdefault(name, threading.Lock()):
+            return _find(name, suffix) or _publish(name, suffix, build)
+    except KeyboardInterrupt:
+        processes.interrupt()  # This thread may have waited for another's build, or started one.
+        raise
+
+
+def temporary() -> scratch.Scratch:
+    """Return a new scratch folder in the system's temporary folder."""
+    return scratch.Scratch(_sweep_temporary(), _TEMPORARY)
+
+
+def _sweep_temporary() -> Path:
+    import tempfile
+
+    if (parent := Path(tempfile.gettempdir())) not in _swept:
+        _swept.add(parent)
+        scratch.sweep(parent, _TEMPORARY)
+    return parent
 
 
 def _digest(data: bytes) -> str:
@@ -81,49 +111,62 @@ def _find(name: str, suffix: str) -> Path | None:
 
 
 def _publish(name: str, suffix: str, build: Callable[[Path], None]) -> Path:
-    import shutil
+    """Build in the cache, or else in the temporary one."""
+    with contextlib.suppress(OSError):
+        _sweep_temporary()
+    refusal, problems = None, []
+    for root in (cache_dir, _private_folder):
+        try:
+            return _build_in(root(), name, suffix, build)
+        except (BackendUnavailable, CompileError) as error:
+            refusal = error  # The folder may be at fault all the same, so the other is tried.
+        except OSError as error:
+            if error.errno is None:
+                raise
+            problems.append(error)
+    raise refusal or BackendUnavailable(
+        f"opgen can write neither to its cache in {cache_dir()} ({problems[0]}) nor to a "
+        f"temporary one ({problems[1]}). Make room, or set OPGEN_CACHE_DIR or TMPDIR to "
+        "another folder."
+    ) from (None if refusal else problems[0])
 
-    try:
-        workspace = _make_workspace(cache_dir(), name)
-    except OSError:
-        workspace = _make_workspace(_private_folder(), name)
-    try:
-        draft = workspace / f"draft{suffix}"
-        build(draft)
-        final = workspace.parent / (_digest(draft.read_bytes()) + suffix)
-        os.replace(draft, final)
-        return final
-    finally:
-        shutil.rmtree(workspace, ignore_errors=True)
 
-
-def _make_workspace(root: Path, name: str) -> Path:
+def _build_in(root: Path, name: str, suffix: str, build: Callable[[Path], None]) -> Path:
     root.mkdir(parents=True, exist_ok=True)
     _require_executable(root)
-    workspace = root / name / f"building-{os.urandom(8).hex()}"
-    workspace.mkdir(parents=True)
-    return workspace
+    workspaces = _workspaces(root)
+    # Release 0.1.0 built inside the entries. All of them are looked at only once.
+    for folder in [workspaces, root / name] if workspaces.is_dir() else root.glob("?" * len(name)):
+        scratch.sweep(folder, _BUILDING)
+    workspaces.mkdir(exist_ok=True)
+    (root / name).mkdir(exist_ok=True)
+    with scratch.Scratch(workspaces, _BUILDING) as workspace:
+        draft = workspace / f"draft{suffix}"
+        try:
+            build(draft)
+        except (BackendUnavailable, CompileError):
+            # On a full disk, a compiler cannot even write its complaint. This says if it is one.
+            (workspace / "room").write_bytes(os.urandom(_ROOM))
+            raise
+        final = root / name / (_digest(draft.read_bytes()) + suffix)
+        os.replace(draft, final)
+        return final
+
+
+def _workspaces(root: Path) -> Path:
+    return root / f"workspaces-{os.geteuid()}"
 
 
 def _require_executable(folder: Path) -> None:
     if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
-        raise PermissionError(f"{folder} is mounted noexec, so no library loads from it")
+        raise PermissionError(
+            errno.EACCES, "mounted noexec, so no library loads from it", str(folder)
+        )
 
 
 def _private_folder() -> Path:
     """Return a temporary folder that stands in for a cache folder that cannot be used."""
     # A forked child shares its parent's folder, but may outlive it.
     if not _private_folders or not _private_folders[-1].is_dir():
-        import tempfile
-
-        folder = Path(tempfile.mkdtemp(prefix="opgen-"))
-        atexit.register(_remove_private_folder, folder, os.getpid())
-        _private_folders[:] = [folder]
+        _private_folders[:] = [temporary().path]
     return _private_folders[-1]
-
-
-def _remove_private_folder(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        import shutil
-
-        shutil.rmtree(folder, ignore_errors=True)

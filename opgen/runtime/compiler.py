@@ -64,25 +64,18 @@ class Compiler(NamedTuple):
     def _compile(self, text: str, flags: Sequence[str], language: str, target: Path) -> str | None:
         """Write `target`, or return an account of what went wrong."""
         import shlex
-        import subprocess
+
+        from opgen.runtime import processes
 
         source = target.with_name("source.c" if language == "c" else "source.cpp")
         source.write_text(text, encoding="utf-8")
         command = [*self.command, "-x", language, *map(_local_spelling, flags)]
         command += ["-shared", "-fPIC", str(source), "-o", str(target), "-lm"]
-        # A pipe would stay open, and block us, in any child that another thread forks meanwhile.
-        log = target.with_name("output.txt")
-        try:
-            with log.open("wb") as output:
-                status = subprocess.call(
-                    command, stdin=subprocess.DEVNULL, stdout=output, stderr=output
-                )
-        except OSError as error:
-            return f"{shlex.join(command)} did not start: {error}"
+        status, log = processes.run(command, target.parent)
         if status == 0 and target.is_file():
             return None
         outcome = f"exited with status {status}" if status else "wrote no library"
-        return f"{shlex.join(command)} {outcome}\n{log.read_text('utf-8', 'replace')}".rstrip()
+        return f"{shlex.join(command)} {outcome}\n{log}".rstrip()
 
 
 def find_compiler() -> Compiler:

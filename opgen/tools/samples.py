@@ -6,12 +6,12 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from opgen.caching import cached_property
 from opgen.ir import dtypes
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.node import Kind, Node, ancestors, walk

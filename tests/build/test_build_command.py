@@ -1,11 +1,13 @@
 """`opgen build` and `opgen new`."""
 
+import itertools
 import os
+import re
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -104,18 +106,129 @@ def test_all_broken_files_are_reported_and_nothing_changes():
 
 def test_a_full_disk_changes_nothing(monkeypatch):
     run("build")
-    before, room, real = snapshot(), [None, None], tempfile.mkstemp
+    before, room, real = snapshot(), [None, None], Path.write_bytes
 
-    def mkstemp(*args):
+    def write_bytes(*args):
         if not room:
             raise OSError(28, "No space left on device")
         room.pop()
         return real(*args)
 
-    monkeypatch.setattr(tempfile, "mkstemp", mkstemp)
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
     write("twice", "y = 3 * x")
     assert "No space left" in run("build", status=1)
     assert snapshot() == before
+
+
+def change_everything():
+    write("twice", "y = 3 * x")
+    write("more")
+    Path("opdefs/alone.yaml").unlink()
+
+
+def at_rename(monkeypatch, number, action):
+    real, count = os.replace, itertools.count()
+
+    def replace(*args):
+        if next(count) == number:
+            action()
+        real(*args)
+
+    monkeypatch.setattr(os, "replace", replace)
+    monkeypatch.setattr(Path, "replace", replace)
+
+
+@pytest.mark.parametrize("number", [0, 4, 9])
+@pytest.mark.parametrize("problem", [KeyboardInterrupt, PermissionError])
+def test_a_failure_among_the_renames_undoes_them(monkeypatch, number, problem):
+    def fail():
+        raise problem
+
+    run("build")
+    before = snapshot()
+    change_everything()
+    at_rename(monkeypatch, number, fail)
+    run("build", status=1)
+    assert snapshot() == before
+
+
+def test_ctrl_c_among_the_renames_waits_for_the_whole_package(monkeypatch):
+    run("build")
+    change_everything()
+    at_rename(monkeypatch, 4, lambda: signal.raise_signal(signal.SIGINT))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert "Aborted" in run("build", status=1)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert "up to date" in run("build", "--check")
+    assert not list(Path("generated").rglob(".*"))
+
+
+def test_a_later_build_sweeps_up_after_a_killed_one_but_not_after_a_live_one():
+    script = """
+import pathlib, sys
+from opgen.cli import main
+pathlib.Path.replace = lambda *_: (print(flush=True), sys.stdin.read())
+main(["build"])
+"""
+    environment = os.environ | {"PYTHONPATH": str(Path(opgen.__file__).parents[1])}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes) as build:
+        build.stdout.readline()
+        drafts = snapshot().keys()
+        run("build")
+        assert drafts and drafts < snapshot().keys()
+        build.kill()
+    signed = Path("generated/twice.py").read_text()
+    for name, text in {".opgen-abcd1234.tmp": signed, ".opgen-my_notes.tmp": "mine"}.items():
+        Path("generated", name).write_text(text)
+        os.utime(Path("generated", name), (0, 0))
+    assert "up to date" in run("build")
+    assert [path.name for path in Path("generated").rglob(".*")] == [".opgen-my_notes.tmp"]
+
+
+def put(name, text="inputs: [x]\noutputs: [y]\nforward: y = x\n"):
+    Path("opdefs", name).parent.mkdir(parents=True, exist_ok=True)
+    Path("opdefs", name).write_text(text, "utf-16" if "wide" in name else "utf-8")
+
+
+@pytest.mark.parametrize("command", ["build", "list"])
+def test_what_looks_like_an_opdef_and_is_not_read_is_named(command):
+    strays = [
+        "a.yaml.txt",
+        "b.yml.bak",
+        "c",
+        "d.txt",
+        "wide.txt",
+        "twice.yaml.txt",
+        "sub/e.yaml",
+        "sub/sub/f.yml",
+    ]
+    quiet = ["README.md", "twice.yaml~", "twice.yaml.bak", "#twice.yaml#", ".g.yaml", ".git/h.yaml"]
+    for name in [*strays, *quiet, "capitals.YAML"]:
+        put(name)
+    put("broken.yaml.txt", "[")
+    put("json.json", '{"inputs": ["x"], "outputs": ["y"], "forward": "y = x"}')
+    put("notes.txt", "forward: to do")
+    put("sub/settings.yaml", "colour: red")
+    os.mkfifo("opdefs/pipe")
+    os.symlink("nowhere", "opdefs/link")
+    output = run(command)
+    named = re.findall(r"warning: opdefs/(\S+) is not read", output)
+    assert sorted(named) == sorted([*strays, "broken.yaml.txt", "json.json"])
+    assert "4 ops" in output or "capitals(x)" in output
+    assert "hint: opdefs/a.yaml.txt is not read" in run("show", "a", status=1)
+
+
+@pytest.mark.parametrize(
+    ("words", "meant"),
+    [("shadow", []), ("chekc", ["check"]), ("build --chek", ["--check"]), ("build --hex", [])],
+)
+def test_a_guess_at_a_command_or_an_option_is_right_or_absent(words, meant):
+    guess = run(*words.split(), status=2).partition("Did you mean")[2]
+    assert re.findall(r"[-\w]+", guess) == meant
 
 
 @pytest.mark.parametrize(

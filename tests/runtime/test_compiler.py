@@ -4,14 +4,13 @@ import ctypes
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 import types
 
 import pytest
 
 from opgen.errors import BackendUnavailable, CompileError
-from opgen.runtime import compiler
+from opgen.runtime import compiler, processes
 from opgen.runtime.compiler import find_compiler
 
 ANSWER = 'extern "C" int answer() { return ANSWER; }'
@@ -51,7 +50,7 @@ def test_flags_are_part_of_the_key():
 
 def test_a_hit_needs_neither_source_nor_process(monkeypatch):
     answer(3)
-    monkeypatch.delattr(subprocess, "Popen")
+    monkeypatch.delattr(processes, "run")
     assert answer(3, source=None) == 3
 
 
@@ -123,6 +122,6 @@ def test_native_is_spelt_for_the_machine(install, monkeypatch, machine, flag):
     with monkeypatch.context() as patch:
         found = find_compiler()
         patch.setattr(os, "uname", lambda: types.SimpleNamespace(machine=machine))
-        patch.setattr(subprocess, "call", lambda command, **_: pytest.fail(shlex.join(command)))
+        patch.setattr(processes, "run", lambda command, _: pytest.fail(shlex.join(command)))
         with pytest.raises(pytest.fail.Exception, match=f"{flag}=native"):
             found.library([], str, ["-march=native"])

@@ -253,7 +253,8 @@ print(threads.get_num_threads())
             threads.set_num_threads(count)
 
     def test_prepare_fills_the_cache_and_a_warm_start_is_light(self, tmp_path):
-        run_script("loader.prepare()", OPGEN_CACHE_DIR=str(tmp_path))
+        join = "import threading; [each.join() for each in threading.enumerate()[1:]]"
+        run_script(f"loader.prepare(); {join}", OPGEN_CACHE_DIR=str(tmp_path))
         script = """
 sys.modules.update(subprocess=None, tempfile=None, shutil=None)
 loader.prepare()

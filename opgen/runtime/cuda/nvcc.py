@@ -2,17 +2,25 @@
 
 import os
 import shutil
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from opgen.errors import BackendUnavailable, CompileError
-from opgen.runtime import cache
+from opgen.runtime import cache, processes
 from opgen.runtime.compiler import file_identity
 
 _WHEELS = ("cuda-nvcc", "nvvm", "cuda-crt", "cuda-runtime", "cuda-cccl")
+# PyCUDA's own cache runs the preprocessor on each hit, and its writes can tear, so it is off.
+_PYCUDA = """
+import os, pathlib, sys
+path, nvcc, output, *options = sys.argv[1:]
+sys.path[:] = path.split(os.pathsep)
+from pycuda.compiler import compile_plain
+source = pathlib.Path("kernel.cu").read_text()
+result = compile_plain(source, options, False, nvcc, None, target=output)
+pathlib.Path(f"kernel.{output}").write_bytes(result)
+"""
 
 
 def find_nvcc() -> Path:
@@ -47,7 +55,7 @@ class Nvcc:
 
     def cubin(self, key: Sequence[str], source: Callable[[], str], arch: str) -> bytes:
         def build(target: Path) -> None:
-            target.write_bytes(self.compile(source(), arch, "cubin"))
+            self._compile_in(target.parent, source(), arch, "cubin").replace(target)
 
         full_key = [file_identity(self.path), *nvcc_options(arch), *key]
         return cache.fetch(full_key, ".cubin", build).read_bytes()
@@ -56,24 +64,29 @@ class Nvcc:
         try:
             return self.compile(source, arch, "ptx").decode()
         except CompileError:
-            listed = subprocess.run([self.path, "--list-gpu-code"], capture_output=True, text=True)
-            known = listed.stdout.split()
+            with cache.temporary() as folder:
+                status, listed = processes.run([str(self.path), "--list-gpu-code"], folder)
+            known = [] if status else listed.split()
             if known and arch.rstrip("af") not in known:
                 raise unknown_arch(str(self.path), arch, known) from None
             raise
 
     def compile(self, source: str, arch: str, output: str) -> bytes:
         """Return the "cubin" or the "ptx" of `source`."""
-        command = [str(self.path), f"--{output}", *nvcc_options(arch), "kernel.cu"]
-        with tempfile.TemporaryDirectory(prefix="opgen-") as folder:
-            Path(folder, "kernel.cu").write_text(source, encoding="utf-8")
-            done = subprocess.run(command, cwd=folder, capture_output=True, check=False)
-            if done.returncode:
-                log = (done.stdout + done.stderr).decode(errors="replace")
-                raise CompileError(
-                    f"{' '.join(command)} exited with status {done.returncode}\n{log}"
-                )
-            return Path(folder, f"kernel.{output}").read_bytes()
+        with cache.temporary() as folder:
+            return self._compile_in(folder, source, arch, output).read_bytes()
+
+    def _compile_in(self, folder: Path, source: str, arch: str, output: str) -> Path:
+        (folder / "kernel.cu").write_text(source, encoding="utf-8")
+        for command in self._commands(arch, output):
+            status, log = processes.run(command, folder, inside=True)
+            if status == 0 and (result := folder / f"kernel.{output}").is_file():
+                return result
+        raise CompileError(f"{' '.join(command)} exited with status {status}\n{log}")
+
+    def _commands(self, arch: str, output: str) -> Iterator[list[str]]:
+        """The ways to compile kernel.cu, in the order in which they are tried."""
+        yield [str(self.path), f"--{output}", *nvcc_options(arch), "kernel.cu"]
 
 
 class PyCuda(Nvcc):
@@ -91,18 +104,16 @@ class PyCuda(Nvcc):
         super().__init__()
         self.description = f"PyCUDA {pycuda.VERSION_TEXT} with {self.path}"
 
-    def compile(self, source: str, arch: str, output: str) -> bytes:
-        from pycuda.compiler import compile_plain
-
-        options, nvcc = nvcc_options(arch), str(self.path)
-        try:
-            # PyCUDA's own cache runs the preprocessor on each hit, and its writes can tear.
-            result: bytes = compile_plain(source, options, False, nvcc, None, target=output)
-        except Exception:
-            # PyCUDA's error is a class of `pycuda.driver`. Where there is no driver, it raises
-            # ImportError instead, and loses the log. So nvcc is asked again.
-            return super().compile(source, arch, output)
-        return result
+    def _commands(self, arch: str, output: str) -> Iterator[list[str]]:
+        # PyCUDA gets a Python of its own, since in this one nothing could stop the nvcc that it
+        # starts, or remove its files. A program that embeds Python may have none to start.
+        if os.path.basename(sys.executable or "").startswith("python"):
+            path = os.pathsep.join(map(os.path.abspath, sys.path))
+            arguments = [path, str(self.path), output, *nvcc_options(arch)]
+            yield [sys.executable, "-X", "utf8", "-c", _PYCUDA, *arguments]
+        # PyCUDA's error is a class of `pycuda.driver`. Where there is no driver, it raises
+        # ImportError instead, and loses the log. So nvcc is asked again.
+        yield from super()._commands(arch, output)
 
 
 def _candidates() -> Iterator[Path]:

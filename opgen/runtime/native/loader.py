@@ -99,17 +99,13 @@ def prepare() -> None:
     if compiler.cached(recipe.key, recipe.flags, "c"):
         return
 
-    # A fork while the thread was importing these would leave them locked in the child.
-    for module in ("shlex", "shutil", "subprocess", "tempfile"):
-        importlib.import_module(module)
-
     def fill_cache() -> None:
         # `load` waits on the cache for this build. If it fails, `load` repeats it and reports.
-        with contextlib.suppress(BackendUnavailable, CompileError, OSError):
+        with contextlib.suppress(BackendUnavailable, CompileError, OSError, KeyboardInterrupt):
             recipe.build(compiler)
 
     with contextlib.suppress(RuntimeError):  # No thread can start, so `load` does the work.
-        threading.Thread(target=fill_cache, name="opgen-compile").start()
+        threading.Thread(target=fill_cache, name="opgen-compile", daemon=True).start()
 
 
 def _extension_recipe() -> _Recipe | None:

@@ -5,6 +5,8 @@ import os
 import warnings
 from collections.abc import Callable
 
+from opgen.runtime.native.quota import cpu_quota
+
 _count: int | None = None
 _resize_pool: Callable[[int], object] | None = None
 
@@ -25,7 +27,7 @@ def set_num_threads(n: int) -> None:
 def get_num_threads() -> int:
     """Return the number set, else OPGEN_NUM_THREADS, else OMP_NUM_THREADS, else the CPUs allowed.
 
-    The default is settled when the first kernel is loaded.
+    A container's CPU quota limits those. The default is settled when the first kernel is loaded.
     """
     return _count or _default_count()
 
@@ -46,6 +48,5 @@ def _default_count() -> int:
             return int(first)
         if setting:
             warnings.warn(f"ignoring {variable}={setting!r}: not a positive integer", stacklevel=3)
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cpus, cpu_quota() or cpus)

@@ -12,6 +12,7 @@ import numpy as np
 
 from opgen.ir.dtypes import FLOATS
 from opgen.language.source import OpdefError, error
+from opgen.runtime import processes
 from opgen.runtime.native.threads import get_num_threads
 from opgen.tools.check import cases, gradients, kernels, values
 from opgen.tools.check import reference as references
@@ -113,6 +114,9 @@ def run(subject: Subject, trials: Sequence[Trial], progress: Progress | None = N
                 first_failures.setdefault((each.check, each.direction), (trial.judge, sample, each))
             if progress:
                 progress(done, len(trials))
+    except KeyboardInterrupt:
+        processes.interrupt()
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
     if any(check == "derived gradient" for check, _ in first_failures):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from opgen import resources
+from opgen.caching import cached_property
 from opgen.ir.graph import Graph
 from opgen.ir.node import ancestors
 from opgen.language import folder, library

@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 _OLD = 24 * 3600  # seconds after which a thing is litter, where no lock can say so
+_ROOM = 16 << 20  # bytes, which is more than a compiler writes for one kernel
 
 _open: set[Scratch] = set()
 
@@ -65,6 +66,17 @@ def sweep(parent: Path, prefix: str) -> None:
                 path / _lock_name() in locks or is_old(path)
             ):
                 _remove(path)
+
+
+def require_room(folder: Path) -> None:
+    """Raise OSError if the disk of a scratch folder, or its owner's quota, is nearly full."""
+    probe = folder / "room"
+    try:
+        with probe.open("wb") as file:
+            os.posix_fallocate(file.fileno(), 0, _ROOM)
+    except (AttributeError, OSError):  # Not every system can reserve room.
+        probe.write_bytes(os.urandom(_ROOM))
+    probe.unlink()
 
 
 def matching(parent: Path, pattern: str) -> list[Path]:

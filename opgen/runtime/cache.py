@@ -25,7 +25,6 @@ _private_folders: list[Path] = []
 _swept: set[Path] = set()
 
 _BUILDING, _TEMPORARY = "building-", "opgen-"
-_ROOM = 16 << 20  # bytes, which is more than a compiler writes for one kernel
 
 
 def cache_dir() -> Path:
@@ -145,8 +144,7 @@ def _build_in(root: Path, name: str, suffix: str, build: Callable[[Path], None])
         try:
             build(draft)
         except (BackendUnavailable, CompileError):
-            # On a full disk, a compiler cannot even write its complaint. This says if it is one.
-            (workspace / "room").write_bytes(os.urandom(_ROOM))
+            scratch.require_room(workspace)  # Without it, a compiler cannot even say what is wrong.
             raise
         final = root / name / (_digest(draft.read_bytes()) + suffix)
         os.replace(draft, final)

@@ -95,7 +95,8 @@ def test_the_description_names_the_version_and_the_file(compiler):
     assert found[1].lower() == compiler.name and os.path.isfile(found[2])
 
 
-def test_a_cubin_is_cached_by_key_and_arch(compiler):
+def test_a_cubin_is_cached_by_key_and_arch(compiler, monkeypatch):
+    monkeypatch.setattr(nvcc.Nvcc, "_commands", lambda *_: [])  # PyCUDA must do without a bare nvcc
     asked = []
 
     def cubin(key, arch):

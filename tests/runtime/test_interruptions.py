@@ -16,6 +16,7 @@ from opgen import scratch
 from opgen.errors import BackendUnavailable, CompileError
 from opgen.runtime import cache
 from opgen.runtime.compiler import find_compiler
+from opgen.runtime.cuda.nvcc import Nvcc
 
 ROOT = Path(__file__).parents[2]
 # Like a real driver, it has a temporary file and leaves the work to a child. Both hold the pipe.
@@ -174,10 +175,17 @@ def test_so_does_one_where_only_the_compiler_cannot_write(tmp_path, monkeypatch)
     assert ctypes.CDLL(str(library())).answer() == 42
 
 
+def test_what_nvcc_wrote_on_a_full_disk_is_not_trusted(tmp_path, monkeypatch):
+    script(tmp_path / "bin" / "nvcc", "#!/bin/sh\npwd > kernel.cubin\n")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    fill(monkeypatch, scratch, "require_room", tmp_path / "cache")
+    assert Path(Nvcc().cubin(["key"], str, "sm_80").decode()).is_relative_to(tmp_path / "tmp")
+
+
 def test_with_no_room_anywhere_the_error_says_so(tmp_path, monkeypatch):
     def build(_):
         raise CompileError("status 1, and an empty log")
 
-    fill(monkeypatch, Path, "write_bytes", tmp_path)
+    fill(monkeypatch, Path, "open", tmp_path)
     with pytest.raises(BackendUnavailable, match=r"No space left.*OPGEN_CACHE_DIR"):
         cache.fetch(["key"], ".so", build)

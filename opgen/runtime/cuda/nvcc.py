@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from opgen import scratch
 from opgen.errors import BackendUnavailable, CompileError
 from opgen.runtime import cache, processes
 from opgen.runtime.compiler import file_identity
@@ -81,6 +82,8 @@ class Nvcc:
         for command in self._commands(arch, output):
             status, log = processes.run(command, folder, inside=True)
             if status == 0 and (result := folder / f"kernel.{output}").is_file():
+                # On a full disk nvcc cuts its files short, and still reports success.
+                scratch.require_room(folder)
                 return result
         raise CompileError(f"{' '.join(command)} exited with status {status}\n{log}")
 

@@ -108,7 +108,7 @@ def apply(changes: Changes) -> None:
     """Makes all the changes or none, and clears away what a build that was killed has left."""
     for place in _OWN_SUFFIXES:
         writing.sweep(changes.folder / place)
-        # Release 0.1.0 wrote its drafts under such names, and locked none.
+        # Earlier releases wrote their drafts under such names, and locked none.
         for draft in scratch.matching(changes.folder / place, r"\.opgen-\w{8}\.tmp"):
             with contextlib.suppress(OSError):
                 if scratch.is_old(draft) and (_is_ours(draft) or not draft.lstat().st_size):

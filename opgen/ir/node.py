@@ -72,13 +72,18 @@ def intern(
     node = Node()
     node.op, node.args, node.param, node.kind = op, tuple(args), param, kind
     node.host, node.digest = describe is None, digest
+    # dict.setdefault is atomic, so racing threads agree on a node without a lock that a fork
+    # could leave held. They agree before `describe`, which may intern nodes that hold this one.
+    node = _publishing.setdefault(digest, node)
     if describe is not None:
-        node.shape, node.dtype = describe(node)
+        try:
+            node.shape, node.dtype = describe(node)
+        except Exception:
+            _publishing.pop(digest, None)
+            raise
     elif kind not in (Kind.SHAPE, Kind.DTYPE):
         node.shape, node.dtype = SCALAR, _HOST_DTYPES.get(kind, WEAK)
-    # dict.setdefault is atomic, so racing threads agree on a node without a lock that a fork
-    # could leave held.
-    node = _interned.setdefault(digest, _publishing.setdefault(digest, node))
+    node = _interned.setdefault(digest, node)
     _publishing.pop(digest, None)
     return node
 

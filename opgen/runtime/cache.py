@@ -134,7 +134,7 @@ def _build_in(root: Path, name: str, suffix: str, build: Callable[[Path], None])
     root.mkdir(parents=True, exist_ok=True)
     _require_executable(root)
     workspaces = _workspaces(root)
-    # Release 0.1.0 built inside the entries. All of them are looked at only once.
+    # Earlier releases built inside the entries. All of them are looked at only once.
     for folder in [workspaces, root / name] if workspaces.is_dir() else root.glob("?" * len(name)):
         scratch.sweep(folder, _BUILDING)
     workspaces.mkdir(exist_ok=True)

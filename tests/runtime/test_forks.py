@@ -84,3 +84,20 @@ def hold():
 fork_during(hold, call)
 """
     run(script, OPGEN_CACHE_DIR=str(tmp_path))
+
+
+def test_a_node_that_another_thread_has_half_made_is_the_childs_too():
+    run("""
+from opgen.ir.node import SCALAR, Kind, intern
+
+def describe(node):
+    shape = intern("shape_of", [node], None, Kind.SHAPE)
+    reached.set(), forked.wait()
+    return shape, SCALAR
+
+def call():
+    node = intern("input", (), "x", Kind.REAL, describe)
+    assert node.shape.args[0] is node
+
+fork_during(call, call)
+""")

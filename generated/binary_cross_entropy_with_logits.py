@@ -129,7 +129,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=2,
+    format=3,
     numpy={"2dd7bc0ca242": _numpy_forward, "97871c8f8a80": _numpy_backward},
     opdefs={
         "binary_cross_entropy_with_logits": {
@@ -142,6 +142,7 @@ _op = link(
                 "pos_weight": {"default": None},
             },
             "outputs": {"loss": {"dtype": "input"}},
+            "autocast": "float32",
             "attrs": {
                 "reduction": {
                     "type": "enum",

@@ -183,7 +183,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=2,
+    format=3,
     numpy={"d2c888f1564e": _numpy_forward, "af7a7eb276e4": _numpy_backward},
     opdefs={
         "cross_entropy": {
@@ -195,6 +195,7 @@ _op = link(
                 "weight": {"default": None, "along": "axis", "grad": "false"},
             },
             "outputs": {"loss": {"dtype": "logits"}},
+            "autocast": "float32",
             "attrs": {
                 "ignore_index": {"type": "int", "default": "-100"},
                 "reduction": {

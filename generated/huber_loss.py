@@ -75,7 +75,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=2,
+    format=3,
     numpy={"c81c23f03ff8": _numpy_forward, "e81a5f81a30e": _numpy_backward},
     opdefs={
         "huber_loss": {
@@ -83,6 +83,7 @@ _op = link(
             "doc": "Half the squared error up to `delta`, and linear beyond.",
             "inputs": ["input", "target"],
             "outputs": ["loss"],
+            "autocast": "float32",
             "attrs": {
                 "reduction": {
                     "type": "enum",

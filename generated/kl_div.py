@@ -90,7 +90,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=2,
+    format=3,
     numpy={"6eed151c0ff4": _numpy_forward, "e82bc34f42cb": _numpy_backward},
     opdefs={
         "kl_div": {
@@ -98,6 +98,7 @@ _op = link(
             "doc": "The Kullback-Leibler divergence of log-probabilities `input` from probabilities `target`, or from their logarithms if `log_target`. `batchmean` divides the sum by the size of axis 0.\n",
             "inputs": ["input", "target"],
             "outputs": ["loss"],
+            "autocast": "float32",
             "attrs": {
                 "reduction": {
                     "type": "enum",

@@ -57,7 +57,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=2,
+    format=3,
     numpy={"4e0e914e5932": _numpy_forward, "f6289c53993f": _numpy_backward},
     opdefs={
         "mse_loss": {
@@ -65,6 +65,7 @@ _op = link(
             "doc": "The squared error.",
             "inputs": ["input", "target"],
             "outputs": ["loss"],
+            "autocast": "float32",
             "attrs": {
                 "reduction": {
                     "type": "enum",

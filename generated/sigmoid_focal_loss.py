@@ -135,7 +135,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=2,
+    format=3,
     numpy={"6fe1e2e9d065": _numpy_forward, "1aedcfa2d4e8": _numpy_backward},
     opdefs={
         "sigmoid_focal_loss": {
@@ -143,6 +143,7 @@ _op = link(
             "doc": "Binary cross-entropy with easy examples weighted down, as in torchvision. A negative `alpha` weights both classes alike.\n",
             "inputs": ["inputs", "targets"],
             "outputs": ["loss"],
+            "autocast": "float32",
             "attrs": {
                 "alpha": {"type": "float", "default": "0.25"},
                 "gamma": {"type": "float", "default": "2.0"},

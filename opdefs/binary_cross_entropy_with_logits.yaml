@@ -7,6 +7,7 @@ inputs:
   pos_weight: {default: null}
 outputs:
   loss: {dtype: input}
+autocast: float32
 attrs:
   reduction: {type: enum, choices: [none, sum, mean], default: mean}
 samples:

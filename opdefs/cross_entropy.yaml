@@ -8,6 +8,7 @@ inputs:
   weight: {default: null, along: axis, grad: false}
 outputs:
   loss: {dtype: logits}
+autocast: float32
 attrs:
   ignore_index: {type: int, default: -100}
   reduction: {type: enum, choices: [none, sum, mean], default: mean}

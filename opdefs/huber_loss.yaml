@@ -2,6 +2,7 @@ name: huber_loss
 doc: Half the squared error up to `delta`, and linear beyond.
 inputs: [input, target]
 outputs: [loss]
+autocast: float32
 attrs:
   reduction: {type: enum, choices: [none, sum, mean], default: mean}
   delta: {type: float, default: 1.0}

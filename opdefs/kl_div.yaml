@@ -4,6 +4,7 @@ doc: >
   their logarithms if `log_target`. `batchmean` divides the sum by the size of axis 0.
 inputs: [input, target]
 outputs: [loss]
+autocast: float32
 attrs:
   reduction: {type: enum, choices: [none, sum, mean, batchmean], default: mean}
   log_target: {type: bool, default: false}

@@ -2,6 +2,7 @@ name: mse_loss
 doc: The squared error.
 inputs: [input, target]
 outputs: [loss]
+autocast: float32
 attrs:
   reduction: {type: enum, choices: [none, sum, mean], default: mean}
 forward: |

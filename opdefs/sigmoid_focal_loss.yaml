@@ -4,6 +4,7 @@ doc: >
   weights both classes alike.
 inputs: [inputs, targets]
 outputs: [loss]
+autocast: float32
 attrs:
   alpha: {type: float, default: 0.25}
   gamma: {type: float, default: 2.0}

@@ -49,11 +49,24 @@ def intercept(
     arguments = _checked(function, arguments)
     seeds = _seeds(function, arguments, seed) if function.graph.seeds else ()
     if out is None:
+        if function.autocast is not function and is_autocasting(arguments):
+            function = function.autocast
         return apply(function, arguments, backend, seeds)
     return _write(function, arguments, out, backend, seeds)
 
 
 _uncompiled: Any = _disable_dynamo(intercept)  # unlike torch.compiler.disable, it imports nothing
+
+
+def is_autocasting(arguments: Sequence[Any]) -> bool:
+    """Whether there are tensors among them, and autocast is on for their device."""
+    if not torch._C._is_any_autocast_enabled():
+        return False
+    devices = {value.device.type for value in arguments if isinstance(value, Tensor)}
+    return any(
+        torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        for device in devices - {"cpu"} or devices  # a 0-d CPU tensor goes with any device
+    )
 
 
 def _checked(function: Function, arguments: Sequence[Any]) -> list[Any]:

@@ -15,10 +15,12 @@ from opgen.language.definition import REQUIRED, Attribute, Input, Result
 from opgen.language.operation import Operation
 from opgen.language.parameters import signature
 from opgen.plan.naming import Namer
-from opgen.plan.program import FORMAT, Program
+from opgen.plan.program import Program
 
 _ANNOTATIONS = {"axis": "int", "axes": "int | Sequence[int] | None"}
 _WIDTH = 96
+# A module names the earliest format that has all its keys, so that earlier releases can run it.
+_FORMAT_OF_KEY = {"autocast": 3}
 _TYPE_IMPORTS = """\
 from __future__ import annotations
 from collections.abc import Sequence
@@ -201,7 +203,7 @@ def module_source(operation: Operation, found: dict[str, Program], origin: str) 
     module = _Module(operation)
     api = module.api_source()
     numpy = "\n\n".join(render.numpy_function(each, f"_numpy_{key}") for key, each in found.items())
-    attrs = operation.definition.attrs
+    attrs, carried = operation.definition.attrs, library.carried(operation)
     return render.fill(
         "python/module.py.j2",
         origin=origin,
@@ -212,8 +214,8 @@ def module_source(operation: Operation, found: dict[str, Program], origin: str) 
         uses_nm="nm." in numpy,
         uses_literal=any(each.type == "enum" for each in attrs),
         uses_sequence=any(each.type == "axes" for each in attrs),
-        format=FORMAT,
-        opdefs=_data(library.carried(operation), 4),
+        format=max(_FORMAT_OF_KEY.get(key, 2) for each in carried.values() for key in each),
+        opdefs=_data(carried, 4),
         fingerprints={key: each.fingerprint for key, each in found.items()},
         names=[each.name for each in module.apis()],
     )

@@ -62,6 +62,7 @@ class Definition(NamedTuple):
     backward: Item | None  # None: derived
     has_gradient: bool
     saves: tuple[str, ...]
+    autocast: bool  # under torch.autocast, its float outputs are at least float32
     samples: Samples
     tree: Item
 

@@ -33,7 +33,7 @@ from opgen.language.source import Item, Place, Source, error
 
 _KEYS = (
     *("name", "doc", "inputs", "outputs", "attrs", "require"),
-    *("forward", "backward", "saves", "samples"),
+    *("forward", "backward", "saves", "autocast", "samples"),
 )
 _CALL_KEYWORDS = ("out", "backend", "seed")
 
@@ -222,6 +222,7 @@ def define(tree: Item) -> Definition:
         backward if has_gradient else None,
         has_gradient,
         _saves(top.get("saves"), inputs, outputs),
+        "autocast" in top and bool(as_choice(top["autocast"], "autocast type", ["float32"])),
         _samples(top.get("samples"), inputs, attrs),
         tree,
     )

@@ -1,5 +1,6 @@
 """Checks a call's arguments and puts them in the form that back ends take."""
 
+import enum
 import numbers
 import operator
 from typing import Any, NamedTuple
@@ -26,10 +27,18 @@ _EXPECTED = {
 }
 
 
+class Habit(enum.Enum):
+    """What a user of PyTorch may put in an input's place. `habits.py` warns of it."""
+
+    FLAG = "a bool"
+    SHAPE = "a bool, or the sizes of the first input's last axes"
+
+
 class Parameter(NamedTuple):
     node: Node
     type: str  # "array", or an attribute's type
     choices: tuple[str, ...] = ()
+    habit: Habit | None = None
 
     @property
     def name(self) -> str:

@@ -10,7 +10,7 @@ import enum
 import functools
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,12 +92,18 @@ def _layouts(trail: Trail) -> tuple[Layout | None, ...]:
 class FastPath:
     """`call(*arguments, out, backend, seed)` follows a route that it has learnt, or calls `slow`.
 
-    Given `parameters`, the arguments are a graph's own, and so its ints may vary too.
+    Given `parameters`, the arguments are a graph's own, and so its ints may vary too, but for
+    those given to the `keyed` ones.
     """
 
-    def __init__(self, slow: Callable[..., Any], parameters: Sequence[Node] = ()) -> None:
+    def __init__(
+        self,
+        slow: Callable[..., Any],
+        parameters: Sequence[Node] = (),
+        keyed: Collection[Node] = (),
+    ) -> None:
         self.call = self._slow = slow
-        self._varying = bytes(map(_varying, parameters))
+        self._varying = bytes(Varying.FLOATS if n in keyed else _varying(n) for n in parameters)
         self._dispatcher: Any = None
 
     def _varies(self, at: int, operands: Sequence[Any]) -> bool:

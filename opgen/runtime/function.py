@@ -19,8 +19,8 @@ from opgen.ir.node import Node
 from opgen.plan.call import Call
 from opgen.plan.planner import Specialised
 from opgen.plan.program import Program
-from opgen.runtime import backends, binding, device_arrays, fast_path, overlap
-from opgen.runtime.binding import Parameter
+from opgen.runtime import backends, binding, device_arrays, fast_path, habits, overlap
+from opgen.runtime.binding import Habit, Parameter
 from opgen.runtime.fast_path import FastPath, Trail
 from opgen.runtime.request import Request
 from opgen.runtime.seeds import Seeds, next_seed
@@ -81,29 +81,38 @@ class Function:
     """`zeros` gives, for each cotangent's position, what None stands for there, if anything.
 
     A function that `redraws` repeats another call's draws, and so never picks its own seed.
+    `autocast` makes the function that takes its place under `torch.autocast`.
     """
 
     def __init__(
         self,
         graph: Graph,
-        attributes: Sequence[Parameter] = (),
+        described: Sequence[Parameter] = (),
         *,
         prefix: str = "",
         generated: Generated | None = None,
         zeros: Mapping[int, Node | None] | None = None,
         redraws: bool = False,
         gradient: Callable[[], Gradient | None] | None = None,
+        autocast: Callable[[], Function] | None = None,
     ) -> None:
         self.graph, self.name, self.redraws = graph, graph.name, redraws
-        declared = {each.node: each for each in attributes}
+        declared = {each.node: each for each in described}
         self.parameters = [declared.get(n) or binding.plain_parameter(n) for n in graph.parameters]
         self.prefix, self.zeros = prefix or graph.name, zeros or {}
-        self._generated, self._gradient = generated, gradient
+        self._generated, self._gradient, self._autocast = generated, gradient, autocast
         self._positions = {node: at for at, node in enumerate(graph.parameters)}
         self._calls, self._specialised = Memo[Call](), Memo[Specialised]()
         self._executables, self._variants = Memo[Any](), Memo[Function]()
         self._gradients = Memo[Gradient]()
-        self.entry = FastPath(self._enter, graph.parameters)
+        self._at_risk = [(at, each) for at, each in enumerate(self.parameters) if each.habit]
+        keyed = [each.node for _, each in self._at_risk if each.habit is Habit.SHAPE]
+        self.entry = FastPath(self._enter, graph.parameters, keyed)
+
+    @cached_property
+    def autocast(self) -> Function:
+        """What to call in its place while autocast is on. For most functions, that is itself."""
+        return self._autocast() if self._autocast else self
 
     @cached_property
     def program(self) -> Program:
@@ -194,7 +203,13 @@ class Function:
         arrays, with each axis's start and whole length. `learn` is told how the call ran.
         """
         function = self._without_zeros(arguments) if self.zeros else self
-        if interceptor := tracing.get() or registry.interceptor_of(arguments, out):
+        if trace := tracing.get():
+            return trace(function, arguments, out, backend, seed)
+        for at, parameter in self._at_risk:
+            value = habits.warn_if_misread(self.name, parameter, arguments[at], arguments[0])
+            if value is not arguments[at]:  # a route would answer the next such call in silence
+                arguments, learn = [*arguments[:at], value, *arguments[at + 1 :]], None
+        if interceptor := registry.interceptor_of(arguments, out):
             return interceptor(function, arguments, out, backend, seed)
         return function.execute(arguments, out, backend, seed, windows, learn)
 

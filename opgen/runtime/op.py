@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opgen.caching import cached_property
 from opgen.codegen.code import Generated
-from opgen.ir import build, meta
+from opgen.ir import autocast, build, meta
+from opgen.ir.graph import Graph
 from opgen.ir.node import Kind, Node
 from opgen.language import library
 from opgen.plan.program import FORMAT
+from opgen.runtime import habits
 from opgen.runtime.binding import Default, Parameter
 from opgen.runtime.function import Function, Gradient
 
@@ -38,31 +41,51 @@ class Op:
 
     @cached_property
     def forward(self) -> Function:
-        operation = self.operation
-
-        def gradient() -> Gradient | None:
-            return Gradient(self.backward, operation.backward) if operation.differentiable else None
-
-        return Function(
-            operation.forward,
-            self._attributes,
-            prefix=f"{operation.name}_forward",
-            generated=self._generated,
-            gradient=gradient,
+        widens = self.operation.definition.autocast
+        return self._forward(
+            self.operation.forward, lambda: self.backward, self._under_autocast if widens else None
         )
 
     @cached_property
     def backward(self) -> Function:
+        return self._backward(self.operation.backward.graph)
+
+    def _under_autocast(self) -> Function:
+        operation = self.operation
+        backward = cache(lambda: self._backward(autocast.backward(operation.backward.graph)))
+        return self._forward(autocast.forward(operation.forward), backward, None)
+
+    def _forward(
+        self,
+        graph: Graph,
+        backward: Callable[[], Function],
+        under_autocast: Callable[[], Function] | None,
+    ) -> Function:
+        operation = self.operation
+
+        def gradient() -> Gradient | None:
+            return Gradient(backward(), operation.backward) if operation.differentiable else None
+
+        return Function(
+            graph,
+            [*habits.parameters_at_risk(operation.definition, operation.inputs), *self._attributes],
+            prefix=f"{operation.name}_forward",
+            generated=self._generated,
+            gradient=gradient,
+            autocast=under_autocast,
+        )
+
+    def _backward(self, graph: Graph) -> Function:
         wiring = self.operation.backward
         zeros: dict[int, Node | None] = dict.fromkeys(wiring.cotangents, meta.ZERO)
         if not wiring.saved_inputs:  # the first cotangent has to give the input's shape and dtype
-            saved = [wiring.graph.parameters[at] for at in wiring.saved_outputs]
+            saved = [graph.parameters[at] for at in wiring.saved_outputs]
             like = next((node for node in saved if node.kind is Kind.REAL), None)
             zeros[min(zeros)] = like and build.typed(
                 build.broadcast(meta.ZERO, like.shape), like.dtype
             )
         return Function(
-            wiring.graph,
+            graph,
             self._attributes,
             prefix=f"{self.operation.name}_backward",
             generated=self._generated,

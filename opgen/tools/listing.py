@@ -49,6 +49,7 @@ def _section(operation: Operation) -> str:
     ]
     notes = [" ".join(definition.doc.split())]
     notes += [f"Requires {', '.join(conditions)}."] * bool(conditions)
+    notes += ["Under autocast its result is float32."] * definition.autocast
     notes += ["It has no gradient."] * (not operation.differentiable)
     return f"## {definition.name}\n\n{' '.join(notes)}\n\n```python\n{code}\n```\n"
 

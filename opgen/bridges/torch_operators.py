@@ -75,7 +75,7 @@ def _normalised(function: Function, parameter: binding.Parameter, value: Any) ->
     if isinstance(value, torch.SymInt) and parameter.type in ("array", "int", "float"):
         return value
     if parameter.node.host:
-        return binding.attribute_value(function.name, parameter, value)
+        return binding.given_attribute(function.name, parameter, value)
     if binding.is_python_number(value):
         return binding.scalar_value(function.name, parameter, value)
     return torch_memory.as_tensor(np.array(binding.host_array(function.name, parameter, value)))

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 
+from opgen import registry
 from opgen.bridges import torch_memory, torch_operators, torch_rules, torch_shapes
 from opgen.bridges.torch_memory import is_plain
 from opgen.bridges.torch_operators import seed_values
@@ -46,7 +47,9 @@ def intercept(
     """One tensor for each output, or None where that is absent."""
     if torch.compiler.is_dynamo_compiling():  # without `to_torch`, the call is a graph break
         return _uncompiled(function, arguments, out, backend, seed)  # type: ignore[no-any-return]
-    arguments = _checked(function, arguments)
+    given, arguments = arguments, _checked(function, arguments)
+    if arguments is not given and not registry.interceptor_of(arguments, out):
+        return function.run(arguments, out, backend, seed)  # the only tensors were attributes
     seeds = _seeds(function, arguments, seed) if function.graph.seeds else ()
     if out is None:
         if function.autocast is not function and is_autocasting(arguments):
@@ -69,9 +72,9 @@ def is_autocasting(arguments: Sequence[Any]) -> bool:
     )
 
 
-def _checked(function: Function, arguments: Sequence[Any]) -> list[Any]:
+def _checked(function: Function, arguments: Sequence[Any]) -> Sequence[Any]:
     """The arguments, with nothing that could change later in an attribute's place."""
-    name, checked, first = function.name, list(arguments), None
+    name, checked, first = function.name, arguments, None
     if torch._C._get_tracing_state():
         raise RuntimeError(f"{name}: torch.jit.trace cannot record it; use torch.export")
     for at, value in enumerate(arguments):
@@ -79,7 +82,9 @@ def _checked(function: Function, arguments: Sequence[Any]) -> list[Any]:
             continue
         parameter = function.parameters[at]
         if parameter.node.host:
-            checked[at] = binding.attribute_value(name, parameter, value)
+            value = _number(name, parameter.name, value) if isinstance(value, Tensor) else value
+            value = binding.given_attribute(name, parameter, value)
+            checked = [*checked[:at], value, *checked[at + 1 :]]
             continue
         if not isinstance(value, Tensor):
             continue
@@ -95,6 +100,21 @@ def _checked(function: Function, arguments: Sequence[Any]) -> list[Any]:
                 f"`{parameter.name}` is on {value.device}; move them to one device"
             )
     return checked
+
+
+def _number(op: str, name: str, tensor: Tensor) -> Any:
+    """The value of a 0-d CPU tensor that stands for an attribute. Any other stays as it is."""
+    if not is_plain(tensor):
+        return tensor
+    if not torch_memory.has_its_memory(tensor):
+        torch_memory.refuse_freed(op, name, tensor)
+    if tensor.ndim or not tensor.is_cpu:
+        return tensor
+    if _is_differentiated(tensor):
+        raise TypeError(
+            f"{op}: `{name}` is an attribute, which has no gradient; detach it, or make it an input"
+        )
+    return tensor.item()
 
 
 def draw_seeds(function: Function, arguments: Sequence[Any]) -> _Drawn:
@@ -166,6 +186,8 @@ def _write(
             raise TypeError(f"{name}: `out` must hold tensors, not {type(target).__name__}")
         if target.is_inference() and not torch.is_inference_mode_enabled():
             raise RuntimeError(f"{name}: `out` is an inference tensor, and inference mode is off")
+        if is_plain(target) and not torch_memory.has_its_memory(target):
+            torch_memory.refuse_freed(name, "out", target)
     tensors = [value for value in (*arguments, *given) if isinstance(value, Tensor)]
     if given and any(map(_is_differentiated, tensors)):
         raise RuntimeError(

@@ -122,6 +122,20 @@ def attribute_value(op: str, parameter: Parameter, value: Any) -> Any:
         ) from None
 
 
+def given_attribute(op: str, parameter: Parameter, value: Any) -> Any:
+    """`attribute_value`, where a 0-d array serves as its element, and a whole float as an int."""
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value[()]
+    if parameter.type in ("int", "axis", "axes") and _is_whole_float(value):
+        value = int(value)
+    return attribute_value(op, parameter, value)
+
+
+def _is_whole_float(value: Any) -> bool:
+    name = dtypes.name_of(value.dtype) if isinstance(value, np.generic) else None
+    return (isinstance(value, float) or name in dtypes.FLOATS) and float(value).is_integer()
+
+
 def is_python_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, np.generic)
 

@@ -79,6 +79,13 @@ def _as_given(used: Any, given: Any) -> bool:
     return used is given and (used is None or (type(used) is np.ndarray and is_plain(used)))
 
 
+def _is_read_alike(node: Node, value: Any) -> bool:
+    """The dispatcher does not look inside an array for an attribute, or make an int of a float."""
+    if isinstance(value, float | np.floating) and node.kind is not Kind.REAL:
+        return False
+    return type(value) in _SIMPLE
+
+
 def _layouts(trail: Trail) -> tuple[Layout | None, ...]:
     """For each buffer, what the route allocates. The executor allocates the other temporaries."""
     request, leader = trail.request, trail.leader
@@ -129,12 +136,11 @@ class FastPath:
         operands = [*arguments[:out_at], *(out if type(out) is tuple else [out])]
         executable = ready.executable
         slots = slots_of(request, ready, [0] * len(executable.encoded.sizes))
-        # The dispatcher would not look inside an array that stands for an attribute.
-        others = (arguments[at] for node, at in positions.items() if node not in request.arrays)
+        others = ((n, arguments[at]) for n, at in positions.items() if n not in request.arrays)
         if not (
             ready.evaluated
             and len(slots) <= MOST_WORDS
-            and all(type(value) in _SIMPLE for value in others)
+            and all(_is_read_alike(node, value) for node, value in others)
             and (out is None or all(map(_as_given, request.out, operands[out_at:])))
         ):
             return

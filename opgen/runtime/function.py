@@ -209,7 +209,8 @@ class Function:
             value = habits.warn_if_misread(self.name, parameter, arguments[at], arguments[0])
             if value is not arguments[at]:  # a route would answer the next such call in silence
                 arguments, learn = [*arguments[:at], value, *arguments[at + 1 :]], None
-        if interceptor := registry.interceptor_of(arguments, out):
+        interceptor: Interceptor | None = registry.interceptor_of(arguments, out)
+        if interceptor:
             return interceptor(function, arguments, out, backend, seed)
         return function.execute(arguments, out, backend, seed, windows, learn)
 
@@ -264,7 +265,7 @@ class Function:
         for parameter, value in zip(parameters or self.parameters, arguments):
             node = parameter.node
             if node.host:
-                value = binding.attribute_value(self.name, parameter, value)
+                value = binding.given_attribute(self.name, parameter, value)
             elif value is None and (parameter.optional or node in self.graph.built_in):
                 pass
             elif binding.is_python_number(value):

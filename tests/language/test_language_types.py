@@ -161,7 +161,7 @@ TYPED = {
         ({"n": np.ones(3, int)}, ValueError),
         ({"p": np.ones(2)}, TypeError),
         ({"p": None}, TypeError),
-        ({"k": 1.0}, TypeError),
+        ({"k": 1.5}, TypeError),
         ({"k": 2**63}, ValueError),
         ({"on": "yes"}, TypeError),
         ({"mode": "c"}, ValueError),

@@ -88,7 +88,7 @@ def test_a_require_that_fails_raises_as_on_a_first_call():
         adamw, out = fresh("adamw"), np.zeros((3, 6))
         if warm:
             adamw(X, X, X, X**2, 1, out=tuple(out.copy()))
-        for step, beta in ((0, 0.9), (1, 1.0), (1, np.nan), (2**63, 0.9), (1.0, 0.9), (True, 0.9)):
+        for step, beta in ((0, 0.9), (1, 1.0), (1, np.nan), (2**63, 0.9), (1.5, 0.9), (True, 0.9)):
             with pytest.raises((ValueError, TypeError)) as raised:
                 adamw(X, X, X, X**2, step, beta1=beta, out=tuple(out))
             messages.append(repr(raised.value))

@@ -18,11 +18,11 @@ def _numpy_forward(x, bias, real):
 
 
 def _numpy_backward(x, bias, dy, shape, x_shape, bias_shape, real):
-    low = np.maximum(x + bias, -40)
+    x_plus_bias = x + bias
+    low = np.maximum(x_plus_bias, -40)
     cdf = 0.5 * nm.erfc(-0.7071067811865476 * low)
-    value = np.minimum(low, 40)
-    total = cdf + value * (0.3989422804014327 * np.exp(-0.5 * np.square(value)))
-    dx_term = np.broadcast_to(dy, shape) * total
+    total = cdf + low * (0.3989422804014327 * np.exp(-0.5 * np.square(low)))
+    dx_term = np.broadcast_to(dy, shape) * np.where(x_plus_bias > 40, 1, total)
     dx = nm.sum_to(dx_term, x_shape)
     dbias = nm.sum_to(dx_term, bias_shape)
     return [dx, dbias]
@@ -31,7 +31,7 @@ def _numpy_backward(x, bias, dy, shape, x_shape, bias_shape, real):
 _op = link(
     __file__,
     format=2,
-    numpy={"e722bba6869a": _numpy_forward, "1fb44e3c1eb0": _numpy_backward},
+    numpy={"e722bba6869a": _numpy_forward, "072d35d802d3": _numpy_backward},
     opdefs={
         "bias_gelu": {
             "name": "bias_gelu",
@@ -58,12 +58,11 @@ _op = link(
                 "y = low * cdf\n"
             ),
             "backward": (
-                "near = minimum(low, 40)\n"
                 "if approximate == \"tanh\":\n"
-                "    pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * near**2)\n"
+                "    pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * low**2)\n"
                 "else:\n"
-                "    pdf = sqrt(0.5 / pi) * exp(-0.5 * near**2)\n"
-                "dx = dy * (cdf + near * pdf)\n"
+                "    pdf = sqrt(0.5 / pi) * exp(-0.5 * low**2)\n"
+                "dx = dy * where(x > 40, 1, cdf + low * pdf)\n"
             ),
         },
     },

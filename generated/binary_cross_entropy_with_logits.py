@@ -30,8 +30,13 @@ def _numpy_forward(
     # reduction_is_sum = reduction == 'sum'
     # reduction_is_none = reduction == 'none'
     positive = target if no_pos_weight else pos_weight * target
-    each = positive * np.logaddexp(-input, 0) + (1 - target) * np.logaddexp(input, 0)
-    each_2 = each if no_weight else weight * each
+    positive_2 = positive if no_weight else weight * positive
+    chosen = (positive_2 == 0) & (input == -np.inf)
+    each = np.where(chosen, 0, positive_2 * np.logaddexp(-input, 0))
+    negative = 1 - target
+    negative_2 = negative if no_weight else weight * negative
+    chosen_2 = (negative_2 == 0) & (input == np.inf)
+    each_2 = each + np.where(chosen_2, 0, negative_2 * np.logaddexp(input, 0))
     if not reduction_is_none:
         sum_each_2 = nm.reduce_sum(each_2, axes)
     if not reduction_is_none and not reduction_is_sum:
@@ -49,6 +54,7 @@ def _numpy_backward(
     weight,
     pos_weight,
     dloss,
+    no_weight,
     shape,
     shape_2,
     order,
@@ -58,79 +64,52 @@ def _numpy_backward(
     no_pos_weight,
     shape_3,
     input_shape,
-    shape_4,
-    no_weight,
     target_shape,
     weight_shape,
     pos_weight_shape,
-    flag,
-    flag_2,
-    flag_3,
     real,
 ):
-    # n = size(each if weight is None else broadcast_like(broadcast_like(broadcast_like(positive,
-    # weight), target), input), None)
+    # no_weight = weight is None
+    # n = size(broadcast_like(broadcast_like(negative_2, positive_2), input), None)
     # reduction_is_sum = reduction == 'sum'
     # reduction_is_none = reduction == 'none'
     # no_pos_weight = pos_weight is None
-    # no_weight = weight is None
-    # flag = ~(pos_weight is None) if weight is None else False
-    # flag_2 = False if weight is None else ~(pos_weight is None)
-    # flag_3 = True if (~(pos_weight is None) if weight is None else False) else False if weight
-    # is None else ~(pos_weight is None)
+    negative = 1 - target
+    negative_2 = negative if no_weight else weight * negative
+    chosen = (negative_2 == 0) & (input == np.inf)
     if not reduction_is_none:
         dloss_2 = nm.rearrange(np.broadcast_to(dloss, shape_2), order)
         choice = dloss_2 if reduction_is_sum else dloss_2 / n
     deach = np.broadcast_to(dloss, shape) if reduction_is_none else choice
-    one_minus_target = 1 - target
-    sigmoid_input = nm.sigmoid(input)
     positive = target if no_pos_weight else pos_weight * target
+    positive_2 = positive if no_weight else weight * positive
+    chosen_2 = (positive_2 == 0) & (input == -np.inf)
     minus_input = -input
-    value = nm.sigmoid(minus_input)
-    if no_weight:
-        difference = deach * one_minus_target * sigmoid_input - deach * positive * value
-        sum_difference = nm.sum_to(np.broadcast_to(difference, shape_3), input_shape)
-    deach_2 = deach * weight
-    if not no_weight:
-        difference_2 = deach_2 * one_minus_target * sigmoid_input - deach_2 * positive * value
-        sum_difference_2 = nm.sum_to(np.broadcast_to(difference_2, shape_4), input_shape)
-    dinput = sum_difference if no_weight else sum_difference_2
-    value_2 = np.logaddexp(minus_input, 0)
-    dpositive = deach * value_2
-    value_3 = np.logaddexp(input, 0)
-    if no_weight:
-        difference_3 = (dpositive if no_pos_weight else real(0)) - deach * value_3
-        total = difference_3 + (real(0) if no_pos_weight else dpositive * pos_weight)
-        sum_total = nm.sum_to(np.broadcast_to(total, shape_3), target_shape)
-    dpositive_2 = deach_2 * value_2
-    if not no_weight:
-        difference_4 = (dpositive_2 if no_pos_weight else real(0)) - deach_2 * value_3
-        total_2 = difference_4 + (real(0) if no_pos_weight else dpositive_2 * pos_weight)
-        sum_total_2 = nm.sum_to(np.broadcast_to(total_2, shape_4), target_shape)
-    dtarget = sum_total if no_weight else sum_total_2
-    each = positive * value_2 + one_minus_target * value_3
-    dweight_term = deach * each
-    dweight = nm.sum_to(np.broadcast_to(dweight_term, shape_4), weight_shape)
-    if flag and flag_3:
-        dpositive_times_target = dpositive * target
-        dpositive_times_target_2 = np.broadcast_to(dpositive_times_target, shape_3)
-        sum_dpositive_times_target = nm.sum_to(dpositive_times_target_2, pos_weight_shape)
-    if flag_2 and flag_3:
-        dpositive_2_times_target = dpositive_2 * target
-        dpositive_2_times_target_2 = np.broadcast_to(dpositive_2_times_target, shape_4)
-        sum_dpositive_2_times_target = nm.sum_to(dpositive_2_times_target_2, pos_weight_shape)
-    if flag_3:
-        choice_2 = sum_dpositive_2_times_target if flag_2 else real(0)
-        total_3 = (sum_dpositive_times_target if flag else real(0)) + choice_2
-    dpos_weight_2 = total_3 if flag_3 else real(0)
-    dpos_weight = np.broadcast_to(dpos_weight_2, pos_weight_shape)
+    masked = np.where(chosen_2, 0, -(deach * positive_2 * nm.sigmoid(minus_input)))
+    dinput_term = np.where(chosen, 0, deach * negative_2 * nm.sigmoid(input)) + masked
+    dinput = nm.sum_to(np.broadcast_to(dinput_term, shape_3), input_shape)
+    dnegative = deach * np.logaddexp(input, 0)
+    dnegative_2 = dnegative if no_weight else dnegative * weight
+    dpositive = deach * np.logaddexp(minus_input, 0)
+    dpositive_2 = dpositive if no_weight else dpositive * weight
+    choice_2 = np.where(chosen_2, 0, dpositive_2) if no_pos_weight else real(0)
+    if not no_pos_weight:
+        masked_2 = np.where(chosen_2, 0, dpositive_2 * pos_weight)
+    total = np.where(chosen, 0, -dnegative_2) + choice_2
+    dtarget_term = total + (real(0) if no_pos_weight else masked_2)
+    dtarget = nm.sum_to(np.broadcast_to(dtarget_term, shape_3), target_shape)
+    masked_3 = np.where(chosen_2, 0, dpositive * positive)
+    dweight_term = np.where(chosen, 0, dnegative * negative) + masked_3
+    dweight = nm.sum_to(np.broadcast_to(dweight_term, shape_3), weight_shape)
+    dpos_weight_term = np.where(chosen_2, 0, dpositive_2 * target)
+    dpos_weight = nm.sum_to(np.broadcast_to(dpos_weight_term, shape_3), pos_weight_shape)
     return [dinput, dtarget, dweight, dpos_weight]
 
 
 _op = link(
     __file__,
     format=3,
-    numpy={"2dd7bc0ca242": _numpy_forward, "97871c8f8a80": _numpy_backward},
+    numpy={"189deab15ff0": _numpy_forward, "0ec3f0b345a0": _numpy_backward},
     opdefs={
         "binary_cross_entropy_with_logits": {
             "name": "binary_cross_entropy_with_logits",
@@ -159,8 +138,12 @@ _op = link(
             },
             "forward": (
                 "positive = target if pos_weight is None else pos_weight * target\n"
-                "each = positive * log(1 + exp(-input)) + (1 - target) * log(1 + exp(input))\n"
-                "each = each if weight is None else weight * each\n"
+                "negative = 1 - target\n"
+                "if weight is not None:\n"
+                "    positive, negative = weight * positive, weight * negative\n"
+                "# A side of weight 0 adds nothing, even at an infinite logit.\n"
+                "each = where((positive == 0) & (input == -inf), 0, positive * log(1 + exp(-input)))\n"
+                "each += where((negative == 0) & (input == inf), 0, negative * log(1 + exp(input)))\n"
                 "loss = each if reduction == \"none\" else sum(each) if reduction == \"sum\" else mean(each)\n"
             ),
         },
@@ -181,8 +164,12 @@ def binary_cross_entropy_with_logits(
     """The cross-entropy between sigmoid(input) and a target probability.
 
         positive = target if pos_weight is None else pos_weight * target
-        each = positive * log(1 + exp(-input)) + (1 - target) * log(1 + exp(input))
-        each = each if weight is None else weight * each
+        negative = 1 - target
+        if weight is not None:
+            positive, negative = weight * positive, weight * negative
+        # A side of weight 0 adds nothing, even at an infinite logit.
+        each = where((positive == 0) & (input == -inf), 0, positive * log(1 + exp(-input)))
+        each += where((negative == 0) & (input == inf), 0, negative * log(1 + exp(input)))
         loss = each if reduction == "none" else sum(each) if reduction == "sum" else mean(each)
 
     Returns loss.

@@ -52,18 +52,20 @@ def _numpy_forward(
         masked_weight = np.where(hit, weight, 0)
         sum_masked_weight = nm.reduce_sum(masked_weight, axes_2)
     scale = real(1) if no_weight else sum_masked_weight
-    max_logits = nm.reduce_max(logits, axes_3)
-    shifted = logits - max_logits
+    top = nm.reduce_max(logits, axes_3)
+    shifted = logits - top
     exp_shifted = np.exp(shifted)
     sum_exp_shifted = nm.reduce_sum(exp_shifted, axes_3)
     log_total = np.log(sum_exp_shifted)
     masked_shifted = np.where(hit, shifted, 0)
-    sum_masked_shifted = nm.reduce_sum(masked_shifted, axes_2)
-    each = scale * (log_total - sum_masked_shifted)
+    picked = nm.reduce_sum(masked_shifted, axes_2)
+    difference = log_total - (picked if no_weight else np.where(scale == 0, 0, picked))
+    each = scale * difference
     if label_smoothing_positive:
-        surprise = log_total - shifted
-        choice = surprise if no_weight else weight * surprise
-        sum_choice = nm.reduce_sum(choice, axes_3)
+        choice = shifted if no_weight else np.where(weight == 0, 0, logits) - top
+        surprise = log_total - choice
+        choice_2 = surprise if no_weight else weight * surprise
+        sum_choice = nm.reduce_sum(choice_2, axes_3)
         spread = sum_choice / n_2
         total = one_minus_label_smoothing * each + label_smoothing * spread
     each_2 = total if label_smoothing_positive else each
@@ -78,8 +80,8 @@ def _numpy_forward(
         sum_masked_scale = nm.reduce_sum(np.broadcast_to(masked_scale, shape), axes_5)
         ratio = sum_each_3_2_2 / nm.rearrange(sum_masked_scale, order_4)
     if not reduction_is_none:
-        choice_2 = sum_each_3_2_2 if reduction_is_sum else ratio
-    loss = nm.rearrange(sum_each_3, order_3) if reduction_is_none else choice_2
+        choice_3 = sum_each_3_2_2 if reduction_is_sum else ratio
+    loss = nm.rearrange(sum_each_3, order_3) if reduction_is_none else choice_3
     return [loss]
 
 
@@ -93,12 +95,12 @@ def _numpy_backward(
     n,
     shape,
     shape_2,
-    shape_3,
     order_2,
+    shape_3,
+    order_3,
     shape_4,
     logits_shape,
     axes,
-    order_3,
     axes_2,
     no_weight,
     shape_5,
@@ -110,8 +112,10 @@ def _numpy_backward(
     reduction_is_none,
     label_smoothing,
     n_2,
-    label_smoothing_positive,
+    flag,
+    flag_2,
     axes_4,
+    label_smoothing_positive,
     one_minus_label_smoothing,
     shape_7,
     real,
@@ -121,6 +125,8 @@ def _numpy_backward(
     # reduction_is_sum = reduction == 'sum'
     # reduction_is_none = reduction == 'none'
     # n_2 = size(logits, axis)
+    # flag = ~(weight is None) if label_smoothing > 0 else False
+    # flag_2 = weight is None if label_smoothing > 0 else False
     # label_smoothing_positive = label_smoothing > 0
     # one_minus_label_smoothing = 1 - label_smoothing
     target = nm.rearrange(target, order)
@@ -133,13 +139,13 @@ def _numpy_backward(
     count_positive_2 = real(count_positive)
     count_2 = nm.sum_to(count_positive_2, shape_2)
     count_2_positive = count_2 > 0
+    weight = nm.rearrange(weight, order_2)
     if reduction_is_none:
-        dloss_2 = nm.rearrange(np.broadcast_to(dloss, shape_3), order_2)
+        dloss_2 = nm.rearrange(np.broadcast_to(dloss, shape_3), order_3)
     if not reduction_is_none:
         dloss_3 = np.broadcast_to(dloss, shape_4)
     hit = nm.index(logits_shape, axes) == target
     if not no_weight:
-        weight = nm.rearrange(weight, order_3)
         masked_weight = np.where(hit, weight, 0)
         sum_masked_weight = nm.reduce_sum(masked_weight, axes_2)
     scale = real(1) if no_weight else sum_masked_weight
@@ -153,11 +159,12 @@ def _numpy_backward(
     deach = dloss_2 if reduction_is_none else choice_2
     masked_deach = np.where(chosen, deach, 0)
     sum_masked_deach = nm.sum_to(np.broadcast_to(masked_deach, shape_5), shape)
+    total = nm.sum_to(sum_masked_deach, shape_2)
+    dspread = total * label_smoothing
+    ratio = dspread / n_2
+    dsurprise = ratio if no_weight else ratio * weight
+    minus_dsurprise = -dsurprise
     if label_smoothing_positive:
-        total = nm.sum_to(sum_masked_deach, shape_2)
-        dspread = total * label_smoothing
-        ratio = dspread / n_2
-        dsurprise = ratio if no_weight else ratio * weight
         sum_dsurprise = nm.reduce_sum(np.broadcast_to(dsurprise, logits_shape), axes_4)
         product = sum_masked_deach * one_minus_label_smoothing
     deach_2 = product if label_smoothing_positive else sum_masked_deach
@@ -165,26 +172,30 @@ def _numpy_backward(
     masked = np.where(count_positive, deach_2_times_scale, 0)
     sum_masked = nm.sum_to(masked, shape_2)
     dlog_total = (sum_dsurprise if label_smoothing_positive else real(0)) + sum_masked
-    max_logits = nm.reduce_max(logits, axes_4)
-    shifted = logits - max_logits
+    top = nm.reduce_max(logits, axes_4)
+    shifted = logits - top
     exp_shifted = np.exp(shifted)
     sum_exp_shifted = nm.reduce_sum(exp_shifted, axes_4)
     factor = dlog_total / sum_exp_shifted
-    dshifted = (-dsurprise if label_smoothing_positive else real(0)) + factor * exp_shifted
+    dshifted = (minus_dsurprise if flag_2 else real(0)) + factor * exp_shifted
+    total_2 = (np.where(weight == 0, 0, minus_dsurprise) if flag else real(0)) + dshifted
     count_3 = nm.sum_to(count_positive_2, shape_7)
-    count_3_positive = count_3 > 0
+    if not no_weight:
+        chosen_3 = scale == 0
+    chosen_3_2 = (count_3 > 0) & (np.True_ if no_weight else ~chosen_3)
     masked_2 = np.where(count_positive, -deach_2_times_scale, 0)
     sum_masked_2 = nm.sum_to(masked_2, shape_7)
-    masked_sum_masked_2 = np.where(count_3_positive & hit, sum_masked_2, 0)
-    sum_masked_sum_masked_2 = nm.sum_to(masked_sum_masked_2, logits_shape)
-    dlogits = np.where(count_2_positive, dshifted, 0) + sum_masked_sum_masked_2
+    dshifted_2 = sum_masked_2 if no_weight else np.where(chosen_3, 0, sum_masked_2)
+    masked_dshifted_2 = np.where(chosen_3_2 & hit, dshifted_2, 0)
+    sum_masked_dshifted_2 = nm.sum_to(masked_dshifted_2, logits_shape)
+    dlogits = np.where(count_2_positive, total_2, 0) + sum_masked_dshifted_2
     return [dlogits]
 
 
 _op = link(
     __file__,
     format=3,
-    numpy={"d2c888f1564e": _numpy_forward, "af7a7eb276e4": _numpy_backward},
+    numpy={"79282cccca65": _numpy_forward, "b95edaa52af4": _numpy_backward},
     opdefs={
         "cross_entropy": {
             "name": "cross_entropy",
@@ -230,12 +241,15 @@ _op = link(
             "forward": (
                 "label = expand_dims(target, axis)\n"
                 "hit = index(logits, axis) == label\n"
-                "shifted = logits - stop_gradient(max(logits, axis))\n"
+                "top = stop_gradient(max(logits, axis))\n"
+                "shifted = logits - top\n"
                 "log_total = log(sum(exp(shifted), axis))\n"
+                "picked = sum(where(hit, shifted, 0), axis)\n"
+                "# A class of weight 0 adds nothing, even where it is masked with -inf.\n"
                 "scale = 1 if weight is None else sum(where(hit, weight, 0), axis)\n"
-                "each = scale * (log_total - sum(where(hit, shifted, 0), axis))\n"
+                "each = scale * (log_total - (picked if weight is None else where(scale == 0, 0, picked)))\n"
                 "if label_smoothing > 0:\n"
-                "    surprise = log_total - shifted\n"
+                "    surprise = log_total - (shifted if weight is None else where(weight == 0, 0, logits) - top)\n"
                 "    spread = mean(surprise if weight is None else weight * surprise, axis)\n"
                 "    each = (1 - label_smoothing) * each + label_smoothing * spread\n"
                 "counted = label != ignore_index\n"
@@ -270,12 +284,15 @@ def cross_entropy(
 
         label = expand_dims(target, axis)
         hit = index(logits, axis) == label
-        shifted = logits - stop_gradient(max(logits, axis))
+        top = stop_gradient(max(logits, axis))
+        shifted = logits - top
         log_total = log(sum(exp(shifted), axis))
+        picked = sum(where(hit, shifted, 0), axis)
+        # A class of weight 0 adds nothing, even where it is masked with -inf.
         scale = 1 if weight is None else sum(where(hit, weight, 0), axis)
-        each = scale * (log_total - sum(where(hit, shifted, 0), axis))
+        each = scale * (log_total - (picked if weight is None else where(scale == 0, 0, picked)))
         if label_smoothing > 0:
-            surprise = log_total - shifted
+            surprise = log_total - (shifted if weight is None else where(weight == 0, 0, logits) - top)
             spread = mean(surprise if weight is None else weight * surprise, axis)
             each = (1 - label_smoothing) * each + label_smoothing * spread
         counted = label != ignore_index

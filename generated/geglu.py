@@ -24,9 +24,8 @@ def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
     sum_dy_times_up = nm.sum_to(dy_times_up, gate_shape)
     low = np.maximum(gate, -40)
     cdf = 0.5 * nm.erfc(-0.7071067811865476 * low)
-    value = np.minimum(low, 40)
-    total = cdf + value * (0.3989422804014327 * np.exp(-0.5 * np.square(value)))
-    dgate = sum_dy_times_up * total
+    total = cdf + low * (0.3989422804014327 * np.exp(-0.5 * np.square(low)))
+    dgate = sum_dy_times_up * np.where(gate > 40, 1, total)
     y = low * cdf
     dup_term = dy * y
     dup = nm.sum_to(dup_term, up_shape)
@@ -36,7 +35,7 @@ def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
 _op = link(
     __file__,
     format=2,
-    numpy={"c1bddb9d7550": _numpy_forward, "a7b9c8512c4e": _numpy_backward},
+    numpy={"c1bddb9d7550": _numpy_forward, "f24b3891c44e": _numpy_backward},
     opdefs={
         "geglu": {
             "name": "geglu",
@@ -63,12 +62,11 @@ _op = link(
                 "y = low * cdf\n"
             ),
             "backward": (
-                "near = minimum(low, 40)\n"
                 "if approximate == \"tanh\":\n"
-                "    pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * near**2)\n"
+                "    pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * low**2)\n"
                 "else:\n"
-                "    pdf = sqrt(0.5 / pi) * exp(-0.5 * near**2)\n"
-                "dx = dy * (cdf + near * pdf)\n"
+                "    pdf = sqrt(0.5 / pi) * exp(-0.5 * low**2)\n"
+                "dx = dy * where(x > 40, 1, cdf + low * pdf)\n"
             ),
         },
     },

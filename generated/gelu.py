@@ -25,26 +25,25 @@ def _numpy_forward(x, approximate_is_tanh, real):
 def _numpy_backward(x, dy, x_shape, approximate_is_tanh, real):
     # approximate_is_tanh = approximate == 'tanh'
     low = np.maximum(x, -40)
+    square_low = np.square(low)
     if approximate_is_tanh:
-        inner = low * (1.5957691216057308 + 0.07135481627260025 * np.square(low))
+        inner = low * (1.5957691216057308 + 0.07135481627260025 * square_low)
     if not approximate_is_tanh:
         product = 0.5 * nm.erfc(-0.7071067811865476 * low)
     cdf = nm.sigmoid(inner) if approximate_is_tanh else product
-    near = np.minimum(low, 40)
-    square_near = np.square(near)
     if approximate_is_tanh:
-        total = 1.5957691216057308 + 0.2140644488178007 * square_near
+        total = 1.5957691216057308 + 0.2140644488178007 * square_low
     if not approximate_is_tanh:
-        product_2 = 0.3989422804014327 * np.exp(-0.5 * square_near)
+        product_2 = 0.3989422804014327 * np.exp(-0.5 * square_low)
     pdf = nm.sigmoid_slope(inner) * total if approximate_is_tanh else product_2
-    dx = np.broadcast_to(dy, x_shape) * (cdf + near * pdf)
+    dx = np.broadcast_to(dy, x_shape) * np.where(x > 40, 1, cdf + low * pdf)
     return [dx]
 
 
 _op = link(
     __file__,
     format=2,
-    numpy={"4a1fe770a96a": _numpy_forward, "dea209f3a159": _numpy_backward},
+    numpy={"4a1fe770a96a": _numpy_forward, "3afdabf08fcf": _numpy_backward},
     opdefs={
         "gelu": {
             "name": "gelu",
@@ -64,12 +63,11 @@ _op = link(
                 "y = low * cdf\n"
             ),
             "backward": (
-                "near = minimum(low, 40)\n"
                 "if approximate == \"tanh\":\n"
-                "    pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * near**2)\n"
+                "    pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * low**2)\n"
                 "else:\n"
-                "    pdf = sqrt(0.5 / pi) * exp(-0.5 * near**2)\n"
-                "dx = dy * (cdf + near * pdf)\n"
+                "    pdf = sqrt(0.5 / pi) * exp(-0.5 * low**2)\n"
+                "dx = dy * where(x > 40, 1, cdf + low * pdf)\n"
             ),
         },
     },
@@ -108,12 +106,11 @@ def gelu_grad(
 ) -> Any:
     """The gradient of `gelu`. A cotangent of None is zero.
 
-        near = minimum(low, 40)
         if approximate == "tanh":
-            pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * near**2)
+            pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * low**2)
         else:
-            pdf = sqrt(0.5 / pi) * exp(-0.5 * near**2)
-        dx = dy * (cdf + near * pdf)
+            pdf = sqrt(0.5 / pi) * exp(-0.5 * low**2)
+        dx = dy * where(x > 40, 1, cdf + low * pdf)
 
     Returns dx.
     """

@@ -26,9 +26,14 @@ def _numpy_forward(
     # choice = size(input, 0) if reduction == 'batchmean' else 1
     # reduction_is_mean = reduction == 'mean'
     # reduction_is_none = reduction == 'none'
+    if log_target:
+        exp_target = np.exp(target)
+        chosen = (exp_target == 0) & ~np.isnan(input)
     if not log_target:
-        difference = nm.xlogy(target, target) - target * input
-    each = np.exp(target) * (target - input) if log_target else difference
+        product = target * np.where((target == 0) & (input == -np.inf), 0, input)
+    if log_target:
+        masked = np.where(chosen, 0, exp_target * (target - input))
+    each = masked if log_target else nm.xlogy(target, target) - product
     if not reduction_is_none:
         sum_each = nm.reduce_sum(each, axes)
     if not reduction_is_none and reduction_is_mean:
@@ -62,6 +67,9 @@ def _numpy_backward(
     # choice = size(input, 0) if reduction == 'batchmean' else 1
     # reduction_is_mean = reduction == 'mean'
     # reduction_is_none = reduction == 'none'
+    if log_target:
+        exp_target = np.exp(target)
+        chosen = (exp_target == 0) & ~np.isnan(input)
     dloss_2 = np.broadcast_to(dloss, shape)
     if not reduction_is_none and reduction_is_mean:
         dloss_3 = nm.rearrange(np.broadcast_to(dloss, shape_2), order)
@@ -72,18 +80,22 @@ def _numpy_backward(
         choice_2 = dloss_3 / n if reduction_is_mean else ratio_2
     deach = dloss_2 if reduction_is_none else choice_2
     if log_target:
-        exp_target = np.exp(target)
         product = deach * exp_target
     if not log_target:
+        chosen_2 = target == 0
+        chosen_3 = chosen_2 & (input == -np.inf)
         minus_deach = -deach
-    dinput_term = -product if log_target else minus_deach * target
+        masked = np.where(chosen_3, 0, minus_deach * target)
+    dinput_term = np.where(chosen, 0, -product) if log_target else masked
     dinput = nm.sum_to(np.broadcast_to(dinput_term, shape_3), input_shape)
     if not log_target:
-        chosen = target == 0
-        masked = np.where(chosen & (target <= 0), 0, deach * np.log(target))
-        total = minus_deach * input + masked + np.where(chosen, 0, deach * target / target)
-    choice_3 = deach * (target - input) * exp_target if log_target else real(0)
-    dtarget_term = (product if log_target else total) + choice_3
+        masked_2 = np.where(chosen_2 & (target <= 0), 0, deach * np.log(target))
+        total = minus_deach * np.where(chosen_3, 0, input) + masked_2
+        total_2 = total + np.where(chosen_2, 0, deach * target / target)
+    if log_target:
+        masked_3 = np.where(chosen, 0, deach * (target - input) * exp_target)
+    choice_3 = np.where(chosen, 0, product) if log_target else total_2
+    dtarget_term = choice_3 + (masked_3 if log_target else real(0))
     dtarget = nm.sum_to(np.broadcast_to(dtarget_term, shape_3), target_shape)
     return [dinput, dtarget]
 
@@ -91,7 +103,7 @@ def _numpy_backward(
 _op = link(
     __file__,
     format=3,
-    numpy={"6eed151c0ff4": _numpy_forward, "e82bc34f42cb": _numpy_backward},
+    numpy={"1a0854ec72ee": _numpy_forward, "c180ca20ecca": _numpy_backward},
     opdefs={
         "kl_div": {
             "name": "kl_div",
@@ -109,7 +121,11 @@ _op = link(
             },
             "samples": {"ranges": {"target": ["0.01", "1"]}},
             "forward": (
-                "each = exp(target) * (target - input) if log_target else xlogy(target, target) - target * input\n"
+                "# A class of probability 0 adds nothing, even where it is masked with -inf.\n"
+                "if log_target:\n"
+                "    each = where((exp(target) == 0) & ~isnan(input), 0, exp(target) * (target - input))\n"
+                "else:\n"
+                "    each = xlogy(target, target) - target * where((target == 0) & (input == -inf), 0, input)\n"
                 "if reduction == \"none\":\n"
                 "    loss = each\n"
                 "elif reduction == \"mean\":\n"
@@ -134,7 +150,11 @@ def kl_div(
     """The Kullback-Leibler divergence of log-probabilities `input` from probabilities `target`, or
     from their logarithms if `log_target`. `batchmean` divides the sum by the size of axis 0.
 
-        each = exp(target) * (target - input) if log_target else xlogy(target, target) - target * input
+        # A class of probability 0 adds nothing, even where it is masked with -inf.
+        if log_target:
+            each = where((exp(target) == 0) & ~isnan(input), 0, exp(target) * (target - input))
+        else:
+            each = xlogy(target, target) - target * where((target == 0) & (input == -inf), 0, input)
         if reduction == "none":
             loss = each
         elif reduction == "mean":

@@ -12,7 +12,8 @@ from opgen.runtime import numpy_math as nm
 
 def _numpy_forward(x, weight, order, real):
     weight = nm.rearrange(weight, order)
-    y = np.where(x > 0, x, weight * x)
+    low = np.where((weight == 0) & (x == -np.inf), 0, x)
+    y = np.where(x > 0, x, weight * low)
     return [y]
 
 
@@ -20,8 +21,10 @@ def _numpy_backward(x, weight, dy, x_shape, order, shape, order_2, real):
     x_positive = x > 0
     dy = np.broadcast_to(dy, x_shape)
     weight = nm.rearrange(weight, order)
-    dx = np.where(x_positive, dy, dy * weight)
-    dweight_term = np.where(x_positive, 0, dy * x)
+    dlow = dy * weight
+    dx = np.where(x_positive, dy, dlow)
+    low = np.where((weight == 0) & (x == -np.inf), 0, x)
+    dweight_term = np.where(x_positive, 0, dy * low)
     dweight_sum = nm.sum_to(dweight_term, shape)
     dweight = nm.rearrange(dweight_sum, order_2)
     return [dx, dweight]
@@ -30,14 +33,17 @@ def _numpy_backward(x, weight, dy, x_shape, order, shape, order_2, real):
 _op = link(
     __file__,
     format=2,
-    numpy={"116e0e6e2e04": _numpy_forward, "7cc6348dceee": _numpy_backward},
+    numpy={"3701241647c8": _numpy_forward, "e6872793b855": _numpy_backward},
     opdefs={
         "prelu": {
             "name": "prelu",
             "doc": "ReLU with a learnt slope below zero, one for all or one for each channel of axis 1.",
             "inputs": {"x": {}, "weight": {"along": "1"}},
             "outputs": {"y": {"dtype": "x"}},
-            "forward": "y = where(x > 0, x, weight * x)\n",
+            "forward": (
+                "low = surrogate(where((weight == 0) & (x == -inf), 0, x), x)  # -inf * 0 is not 0\n"
+                "y = where(x > 0, x, weight * low)\n"
+            ),
         },
     },
 )
@@ -46,7 +52,8 @@ _op = link(
 def prelu(x: ArrayLike, weight: ArrayLike, *, out: Any = None, backend: str | None = None) -> Any:
     """ReLU with a learnt slope below zero, one for all or one for each channel of axis 1.
 
-        y = where(x > 0, x, weight * x)
+        low = surrogate(where((weight == 0) & (x == -inf), 0, x), x)  # -inf * 0 is not 0
+        y = where(x > 0, x, weight * low)
 
     Returns y.
     """

@@ -16,9 +16,11 @@ def _numpy_forward(
     gamma,
     value,
     flag,
+    flag_2,
     alpha,
     one_minus_alpha,
-    flag_2,
+    flag_3,
+    flag_4,
     axes,
     order,
     n,
@@ -27,32 +29,41 @@ def _numpy_forward(
     real,
 ):
     # value = 0 ** gamma
-    # flag = gamma == 2
+    # flag = (0 < gamma) & (gamma < 1)
+    # flag_2 = gamma == 2
     # one_minus_alpha = 1 - alpha
-    # flag_2 = alpha >= 0
-    # n = size(entropy, None)
+    # flag_3 = alpha >= 0
+    # flag_4 = True if alpha == 0 else alpha == 1
+    # n = size(miss, None)
     # reduction_is_sum = reduction == 'sum'
     # reduction_is_none = reduction == 'none'
     minus_inputs = -inputs
     one_minus_targets = 1 - targets
-    product = one_minus_targets * np.logaddexp(inputs, 0)
-    entropy = targets * np.logaddexp(minus_inputs, 0) + product
     miss = targets * nm.sigmoid(minus_inputs) + one_minus_targets * nm.sigmoid(inputs)
-    if not flag:
-        masked = np.where(miss == 0, value, nm.power(miss, gamma))
-    focus = np.square(miss) if flag else masked
-    each = entropy * focus
-    if flag_2:
-        product_2 = each * (alpha * targets + one_minus_alpha * one_minus_targets)
-    each_2 = product_2 if flag_2 else each
+    if not flag_2:
+        chosen = miss == 0
+        value_2 = nm.power(miss, gamma)
+        choice = np.where(chosen, 0, value_2) if flag else np.where(chosen, value, value_2)
+    focus = np.square(miss) if flag_2 else choice
+    if flag_3:
+        product = focus * (alpha * targets + one_minus_alpha * one_minus_targets)
+    focus_2 = product if flag_3 else focus
+    product_2 = targets * np.logaddexp(minus_inputs, 0)
+    entropy = np.where((targets == 0) & (inputs == -np.inf), 0, product_2)
+    product_3 = one_minus_targets * np.logaddexp(inputs, 0)
+    entropy_2 = entropy + np.where((targets == 1) & (inputs == np.inf), 0, product_3)
+    if flag_4:
+        masked_entropy_2 = np.where((focus_2 == 0) & np.isinf(entropy_2), 0, entropy_2)
+    entropy_3 = masked_entropy_2 if flag_4 else entropy_2
+    each = entropy_3 * focus_2
     if not reduction_is_none:
-        sum_each_2 = nm.reduce_sum(each_2, axes)
+        sum_each = nm.reduce_sum(each, axes)
     if not reduction_is_none and not reduction_is_sum:
-        mean_each_2 = sum_each_2 / n
-        mean_each_2_2 = nm.rearrange(mean_each_2, order)
+        mean_each = sum_each / n
+        mean_each_2 = nm.rearrange(mean_each, order)
     if not reduction_is_none:
-        choice = nm.rearrange(sum_each_2, order) if reduction_is_sum else mean_each_2_2
-    loss = each_2 if reduction_is_none else choice
+        choice_2 = nm.rearrange(sum_each, order) if reduction_is_sum else mean_each_2
+    loss = each if reduction_is_none else choice_2
     return [loss]
 
 
@@ -68,26 +79,35 @@ def _numpy_backward(
     n,
     reduction_is_sum,
     reduction_is_none,
+    gamma,
+    value,
+    flag_3,
     alpha,
     one_minus_alpha,
-    flag_3,
-    gamma,
+    flag_4,
+    flag_5,
     gamma_minus_one,
-    value,
+    flag_6,
+    flag_7,
     shape_3,
     inputs_shape,
     targets_shape,
     real,
 ):
-    # flag = gamma != 0
+    # flag = True if (False if (0 < gamma) & (gamma < 1) else gamma != 0) else (0 < gamma) &
+    # (gamma < 1)
     # flag_2 = gamma == 2
     # n = size(miss, None)
     # reduction_is_sum = reduction == 'sum'
     # reduction_is_none = reduction == 'none'
-    # one_minus_alpha = 1 - alpha
-    # flag_3 = alpha >= 0
-    # gamma_minus_one = gamma - 1
     # value = 0 ** gamma
+    # flag_3 = (0 < gamma) & (gamma < 1)
+    # one_minus_alpha = 1 - alpha
+    # flag_4 = alpha >= 0
+    # flag_5 = True if alpha == 0 else alpha == 1
+    # gamma_minus_one = gamma - 1
+    # flag_6 = gamma != 0
+    # flag_7 = False if (True if alpha == 0 else alpha == 1) else True
     minus_inputs = -inputs
     value_2 = nm.sigmoid(minus_inputs)
     one_minus_targets = 1 - targets
@@ -101,34 +121,48 @@ def _numpy_backward(
         dloss_2 = nm.rearrange(np.broadcast_to(dloss, shape_2), order)
         choice = dloss_2 if reduction_is_sum else dloss_2 / n
     deach = np.broadcast_to(dloss, shape) if reduction_is_none else choice
-    if flag_3:
-        product = deach * (alpha * targets + one_minus_alpha * one_minus_targets)
-    deach_2 = product if flag_3 else deach
-    value_3 = np.logaddexp(minus_inputs, 0)
-    value_4 = np.logaddexp(inputs, 0)
-    entropy = targets * value_3 + one_minus_targets * value_4
-    dfocus = deach_2 * entropy
     if not flag_2:
-        masked = np.where(chosen_2, dfocus * gamma * nm.power(miss, gamma_minus_one), 0)
-    dmiss = 2 * dfocus * miss if flag_2 else masked
+        value_3 = nm.power(miss, gamma)
+        choice_2 = np.where(chosen, 0, value_3) if flag_3 else np.where(chosen, value, value_3)
+    focus = np.square(miss) if flag_2 else choice_2
+    if flag_4:
+        total = alpha * targets + one_minus_alpha * one_minus_targets
+    focus_2 = focus * total if flag_4 else focus
+    chosen_4 = (targets == 0) & (inputs == -np.inf)
+    value_4 = np.logaddexp(minus_inputs, 0)
+    entropy = np.where(chosen_4, 0, targets * value_4)
+    chosen_5 = (targets == 1) & (inputs == np.inf)
+    value_5 = np.logaddexp(inputs, 0)
+    entropy_2 = entropy + np.where(chosen_5, 0, one_minus_targets * value_5)
+    if flag_5:
+        chosen_6 = (focus_2 == 0) & np.isinf(entropy_2)
+    entropy_3 = np.where(chosen_6, 0, entropy_2) if flag_5 else entropy_2
+    dfocus = deach * entropy_3
+    dfocus_2 = dfocus * total if flag_4 else dfocus
+    if not flag_2 and not flag_3:
+        masked = np.where(flag_6, dfocus_2 * gamma * nm.power(miss, gamma_minus_one), 0)
+    if not flag_2:
+        choice_3 = dfocus_2 * np.exp(gamma * np.log(miss)) * gamma / miss if flag_3 else masked
+    dmiss = 2 * dfocus_2 * miss if flag_2 else np.where(chosen_2, choice_3, 0)
     slope_inputs = nm.sigmoid_slope(inputs)
-    if not flag_2:
-        masked_2 = np.where(chosen, value, nm.power(miss, gamma))
-    focus = np.square(miss) if flag_2 else masked_2
-    dentropy = deach_2 * focus
-    masked_3 = np.where(chosen_3, dmiss * one_minus_targets * slope_inputs, 0)
-    masked_4 = np.where(chosen_3, dmiss * targets * slope_inputs, 0)
-    total = masked_3 + dentropy * one_minus_targets * sigmoid_inputs
-    dinputs_term = total - (masked_4 + dentropy * targets * value_2)
+    dz = dmiss * one_minus_targets * slope_inputs - dmiss * targets * slope_inputs
+    chosen_7 = np.True_ if flag_7 else ~chosen_6 if flag_5 else np.False_
+    chosen_8 = chosen_7 & ~chosen_5
+    dentropy = deach * focus_2
+    dentropy_2 = np.where(chosen_6, 0, dentropy) if flag_5 else dentropy
+    masked_2 = np.where(chosen_8, dentropy_2 * one_minus_targets * sigmoid_inputs, 0)
+    chosen_9 = chosen_7 & ~chosen_4
+    total_2 = np.where(chosen_3 & ~((inputs < -1000) | (inputs > 1000)), dz, 0) + masked_2
+    dinputs_term = total_2 + np.where(chosen_9, -(dentropy_2 * targets * value_2), 0)
     dinputs = nm.sum_to(np.broadcast_to(dinputs_term, shape_3), inputs_shape)
-    if flag_3:
-        each = entropy * focus
-        deach_times_each = deach * each
-    choice_2 = deach_times_each * alpha if flag_3 else real(0)
-    choice_3 = deach_times_each * one_minus_alpha if flag_3 else real(0)
-    total_2 = choice_3 + np.where(chosen_3, dmiss * sigmoid_inputs, 0)
-    total_3 = choice_2 + np.where(chosen_3, dmiss * value_2, 0)
-    dtargets_term = total_3 - (total_2 + dentropy * value_4) + dentropy * value_3
+    if flag_4:
+        dfocus_times_focus = dfocus * focus
+    choice_4 = dfocus_times_focus * alpha if flag_4 else real(0)
+    choice_5 = dfocus_times_focus * one_minus_alpha if flag_4 else real(0)
+    total_3 = choice_5 + np.where(chosen_3, dmiss * sigmoid_inputs, 0)
+    total_4 = total_3 + np.where(chosen_8, dentropy_2 * value_5, 0)
+    difference = choice_4 + np.where(chosen_3, dmiss * value_2, 0) - total_4
+    dtargets_term = difference + np.where(chosen_9, dentropy_2 * value_4, 0)
     dtargets = nm.sum_to(np.broadcast_to(dtargets_term, shape_3), targets_shape)
     return [dinputs, dtargets]
 
@@ -136,7 +170,7 @@ def _numpy_backward(
 _op = link(
     __file__,
     format=3,
-    numpy={"6fe1e2e9d065": _numpy_forward, "1aedcfa2d4e8": _numpy_backward},
+    numpy={"98f64581f9f7": _numpy_forward, "e93e829a4117": _numpy_backward},
     opdefs={
         "sigmoid_focal_loss": {
             "name": "sigmoid_focal_loss",
@@ -156,13 +190,23 @@ _op = link(
             "require": ["alpha <= 1", "gamma >= 0"],
             "samples": {"ranges": {"targets": ["0", "1"]}},
             "forward": (
-                "entropy = targets * log(1 + exp(-inputs)) + (1 - targets) * log(1 + exp(inputs))\n"
-                "miss = targets * sigmoid(-inputs) + (1 - targets) * sigmoid(inputs)\n"
-                "# Where miss has underflowed, the slope of its power may be infinite.\n"
-                "focus = miss**2 if gamma == 2 else where(miss == 0, 0**gamma, miss**gamma)\n"
-                "each = entropy * focus\n"
+                "# A side of weight 0 adds nothing, even at an infinite logit.\n"
+                "entropy = where((targets == 0) & (inputs == -inf), 0, targets * log(1 + exp(-inputs)))\n"
+                "entropy += where((targets == 1) & (inputs == inf), 0, (1 - targets) * log(1 + exp(inputs)))\n"
+                "z = surrogate(inputs, clip(inputs, -1000, 1000))  # beyond, the slope is 0, and inf * 0 is not\n"
+                "miss = targets * sigmoid(-z) + (1 - targets) * sigmoid(z)\n"
+                "if gamma == 2:\n"
+                "    focus = miss**2\n"
+                "elif 0 < gamma < 1:\n"
+                "    # The power's own slope overflows at a tiny miss. This form divides by miss last.\n"
+                "    focus = where(miss == 0, 0, surrogate(miss**gamma, exp(gamma * log(miss))))\n"
+                "else:\n"
+                "    focus = where(miss == 0, 0**gamma, miss**gamma)\n"
                 "if alpha >= 0:\n"
-                "    each = each * (alpha * targets + (1 - alpha) * (1 - targets))\n"
+                "    focus = focus * (alpha * targets + (1 - alpha) * (1 - targets))\n"
+                "if alpha == 0 or alpha == 1:\n"
+                "    entropy = where((focus == 0) & isinf(entropy), 0, entropy)\n"
+                "each = entropy * focus\n"
                 "loss = each if reduction == \"none\" else sum(each) if reduction == \"sum\" else mean(each)\n"
             ),
         },
@@ -183,13 +227,23 @@ def sigmoid_focal_loss(
     """Binary cross-entropy with easy examples weighted down, as in torchvision. A negative `alpha`
     weights both classes alike.
 
-        entropy = targets * log(1 + exp(-inputs)) + (1 - targets) * log(1 + exp(inputs))
-        miss = targets * sigmoid(-inputs) + (1 - targets) * sigmoid(inputs)
-        # Where miss has underflowed, the slope of its power may be infinite.
-        focus = miss**2 if gamma == 2 else where(miss == 0, 0**gamma, miss**gamma)
-        each = entropy * focus
+        # A side of weight 0 adds nothing, even at an infinite logit.
+        entropy = where((targets == 0) & (inputs == -inf), 0, targets * log(1 + exp(-inputs)))
+        entropy += where((targets == 1) & (inputs == inf), 0, (1 - targets) * log(1 + exp(inputs)))
+        z = surrogate(inputs, clip(inputs, -1000, 1000))  # beyond, the slope is 0, and inf * 0 is not
+        miss = targets * sigmoid(-z) + (1 - targets) * sigmoid(z)
+        if gamma == 2:
+            focus = miss**2
+        elif 0 < gamma < 1:
+            # The power's own slope overflows at a tiny miss. This form divides by miss last.
+            focus = where(miss == 0, 0, surrogate(miss**gamma, exp(gamma * log(miss))))
+        else:
+            focus = where(miss == 0, 0**gamma, miss**gamma)
         if alpha >= 0:
-            each = each * (alpha * targets + (1 - alpha) * (1 - targets))
+            focus = focus * (alpha * targets + (1 - alpha) * (1 - targets))
+        if alpha == 0 or alpha == 1:
+            entropy = where((focus == 0) & isinf(entropy), 0, entropy)
+        each = entropy * focus
         loss = each if reduction == "none" else sum(each) if reduction == "sum" else mean(each)
 
     Returns loss.

@@ -14,6 +14,10 @@ samples:
   ranges: {target: [0, 1], weight: [0, 2], pos_weight: [0, 2]}
 forward: |
   positive = target if pos_weight is None else pos_weight * target
-  each = positive * log(1 + exp(-input)) + (1 - target) * log(1 + exp(input))
-  each = each if weight is None else weight * each
+  negative = 1 - target
+  if weight is not None:
+      positive, negative = weight * positive, weight * negative
+  # A side of weight 0 adds nothing, even at an infinite logit.
+  each = where((positive == 0) & (input == -inf), 0, positive * log(1 + exp(-input)))
+  each += where((negative == 0) & (input == inf), 0, negative * log(1 + exp(input)))
   loss = each if reduction == "none" else sum(each) if reduction == "sum" else mean(each)

@@ -27,12 +27,15 @@ samples:
 forward: |
   label = expand_dims(target, axis)
   hit = index(logits, axis) == label
-  shifted = logits - stop_gradient(max(logits, axis))
+  top = stop_gradient(max(logits, axis))
+  shifted = logits - top
   log_total = log(sum(exp(shifted), axis))
+  picked = sum(where(hit, shifted, 0), axis)
+  # A class of weight 0 adds nothing, even where it is masked with -inf.
   scale = 1 if weight is None else sum(where(hit, weight, 0), axis)
-  each = scale * (log_total - sum(where(hit, shifted, 0), axis))
+  each = scale * (log_total - (picked if weight is None else where(scale == 0, 0, picked)))
   if label_smoothing > 0:
-      surprise = log_total - shifted
+      surprise = log_total - (shifted if weight is None else where(weight == 0, 0, logits) - top)
       spread = mean(surprise if weight is None else weight * surprise, axis)
       each = (1 - label_smoothing) * each + label_smoothing * spread
   counted = label != ignore_index

@@ -13,9 +13,8 @@ forward: |
       cdf = 0.5 * erfc(-sqrt(0.5) * low)
   y = low * cdf
 backward: |
-  near = minimum(low, 40)
   if approximate == "tanh":
-      pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * near**2)
+      pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * low**2)
   else:
-      pdf = sqrt(0.5 / pi) * exp(-0.5 * near**2)
-  dx = dy * (cdf + near * pdf)
+      pdf = sqrt(0.5 / pi) * exp(-0.5 * low**2)
+  dx = dy * where(x > 40, 1, cdf + low * pdf)

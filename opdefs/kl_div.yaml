@@ -11,7 +11,11 @@ attrs:
 samples:
   ranges: {target: [0.01, 1]}
 forward: |
-  each = exp(target) * (target - input) if log_target else xlogy(target, target) - target * input
+  # A class of probability 0 adds nothing, even where it is masked with -inf.
+  if log_target:
+      each = where((exp(target) == 0) & ~isnan(input), 0, exp(target) * (target - input))
+  else:
+      each = xlogy(target, target) - target * where((target == 0) & (input == -inf), 0, input)
   if reduction == "none":
       loss = each
   elif reduction == "mean":

@@ -6,4 +6,5 @@ inputs:
 outputs:
   y: {dtype: x}
 forward: |
-  y = where(x > 0, x, weight * x)
+  low = surrogate(where((weight == 0) & (x == -inf), 0, x), x)  # -inf * 0 is not 0
+  y = where(x > 0, x, weight * low)

@@ -15,11 +15,21 @@ require:
 samples:
   ranges: {targets: [0, 1]}
 forward: |
-  entropy = targets * log(1 + exp(-inputs)) + (1 - targets) * log(1 + exp(inputs))
-  miss = targets * sigmoid(-inputs) + (1 - targets) * sigmoid(inputs)
-  # Where miss has underflowed, the slope of its power may be infinite.
-  focus = miss**2 if gamma == 2 else where(miss == 0, 0**gamma, miss**gamma)
-  each = entropy * focus
+  # A side of weight 0 adds nothing, even at an infinite logit.
+  entropy = where((targets == 0) & (inputs == -inf), 0, targets * log(1 + exp(-inputs)))
+  entropy += where((targets == 1) & (inputs == inf), 0, (1 - targets) * log(1 + exp(inputs)))
+  z = surrogate(inputs, clip(inputs, -1000, 1000))  # beyond, the slope is 0, and inf * 0 is not
+  miss = targets * sigmoid(-z) + (1 - targets) * sigmoid(z)
+  if gamma == 2:
+      focus = miss**2
+  elif 0 < gamma < 1:
+      # The power's own slope overflows at a tiny miss. This form divides by miss last.
+      focus = where(miss == 0, 0, surrogate(miss**gamma, exp(gamma * log(miss))))
+  else:
+      focus = where(miss == 0, 0**gamma, miss**gamma)
   if alpha >= 0:
-      each = each * (alpha * targets + (1 - alpha) * (1 - targets))
+      focus = focus * (alpha * targets + (1 - alpha) * (1 - targets))
+  if alpha == 0 or alpha == 1:
+      entropy = where((focus == 0) & isinf(entropy), 0, entropy)
+  each = entropy * focus
   loss = each if reduction == "none" else sum(each) if reduction == "sum" else mean(each)

@@ -12,14 +12,14 @@ OPGEN_INLINE void bias_gelu_forward(Real x, Real bias, Real& y) {
   y = low * cdf;
 }
 
-// bias_gelu_backward, graph 1fb44e3c1eb0
+// bias_gelu_backward, graph 072d35d802d3
 template <typename Pass>
 OPGEN_INLINE void bias_gelu_backward(Pass pass, Real x, Real bias, Real dy) {
-  const Real low = maximum(x + bias, Real(-40));
+  const Real x_plus_bias = x + bias;
+  const Real low = maximum(x_plus_bias, Real(-40));
   const Real cdf = Real(0.5) * erfc(Real(-0.7071067811865476) * low);
-  const Real value = minimum(low, Real(40));
-  const Real product = Real(0.3989422804014327) * exp_nonpositive(Real(-0.5) * square(value));
-  const Real dx_term = dy * (cdf + value * product);
+  const Real product = low * (Real(0.3989422804014327) * exp_nonpositive(Real(-0.5) * square(low)));
+  const Real dx_term = dy * where(x_plus_bias > Real(40), Real(1), cdf + product);
   const Real dx = sum<1>(pass, dx_term);  // to the shape of x
   const Real dbias = sum<2>(pass, dx_term);  // to the shape of bias
   output<3>(pass, dx);

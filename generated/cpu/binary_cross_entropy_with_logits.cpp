@@ -6,7 +6,7 @@
 
 namespace opgen {
 
-// binary_cross_entropy_with_logits_forward, graph 2dd7bc0ca242
+// binary_cross_entropy_with_logits_forward, graph 189deab15ff0
 //   n = size(each_2, None)
 //   no_pos_weight = pos_weight is None
 //   no_weight = weight is None
@@ -17,9 +17,14 @@ OPGEN_INLINE void binary_cross_entropy_with_logits_forward(
     Pass pass, Real input, Real target, Real weight, Real pos_weight, Real n, bool no_pos_weight,
     bool no_weight, bool reduction_is_sum, bool reduction_is_none) {
   const Real positive = no_pos_weight ? target : pos_weight * target;
-  const Real product = (Real(1) - target) * logaddexp(input, Real(0));
-  const Real each = positive * logaddexp(-input, Real(0)) + product;
-  const Real each_2 = keep<1>(pass, no_weight ? each : weight * each);
+  const Real negative_ = Real(1) - target;
+  const Real negative_2 = no_weight ? negative_ : weight * negative_;
+  const Real positive_2 = no_weight ? positive : weight * positive;
+  const Bool chosen = (positive_2 == Real(0)) & (input == Real(-INF));
+  const Real each = where(chosen, Real(0), positive_2 * logaddexp(-input, Real(0)));
+  const Bool chosen_2 = (negative_2 == Real(0)) & (input == Real(INF));
+  const Real masked = where(chosen_2, Real(0), negative_2 * logaddexp(input, Real(0)));
+  const Real each_2 = keep<1>(pass, each + masked);
   const Real sum_each_2 = sum<2>(pass, each_2);  // along all axes
   const Real sum_each_2_2 = rearrange<3>(pass, sum_each_2);  // to a scalar
   const Real mean_each_2 = rearrange<4>(pass, sum_each_2 / n);  // to a scalar
@@ -28,57 +33,44 @@ OPGEN_INLINE void binary_cross_entropy_with_logits_forward(
   output<6>(pass, loss);
 }
 
-// binary_cross_entropy_with_logits_backward, graph 97871c8f8a80
-//   n = size(each if weight is None else broadcast_like(broadcast_like(broadcast_like(positive,
-//   weight), target), input), None)
+// binary_cross_entropy_with_logits_backward, graph 0ec3f0b345a0
+//   n = size(broadcast_like(broadcast_like(negative_2, positive_2), input), None)
 //   no_pos_weight = pos_weight is None
+//   no_weight = weight is None
 //   reduction_is_sum = reduction == 'sum'
 //   reduction_is_none = reduction == 'none'
-//   no_weight = weight is None
-//   flag = ~(pos_weight is None) if weight is None else False
-//   flag_2 = False if weight is None else ~(pos_weight is None)
-//   flag_3 = True if (~(pos_weight is None) if weight is None else False) else False if weight
-//   is None else ~(pos_weight is None)
 template <typename Pass>
 OPGEN_INLINE void binary_cross_entropy_with_logits_backward(
     Pass pass, Real input, Real target, Real weight, Real pos_weight, Real dloss, Real dloss_2,
-    Real n, bool no_pos_weight, bool reduction_is_sum, bool reduction_is_none, bool no_weight,
-    bool flag, bool flag_2, bool flag_3) {
+    Real n, bool no_pos_weight, bool no_weight, bool reduction_is_sum, bool reduction_is_none) {
   const Real positive = no_pos_weight ? target : pos_weight * target;
-  const Real minus_input = -input;
-  const Real value = logaddexp(minus_input, Real(0));
-  const Real one_minus_target = Real(1) - target;
-  const Real value_2 = logaddexp(input, Real(0));
-  const Real each = positive * value + one_minus_target * value_2;
+  const Real negative_ = Real(1) - target;
+  const Real negative_2 = no_weight ? negative_ : weight * negative_;
+  const Real positive_2 = no_weight ? positive : weight * positive;
   const Real deach = reduction_is_none ? dloss : reduction_is_sum ? dloss_2 : dloss_2 / n;
-  const Real deach_2 = deach * weight;
-  const Real dpositive = deach * value;
-  const Real dpositive_2 = deach_2 * value;
-  const Real sigmoid_input = sigmoid(input);
-  const Real value_3 = sigmoid(minus_input);
-  const Real difference = deach * one_minus_target * sigmoid_input - deach * positive * value_3;
-  const Real sum_difference = sum<1>(pass, difference);  // to the shape of input
-  const Real difference_2 = deach_2 * one_minus_target * sigmoid_input - deach_2 * positive * value_3;
-  const Real sum_difference_2 = sum<2>(pass, difference_2);  // to the shape of input
-  const Real dinput = no_weight ? sum_difference : sum_difference_2;
-  const Real difference_3 = (no_pos_weight ? dpositive : Real(0)) - deach * value_2;
-  const Real total = difference_3 + (no_pos_weight ? Real(0) : dpositive * pos_weight);
-  const Real sum_total = sum<3>(pass, total);  // to the shape of target
-  const Real difference_4 = (no_pos_weight ? dpositive_2 : Real(0)) - deach_2 * value_2;
-  const Real total_2 = difference_4 + (no_pos_weight ? Real(0) : dpositive_2 * pos_weight);
-  const Real sum_total_2 = sum<4>(pass, total_2);  // to the shape of target
-  const Real dtarget = no_weight ? sum_total : sum_total_2;
-  const Real dweight = sum<5>(pass, deach * each);  // to the shape of weight
+  const Real dnegative = deach * logaddexp(input, Real(0));
+  const Real dnegative_2 = no_weight ? dnegative : dnegative * weight;
+  const Real minus_input = -input;
+  const Real dpositive = deach * logaddexp(minus_input, Real(0));
+  const Real dpositive_2 = no_weight ? dpositive : dpositive * weight;
+  const Bool chosen = (negative_2 == Real(0)) & (input == Real(INF));
+  const Bool chosen_2 = (positive_2 == Real(0)) & (input == Real(-INF));
+  const Real masked = where(chosen_2, Real(0), -(deach * positive_2 * sigmoid(minus_input)));
+  const Real dinput_term = where(chosen, Real(0), deach * negative_2 * sigmoid(input)) + masked;
+  const Real dinput = sum<1>(pass, dinput_term);  // to the shape of input
+  const Real choice = no_pos_weight ? where(chosen_2, Real(0), dpositive_2) : Real(0);
+  const Real choice_2 = no_pos_weight ? Real(0) : where(chosen_2, Real(0), dpositive_2 * pos_weight);
+  // to the shape of target
+  const Real dtarget = sum<2>(pass, where(chosen, Real(0), -dnegative_2) + choice + choice_2);
+  const Real masked_2 = where(chosen_2, Real(0), dpositive * positive);
+  // to the shape of weight
+  const Real dweight = sum<3>(pass, where(chosen, Real(0), dnegative * negative_) + masked_2);
   // to the shape of pos_weight
-  const Real sum_dpositive_times_target = sum<6>(pass, dpositive * target);
-  // to the shape of pos_weight
-  const Real sum_dpositive_2_times_target = sum<7>(pass, dpositive_2 * target);
-  const Real choice = flag_2 ? sum_dpositive_2_times_target : Real(0);
-  const Real dpos_weight = flag_3 ? (flag ? sum_dpositive_times_target : Real(0)) + choice : Real(0);
-  output<8>(pass, dinput);
-  output<9>(pass, dtarget);
-  output<10>(pass, dweight);
-  output<11>(pass, dpos_weight);
+  const Real dpos_weight = sum<4>(pass, where(chosen_2, Real(0), dpositive_2 * target));
+  output<5>(pass, dinput);
+  output<6>(pass, dtarget);
+  output<7>(pass, dweight);
+  output<8>(pass, dpos_weight);
 }
 
 }  // namespace opgen

@@ -15,19 +15,18 @@ OPGEN_INLINE void gelu_forward(Real x, bool approximate_is_tanh, Real& y) {
   y = low * cdf;
 }
 
-// gelu_backward, graph dea209f3a159
+// gelu_backward, graph 3afdabf08fcf
 //   approximate_is_tanh = approximate == 'tanh'
 OPGEN_INLINE void gelu_backward(Real x, Real dy, bool approximate_is_tanh, Real& dx) {
   const Real low = maximum(x, Real(-40));
-  const Real inner = low * (Real(1.5957691216057308) + Real(0.07135481627260025) * square(low));
+  const Real square_low = square(low);
+  const Real inner = low * (Real(1.5957691216057308) + Real(0.07135481627260025) * square_low);
   const Real product = Real(0.5) * erfc(Real(-0.7071067811865476) * low);
   const Real cdf = approximate_is_tanh ? sigmoid(inner) : product;
-  const Real near = minimum(low, Real(40));
-  const Real square_near = square(near);
-  const Real total = Real(1.5957691216057308) + Real(0.2140644488178007) * square_near;
-  const Real product_2 = Real(0.3989422804014327) * exp_nonpositive(Real(-0.5) * square_near);
+  const Real total = Real(1.5957691216057308) + Real(0.2140644488178007) * square_low;
+  const Real product_2 = Real(0.3989422804014327) * exp_nonpositive(Real(-0.5) * square_low);
   const Real pdf = approximate_is_tanh ? sigmoid_slope(inner) * total : product_2;
-  dx = dy * (cdf + near * pdf);
+  dx = dy * where(x > Real(40), Real(1), cdf + low * pdf);
 }
 
 }  // namespace opgen

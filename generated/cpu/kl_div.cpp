@@ -7,7 +7,7 @@
 
 namespace opgen {
 
-// kl_div_forward, graph 6eed151c0ff4
+// kl_div_forward, graph 1a0854ec72ee
 //   n = size(each, None)
 //   choice = size(input, 0) if reduction == 'batchmean' else 1
 //   reduction_is_mean = reduction == 'mean'
@@ -16,8 +16,11 @@ template <typename Pass>
 OPGEN_INLINE void kl_div_forward(
     Pass pass, Real input, Real target, Real n, Real choice, bool log_target,
     bool reduction_is_mean, bool reduction_is_none) {
-  const Real difference = xlogy(target, target) - target * input;
-  const Real each = keep<1>(pass, log_target ? exp(target) * (target - input) : difference);
+  const Real exp_target = exp(target);
+  const Bool chosen = (exp_target == Real(0)) & !isnan(input);
+  const Real product = target * where((target == Real(0)) & (input == Real(-INF)), Real(0), input);
+  const Real masked = where(chosen, Real(0), exp_target * (target - input));
+  const Real each = keep<1>(pass, log_target ? masked : xlogy(target, target) - product);
   const Real sum_each = sum<2>(pass, each);  // along all axes
   const Real mean_each = rearrange<3>(pass, sum_each / n);  // to a scalar
   const Real sum_each_2 = rearrange<4>(pass, sum_each);  // to a scalar
@@ -26,7 +29,7 @@ OPGEN_INLINE void kl_div_forward(
   output<6>(pass, loss);
 }
 
-// kl_div_backward, graph e82bc34f42cb
+// kl_div_backward, graph c180ca20ecca
 //   n = size(broadcast_like(target, input), None)
 //   choice = size(input, 0) if reduction == 'batchmean' else 1
 //   reduction_is_mean = reduction == 'mean'
@@ -38,16 +41,21 @@ OPGEN_INLINE void kl_div_backward(
   const Real ratio = rearrange<1>(pass, dloss / choice);  // from a scalar
   const Real deach = reduction_is_none ? dloss : reduction_is_mean ? dloss_2 / n : ratio;
   const Real exp_target = exp(target);
+  const Bool chosen = (exp_target == Real(0)) & !isnan(input);
   const Real product = deach * exp_target;
+  const Bool chosen_2 = target == Real(0);
+  const Bool chosen_3 = chosen_2 & (input == Real(-INF));
   const Real minus_deach = -deach;
+  const Real masked = where(chosen_3, Real(0), minus_deach * target);
   // to the shape of input
-  const Real dinput = sum<2>(pass, log_target ? -product : minus_deach * target);
-  const Bool chosen = target == Real(0);
-  const Real masked = where(chosen & (target <= Real(0)), Real(0), deach * log(target));
-  const Real masked_2 = where(chosen, Real(0), deach * target / target);
-  const Real choice_2 = log_target ? product : minus_deach * input + masked + masked_2;
-  const Real dtarget_term = choice_2 + (log_target ? deach * (target - input) * exp_target : Real(0));
-  const Real dtarget = sum<3>(pass, dtarget_term);  // to the shape of target
+  const Real dinput = sum<2>(pass, log_target ? where(chosen, Real(0), -product) : masked);
+  const Real masked_2 = where(chosen_2 & (target <= Real(0)), Real(0), deach * log(target));
+  const Real total = minus_deach * where(chosen_3, Real(0), input) + masked_2;
+  const Real total_2 = total + where(chosen_2, Real(0), deach * target / target);
+  const Real masked_3 = where(chosen, Real(0), deach * (target - input) * exp_target);
+  const Real choice_2 = log_target ? where(chosen, Real(0), product) : total_2;
+  // to the shape of target
+  const Real dtarget = sum<3>(pass, choice_2 + (log_target ? masked_3 : Real(0)));
   output<4>(pass, dinput);
   output<5>(pass, dtarget);
 }

@@ -6,17 +6,21 @@
 
 namespace opgen {
 
-// prelu_forward, graph 116e0e6e2e04
+// prelu_forward, graph 3701241647c8
 OPGEN_INLINE void prelu_forward(Real x, Real weight, Real& y) {
-  y = where(x > Real(0), x, weight * x);
+  const Real low = where((weight == Real(0)) & (x == Real(-INF)), Real(0), x);
+  y = where(x > Real(0), x, weight * low);
 }
 
-// prelu_backward, graph 7cc6348dceee
+// prelu_backward, graph e6872793b855
 template <typename Pass>
 OPGEN_INLINE void prelu_backward(Pass pass, Real x, Real dy, Real weight) {
+  const Real low = where((weight == Real(0)) & (x == Real(-INF)), Real(0), x);
+  const Real dlow = dy * weight;
   const Bool x_positive = x > Real(0);
-  const Real dx = where(x_positive, dy, dy * weight);
-  const Real dweight = sum<1>(pass, where(x_positive, Real(0), dy * x));  // to the shape of weight
+  const Real dx = where(x_positive, dy, dlow);
+  // to the shape of weight
+  const Real dweight = sum<1>(pass, where(x_positive, Real(0), dy * low));
   output<2>(pass, dx);
   output<3>(pass, dweight);
 }

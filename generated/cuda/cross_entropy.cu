@@ -8,7 +8,7 @@
 
 namespace opgen {
 
-// cross_entropy_forward, graph d2c888f1564e
+// cross_entropy_forward, graph 79282cccca65
 //   n = size(logits, axis)
 //   one_minus_label_smoothing = 1 - label_smoothing
 //   n_2 = size(logits, axis)
@@ -22,15 +22,17 @@ __device__ void cross_entropy_forward(
     Real label_smoothing, Real n, Real one_minus_label_smoothing, Int n_2, bool no_weight,
     bool label_smoothing_positive, bool reduction_is_sum, bool reduction_is_none) {
   const bool hit = keep<1>(pass, position == label);
-  const Real max_logits = amax<2>(pass, logits);  // along axis
-  const Real shifted = keep<3>(pass, logits - max_logits);
+  const Real top = amax<2>(pass, logits);  // along axis
+  const Real shifted = keep<3>(pass, logits - top);
   const Real sum_exp_shifted = sum<4>(pass, exp(shifted));  // along axis
   const Real log_total = per_row<5>(pass, log(sum_exp_shifted));
-  const Real sum_masked_weight = sum<6>(pass, where(hit, weight, Real(0)));  // along axis
-  const Real scale = per_row<7>(pass, no_weight ? Real(1) : sum_masked_weight);
-  const Real sum_masked_shifted = sum<8>(pass, where(hit, shifted, Real(0)));  // along axis
-  const Real each = scale * (log_total - sum_masked_shifted);
-  const Real surprise = log_total - shifted;
+  const Real picked = sum<6>(pass, where(hit, shifted, Real(0)));  // along axis
+  const Real sum_masked_weight = sum<7>(pass, where(hit, weight, Real(0)));  // along axis
+  const Real scale = per_row<8>(pass, no_weight ? Real(1) : sum_masked_weight);
+  const Real difference = log_total - (no_weight ? picked : where(scale == Real(0), Real(0), picked));
+  const Real each = scale * difference;
+  const Real choice = no_weight ? shifted : where(weight == Real(0), Real(0), logits) - top;
+  const Real surprise = log_total - choice;
   const Real sum_choice = sum<9>(pass, no_weight ? surprise : weight * surprise);  // along axis
   const Real spread = sum_choice / n;
   const Real total = one_minus_label_smoothing * each + label_smoothing * spread;
@@ -41,12 +43,12 @@ __device__ void cross_entropy_forward(
   const Real sum_each_3 = sum<12>(pass, each_3);  // along axis
   const Real sum_each_3_2 = sum<13>(pass, each_3);  // along all axes
   const Real sum_masked_scale = sum<14>(pass, where(counted, scale, Real(0)));  // along all axes
-  const Real choice = reduction_is_sum ? sum_each_3_2 : sum_each_3_2 / sum_masked_scale;
-  const Real loss = reduction_is_none ? sum_each_3 : choice;
+  const Real choice_2 = reduction_is_sum ? sum_each_3_2 : sum_each_3_2 / sum_masked_scale;
+  const Real loss = reduction_is_none ? sum_each_3 : choice_2;
   output<15>(pass, loss);
 }
 
-// cross_entropy_backward, graph af7a7eb276e4
+// cross_entropy_backward, graph b95edaa52af4
 //   n = size(logits, axis)
 //   n_2 = size(logits, axis)
 //   one_minus_label_smoothing = 1 - label_smoothing
@@ -54,14 +56,17 @@ __device__ void cross_entropy_forward(
 //   reduction_is_sum = reduction == 'sum'
 //   reduction_is_none = reduction == 'none'
 //   label_smoothing_positive = label_smoothing > 0
+//   flag = weight is None if label_smoothing > 0 else False
+//   flag_2 = ~(weight is None) if label_smoothing > 0 else False
 template <typename Real, typename Pass>
 __device__ void cross_entropy_backward(
     Pass pass, Real logits, Real dloss, Int position, Int label, Real weight, Real dloss_2,
     Int ignore_index, Real label_smoothing, Int n, Real n_2, Real one_minus_label_smoothing,
-    bool no_weight, bool reduction_is_sum, bool reduction_is_none, bool label_smoothing_positive) {
+    bool no_weight, bool reduction_is_sum, bool reduction_is_none, bool label_smoothing_positive,
+    bool flag, bool flag_2) {
   const bool hit = keep<1>(pass, position == label);
-  const Real max_logits = amax<2>(pass, logits);  // along axis
-  const Real shifted = logits - max_logits;
+  const Real top = amax<2>(pass, logits);  // along axis
+  const Real shifted = logits - top;
   const Real sum_masked_weight = sum<3>(pass, where(hit, weight, Real(0)));  // along axis
   const Real scale = per_row<4>(pass, no_weight ? Real(1) : sum_masked_weight);
   const bool counted = keep<5>(pass, label != ignore_index);
@@ -88,18 +93,24 @@ __device__ void cross_entropy_backward(
   const Real exp_shifted = keep<17>(pass, exp(shifted));
   const Real sum_exp_shifted = sum<18>(pass, exp_shifted);  // along axis
   const Real factor = per_row<19>(pass, dlog_total / sum_exp_shifted);
-  const Real dshifted = (label_smoothing_positive ? -dsurprise : Real(0)) + factor * exp_shifted;
-  const Real count_positive_2 = Real(count_positive);
-  const Real count_2 = sum<20>(pass, count_positive_2);  // along axis
-  const bool count_2_positive = per_row<21>(pass, count_2 > Real(0));
-  const Real count_3 = sum<22>(pass, count_positive_2);  // along axis
-  const bool count_3_positive = per_row<23>(pass, count_3 > Real(0));
+  const Real minus_dsurprise = -dsurprise;
+  const Real dshifted = (flag ? minus_dsurprise : Real(0)) + factor * exp_shifted;
   // along axis
-  const Real sum_masked_2 = sum<24>(pass, where(count_positive, -deach_2_times_scale, Real(0)));
+  const Real sum_masked_2 = sum<20>(pass, where(count_positive, -deach_2_times_scale, Real(0)));
+  const bool chosen_2 = scale == Real(0);
+  const Real masked_sum_masked_2 = where(chosen_2, Real(0), sum_masked_2);
+  const Real dshifted_2 = per_row<21>(pass, no_weight ? sum_masked_2 : masked_sum_masked_2);
+  const Real count_positive_2 = Real(count_positive);
+  const Real count_2 = sum<22>(pass, count_positive_2);  // along axis
+  const bool count_2_positive = per_row<23>(pass, count_2 > Real(0));
+  const Real count_3 = sum<24>(pass, count_positive_2);  // along axis
+  const bool chosen_3 = per_row<25>(pass, (count_3 > Real(0)) && (no_weight ? true : !chosen_2));
   // to the shape of logits
-  const Real sum_masked_sum_masked_2 = sum<25>(pass, where(count_3_positive && hit, sum_masked_2, Real(0)));
-  const Real dlogits = where(count_2_positive, dshifted, Real(0)) + sum_masked_sum_masked_2;
-  output<26>(pass, dlogits);
+  const Real sum_masked_dshifted_2 = sum<26>(pass, where(chosen_3 && hit, dshifted_2, Real(0)));
+  const Real choice_3 = flag_2 ? where(weight == Real(0), Real(0), minus_dsurprise) : Real(0);
+  const Real masked = where(count_2_positive, choice_3 + dshifted, Real(0));
+  const Real dlogits = masked + sum_masked_dshifted_2;
+  output<27>(pass, dlogits);
 }
 
 }  // namespace opgen

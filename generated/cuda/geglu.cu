@@ -15,16 +15,15 @@ __device__ void geglu_forward(Real gate, Real up, Real& y) {
   y = y_2 * up;
 }
 
-// geglu_backward, graph a7b9c8512c4e
+// geglu_backward, graph f24b3891c44e
 template <typename Real, typename Pass>
 __device__ void geglu_backward(Pass pass, Real gate, Real up, Real dy) {
   const Real low = keep<1>(pass, maximum(gate, Real(-40)));
   const Real cdf = keep<2>(pass, Real(0.5) * erfc(Real(-0.7071067811865476) * low));
   const Real y = low * cdf;
   const Real sum_dy_times_up = sum<3>(pass, dy * up);  // to the shape of gate
-  const Real value = minimum(low, Real(40));
-  const Real total = cdf + value * (Real(0.3989422804014327) * exp(Real(-0.5) * square(value)));
-  const Real dgate = sum_dy_times_up * total;
+  const Real total = cdf + low * (Real(0.3989422804014327) * exp(Real(-0.5) * square(low)));
+  const Real dgate = sum_dy_times_up * where(gate > Real(40), Real(1), total);
   const Real dup = sum<4>(pass, dy * y);  // to the shape of up
   output<5>(pass, dgate);
   output<6>(pass, dup);

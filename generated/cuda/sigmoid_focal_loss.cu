@@ -7,83 +7,114 @@
 
 namespace opgen {
 
-// sigmoid_focal_loss_forward, graph 6fe1e2e9d065
+// sigmoid_focal_loss_forward, graph 98f64581f9f7
 //   value = 0 ** gamma
 //   one_minus_alpha = 1 - alpha
-//   n = size(entropy, None)
-//   flag = gamma == 2
-//   flag_2 = alpha >= 0
+//   n = size(miss, None)
+//   flag = (0 < gamma) & (gamma < 1)
+//   flag_2 = gamma == 2
+//   flag_3 = alpha >= 0
+//   flag_4 = True if alpha == 0 else alpha == 1
 //   reduction_is_sum = reduction == 'sum'
 //   reduction_is_none = reduction == 'none'
 template <typename Real, typename Pass>
 __device__ void sigmoid_focal_loss_forward(
     Pass pass, Real inputs, Real targets, Real alpha, Real gamma, Real value, Real one_minus_alpha,
-    Real n, bool flag, bool flag_2, bool reduction_is_sum, bool reduction_is_none) {
+    Real n, bool flag, bool flag_2, bool flag_3, bool flag_4, bool reduction_is_sum,
+    bool reduction_is_none) {
   const Real minus_inputs = -inputs;
+  const bool chosen = (targets == Real(0)) && (inputs == Real(-INF));
+  const Real entropy = where(chosen, Real(0), targets * logaddexp(minus_inputs, Real(0)));
   const Real one_minus_targets = Real(1) - targets;
   const Real product = one_minus_targets * logaddexp(inputs, Real(0));
-  const Real entropy = targets * logaddexp(minus_inputs, Real(0)) + product;
+  const Real masked = where((targets == Real(1)) && (inputs == Real(INF)), Real(0), product);
+  const Real entropy_2 = entropy + masked;
   const Real miss = targets * sigmoid(minus_inputs) + one_minus_targets * sigmoid(inputs);
-  const Real focus = flag ? square(miss) : where(miss == Real(0), value, pow(miss, gamma));
-  const Real each = entropy * focus;
-  const Real product_2 = each * (alpha * targets + one_minus_alpha * one_minus_targets);
-  const Real each_2 = keep<1>(pass, flag_2 ? product_2 : each);
-  const Real sum_each_2 = sum<2>(pass, each_2);  // along all axes
-  const Real sum_each_2_2 = rearrange<3>(pass, sum_each_2);  // to a scalar
-  const Real mean_each_2 = rearrange<4>(pass, sum_each_2 / n);  // to a scalar
-  const Real choice = per_row<5>(pass, reduction_is_sum ? sum_each_2_2 : mean_each_2);
-  const Real loss = reduction_is_none ? each_2 : choice;
+  const bool chosen_2 = miss == Real(0);
+  const Real value_2 = pow(miss, gamma);
+  const Real choice = flag ? where(chosen_2, Real(0), value_2) : where(chosen_2, value, value_2);
+  const Real focus = flag_2 ? square(miss) : choice;
+  const Real product_2 = focus * (alpha * targets + one_minus_alpha * one_minus_targets);
+  const Real focus_2 = flag_3 ? product_2 : focus;
+  const Real masked_entropy_2 = where((focus_2 == Real(0)) && isinf(entropy_2), Real(0), entropy_2);
+  const Real entropy_3 = flag_4 ? masked_entropy_2 : entropy_2;
+  const Real each = keep<1>(pass, entropy_3 * focus_2);
+  const Real sum_each = sum<2>(pass, each);  // along all axes
+  const Real sum_each_2 = rearrange<3>(pass, sum_each);  // to a scalar
+  const Real mean_each = rearrange<4>(pass, sum_each / n);  // to a scalar
+  const Real choice_2 = per_row<5>(pass, reduction_is_sum ? sum_each_2 : mean_each);
+  const Real loss = reduction_is_none ? each : choice_2;
   output<6>(pass, loss);
 }
 
-// sigmoid_focal_loss_backward, graph 1aedcfa2d4e8
+// sigmoid_focal_loss_backward, graph e93e829a4117
 //   value = 0 ** gamma
-//   n = size(miss, None)
 //   one_minus_alpha = 1 - alpha
+//   n = size(miss, None)
 //   gamma_minus_one = gamma - 1
-//   flag_2 = gamma == 2
+//   flag = gamma != 0
+//   flag_4 = gamma == 2
+//   flag_3 = (0 < gamma) & (gamma < 1)
+//   flag_5 = alpha >= 0
+//   flag_6 = True if alpha == 0 else alpha == 1
 //   reduction_is_sum = reduction == 'sum'
 //   reduction_is_none = reduction == 'none'
-//   flag_3 = alpha >= 0
-//   flag_4 = gamma != 0
+//   flag_7 = True if (False if (0 < gamma) & (gamma < 1) else gamma != 0) else (0 < gamma) &
+//   (gamma < 1)
+//   flag_8 = False if (True if alpha == 0 else alpha == 1) else True
 template <typename Real, typename Pass>
 __device__ void sigmoid_focal_loss_backward(
     Pass pass, Real inputs, Real targets, Real dloss, Real dloss_2, Real alpha, Real gamma,
-    Real value, Real n, Real one_minus_alpha, Real gamma_minus_one, bool flag, bool flag_2,
-    bool reduction_is_sum, bool reduction_is_none, bool flag_3, bool flag_4) {
+    Real value, Real one_minus_alpha, Real n, Real gamma_minus_one, bool flag, bool flag_2,
+    bool flag_3, bool flag_4, bool flag_5, bool flag_6, bool reduction_is_sum,
+    bool reduction_is_none, bool flag_7, bool flag_8) {
+  const bool chosen = (targets == Real(0)) && (inputs == Real(-INF));
   const Real minus_inputs = -inputs;
   const Real value_2 = logaddexp(minus_inputs, Real(0));
+  const Real entropy = where(chosen, Real(0), targets * value_2);
+  const bool chosen_2 = (targets == Real(1)) && (inputs == Real(INF));
   const Real one_minus_targets = Real(1) - targets;
   const Real value_3 = logaddexp(inputs, Real(0));
-  const Real entropy = targets * value_2 + one_minus_targets * value_3;
+  const Real entropy_2 = entropy + where(chosen_2, Real(0), one_minus_targets * value_3);
   const Real value_4 = sigmoid(minus_inputs);
   const Real sigmoid_inputs = sigmoid(inputs);
   const Real miss = targets * value_4 + one_minus_targets * sigmoid_inputs;
-  const bool chosen = miss == Real(0);
-  const Real focus = flag_2 ? square(miss) : where(chosen, value, pow(miss, gamma));
-  const Real each = entropy * focus;
+  const bool chosen_3 = miss == Real(0);
+  const Real value_5 = pow(miss, gamma);
+  const Real choice = flag_3 ? where(chosen_3, Real(0), value_5) : where(chosen_3, value, value_5);
+  const Real focus = flag_4 ? square(miss) : choice;
+  const Real total = alpha * targets + one_minus_alpha * one_minus_targets;
+  const Real focus_2 = flag_5 ? focus * total : focus;
+  const bool chosen_4 = (focus_2 == Real(0)) && isinf(entropy_2);
+  const Real entropy_3 = flag_6 ? where(chosen_4, Real(0), entropy_2) : entropy_2;
   const Real deach = reduction_is_none ? dloss : reduction_is_sum ? dloss_2 : divide(dloss_2, n);
-  const Real product = deach * (alpha * targets + one_minus_alpha * one_minus_targets);
-  const Real deach_2 = flag_3 ? product : deach;
-  const Real dfocus = deach_2 * entropy;
-  const bool chosen_2 = flag_4 ? !chosen : false;
-  const Real masked = where(chosen_2, dfocus * gamma * pow(miss, gamma_minus_one), Real(0));
-  const Real dmiss = flag_2 ? Real(2) * dfocus * miss : masked;
-  const Real dentropy = deach_2 * focus;
-  const bool chosen_3 = (flag_2 ? false : chosen_2) || flag;
+  const Real dfocus = deach * entropy_3;
+  const Real dfocus_2 = flag_5 ? dfocus * total : dfocus;
+  const bool chosen_5 = flag_7 ? !chosen_3 : false;
+  const Real masked = where(flag, dfocus_2 * gamma * pow(miss, gamma_minus_one), Real(0));
+  const Real choice_2 = flag_3 ? dfocus_2 * exp(gamma * log(miss)) * gamma / miss : masked;
+  const Real dmiss = flag_4 ? Real(2) * dfocus_2 * miss : where(chosen_5, choice_2, Real(0));
   const Real slope_inputs = sigmoid_slope(inputs);
-  const Real masked_2 = where(chosen_3, dmiss * one_minus_targets * slope_inputs, Real(0));
-  const Real masked_3 = where(chosen_3, dmiss * targets * slope_inputs, Real(0));
-  const Real total = masked_2 + dentropy * one_minus_targets * sigmoid_inputs;
+  const Real dz = dmiss * one_minus_targets * slope_inputs - dmiss * targets * slope_inputs;
+  const Real dentropy = deach * focus_2;
+  const Real dentropy_2 = flag_6 ? where(chosen_4, Real(0), dentropy) : dentropy;
+  const bool chosen_6 = (flag_4 ? false : chosen_5) || flag_2;
+  const bool chosen_7 = chosen_6 && !((inputs < Real(-1000)) || (inputs > Real(1000)));
+  const bool chosen_8 = flag_8 ? true : flag_6 ? !chosen_4 : false;
+  const bool chosen_9 = chosen_8 && !chosen_2;
+  const Real masked_2 = where(chosen_9, dentropy_2 * one_minus_targets * sigmoid_inputs, Real(0));
+  const bool chosen_10 = chosen_8 && !chosen;
+  const Real masked_3 = where(chosen_10, -(dentropy_2 * targets * value_4), Real(0));
   // to the shape of inputs
-  const Real dinputs = sum<1>(pass, total - (masked_3 + dentropy * targets * value_4));
-  const Real deach_times_each = deach * each;
-  const Real choice = flag_3 ? deach_times_each * alpha : Real(0);
-  const Real choice_2 = flag_3 ? deach_times_each * one_minus_alpha : Real(0);
-  const Real total_2 = choice_2 + where(chosen_3, dmiss * sigmoid_inputs, Real(0));
-  const Real total_3 = choice + where(chosen_3, dmiss * value_4, Real(0));
+  const Real dinputs = sum<1>(pass, where(chosen_7, dz, Real(0)) + masked_2 + masked_3);
+  const Real dfocus_times_focus = dfocus * focus;
+  const Real choice_3 = flag_5 ? dfocus_times_focus * alpha : Real(0);
+  const Real choice_4 = flag_5 ? dfocus_times_focus * one_minus_alpha : Real(0);
+  const Real total_2 = choice_4 + where(chosen_6, dmiss * sigmoid_inputs, Real(0));
+  const Real total_3 = total_2 + where(chosen_9, dentropy_2 * value_3, Real(0));
+  const Real difference = choice_3 + where(chosen_6, dmiss * value_4, Real(0)) - total_3;
   // to the shape of targets
-  const Real dtargets = sum<2>(pass, total_3 - (total_2 + dentropy * value_3) + dentropy * value_2);
+  const Real dtargets = sum<2>(pass, difference + where(chosen_10, dentropy_2 * value_2, Real(0)));
   output<3>(pass, dinputs);
   output<4>(pass, dtargets);
 }

@@ -71,7 +71,8 @@ def _masked(mask: Node, value: Node) -> Node:
 
 
 def _is_nothing(node: Node) -> bool:
-    return build.is_zero(node) or (node.op == "const" and node.param == 0)
+    node = node.args[0] if node.op == "broadcast" else node
+    return node is ZERO or (node.op == "const" and node.param == 0)
 
 
 class _Term(NamedTuple):

@@ -3,10 +3,13 @@
 import random
 import re
 
+import ml_dtypes
 import numpy as np
 import pytest
+import taped
 from language_support import as_tuple, block, close, finite_differences, opdef
 from language_support import random as normal
+from random_formulas import laid_out, random_case
 
 import opgen
 from opgen import resources
@@ -73,6 +76,75 @@ def test_random_formulas_agree_across_back_ends(backend, seed):
     )
     for actual, wanted in zip(found, expected):
         close(actual, wanted, 1e-10, 1e-11, text)
+
+
+def largest(arrays):
+    return max(np.max(np.abs(each), where=np.isfinite(each), initial=1) for each in arrays)
+
+
+def check_against_the_tape(seed, backend):
+    case = random_case(seed)
+    function, arrays, axis = opgen.loads(case.text), case.arrays, case.attrs["axis"]
+    floats = {name: arrays[name] for name in "xbcw" if arrays[name] is not None}
+    leaves = {name: taped.Value(array) for name, array in arrays.items() if array is not None}
+    names = arrays | leaves | case.attrs
+    if "w" in leaves:
+        others = [at for at in range(arrays["x"].ndim) if at != axis % arrays["x"].ndim]
+        names["w"] = taped.moved(lambda w: np.expand_dims(w, others), leaves["w"])
+    dtypes = {array.dtype for array in floats.values()}
+    promoted = (
+        next(iter(dtypes))
+        if len(dtypes) == 1
+        else np.dtype("f8" if np.dtype("f8") in dtypes else "f4")
+    )
+    with np.errstate(all="ignore"):
+        names = taped.run(case.lines, names)
+        outputs = [names["y"], names["z"]]
+        dys = [case.rng.standard_normal(each.data.shape) for each in outputs]
+        dys = [laid_out(np.array(each, promoted), case.rng) for each in dys]
+        cotangents = taped.cotangents(list(zip(outputs, dys)))
+
+    # A rounding is as large as the largest value, and is magnified by the steepest slope.
+    scale = largest(each.data for each in cotangents) * largest(cotangents.values())
+    slack = 4 * scale * np.finfo("f8" if dtypes == {np.dtype("f8")} else "f4").eps
+
+    def compare(actual, expected, dtype):
+        assert actual.dtype == dtype, case
+        limits = ml_dtypes.finfo(dtype)
+        expected = np.where(
+            abs(expected) > float(limits.max), np.copysign(np.inf, expected), expected
+        )
+        close(actual, expected, float(limits.eps), slack, str(case))
+
+    keys = case.attrs | {"backend": backend}
+    for actual, output in zip(function(**arrays, **keys), outputs, strict=True):
+        compare(actual, output.data, promoted)
+    for name, actual in zip("xbcw", function.grad(*arrays.values(), *dys, **keys), strict=True):
+        if name not in floats:
+            assert actual is None
+            continue
+        expected = cotangents.get(leaves[name], np.zeros(floats[name].shape))
+        # The mean of an empty axis is NaN, which the tape spreads through untaken branches too.
+        compare(
+            actual, np.where(np.isnan(expected), np.float64(actual), expected), floats[name].dtype
+        )
+
+
+def seeds(quick, stop):
+    slow = (pytest.param(n, marks=pytest.mark.exhaustive) for n in range(quick, stop))
+    return pytest.mark.parametrize("seed", [*range(quick), *slow])
+
+
+@pytest.mark.sweep
+@seeds(100, 600)
+def test_random_calls_on_numpy_match_float64(seed):
+    check_against_the_tape(seed, "numpy")
+
+
+@pytest.mark.sweep
+@seeds(2, 8)
+def test_random_calls_match_float64(backend, seed):
+    check_against_the_tape(1000 + seed, backend)
 
 
 @pytest.mark.parametrize(

@@ -11,27 +11,22 @@ from opgen.runtime import link
 
 def _numpy_forward(x, flag, negative_slope, real):
     # flag = negative_slope == 0
-    low = np.maximum(x, -1) if flag else x
+    low = np.where(flag & (x == -np.inf), 0, x)
     y = np.where(x > 0, x, negative_slope * low)
     return [y]
 
 
-def _numpy_backward(x, dy, x_shape, negative_slope, flag, real):
-    # flag = negative_slope == 0
-    x_positive = x > 0
+def _numpy_backward(x, dy, x_shape, negative_slope, real):
     dy = np.broadcast_to(dy, x_shape)
     dlow = dy * negative_slope
-    choice = real(0) if flag else np.where(x_positive, 0, dlow)
-    if flag:
-        masked = np.where(~x_positive & ~(x < -1), np.where(x == -1, 0.5 * dlow, dlow), 0)
-    dx = np.where(x_positive, dy, 0) + choice + (masked if flag else real(0))
+    dx = np.where(x > 0, dy, dlow)
     return [dx]
 
 
 _op = link(
     __file__,
     format=2,
-    numpy={"73e626d5f31e": _numpy_forward, "9965aac70110": _numpy_backward},
+    numpy={"0dee9e757a94": _numpy_forward, "1625224e437e": _numpy_backward},
     opdefs={
         "leaky_relu": {
             "name": "leaky_relu",
@@ -40,7 +35,7 @@ _op = link(
             "outputs": ["y"],
             "attrs": {"negative_slope": {"type": "float", "default": "0.01"}},
             "forward": (
-                "low = maximum(x, -1) if negative_slope == 0 else x  # -inf * 0 is not 0\n"
+                "low = surrogate(where((negative_slope == 0) & (x == -inf), 0, x), x)  # -inf * 0 is not 0\n"
                 "y = where(x > 0, x, negative_slope * low)\n"
             ),
         },
@@ -57,7 +52,7 @@ def leaky_relu(
 ) -> Any:
     """ReLU with a slope below zero.
 
-        low = maximum(x, -1) if negative_slope == 0 else x  # -inf * 0 is not 0
+        low = surrogate(where((negative_slope == 0) & (x == -inf), 0, x), x)  # -inf * 0 is not 0
         y = where(x > 0, x, negative_slope * low)
 
     Returns y.

@@ -6,24 +6,19 @@
 
 namespace opgen {
 
-// leaky_relu_forward, graph 73e626d5f31e
+// leaky_relu_forward, graph 0dee9e757a94
 //   flag = negative_slope == 0
 template <typename Real>
 __device__ void leaky_relu_forward(Real x, Real negative_slope, bool flag, Real& y) {
-  const Real low = flag ? maximum(x, Real(-1)) : x;
+  const Real low = where(flag && (x == Real(-INF)), Real(0), x);
   y = where(x > Real(0), x, negative_slope * low);
 }
 
-// leaky_relu_backward, graph 9965aac70110
-//   flag = negative_slope == 0
+// leaky_relu_backward, graph 1625224e437e
 template <typename Real>
-__device__ void leaky_relu_backward(Real x, Real dy, Real negative_slope, bool flag, Real& dx) {
-  const bool x_positive = x > Real(0);
+__device__ void leaky_relu_backward(Real x, Real dy, Real negative_slope, Real& dx) {
   const Real dlow = dy * negative_slope;
-  const Real choice = flag ? Real(0) : where(x_positive, Real(0), dlow);
-  const Real masked = where(x == Real(-1), Real(0.5) * dlow, dlow);
-  const Real choice_2 = flag ? where(!x_positive && !(x < Real(-1)), masked, Real(0)) : Real(0);
-  dx = where(x_positive, dy, Real(0)) + choice + choice_2;
+  dx = where(x > Real(0), dy, dlow);
 }
 
 }  // namespace opgen

@@ -9,21 +9,24 @@ from numpy.typing import ArrayLike
 from opgen.runtime import link
 
 
-def _numpy_forward(x, negative_slope, real):
-    y = np.where(x > 0, x, negative_slope * x)
+def _numpy_forward(x, flag, negative_slope, real):
+    # flag = negative_slope == 0
+    low = np.where(flag & (x == -np.inf), 0, x)
+    y = np.where(x > 0, x, negative_slope * low)
     return [y]
 
 
 def _numpy_backward(x, dy, x_shape, negative_slope, real):
     dy = np.broadcast_to(dy, x_shape)
-    dx = np.where(x > 0, dy, dy * negative_slope)
+    dlow = dy * negative_slope
+    dx = np.where(x > 0, dy, dlow)
     return [dx]
 
 
 _op = link(
     __file__,
     format=2,
-    numpy={"bf80545047a4": _numpy_forward, "1625224e437e": _numpy_backward},
+    numpy={"0dee9e757a94": _numpy_forward, "1625224e437e": _numpy_backward},
     opdefs={
         "leaky_relu": {
             "name": "leaky_relu",
@@ -31,7 +34,10 @@ _op = link(
             "inputs": ["x"],
             "outputs": ["y"],
             "attrs": {"negative_slope": {"type": "float", "default": "0.01"}},
-            "forward": "y = where(x > 0, x, negative_slope * x)\n",
+            "forward": (
+                "low = surrogate(where((negative_slope == 0) & (x == -inf), 0, x), x)  # -inf * 0 is not 0\n"
+                "y = where(x > 0, x, negative_slope * low)\n"
+            ),
         },
     },
 )
@@ -46,7 +52,8 @@ def leaky_relu(
 ) -> Any:
     """ReLU with a slope below zero.
 
-        y = where(x > 0, x, negative_slope * x)
+        low = surrogate(where((negative_slope == 0) & (x == -inf), 0, x), x)  # -inf * 0 is not 0
+        y = where(x > 0, x, negative_slope * low)
 
     Returns y.
     """

@@ -5,14 +5,17 @@
 
 namespace opgen {
 
-// leaky_relu_forward, graph bf80545047a4
-OPGEN_INLINE void leaky_relu_forward(Real x, Real negative_slope, Real& y) {
-  y = where(x > Real(0), x, negative_slope * x);
+// leaky_relu_forward, graph 0dee9e757a94
+//   flag = negative_slope == 0
+OPGEN_INLINE void leaky_relu_forward(Real x, Real negative_slope, Bool flag, Real& y) {
+  const Real low = where(flag & (x == Real(-INF)), Real(0), x);
+  y = where(x > Real(0), x, negative_slope * low);
 }
 
 // leaky_relu_backward, graph 1625224e437e
 OPGEN_INLINE void leaky_relu_backward(Real x, Real dy, Real negative_slope, Real& dx) {
-  dx = where(x > Real(0), dy, dy * negative_slope);
+  const Real dlow = dy * negative_slope;
+  dx = where(x > Real(0), dy, dlow);
 }
 
 }  // namespace opgen

@@ -6,16 +6,19 @@
 
 namespace opgen {
 
-// leaky_relu_forward, graph bf80545047a4
+// leaky_relu_forward, graph 0dee9e757a94
+//   flag = negative_slope == 0
 template <typename Real>
-__device__ void leaky_relu_forward(Real x, Real negative_slope, Real& y) {
-  y = where(x > Real(0), x, negative_slope * x);
+__device__ void leaky_relu_forward(Real x, Real negative_slope, bool flag, Real& y) {
+  const Real low = where(flag && (x == Real(-INF)), Real(0), x);
+  y = where(x > Real(0), x, negative_slope * low);
 }
 
 // leaky_relu_backward, graph 1625224e437e
 template <typename Real>
 __device__ void leaky_relu_backward(Real x, Real dy, Real negative_slope, Real& dx) {
-  dx = where(x > Real(0), dy, dy * negative_slope);
+  const Real dlow = dy * negative_slope;
+  dx = where(x > Real(0), dy, dlow);
 }
 
 }  // namespace opgen

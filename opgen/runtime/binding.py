@@ -1,5 +1,6 @@
 """Checks a call's arguments and puts them in the form that back ends take."""
 
+import enum
 import numbers
 import operator
 from typing import Any, NamedTuple
@@ -26,10 +27,18 @@ _EXPECTED = {
 }
 
 
+class Habit(enum.Enum):
+    """What a user of PyTorch may put in an input's place. `habits.py` warns of it."""
+
+    FLAG = "a bool"
+    SHAPE = "a bool, or the sizes of the first input's last axes"
+
+
 class Parameter(NamedTuple):
     node: Node
     type: str  # "array", or an attribute's type
     choices: tuple[str, ...] = ()
+    habit: Habit | None = None
 
     @property
     def name(self) -> str:
@@ -111,6 +120,20 @@ def attribute_value(op: str, parameter: Parameter, value: Any) -> Any:
         raise TypeError(
             f"{op}: `{parameter.name}` must be {_EXPECTED[kind]}, not {shown}"
         ) from None
+
+
+def given_attribute(op: str, parameter: Parameter, value: Any) -> Any:
+    """`attribute_value`, where a 0-d array serves as its element, and a whole float as an int."""
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value[()]
+    if parameter.type in ("int", "axis", "axes") and _is_whole_float(value):
+        value = int(value)
+    return attribute_value(op, parameter, value)
+
+
+def _is_whole_float(value: Any) -> bool:
+    name = dtypes.name_of(value.dtype) if isinstance(value, np.generic) else None
+    return (isinstance(value, float) or name in dtypes.FLOATS) and float(value).is_integer()
 
 
 def is_python_number(value: object) -> bool:

@@ -10,7 +10,7 @@ import enum
 import functools
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,6 +79,13 @@ def _as_given(used: Any, given: Any) -> bool:
     return used is given and (used is None or (type(used) is np.ndarray and is_plain(used)))
 
 
+def _is_read_alike(node: Node, value: Any) -> bool:
+    """The dispatcher does not look inside an array for an attribute, or make an int of a float."""
+    if isinstance(value, float | np.floating) and node.kind is not Kind.REAL:
+        return False
+    return type(value) in _SIMPLE
+
+
 def _layouts(trail: Trail) -> tuple[Layout | None, ...]:
     """For each buffer, what the route allocates. The executor allocates the other temporaries."""
     request, leader = trail.request, trail.leader
@@ -92,12 +99,18 @@ def _layouts(trail: Trail) -> tuple[Layout | None, ...]:
 class FastPath:
     """`call(*arguments, out, backend, seed)` follows a route that it has learnt, or calls `slow`.
 
-    Given `parameters`, the arguments are a graph's own, and so its ints may vary too.
+    Given `parameters`, the arguments are a graph's own, and so its ints may vary too, but for
+    those given to the `keyed` ones.
     """
 
-    def __init__(self, slow: Callable[..., Any], parameters: Sequence[Node] = ()) -> None:
+    def __init__(
+        self,
+        slow: Callable[..., Any],
+        parameters: Sequence[Node] = (),
+        keyed: Collection[Node] = (),
+    ) -> None:
         self.call = self._slow = slow
-        self._varying = bytes(map(_varying, parameters))
+        self._varying = bytes(Varying.FLOATS if n in keyed else _varying(n) for n in parameters)
         self._dispatcher: Any = None
 
     def _varies(self, at: int, operands: Sequence[Any]) -> bool:
@@ -123,12 +136,11 @@ class FastPath:
         operands = [*arguments[:out_at], *(out if type(out) is tuple else [out])]
         executable = ready.executable
         slots = slots_of(request, ready, [0] * len(executable.encoded.sizes))
-        # The dispatcher would not look inside an array that stands for an attribute.
-        others = (arguments[at] for node, at in positions.items() if node not in request.arrays)
+        others = ((n, arguments[at]) for n, at in positions.items() if n not in request.arrays)
         if not (
             ready.evaluated
             and len(slots) <= MOST_WORDS
-            and all(type(value) in _SIMPLE for value in others)
+            and all(_is_read_alike(node, value) for node, value in others)
             and (out is None or all(map(_as_given, request.out, operands[out_at:])))
         ):
             return

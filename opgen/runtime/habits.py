@@ -6,18 +6,17 @@ There the normalisations take a shape before their weight, and the losses take f
 from __future__ import annotations
 
 import operator
-import sys
 import warnings
 from typing import Any
 
 import numpy as np
 
+from opgen.callers import users_frame
 from opgen.ir.node import Kind, Node
 from opgen.language.definition import Definition
 from opgen.runtime import device_arrays
 from opgen.runtime.binding import Habit, Parameter
 
-_LIBRARIES = ("opgen", "torch")
 _SUSPECT = (int, np.integer, tuple, list)
 
 
@@ -70,11 +69,4 @@ def _as_sizes(value: Any) -> tuple[int, ...] | None:
 
 
 def _warn(message: str) -> None:
-    """At the innermost line that is not opgen's, PyTorch's or a generated function's."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and (
-        str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
-        or hasattr(frame.f_globals.get(frame.f_code.co_name), "_opgen")
-    ):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, UserWarning, level)
+    warnings.warn(message, UserWarning, users_frame()[1])

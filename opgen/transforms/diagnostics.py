@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import linecache
-import sys
 import warnings
 from collections.abc import Mapping
 from typing import NamedTuple, NoReturn
 
+from opgen.callers import users_frame
 from opgen.errors import TraceWarning
-
-_LIBRARIES = ("opgen", "numpy", "torch", "functools", "contextlib", "copy")
 
 
 class TraceError(TypeError):
@@ -29,13 +27,7 @@ class Place(NamedTuple):
 
 
 def users_line() -> Place:
-    """The innermost line on the stack that is neither opgen's nor an array library's."""
-    frame = sys._getframe()
-    while frame.f_back and (
-        str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
-        or hasattr(frame.f_globals.get(frame.f_code.co_name), "_opgen")  # a generated function
-    ):
-        frame = frame.f_back
+    frame, _ = users_frame()
     return Place(frame.f_code.co_filename, frame.f_lineno)
 
 

@@ -112,7 +112,6 @@ class Numeric(Tracer):
             value = value.concrete("an axis", "pass it as an int")
         if isinstance(value, list | tuple):
             return tuple(map(self._axis, value))
-        self.trace.made_scalars |= isinstance(value, np.integer)
         return int(value) if isinstance(value, np.integer) else value
 
     def _leaves_to(self, other: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from opgen.runtime.op import op_of
 from opgen.transforms import trees
 from opgen.transforms.diagnostics import TraceError, refuse_leak, users_line
 from opgen.transforms.numpy_tracers import ArrayTracer
-from opgen.transforms.trace import Feed, Origin, Trace, describe, is_array
+from opgen.transforms.trace import Feed, Origin, Pin, Trace, describe, is_array
 from opgen.transforms.tracer import Tracer, home_of
 
 Body = Callable[[Trace, tuple[Any, ...], dict[str, Any]], Any]
@@ -80,10 +80,14 @@ class Arguments:
             and np.asarray(leaf).dtype.kind in "biu"
         }
 
-    def sizes(self) -> Hashable:
-        """Read only where a trace depends on them: `int` ties torch.compile's code to them."""
-        shapes = (describe(leaf)[0] for leaf in self.leaves if is_array(leaf))
-        return tuple(tuple(map(int, shape)) for shape in shapes), repr(self.known())
+    def values(self, pins: Iterable[Pin]) -> Hashable:
+        """Only those that a trace depends on: `int` ties torch.compile's code to a size."""
+        return tuple(
+            repr(np.asarray(self.leaves[at]).tolist())
+            if axis is None
+            else int(describe(self.leaves[at])[0][axis])
+            for at, axis in pins
+        )
 
 
 class Recording(NamedTuple):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import operator
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,21 +12,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from opgen import bridges
-from opgen.ir import build, derive, dtypes, meta
+from opgen.ir import build, dtypes, meta
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.graph import Check, Graph, Output
-from opgen.ir.node import Kind, Node, ancestors, arrays
-from opgen.ir.rewrite import Inliner, Rewriter, Stripper
+from opgen.ir.node import Kind, Node, ancestors, arrays, walk
+from opgen.ir.rewrite import Rewriter, Stripper
 from opgen.ir.shapes import ShapeError
 from opgen.plan.call import array_type
 from opgen.plan.naming import Namer
 from opgen.runtime import backends, binding, device_arrays
-from opgen.runtime.binding import Parameter
 from opgen.runtime.function import Function, intercepted
-from opgen.runtime.seeds import Seeds
 from opgen.transforms import trees
 from opgen.transforms.diagnostics import Place, refuse, refuse_leak, users_line
 from opgen.transforms.numpy_tracers import ArrayTracer, NumberTracer, SizeTracer
+from opgen.transforms.op_calls import OpCalls
 from opgen.transforms.tracer import Home, Level, Tracer, home_of
 
 if TYPE_CHECKING:
@@ -51,6 +49,20 @@ class Feed(NamedTuple):
 
     source: Origin
     what: Any
+
+
+class Pin(NamedTuple):
+    """What Python has read of a leaf of the arguments: the size of an axis, or else its value."""
+
+    leaf: int
+    axis: int | None
+
+
+def _numbers_read(node: Node) -> Sequence[Node]:
+    """The arguments of a host node, but for the shapes that it takes sizes or axes of."""
+    if node.op in ("size", "axes"):
+        return [arg for arg in node.args if arg.kind is not Kind.SHAPE]
+    return () if node.kind is Kind.SHAPE else [arg for arg in node.args if arg.host]
 
 
 def is_array(value: object) -> bool:
@@ -107,7 +119,7 @@ class Trace:
         self._captured: dict[int, tuple[Any, Node, Any]] = {}  # with a NumPy array's elements
         self._torch: Calls | None = None
         self._checks: dict[Check, None] = {}
-        self._calls = Counter[str]()
+        self._inliner = OpCalls(self)
         self._lifted: dict[tuple[Kind, str], Node] = {}
         self._slots = 0
         self.examples: dict[Node, Any] = {}  # each array input's value in the traced call
@@ -120,9 +132,9 @@ class Trace:
         self.mapping = 0  # how many `vmap`s are under way
         self.tests_types = False  # the function has asked `isinstance` about a tracer
         self.gave_pair = False  # a tensor's `max` or `min` has given values and positions
-        self.needs_sizes = False  # the graph holds for the traced sizes and `known` values only
+        self.pins: set[Pin] = set()  # the graph holds only where these are as in the traced call
+        self._axes: dict[int, Pin | None] = {}  # for each axis of an input, by the `id` of its size
         self.fleeting: str | None = None  # why the graph holds for this call only
-        self.made_scalars = False  # it took NumPy scalars, which may be constants or not
         self.warnings: dict[Place, str] = {}
 
     @contextmanager
@@ -177,6 +189,8 @@ class Trace:
         node = build.array_input(self._namer(name), dtypes.KINDS[dtype])
         self._evaluate.bind(node, array_type((tuple(map(bridges.example_size, shape)), dtype)))
         self.feeds[node], self.examples[node] = feed, value
+        for axis, size in enumerate(self.example(node.shape)):
+            self._axes[id(size)] = Pin(feed.what, axis) if feed.source is Origin.ARGUMENT else None
         return node
 
     def number(self, name: str, value: Any, feed: Feed, kind: Kind = Kind.REAL) -> Node:
@@ -211,7 +225,7 @@ class Trace:
                 return literal
             return self._lifted_number(literal.param, literal.kind)
         if isinstance(value, np.generic) and is_array(value):
-            self.made_scalars, (_, dtype) = True, describe(value)
+            _, dtype = describe(value)
             number = float(value) if dtype in dtypes.FLOATS else value.item()
             node = self._lifted_number(number, dtypes.KINDS[dtype])
             return build.typed(node, meta.dtype(dtype))
@@ -219,7 +233,6 @@ class Trace:
             leaves = _elements(value)
             if any(isinstance(leaf, Tracer) and not leaf.node.host for leaf in leaves):
                 refuse("a sequence of traced arrays is not an array", "use np.concatenate")
-            self.made_scalars |= any(isinstance(leaf, np.generic) for leaf in leaves)
             if any(isinstance(leaf, np.ndarray) for leaf in leaves):
                 self.fleeting = _MADE_ARRAY
             value = np.asarray(value)
@@ -265,7 +278,7 @@ class Trace:
         None for anything else.
         """
         if node in self.known:
-            self.needs_sizes = True
+            self.pins.add(Pin(self.feeds[node].what, None))
             return self.known[node]
         node = self._on_host(node, floats=False)
         if not node.host or any(map(self._varies, ancestors([node]))):
@@ -274,12 +287,26 @@ class Trace:
 
     def pin(self, node: Node | None) -> Any:
         """A host node's value, to which this ties the graph. None ties it to every size."""
-        self.needs_sizes = True
         if node is None:
+            self.pins.update(filter(None, self._axes.values()))
             return None
-        if node.kind.numeric and any(map(self._varies, ancestors([node]))):
-            self.fleeting = "PyTorch needs the value of a float argument"
+        for each in walk([node], _numbers_read):
+            if each.op == "size":
+                shape, along = map(self.example, each.args)
+                self._pin_sizes(each.args[0], [shape[axis] for axis in along])
+            elif each.kind is Kind.SHAPE:
+                self._pin_sizes(each, self.example(each))
+            elif self._varies(each) and self.feeds[each].source is Origin.ARGUMENT:
+                self.pins.add(Pin(self.feeds[each].what, None))
         return self.example(node)
+
+    def _pin_sizes(self, shape: Node, sizes: Sequence[int]) -> None:
+        """In another call, any axis that was broadcast to a size of 1 may be longer."""
+        for size in sizes:
+            if id(size) not in self._axes or (size == 1 and shape.op != "shape_of"):
+                self.pin(None)
+            elif pin := self._axes[id(size)]:
+                self.pins.add(pin)
 
     def as_number(self, node: Node) -> Node:
         return self._on_host(node, floats=True)
@@ -328,91 +355,17 @@ class Trace:
             refuse(f"{function.name} cannot write to `out` while it is traced", "use its result")
         backends.check_name(function.name, backend)
         self.use_backend(backend)
-        replacements = {
-            each.node: self._argument(function, each, value)
-            for each, value in zip(function.parameters, arguments)
-        }
-        replacements |= dict(zip(function.graph.seeds, self._seeds(function, seed, replacements)))
-        graph = derive.rewritten(function.graph, Inliner(replacements, self._calls))
-        for check in graph.checks:
-            self.require(check)
-        self.names = dict(graph.names) | self.names
-        present = [self.example(output.present) for output in graph.outputs]
         home = home_of(arguments)
-        return [
-            self._result(output.value, home) if there else None
-            for output, there in zip(graph.outputs, present)
-        ]
+        if not isinstance(home, type) and self.torch.autocasts(home):
+            function = function.autocast
+        nodes = self._inliner.results(function, arguments, seed)
+        return [node and self.wrap(node, home) for node in nodes]
 
-    def _result(self, node: Node, home: Home) -> Tracer:
-        """An op returns arrays, so a call on Python numbers alone gives float64."""
-        if node.kind is Kind.REAL and self.example(node.dtype) is None:
-            node = build.typed(node, meta.dtype("float64"))
-        return self.wrap(node, home)
-
-    def draw(self, shape: Node) -> Node:
-        """Uniform numbers, from a seed of their own."""
-        seed = meta.attribute(self._namer("seed"), Kind.SEED)
-        self.fresh_seeds.append(seed)
-        self.streams.append(seed)
-        return build.uniform(seed, shape, 0)
-
-    def _seeds(self, function: Function, seed: Any, arguments: Mapping[Node, Node]) -> list[Node]:
-        count = len(function.graph.seeds)
-        if seed is None and not function.redraws:
-            nodes = [meta.attribute(self._namer("seed"), Kind.SEED) for _ in range(count)]
-            self.fresh_seeds += nodes
-        else:
-            if isinstance(seed, Tracer) and (seed := self.concretise(self.lift(seed))) is None:
-                refuse("a seed cannot be traced", "pass it as a Python int")
-            values = function.seeds(seed, seed is None and self._draws(function, arguments))
-            nodes = [self.constant("seed", value, Kind.SEED) for value in values]
-        if not isinstance(seed, Seeds):  # a pullback's draws were made before any `vmap` here
-            self.streams += nodes
-        return nodes
-
-    def _draws(self, function: Function, arguments: Mapping[Node, Node]) -> bool:
-        """Whether the call itself draws. Its arguments may come from draws of their own."""
-        probe = meta.attribute("the seed of this call", Kind.SEED)
-        replacements = {**arguments, **dict.fromkeys(function.graph.seeds, probe)}
-        outputs = derive.rewritten(function.graph, Rewriter(replacements)).outputs
-        return probe in ancestors(output.value for output in outputs)
-
-    def _argument(self, function: Function, parameter: Parameter, value: Any) -> Node:
-        kind, what = parameter.node.kind, f"`{parameter.name}` of {function.name}"
-        if parameter.node.host:
-            return self._attribute(function, parameter, value, what)
-        if value is None and not (parameter.optional or parameter.node in function.graph.built_in):
-            raise TypeError(f"{function.name}: `{parameter.name}` must be an array, not None")
-        node = self.lift(value)
-        if node.kind is Kind.REAL and node is not meta.ABSENT:
-            binding.check_dtype(function.name, parameter, "float64", "floats")
-        if kind is Kind.REAL and node.kind is not kind and not node.host:
-            real = build.convert(node, kind)
-            if self.example(node.dtype) == "uint64":  # a formula reads it as int64
-                real = build.formula("where(x < 0, x + wrap, x)", x=real, wrap=meta.const(2.0**64))
-            return build.typed(real, meta.dtype("float64"))
-        return build.convert(node, kind)
-
-    def _attribute(self, function: Function, parameter: Parameter, value: Any, what: str) -> Node:
-        kind = parameter.node.kind
-        self.made_scalars |= isinstance(value, np.generic | np.ndarray)
-        if isinstance(value, Tracer) and kind is not Kind.REAL and value.node in self.known:
-            value = self.concretise(self.lift(value))
-        if isinstance(value, Tracer):
-            node = self._on_host(self.lift(value), floats=kind is Kind.REAL)
-            if not node.host:
-                refuse(
-                    f"{what} is an attribute, which cannot be an array, differentiated or mapped",
-                    "make it an input of the op",
-                )
-            if kind is Kind.REAL or (kind is node.kind and kind.numeric):
-                return build.convert(node, kind)
-            value = self.concretise(node) if node.kind is not Kind.REAL else 0.0
-        value = binding.attribute_value(function.name, parameter, value)
-        if kind is Kind.SEED or (kind is Kind.INT and value is not None):
-            return self.constant(parameter.name, value, kind)  # such as an optimiser's step
-        return meta.literal(value, kind) if isinstance(value, str | tuple) else self.lift(value)
+    def fresh_seed(self) -> Node:
+        """One that each call draws anew."""
+        self.fresh_seeds.append(meta.attribute(self._namer("seed"), Kind.SEED))
+        self.streams.append(self.fresh_seeds[-1])
+        return self.fresh_seeds[-1]
 
     def graph(self, name: str, results: Sequence[Node]) -> Graph:
         names = ["y"] if len(results) == 1 else [f"y{at}" for at in range(len(results))]

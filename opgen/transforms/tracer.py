@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from opgen import registry
-from opgen.ir.node import Node
+from opgen.ir.node import Kind, Node
 from opgen.runtime.function import Function, tracing
 from opgen.transforms.diagnostics import Place, refuse, refuse_leak, users_line
 
@@ -40,7 +40,6 @@ class Recorder(Protocol):
     """What a tracer asks of the trace that it belongs to."""
 
     known: dict[Node, Any]
-    made_scalars: bool
     tests_types: bool
     faithful: bool
     level: Level
@@ -53,6 +52,10 @@ class Recorder(Protocol):
     def example(self, node: Node) -> Any: ...
 
     def concretise(self, node: Node) -> Any: ...
+
+    def constant(self, name: str, value: Any, kind: Kind) -> Node: ...
+
+    def as_number(self, node: Node) -> Node: ...
 
     def pin(self, node: Node | None) -> Any: ...
 

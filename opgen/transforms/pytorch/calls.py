@@ -159,7 +159,6 @@ class Calls(TorchFunctionMode):
                 node = self._trace.as_number(node)
             on_host = node.host or isinstance(device, type)
             return TensorTracer(node, self._trace.level, torch.device("cpu") if on_host else device)
-        self._trace.made_scalars |= isinstance(value, np.generic)
         return value
 
     def _traced(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -223,6 +222,11 @@ class Calls(TorchFunctionMode):
         if _CUSTOM not in self._trace.warnings.values():
             self._trace.warnings[users_line()] = _CUSTOM
         return False
+
+    def autocasts(self, device: torch.device) -> bool:
+        return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(
+            device.type
+        )
 
     def draws_now(self) -> bool:
         """Whether one real draw of PyTorch's can serve: it is neither batched nor compiled."""

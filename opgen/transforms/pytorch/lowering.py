@@ -215,7 +215,11 @@ class Lowering:
         if not trace.torch.draws_now():
             if not dropout:
                 raise Unsupported("PyTorch cannot draw under vmap or torch.compile from here")
-            kept = build.formula("u >= p", u=trace.draw(like.node.shape), p=trace.lift(rest[0]))
+            kept = build.formula(
+                "u >= p",
+                u=build.uniform(trace.fresh_seed(), like.node.shape, 0),
+                p=trace.lift(rest[0]),
+            )
             scale = trace.lift(1 / (1 - rest[0]) if rest[0] < 1 else 0.0)
             node = build.formula("where(kept, x * scale, 0)", kept=kept, x=like.read(), scale=scale)
             return self._wrap(node, like.device)

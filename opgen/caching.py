@@ -37,3 +37,9 @@ class Memo(Generic[T]):
                 for old in list(self._entries)[: self._capacity // 4]:
                     self._entries.pop(old, None)
         return found
+
+    def find(self, key: object) -> T | None:
+        return self._entries.get(key)
+
+    def forget(self, key: object) -> None:
+        self._entries.pop(key, None)

@@ -34,11 +34,13 @@ class _Captured(Exception):
 
 def _bound(
     f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Function, Sequence[Any]]:
+) -> tuple[Function, Sequence[Any], str | None]:
+    """The Function of a call, its arguments, and why `f` is traced on every call if it is."""
     if not op_of(f):
         traced = f if isinstance(f, Traced) else fuse(f)
         assert isinstance(traced, Traced)
-        return traced.resolve(args, kwargs)[:2]
+        entry, given = traced.lookup(args, kwargs, watch=True)
+        return entry.function, given, entry.fleeting
 
     def capture(function: Function, arguments: Sequence[Any], *_: Any, **__: Any) -> list[Any]:
         raise _Captured(function, arguments)
@@ -48,7 +50,7 @@ def _bound(
             f(*args, **kwargs)
         except _Captured as captured:
             function, arguments = captured.args
-    return function, arguments
+    return function, arguments, None
 
 
 def _strides(array: Any, shape: Sequence[int], dtype: str) -> tuple[int, ...]:
@@ -98,6 +100,7 @@ def _kernels(
     arch: str | None,
     op_text: str = "",
     out: Any = None,
+    notes: Sequence[str] = (),
 ) -> str:
     """The launches and their source; given an `arch`, the PTX of that source."""
     target = "cuda" if arch else target
@@ -125,6 +128,7 @@ def _kernels(
             "block(s) of {} x {} threads".format(*launch.block) if target == "cuda" else "task(s)"
         )
         lines.append(f"//   {number}. {launch.variant.form}, {launch.tasks} {unit}")
+    lines += [f"// {note}" for note in notes]
     variants = [launch.variant for launch in launches]
     text = function.code.sources(variants, target, op_text)
     if arch:
@@ -138,8 +142,9 @@ def show(f: Callable[..., Any], /, *args: Any, target: str = "cuda", **kwargs: A
     """The source that `f(*args, **kwargs)` runs on a target: "cuda", "ptx", "cpu" or "numpy".
 
     The first line gives the number of launches. For CUDA, the second gives the bytes of global
-    memory that they move, over those of the arguments and results. An op needs no arguments, and
-    also has the target "grad": its gradient as a formula.
+    memory that they move, over those of the arguments and results. If `f` is traced on every call,
+    a later line says why. An op needs no arguments, and also has the target "grad": its gradient
+    as a formula.
 
     "ptx" is what the CUDA compiler makes of "cuda" for `arch="sm_90"`, and needs no GPU. With any
     other target, a keyword `arch` is `f`'s own.
@@ -155,10 +160,12 @@ def show(f: Callable[..., Any], /, *args: Any, target: str = "cuda", **kwargs: A
         return gradient_formula(found[0].operation)
     if found and not args and not kwargs:
         return show_operation(found[0].operation, target, arch)
-    function, arguments = _bound(f, args, kwargs)
+    function, arguments, fleeting = _bound(f, args, kwargs)
+    notes = [f"traced on every call: {fleeting}"] if fleeting else []
     if target == "numpy":
-        return function.code.numpy_source()
-    return _kernels(function, arguments, target, arch, out=kwargs.get("out") if found else None)
+        return "".join([function.code.numpy_source(), *(f"# {note}\n" for note in notes)])
+    out = kwargs.get("out") if found else None
+    return _kernels(function, arguments, target, arch, out=out, notes=notes)
 
 
 def show_operation(operation: Operation, target: str, arch: str | None = None) -> str:
@@ -172,6 +179,6 @@ def show_operation(operation: Operation, target: str, arch: str | None = None) -
     programs = python_module.programs(operation)
     if target == "numpy":
         return python_module.module_source(operation, programs, "its opdef")
-    function, arguments = _bound(from_operation(operation), (), example(operation, 4096))
+    function, arguments, _ = _bound(from_operation(operation), (), example(operation, 4096))
     op_text = render.op_source(list(programs.values()), "cuda" if arch else target, "its opdef")
     return _kernels(function, arguments, target, arch, op_text)

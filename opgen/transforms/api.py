@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import operator
+import weakref
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 from opgen.caching import Memo
@@ -13,32 +16,66 @@ from opgen.runtime.function import tracing
 from opgen.transforms import rules, trees
 from opgen.transforms.pullback import Pull, holding_arrays, run_for_vjp
 from opgen.transforms.trace import Trace
-from opgen.transforms.traced import Traced
+from opgen.transforms.traced import Traced, is_frozen
+from opgen.transforms.traces import Traces
 
-_recent = Memo[Traced](64)
+_recent = Memo[tuple[Traces, object]](64)
 
 
 def _traced(
-    f: Callable[..., Any], rule: Callable[..., Any], *options: Any, backend: str | None
+    f: Callable[..., Any],
+    rule: Callable[..., Any],
+    *options: Any,
+    backend: str | None,
+    frozen: bool,
+    traces: Traces | None = None,
 ) -> Traced:
-    return Traced(f, functools.partial(rule, f, *options), rule.__name__, backend)
+    return Traced(f, functools.partial(rule, f, *options), rule.__name__, backend, frozen, traces)
 
 
-def _reused(f: Callable[..., Any], rule: Callable[..., Any], backend: str | None) -> Traced:
-    """`vjp` and `jvp` take the function anew on each call, and should not trace it anew."""
-    return _recent.get((id(f), rule, backend), lambda: _traced(f, rule, backend=backend))
+def _reused(
+    f: Callable[..., Any], rule: Callable[..., Any], backend: str | None, frozen: bool
+) -> Traced:
+    """`vjp` and `jvp` take the function anew on each call. Its traces last as long as it does."""
+    owner, method = (f.__self__, f.__func__) if isinstance(f, MethodType) else (f, None)
+    key, frozen = (id(owner), method, rule, backend, frozen), frozen or is_frozen(f)
+
+    def make() -> tuple[Traces, object]:
+        try:
+            return Traces(backend, frozen), weakref.ref(owner, lambda _: _recent.forget(key))
+        except TypeError:  # such as a ufunc
+            return Traces(backend, frozen), owner
+
+    return _traced(f, rule, backend=backend, frozen=frozen, traces=_recent.get(key, make)[0])
 
 
-def fuse(f: Callable[..., Any], *, backend: str | None = None) -> Callable[..., Any]:
+def _names_frozen(f: Callable[..., Any]) -> bool:
+    """Whether a keyword `frozen` may be meant for `f`."""
+    try:
+        inspect.signature(f).bind_partial(frozen=None)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def fuse(
+    f: Callable[..., Any], *, backend: str | None = None, frozen: bool = False
+) -> Callable[..., Any]:
     """Graph mode: traces `f` and runs it as fused kernels, without rounding between ops.
 
     Arrays and floats among the arguments stay run-time values. Anything else is part of the trace.
+    With `frozen`, what `f` closes over is read only while it is traced, arrays' contents aside, and
+    no change to it leads to a new trace. The other transforms take `frozen` too.
     """
-    return _traced(f, rules.fuse, backend=backend)
+    return _traced(f, rules.fuse, backend=backend, frozen=frozen)
 
 
 def grad(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, backend: str | None = None
+    f: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    *,
+    backend: str | None = None,
+    frozen: bool = False,
 ) -> Callable[..., Any]:
     """The gradient of the sum of `f`'s float outputs, for one argument or a tuple of them."""
     try:
@@ -51,7 +88,7 @@ def grad(
         raise TypeError(
             f"grad: argnums must be an int or a sequence of ints, not {argnums!r}"
         ) from None
-    return _traced(f, rules.grad, chosen, backend=backend)
+    return _traced(f, rules.grad, chosen, backend=backend, frozen=frozen)
 
 
 def vmap(
@@ -61,6 +98,7 @@ def vmap(
     randomness: str = "different",
     *,
     backend: str | None = None,
+    frozen: bool = False,
 ) -> Callable[..., Any]:
     """Maps `f` over an axis of its positional arguments, with no loop in Python.
 
@@ -80,7 +118,7 @@ def vmap(
         return None if axes is None else operator.index(axes)
 
     mapping = rules.Mapping(checked(in_axes), checked(out_axes), randomness == "same")
-    return _traced(f, rules.vmap, mapping, backend=backend)
+    return _traced(f, rules.vmap, mapping, backend=backend, frozen=frozen)
 
 
 def jvp(
@@ -89,13 +127,14 @@ def jvp(
     tangents: Sequence[Any],
     *,
     backend: str | None = None,
+    frozen: bool = False,
 ) -> tuple[Any, Any]:
     """`f(*primals)` and its derivative along `tangents`. None holds a primal fixed."""
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError(
             "jvp: primals and tangents must be tuples, with one entry for each argument"
         )
-    outputs, pushed = _reused(f, rules.jvp, backend)(tuple(primals), tuple(tangents))
+    outputs, pushed = _reused(f, rules.jvp, backend, frozen)(tuple(primals), tuple(tangents))
     return outputs, pushed
 
 
@@ -106,11 +145,15 @@ def vjp(
 
     The pullback takes cotangents in the outputs' structure, and returns one gradient for each
     positional argument that is or holds an array: None for an array of ints or bools.
+
+    The keyword `frozen` is as for `fuse`, unless `f` takes it.
     """
+    frozen = "frozen" in kwargs and not _names_frozen(f) and kwargs.pop("frozen")
     if isinstance(trace := tracing.get(), Trace):
         outputs, results, pull = _vjp_in_trace(trace, f, args, kwargs, backend)
     else:
-        outputs, results, pull = run_for_vjp(_reused(f, rules.fuse, backend), args, kwargs, backend)
+        traced = _reused(f, rules.fuse, backend, frozen)
+        outputs, results, pull = run_for_vjp(traced, args, kwargs, backend)
 
     def pullback(*cotangents: Any) -> tuple[Any, ...]:
         given = cotangents[0] if len(cotangents) == 1 else cotangents

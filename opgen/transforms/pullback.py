@@ -11,7 +11,8 @@ from opgen import bridges
 from opgen.runtime.function import Function
 from opgen.transforms import rules, trees
 from opgen.transforms.trace import Origin, one_backend
-from opgen.transforms.traced import Entry, Traced
+from opgen.transforms.traced import Traced
+from opgen.transforms.traces import Entry
 
 Pull = Callable[[Sequence[Any]], Sequence[Any]]
 

@@ -1,270 +1,246 @@
-"""What a function can read besides its arguments, so that a trace of it never goes stale unseen.
+"""What a function reads besides its arguments, and a quick test that none of it has changed.
 
-The search starts from its closure, its defaults and the globals that its code names. It goes on
-through containers, the functions found there, and the attributes that any of that code names.
+Code gets at a value only through the variables, attributes and imports that it names. So the search
+follows the names of each piece of code just before it first runs. Every value found is pure, or is
+guarded, or makes the function `unknown`.
 """
 
 from __future__ import annotations
 
-import dis
-import functools
-import inspect
-import itertools
-import operator
 import sys
-from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Callable, Collection
-from types import (
-    BuiltinFunctionType,
-    CodeType,
-    FunctionType,
-    MappingProxyType,
-    MethodType,
-    ModuleType,
-)
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from opgen.runtime.op import op_of
-from opgen.transforms.trace import is_array
-
-Path = tuple[Any, ...]
-
-PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, range)
-_LIBRARIES = frozenset({"opgen", "numpy", "ml_dtypes", "scipy", "torch", "dask", "cupy", "pycuda"})
-_MOST_VALUES = 2000  # beyond this, tracing again is no slower than comparing
-_MISSING = object()
-_MAPPINGS = (dict, UserDict, ChainMap, MappingProxyType)
-_CONTAINERS = (*_MAPPINGS, list, tuple, deque, UserList)
-_UNPREDICTABLE = frozenset({"random", "vars", "globals"})
-_COMPUTES_NAMES = frozenset({"getattr", "attrgetter", "asdict", "astuple", "replace"})
-# Methods that syntax calls without naming them, and the one that torch's `__call__` leads to.
-_IMPLICIT = frozenset(
-    {f"__{name}__" for name in ("call", "wrapped", "getitem", "getattr", "iter", "len", "bool")}
-    | {f"__{name}__" for name in ("contains", "enter", "float", "index", "array", "neg")}
-    | {f"__{r}{name}__" for r in ("", "r") for name in ("add", "sub", "mul", "truediv", "pow")}
-    | {"forward"}
+from opgen.transforms import purity
+from opgen.transforms.guards import (
+    MISSING,
+    Guard,
+    contents,
+    items_of,
+    same_items,
+    same_namespaces,
+    same_type,
+    slot_value,
 )
+from opgen.transforms.uses import Uses, is_special, uses_of
+
+_MOST_FACTS = 20_000  # beyond this, tracing again is no slower than comparing
 
 
-def _is_library(module: object) -> bool:
-    top = str(module).partition(".")[0]
-    return top in _LIBRARIES or (top in sys.stdlib_module_names and top != "__main__")
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> frozenset[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    texts = (each for each in code.co_consts if isinstance(each, str) and each.isidentifier())
-    return frozenset(code.co_names).union(texts, *inner)
-
-
-@functools.lru_cache(maxsize=1024)
-def _imports_in(code: CodeType) -> tuple[str, ...]:
-    found = [each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"]
-    inner = (_imports_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    return tuple(name for name in itertools.chain(found, *inner) if not _is_library(name))
-
-
-def _is_decorated(member: object) -> bool:
-    return inspect.ismethoddescriptor(member) and hasattr(member, "__wrapped__")
-
-
-def _methods(owner: object, name: str) -> list[Any]:
-    """Every definition of a method or a property, since `super()` reaches the overridden ones."""
-    found = []
-    for base in (owner if isinstance(owner, type) else type(owner)).__mro__:
-        member = vars(base).get(name)
-        if isinstance(member, property):
-            found.append(member.fget)
-        elif isinstance(member, staticmethod | classmethod):
-            found.append(member.__func__)
-        elif isinstance(member, FunctionType) or _is_decorated(member):
-            found.append(member)
-    return found
-
-
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _MISSING
-
-
-class Opaque:
-    """One of opgen's wrappers, of which only `__wrapped__` bears on a trace."""
-
-
-class _Identity:
-    """Equal only for the very same object, which it keeps alive."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.value is other.value
+@dataclass
+class _Namespace:
+    owner: Any
+    members: Mapping[str, Any]
+    done: set[str] = field(default_factory=set)
+    absent: set[str] = field(default_factory=set)
 
 
 class Surroundings:
-    """Paths under `ignored` are the function's own side effects, such as a counter."""
-
-    def __init__(self, function: object, ignored: Collection[Path] = ()) -> None:
+    def __init__(self, function: object) -> None:
+        self.facts: list[Any] = []  # a trace holds wherever these are equal
+        self.guards: list[Guard] = []  # while these hold, so do the facts
+        self.unknown: str | None = None  # why the function may change with no guard failing
         self.arrays: list[Any] = []
-        self.facts: dict[Path, Any] = {}  # a trace holds wherever these are equal
-        self.names: set[str] = set()
-        self.unpredictable = False  # it may give other values with nothing here changed
-        self._guards: list[tuple[Callable[[], Any], Any]] = []
-        self._ignored = ignored
-        self._seen: dict[int, Path] = {}
-        self._objects: list[tuple[Path, Any, set[str]]] = []
-        self._pending: list[tuple[Path, Any]] = [((), function)]
-        while self._pending and len(self.facts) <= _MOST_VALUES:
-            self._visit(*self._pending.pop())
-            if not self._pending:
-                self._visit_attributes()
-        self._guard_namespaces()
-        self.unpredictable |= bool(self._pending) or bool(self.names & _UNPREDICTABLE)
+        self.labels = defaultdict[int, set[str]](set)  # by the id of a value that was found
+        self.found: dict[int, tuple[int, Any]] = {}  # by id: the value's number, and the value
+        self.code: dict[int, tuple[CodeType, Uses]] = {}  # by id: what has run, and was found
+        self._ran: set[int] = set()
+        self._waiting = defaultdict[int, list[tuple[CodeType, FunctionType]]](list)
+        self._attributes: set[str] = set()
+        self._tallies: set[str] = set()
+        self._written: set[str] = set()
+        self._reflecting: set[str] = set()  # the names of classes whose methods compute names
+        self._escaped = {""}
+        self._namespaces: list[_Namespace] = []
+        # Guards for what is only added to, such as a counter. They start to count if it is read.
+        self._dormant = defaultdict[int, dict[str, Guard]](dict)
+        self._pending: list[tuple[str, Any]] = []
+        self.add(function)
 
-    def hold(self) -> bool:
-        """Quickly, whether every name is still bound to the same object."""
+    def add(self, value: object) -> None:
+        self._pending.append(("", value))
+        self._search()
+
+    def enter(self, code: CodeType) -> None:
+        """`code` is about to run. The caller keeps it alive."""
+        self._ran.add(id(code))
+        if id(code) in self._waiting:
+            self._search(self._waiting.pop(id(code)))
+
+    def _doubt(self, reason: str) -> None:
+        self.unknown = self.unknown or reason
+
+    def _search(self, functions: Iterable[tuple[CodeType, FunctionType]] = ()) -> None:
         try:
-            for read, expected in self._guards:
-                if read() is not expected:
-                    return False
-        except (LookupError, AttributeError):
-            return False
-        return True
+            for each in functions:
+                self._follow(*each)
+            while len(self.facts) + len(self._pending) <= _MOST_FACTS:
+                if not self._pending:
+                    self._follow_attributes()
+                if not self._pending:
+                    return
+                self._visit(*self._pending.pop())
+            self._doubt("it reaches too many values to compare")
+        except Exception as problem:  # such as a container that another thread resizes
+            self._doubt(f"what it closes over could not be read: {problem!r}")
 
-    def changed_since(self, before: Surroundings) -> set[Path]:
-        paths = before.facts.keys() | self.facts.keys()
-        return {p for p in paths if before.facts.get(p, _MISSING) != self.facts.get(p, _MISSING)}
+    def _watch(self, label: str, read: Callable[[], Any]) -> None:
+        self.guards.append((read, value := read()))
+        self._pending.append((label, value))
 
-    def numbers(self) -> tuple[tuple[CodeType, ...], list[Any]]:
-        """The code that was found, and the facts about the Python numbers that it can read."""
-        facts = self.facts.values()
-        code = tuple(fact for fact in facts if isinstance(fact, CodeType))
-        return code, [f for f in facts if type(f) is tuple and f[:1] in ((int,), (float,))]
+    def _watch_name(self, holder: object, name: str, read: Callable[[], Any]) -> None:
+        if guard := self._dormant[id(holder)].pop(name, None):
+            self.guards.append(guard)
+        self.facts.append(name)
+        self._watch(name, read)
 
-    def _watch(self, path: Path, read: Callable[[], Any]) -> None:
-        if path not in self._ignored:
-            value = read()
-            self._guards.append((read, value))
-            self._pending.append((path, value))
+    def _tally(self, holder: object, name: str, read: Callable[[], Any], deep: bool) -> None:
+        """For a name that is written or added to, and whose value is not otherwise read."""
+        value = read()
+        factory = getattr(value, "default_factory", None) if type(value) is defaultdict else None
+        listing = type(value) in purity.TALLIES and factory in (None, int, float)
+        if listing and not (deep and not all(purity.is_scalar(v) for _, v in items_of(value))):
+            self._dormant[id(value)].setdefault("", same_items(value))
+        elif not (value is MISSING or purity.is_scalar(value)):
+            return self._watch_name(holder, name, read)
+        self._dormant[id(holder)].setdefault(name, (read, value))
 
-    def _visit(self, path: Path, value: Any) -> None:
-        if path in self._ignored:
+    def _visit(self, label: str, value: Any) -> None:
+        if value is MISSING or purity.is_scalar(value):
+            self.facts.append((type(value), value if type(value) in (int, str) else repr(value)))
             return
-        if isinstance(value, PLAIN):
-            self.facts[path] = type(value), repr(value)
-            if isinstance(value, str) and "getattr" in self.names and value.isidentifier():
-                self.names.add(value)
-        elif id(value) in self._seen:
-            self.facts[path] = self._seen[id(value)]
-        else:
-            self._seen[id(value)] = path
-            self.facts[path] = self._explore(path, value)
-
-    def _explore(self, path: Path, value: Any) -> Any:
-        """Queues what `value` leads to, and returns the fact about it."""
-        if isinstance(value, _CONTAINERS):
-            if not _is_library(type(value).__module__):
-                self._add_object(path, value)
-            keys = list(value) if isinstance(value, _MAPPINGS) else range(len(value))
-            if isinstance(keys, range):
-                self._guards.append((lambda: len(value) == len(keys), True))
-            else:
-                self._guards.append((lambda: list(value) == keys, True))
-            for key in keys[: _MOST_VALUES + 1]:
-                self._watch((*path, key), functools.partial(operator.getitem, value, key))
-            return type(value), tuple(keys[: _MOST_VALUES + 1])
-        if isinstance(value, set):
-            members = frozenset(value)
-            self._guards.append((lambda: value == members, True))
-            return members
-        if isinstance(value, ModuleType | type):
-            is_library = _is_library(getattr(value, "__module__", value.__name__))
-            if not is_library and not hasattr(value, "_load_lazily"):
-                self._add_object(path, value)
-        elif callable(value) and op_of(value):
-            pass
-        elif isinstance(value, FunctionType):
-            self._explore_function(path, value)
-            return value.__code__
-        elif isinstance(value, MethodType):
-            self._pending += [((*path, "self"), value.__self__), ((*path, "()"), value.__func__)]
-            return MethodType
-        elif isinstance(value, functools.partial):
-            self._pending.append(((*path, "()"), (value.func, value.args, value.keywords)))
-        elif is_array(value):
+        self.labels[id(value)].add(label)
+        if id(value) in self.found:
+            self.facts.append(self.found[id(value)][0])
+            return
+        self.found[id(value)] = len(self.found), value
+        kind = type(value)
+        self.facts.append(kind)
+        if purity.is_pure(value):
+            self.facts.append(value)
+        elif (parts := purity.parts_of(value)) is not None:
+            self._pending += [("", each) for each in parts]
+            self._open(value)
+        elif purity.is_array(value):
             self.arrays.append(value)
-            shape, dtype = getattr(value, "shape", ()), getattr(value, "dtype", "")
-            return len(self.arrays), tuple(shape), str(dtype)
-        elif isinstance(value, BuiltinFunctionType):
-            if not isinstance(value.__self__, ModuleType):
-                self._pending.append(((*path, "self"), value.__self__))
-        elif not isinstance(value, np.ufunc):
-            self.unpredictable |= type(value).__module__.startswith(("numpy.random", "random"))
-            self._add_object(path, value)
-        return _Identity(value)
+            fact, guard = same_type(value)
+            self.facts.append(fact)
+            self.guards.append(guard)
+            if purity.is_tensor(value) or issubclass(kind, np.ndarray):
+                self._visit_instance(label, value)
+        elif kind is FunctionType:
+            self.facts.append(value.__code__)
+            self.guards.append((partial(getattr, value, "__code__"), value.__code__))
+            self._await(value.__code__, value)
+            self._open(value)
+        elif issubclass(kind, type) and purity.is_written_in_python(value):
+            self.facts.append(value)
+            self._pending += [("", each) for each in (kind, *value.__bases__)]
+            self._open(value)
+        elif purity.is_transparent(kind):
+            self._visit_instance(label, value)
+        else:
+            self._doubt(f"it uses {purity.described(label, value)}, which opgen cannot watch")
 
-    def _add_object(self, path: Path, value: object) -> None:
-        if not isinstance(value, ModuleType | FunctionType):
-            self.names |= _IMPLICIT
-        self._objects.append((path, value, set()))
+    def _visit_instance(self, label: str, value: Any) -> None:
+        kind = type(value)
+        if issubclass(kind, purity.CONTAINERS):
+            self._guard_items(value)
+            self.facts.append(len(items := items_of(value)))
+            inner = f"{label}[]" if label and kind in purity.CONTAINERS else ""
+            self._pending += [each for key, item in items for each in (("", key), (inner, item))]
+        if purity.has_class_to_watch(value):
+            self._watch("", partial(type, value))
+        for slot in purity.slots_of(kind):
+            self._watch(slot.__name__, partial(slot_value, slot, value))
+        self._open(value)
 
-    def _explore_function(self, path: Path, function: FunctionType) -> None:
-        if _is_library(function.__module__) and not hasattr(function, "__wrapped__"):
-            return
-        code, scope = function.__code__, function.__globals__
-        names = _names_in(code)
-        self.names |= names
-        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            self._watch((*path, name), functools.partial(_contents, cell))
-        for name in sorted(names & scope.keys()):
-            self._watch((*path, "global", name), functools.partial(scope.get, name, _MISSING))
-        for name in _imports_in(code):
-            self._watch((*path, "import", name), functools.partial(sys.modules.get, name))
-        if function.__dict__:
-            self._add_object(path, function)
-        for name in ("__defaults__", "__kwdefaults__"):
-            if getattr(function, name):
-                self._watch((*path, name), functools.partial(getattr, function, name))
+    def _guard_items(self, container: object) -> None:
+        self.guards += [*self._dormant.pop(id(container), {}).values(), same_items(container)]
 
-    def _visit_attributes(self) -> None:
-        for path, owner, done in self._objects:
-            own, names = getattr(owner, "__dict__", ()), self.names
-            instance = not isinstance(owner, type | ModuleType)
-            if instance and names & _COMPUTES_NAMES and not isinstance(owner, Opaque):
-                names = names | {name for name in own if isinstance(name, str)}
-            for name in sorted(names - done):
-                done.add(name)
-                methods = _methods(owner, name)
-                self._pending += [((*path, name, at), each) for at, each in enumerate(methods)]
-                found = inspect.getattr_static(owner, name, _MISSING)
-                if found is _MISSING and isinstance(owner, _CONTAINERS):
-                    continue  # its `__getattr__` can only lead to its items
-                computed = isinstance(found, property) or inspect.isroutine(found)
-                stored = name in own and not isinstance(owner, type)
-                if stored or (not computed and hasattr(owner, name)):
-                    self._watch((*path, name), functools.partial(getattr, owner, name))
+    def _open(self, owner: object) -> None:
+        for members in purity.namespaces(owner):
+            self._namespaces.append(_Namespace(owner, members))
+        self.guards += same_namespaces(owner)
 
-    def _guard_namespaces(self) -> None:
-        """Sees a method being replaced, and an attribute appearing under a name that is read."""
-        classes: dict[type, None] = {}
-        namespaces = []
-        for _, owner, _ in self._objects:
-            if isinstance(owner, Opaque):
-                continue
-            kind = owner if isinstance(owner, type) else type(owner)
-            classes |= dict.fromkeys(c for c in kind.__mro__ if not _is_library(c.__module__))
-            if kind is not owner and hasattr(owner, "__dict__"):
-                namespaces.append(vars(owner))
-        for members in map(vars, classes):
-            namespaces.append(members)
-            for name in members.keys() & self.names:
-                if inspect.isroutine(members[name]) or isinstance(members[name], property):
-                    self._guards.append((functools.partial(members.get, name), members[name]))
-        for members in namespaces:
-            absent = self.names - members.keys()
-            self._guards.append((functools.partial(members.keys().isdisjoint, absent), True))
+    def _await(self, code: CodeType, function: FunctionType) -> None:
+        """`code` is that of `function`, or of one that it defines."""
+        if id(code) in self._ran:
+            self._follow(code, function)
+        else:
+            self._waiting[id(code)].append((code, function))
+
+    def _follow(self, code: CodeType, function: FunctionType) -> None:
+        uses = uses_of(code)
+        self.code[id(code)] = code, uses
+        self._attributes |= uses.attributes
+        self._tallies |= uses.tallies
+        self._written |= uses.tallies | uses.stores
+        self._escaped |= uses.escaped
+        if uses.reflects:
+            self._reflecting.add(function.__qualname__.rpartition(".")[0])
+        if uses.obscure:
+            self._doubt(f"`{code.co_name}` uses {uses.obscure}")
+        if code is function.__code__:
+            self._watch("", partial(getattr, function, "__defaults__"))
+            self._watch("", partial(getattr, function, "__kwdefaults__"))
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+        for name in sorted(uses.variables | {each.removesuffix("[]") for each in uses.tallies}):
+            holder: Any = function.__globals__
+            read = partial(holder.get, name, MISSING)
+            if name in code.co_freevars or name in code.co_cellvars:
+                holder = cells.get(name)
+                read = partial(contents, holder)
+            elif name not in holder and name in uses.variables:
+                self._watch(name, partial(function.__builtins__.get, name, MISSING))
+            if holder is not None and name in uses.variables:
+                self._watch_name(holder, name, read)
+            elif holder is not None:
+                self._tally(holder, name, read, f"{name}[]" in uses.tallies)
+        for name in sorted(uses.imports):
+            self._watch(name, partial(sys.modules.get, name))
+        for inner in code.co_consts:
+            if isinstance(inner, CodeType):
+                self._await(inner, function)
+
+    def _follow_attributes(self) -> None:
+        classes = [each.owner for each in self._namespaces if issubclass(type(each.owner), type)]
+        if self._reflecting - {each.__qualname__ for each in classes}:
+            self._doubt("it computes the name of an attribute")
+        reflecting = {
+            base
+            for each in classes
+            if self._reflecting.intersection(base.__qualname__ for base in each.__mro__)
+            for base in each.__mro__
+        }
+        for at, space in enumerate(self._namespaces):
+            owner, members, done = space.owner, space.members, space.done
+            is_class = issubclass(type(owner), type)
+            names = (self._attributes if done else self._attributes | purity.implicit(owner)) - done
+            done |= names | {""}
+            purity.load_lazy_names(owner, names)
+            if (absent := names - members.keys()) and not space.absent:
+                self.guards.append((partial(members.keys().isdisjoint, space.absent), True))
+            space.absent |= absent
+            for name in sorted(names - absent):
+                self.facts.append(at)
+                self._watch_name(members, name, partial(members.get, name, MISSING))
+            # An assignment to an instance matters only if its class has a setter.
+            for tally in sorted((self._written if is_class else self._tallies) - done):
+                name = tally.removesuffix("[]")
+                if name not in done and f"{tally}+" not in done:
+                    done.add(f"{tally}+")
+                    self._tally(members, name, partial(members.get, name, MISSING), tally != name)
+            # A namespace's `==` and `repr` read all that it holds.
+            shown = type(owner) is SimpleNamespace and self.labels[id(owner)] & self._escaped
+            if "*" not in done and (shown or (owner if is_class else type(owner)) in reflecting):
+                done.add("*")
+                self._guard_items(members)
+                public = [(name, each) for name, each in members.items() if not is_special(name)]
+                self._pending += [("", each) for item in public for each in item]

@@ -1,0 +1,236 @@
+"""The traces of one function: which of them still hold, and whether a new one is worth watching."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opgen.caching import Memo
+from opgen.ir.node import Node
+from opgen.runtime.fast_path import FastPath, Trail
+from opgen.runtime.function import Function
+from opgen.transforms import guards, purity, trees
+from opgen.transforms.diagnostics import Place, give_warnings
+from opgen.transforms.recording import Arguments, Recording
+from opgen.transforms.trace import Feed, Origin, Trace, is_array
+from opgen.transforms.watch import History, Watch
+
+MISSED = object()  # what a binding's fast path gives for a call that it has not learnt
+
+_MOST_ENTRIES = 256
+# Watching a trace costs more than the trace. After this many that no call has reused, only one in
+# as many is watched. One that was out of date by the next call counts for several.
+_PATIENCE, _IN_VAIN = 32, 4
+
+# By code: a loop may make the same closure anew for each step.
+_first_numbers = Memo[tuple[History, list[Any]]]()
+
+
+@dataclass(eq=False)
+class Entry:
+    """One trace."""
+
+    function: Function
+    feeds: list[Feed]
+    backend: str | None
+    structure: trees.Structure
+    fixed: list[Any]  # for each leaf of the result: itself, or `...` for the graph's next output
+    fleeting: str | None = None  # why it serves no later call
+
+    def arguments(self, leaves: Sequence[Any], closed_over: Sequence[Any]) -> list[Any]:
+        pools = {Origin.ARGUMENT: leaves, Origin.CLOSED_OVER: closed_over}
+        return [pools[source][what] if source in pools else what for source, what in self.feeds]
+
+    @property
+    def replayable(self) -> bool:
+        """Whether the dispatcher alone can answer later calls, and give the result its form."""
+        plain = self.structure in (trees.LEAF, trees.flat_tuple(len(self.fixed)))
+        return plain and set(self.fixed) == {...}
+
+    def rebuild(self, results: Sequence[Any]) -> Any:
+        outputs = iter(results)
+        return self.structure.build(next(outputs) if leaf is ... else leaf for leaf in self.fixed)
+
+
+class _Kept(NamedTuple):
+    """Traces, and what they assume. It is replaced and never changed, so threads may share it."""
+
+    entries: dict[Hashable, Entry | None]  # by the call's key, and its sizes where they count
+    history: History | None  # None for a frozen function
+    facts: list[Any]  # for a frozen function, its arrays
+
+
+class Binding:
+    """Traces, tied to the objects that the function reaches at present."""
+
+    def __init__(self, kept: _Kept, watch: Watch | None, backend: str | None) -> None:
+        self.kept = kept
+        self.hold = watch.hold if watch else partial(guards.hold, ())
+        self.arrays = watch.arrays if watch else kept.facts
+        self.tail = (*self.arrays, None, backend, None)
+        self.fast = FastPath(lambda *_: MISSED)
+
+    def entry(self, call: Arguments) -> Entry | None:
+        entries = self.kept.entries
+        if call.unknown or (call.key, None) not in entries:
+            return None
+        return entries[call.key, None] or entries.get((call.key, call.sizes()))
+
+    def learn(self, entry: Entry, args: Sequence[Any], trail: Trail) -> None:
+        positions: dict[Node, int] = {}
+        for node, (source, what) in zip(entry.function.graph.parameters, entry.feeds):
+            if source is not Origin.CONSTANT:
+                positions[node] = what + len(args) * (source is Origin.CLOSED_OVER)
+        outputs = 0 if entry.structure == trees.LEAF else range(len(entry.fixed))
+        self.fast.learn((*args, *self.tail), trail, positions, outputs, True)
+
+    def assumptions(self, function: object) -> Callable[[], bool] | str:
+        history = self.kept.history
+        if history is None:
+            arrays = (each for each in self.arrays if isinstance(each, np.ndarray))
+            return partial(
+                guards.hold, [guards.same_bytes(each, each.tobytes()) for each in arrays]
+            )
+        first = latest = Watch.replayed(function, history, all_arrays=True)
+
+        def hold() -> bool:
+            nonlocal latest, same
+            if not latest.hold():
+                latest = Watch.replayed(function, history, all_arrays=True)
+                same = not latest.unknown and latest.facts == facts
+            return same
+
+        facts, same = first.facts, True
+        return first.unknown or hold
+
+
+def _classes(call: Arguments) -> list[type]:
+    """Those that the arguments bring in, with attributes and methods that may change."""
+    others = (leaf for leaf in call.leaves if not is_array(leaf) and not purity.is_op(leaf))
+    found = [leaf if isinstance(leaf, type) else type(leaf) for leaf in others]
+    structures = [call.structure]
+    for each in structures:
+        structures += each.parts
+    found += [each.kind for each in structures if each.kind]
+    return [kind for kind in found if not purity.is_pure(kind)]
+
+
+def _code_of(function: Any) -> object:
+    function = inspect.unwrap(function)
+    function = getattr(function, "func", function) if type(function) is partial else function
+    function = function.__func__ if inspect.ismethod(function) else function
+    return function.__code__ if inspect.isfunction(function) else type(function)
+
+
+def _numbers(watch: Watch) -> list[Any]:
+    return [fact for fact in watch.facts if type(fact) is tuple and fact[:1] in ((int,), (float,))]
+
+
+def _freeze(
+    entry: Entry, trace: Trace, found: Sequence[Any], earlier: Sequence[Any]
+) -> tuple[str | None, list[Any]]:
+    """Numbers all of a trace's arrays after the `earlier` ones. Also says if it is still fleeting."""
+    arrays, fleeting = list(earlier), None
+    for at, (source, what) in enumerate(entry.feeds):
+        if source is Origin.CLOSED_OVER or (source is Origin.CONSTANT and is_array(what)):
+            arrays.append(found[what] if source is Origin.CLOSED_OVER else what)
+            entry.feeds[at] = Feed(Origin.CLOSED_OVER, len(arrays) - 1)
+        # Autograd goes through a tensor's history only once.
+        if source is Origin.CONSTANT and getattr(what, "grad_fn", None):
+            fleeting = trace.fleeting
+    return fleeting, arrays
+
+
+class Traces:
+    """Unless the function is `frozen`, this keeps neither it nor what it closes over alive."""
+
+    def __init__(self, backend: str | None, frozen: bool) -> None:
+        self._backend, self._frozen = backend, frozen
+        self._kept: _Kept | None = None
+        self._warned: set[Place] = set()
+        self._lifts = False  # see `Trace`
+        self._first_integers: dict[int, list[int]] = {}
+        self._wasted = 0
+
+    def reused(self) -> None:
+        self._wasted = 0
+
+    def _waste(self, amount: int) -> None:
+        self._wasted += amount if self._wasted < _PATIENCE else 1
+
+    def bind(self, function: object) -> Binding | None:
+        """None if no trace holds for what `function` reaches now."""
+        kept = self._kept
+        if kept is None or kept.history is None:
+            return kept and Binding(kept, None, self._backend)
+        watch = Watch.replayed(function, kept.history)
+        if not watch.unknown and watch.facts == kept.facts:
+            return Binding(kept, watch, self._backend)
+        self._kept, self._lifts = None, True
+        self._waste(_IN_VAIN - 1)
+        return None
+
+    def _expect_changes(self, function: object, call: Arguments) -> None:
+        """Sets `_lifts` once a number has been seen to change."""
+        if not self._lifts and not self._first_integers:
+            first = _first_numbers.find(_code_of(function))
+            self._lifts = bool(first and _numbers(Watch.replayed(function, first[0])) != first[1])
+        integers = [leaf for leaf in call.leaves if type(leaf) is int]
+        self._lifts |= self._first_integers.setdefault(len(integers), integers) != integers
+
+    def trace(
+        self,
+        function: object,
+        record: Callable[[Trace], Recording],
+        call: Arguments,
+        binding: Binding | None,
+        insist: bool,
+    ) -> tuple[Entry, Sequence[Any], Binding | None]:
+        """A new trace, the closed-over arrays that it numbers, and what succeeds `binding`."""
+        self._expect_changes(function, call)
+        worthwhile = self._wasted < _PATIENCE or not self._wasted % _PATIENCE
+        if call.unknown or not (worthwhile or insist or self._frozen):
+            trace = Trace({}, self._lifts)
+            entry = Entry(*record(trace), "it keeps changing")
+            if call.unknown:
+                entry.fleeting = f"it takes an object of type {type(call.unknown[0]).__name__}"
+            else:
+                self._waste(1)
+            give_warnings(trace.warnings, self._warned)
+            self._lifts = True
+            return entry, (), binding
+
+        kept = binding.kept if binding else _Kept({}, None, [])
+        watch = Watch(function, kept.history or History(), _classes(call))
+        trace = Trace(watch.positions, self._lifts)
+        with watch.running():
+            entry = Entry(*record(trace))
+        give_warnings(trace.warnings, self._warned)
+        _first_numbers.get(_code_of(function), lambda: (watch.history, _numbers(watch)))
+        if self._frozen:
+            entry.fleeting, arrays = _freeze(entry, trace, watch.arrays, kept.facts)
+            if entry.fleeting:
+                return entry, arrays, binding
+            kept = _Kept(kept.entries, None, arrays)
+        elif watch.unknown or not (watch.hold() and (not binding or binding.hold())):
+            doubt = watch.unknown or "a value that it reads changes while it runs"
+            self._waste(_IN_VAIN)
+            entry.fleeting, self._lifts, self._kept = doubt, True, None
+            return entry, watch.arrays, None
+        else:
+            entry.fleeting, arrays = trace.fleeting, watch.arrays
+            kept = _Kept(kept.entries, watch.history, watch.facts)
+        self._waste(_IN_VAIN if entry.fleeting else 1)
+        self._lifts |= bool(entry.fleeting)
+        if not entry.fleeting:
+            entries = dict(kept.entries if len(kept.entries) < _MOST_ENTRIES else ())
+            entries[call.key, None] = None
+            entries[call.key, call.sizes() if trace.needs_sizes else None] = entry
+            kept = kept._replace(entries=entries)
+        self._kept = kept
+        return entry, arrays, Binding(kept, None if self._frozen else watch, self._backend)

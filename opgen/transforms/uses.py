@@ -1,0 +1,186 @@
+"""What one function's code does with the values that it names.
+
+Values go by labels: the name of the variable or attribute that holds them, with `[]` added for each
+subscript. Labels ignore whose attribute it is, so they can only overstate a value's uses.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Collection, Iterator
+from types import CodeType
+
+from opgen.transforms.bytecode import Form, Term, statements
+
+_METADATA = frozenset({"shape", "dtype", "ndim", "size"})
+_ADDING = frozenset({"append", "extend", "add"})
+# The special attributes that lead to no value which the code could not reach by name.
+_ORDINARY = frozenset(
+    {*dir(int), *dir(float), *dir(list), "__name__", "__qualname__", "__module__", "__call__"}
+    | {"__enter__", "__exit__", "__wrapped__", "__post_init__", "__traceback__", "__getattr__"}
+) - {"__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"}
+
+
+def is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def _label(term: Term) -> str:
+    if term.form is Form.ITEM:
+        return (container := _label(term.parts[0])) and f"{container}[]"
+    return term.name if term.form in (Form.VARIABLE, Form.ATTRIBUTE) else ""
+
+
+def _is_self(term: Term) -> bool:
+    if term.form is Form.CALL:
+        return term.parts[0][:2] == (Form.VARIABLE, "super")
+    return term.form in (Form.LOCAL, Form.VARIABLE) and term.name == "self"
+
+
+class Uses:
+    def __init__(self, code: CodeType) -> None:
+        self.variables: set[str] = set()  # the globals, builtins and cells that it reads
+        self.attributes: set[str] = set()  # the attributes that it reads
+        self.tallies: set[str] = set()  # labels that it adds to: `n += 1`, `calls.append(1)`
+        self.stores: set[str] = set()  # the variables and attributes that it assigns
+        self.imports: set[str] = set()
+        self.escaped: set[str] = set()  # labels of values with which it may do anything
+        self.opened: set[str] = set()  # labels of values whose attributes it reads
+        self.indexed: set[str] = set()
+        self.reflects = False  # it reads attributes of `self` by computed names
+        self.obscure: str | None = None  # a way in which it reaches values that it does not name
+        self._operands: list[tuple[str, Term]] = []  # a label, and the operation that takes it
+        self._assignments: list[tuple[str, Term]] = []  # to locals
+        for statement in statements(code):
+            self._use(statement)
+
+    def _use(self, term: Term) -> None:
+        self.escaped.add(_label(term))
+        self._read(term)
+
+    def _read(self, term: Term) -> None:
+        """Notes that `term` is evaluated, and what that does with its parts."""
+        form, name, parts = term
+        if form is Form.VARIABLE:
+            self.variables.add(name)
+        elif form is Form.ATTRIBUTE:
+            self._read_attribute(parts[0], name)
+        elif form is Form.CONSTANT and isinstance(name, str):  # as in "{0.rate}".format(config)
+            for field in re.findall(r"\{\w*([.\[][^{}:!]*)", name):
+                self.attributes.update(re.findall(r"\w+", field))
+                self.escaped.update(re.findall(r"\w+", field))
+        elif form is Form.IMPORT:
+            self.imports |= {name, name.partition(".")[0]}
+            if parts[0] != Term(Form.CONSTANT, 0):
+                self.obscure = "a relative import"
+        elif form is Form.ITEM:
+            self.indexed.add(_label(parts[0]))
+            self._read(parts[0])
+            self._use(parts[1])
+        elif form is Form.STORE:
+            self._store(*parts)
+        elif form is Form.DISCARD and self._is_adding(parts[0]):
+            method, *arguments = parts[0].parts
+            self.attributes.add(method.name)
+            self._tally(method.parts[0], arguments)
+        elif form is Form.CALL and self._is_look_up(term):
+            self._look_up(*parts[1:])
+        else:
+            for at, part in enumerate(parts):
+                if form is Form.OPERATOR or (form in (Form.CALL, Form.IN_PLACE) and at):
+                    self._operands.append((_label(part), term))
+                elif form is not Form.IDENTITY:
+                    self.escaped.add(_label(part))
+                self._read(part)
+
+    def _read_attribute(self, owner: Term, name: str) -> None:
+        self._read(owner)
+        if name in ("__dict__", "__getattribute__") and _is_self(owner):
+            self.reflects = True
+            return
+        self.attributes.add(name)
+        if name not in _METADATA:
+            self.opened.add(_label(owner))
+        if is_special(name) and name not in _ORDINARY:
+            self.obscure = f"`{name}`"
+
+    def _is_look_up(self, call: Term) -> bool:
+        callee, *arguments = call.parts
+        named = callee.form is Form.VARIABLE and callee.name in ("getattr", "hasattr")
+        return (
+            named
+            and len(arguments) > 1
+            and (_is_self(arguments[0]) or arguments[1].form is Form.CONSTANT)
+        )
+
+    def _look_up(self, owner: Term, name: Term, *default: Term) -> None:
+        known = name.form is Form.CONSTANT
+        self._use(Term(Form.ATTRIBUTE, str(name.name) if known else "__dict__", (owner,)))
+        for each in (name, *default):
+            self._use(each)
+
+    def _is_adding(self, term: Term) -> bool:
+        if term.form is not Form.CALL or term.parts[0].form is not Form.ATTRIBUTE:
+            return False
+        method = term.parts[0]
+        return method.name in _ADDING and method.parts[0].form in (Form.VARIABLE, Form.ATTRIBUTE)
+
+    def _tally(self, target: Term, others: Collection[Term], suffix: str = "") -> None:
+        self.tallies.add(target.name + suffix)
+        self.escaped.add(target.name)
+        self._write(target, others)
+
+    def _write(self, target: Term, others: Collection[Term]) -> None:
+        for owner in target.parts:
+            self.opened.add(_label(owner))
+            self._read(owner)
+        for each in others:
+            self._use(each)
+
+    def _store(self, target: Term, value: Term) -> None:
+        adds = value.form in (Form.OPERATOR, Form.IN_PLACE) and value.parts[0] == target
+        others = value.parts[1:] if adds else (value,)
+        if target.form is Form.LOCAL:
+            self._assignments.append((target.name, value))
+            self._use(value)
+        elif target.form is not Form.ITEM:
+            self.stores.add(target.name)
+            (self._tally if adds else self._write)(target, others)
+        elif target.parts[0].form in (Form.VARIABLE, Form.ATTRIBUTE):
+            self._tally(target.parts[0], (target.parts[1], *others), "[]" * adds)
+        else:
+            for each in (*target.parts, value):
+                self._use(each)
+
+    def computed_with(
+        self, traced: set[str], plain: set[str], takes: Callable[[str, bool], bool]
+    ) -> Iterator[str]:
+        """The labels of operands and arguments that may go elsewhere than into the trace.
+
+        On entry, the variables in `traced` held tracers and those in `plain` did not. `takes` says
+        whether the function with some label hands its arguments to the trace, given whether one of
+        them is a tracer.
+        """
+        plain = set(plain)
+
+        def is_traced(term: Term) -> bool:
+            form, name, parts = term
+            if form is Form.CALL:
+                callee, among = parts[0], any(map(is_traced, parts[1:]))
+                method = callee.form is Form.ATTRIBUTE and is_traced(callee.parts[0])
+                return method or takes(_label(callee), among)
+            if form in (Form.OPERATOR, Form.IN_PLACE, Form.ITEM):
+                return any(map(is_traced, parts[:1] if form is Form.ITEM else parts))
+            return (
+                name not in plain
+                if form is Form.LOCAL
+                else form is Form.VARIABLE and name in traced
+            )
+
+        while more := {name for name, value in self._assignments if not is_traced(value)} - plain:
+            plain |= more
+        return (label for label, operation in self._operands if not is_traced(operation))
+
+
+uses_of = functools.lru_cache(maxsize=1024)(Uses)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import secrets
+import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from opgen.runtime.op import op_of
 
-# Never dropped: compiled code finds its operators by name.
+# Of ops. A transformed function holds its own operator, and the two are freed together.
 _registered: dict[Callable[..., Any], Any] = {}
 
 
@@ -24,8 +27,12 @@ def to_torch(op: Callable[..., Any]) -> Any:
         raise TypeError(
             f"to_torch takes an op or the result of opgen.fuse, not {type(op).__name__}"
         )
+    if isinstance(op, Traced):
+        if "_torch_operator" not in vars(op):
+            vars(op)["_torch_operator"] = _register(op, fused=True)
+        return vars(op)["_torch_operator"]
     if op not in _registered:
-        _registered[op] = _register(op, isinstance(op, Traced))
+        _registered[op] = _register(op, fused=False)
     return _registered[op]
 
 
@@ -43,7 +50,7 @@ def _refuse_hidden_tangents(values: list[Any]) -> None:
             )
 
 
-def _register(op: Callable[..., Any], fused: bool) -> Any:
+def _register(op: Any, fused: bool) -> Any:
     """A composite operator: tracing it records those of `torch_operators`, and their gradients."""
     import torch
     from torch.utils._pytree import tree_map_only
@@ -56,17 +63,26 @@ def _register(op: Callable[..., Any], fused: bool) -> Any:
         elif fused:  # it is Python code, which may do anything with a number
             for symbol, plain in ((torch.SymInt, int), (torch.SymFloat, float)):
                 args, kwargs = tree_map_only(symbol, plain, (args, kwargs))
+            if "torch._dynamo" in sys.modules:
+                from opgen.bridges.torch_guards import guard_compiled_code
+
+                guard_compiled_code(op, args, kwargs)
         return op(*args, **kwargs)
 
     # AOTAutograd's disk cache knows an operator only by its name. A hit from another process
     # could be of an older definition, and would call operators that nothing here has registered.
     name = operator_name(getattr(op, "__name__", "fused"), secrets.token_hex(6))
     LIBRARY.define(f"{name}(...) -> ...", tags=[torch.Tag.pt2_compliant_tag])
-    LIBRARY.impl(name, body, "CompositeImplicitAutograd")
+    # PyTorch never drops what is registered with it, and `body` may hold a whole model.
+    LIBRARY.impl(name, weakref.proxy(body), "CompositeImplicitAutograd")
     packet = getattr(torch.ops.opgen, name)
+    if fused:
+        setattr(torch.ops.opgen, name, weakref.proxy(packet))
     # No schema can say "a tensor or a number", hold a 64-bit seed or describe a fused function's
     # results, so calls go to the composite's body without being boxed for the dispatcher.
     packet._op = packet.default._op = body
     packet.default.__doc__ = op.__doc__
     packet.default.__reduce_ex__ = lambda _: (to_torch, (op,))
+    packet.default.__deepcopy__ = lambda memo: to_torch(copy.deepcopy(op, memo) if fused else op)
+    packet.default._opgen_source = op
     return packet.default

@@ -6,20 +6,15 @@ import functools
 import inspect
 import itertools
 import operator
-import weakref
 from collections.abc import Callable, Sequence
-from types import MethodType
 from typing import Any
 
-from opgen.caching import Memo
 from opgen.runtime.function import tracing
 from opgen.transforms import rules, trees
 from opgen.transforms.pullback import Pull, holding_arrays, run_for_vjp
+from opgen.transforms.recent import reused
 from opgen.transforms.trace import Trace
-from opgen.transforms.traced import Traced, is_frozen
-from opgen.transforms.traces import Traces
-
-_recent = Memo[tuple[Traces, object]](64)
+from opgen.transforms.traced import Traced
 
 
 def _traced(
@@ -28,25 +23,8 @@ def _traced(
     *options: Any,
     backend: str | None,
     frozen: bool,
-    traces: Traces | None = None,
 ) -> Traced:
-    return Traced(f, functools.partial(rule, f, *options), rule.__name__, backend, frozen, traces)
-
-
-def _reused(
-    f: Callable[..., Any], rule: Callable[..., Any], backend: str | None, frozen: bool
-) -> Traced:
-    """`vjp` and `jvp` take the function anew on each call. Its traces last as long as it does."""
-    owner, method = (f.__self__, f.__func__) if isinstance(f, MethodType) else (f, None)
-    key, frozen = (id(owner), method, rule, backend, frozen), frozen or is_frozen(f)
-
-    def make() -> tuple[Traces, object]:
-        try:
-            return Traces(backend, frozen), weakref.ref(owner, lambda _: _recent.forget(key))
-        except TypeError:  # such as a ufunc
-            return Traces(backend, frozen), owner
-
-    return _traced(f, rule, backend=backend, frozen=frozen, traces=_recent.get(key, make)[0])
+    return Traced(f, functools.partial(rule, f, *options), rule.__name__, backend, frozen)
 
 
 def _names_frozen(f: Callable[..., Any]) -> bool:
@@ -134,7 +112,7 @@ def jvp(
         raise TypeError(
             "jvp: primals and tangents must be tuples, with one entry for each argument"
         )
-    outputs, pushed = _reused(f, rules.jvp, backend, frozen)(tuple(primals), tuple(tangents))
+    outputs, pushed = reused(f, rules.jvp, backend, frozen)(tuple(primals), tuple(tangents))
     return outputs, pushed
 
 
@@ -152,7 +130,7 @@ def vjp(
     if isinstance(trace := tracing.get(), Trace):
         outputs, results, pull = _vjp_in_trace(trace, f, args, kwargs, backend)
     else:
-        traced = _reused(f, rules.fuse, backend, frozen)
+        traced = reused(f, rules.fuse, backend, frozen)
         outputs, results, pull = run_for_vjp(traced, args, kwargs, backend)
 
     def pullback(*cotangents: Any) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import MappingProxyType
@@ -70,18 +71,6 @@ def same_items(container: Any) -> Guard:
     return unchanged, True
 
 
-def same_namespaces(owner: object) -> list[Guard]:
-    """An instance may be given a new `__dict__`."""
-    if not purity.has_class_to_watch(owner) or issubclass(type(owner), type):
-        return []
-    if not type(owner).__dictoffset__:
-        return []
-    members = purity.attributes_of(owner)
-    reads = [partial(object.__getattribute__, owner, "__dict__")]
-    reads += [partial(members.get, name) for name in purity.inner_namespaces(owner)]
-    return [(read, read()) for read in reads]
-
-
 def same_type(array: Any) -> tuple[Any, Guard]:
     """An array's shape and dtype, which both NumPy and PyTorch can change in place."""
     tensor = purity.is_tensor(array)
@@ -96,3 +85,12 @@ def same_type(array: Any) -> tuple[Any, Guard]:
 
 def same_bytes(array: Any, before: bytes) -> Guard:
     return lambda: np.ndarray.tobytes(array) == before, True
+
+
+def weakened(guard: Guard, target: weakref.ref[Any]) -> Guard:
+    """The same guard, but if it looks into `target`, it does not keep that alive."""
+    read, expected = guard
+    if type(read) is not partial or not read.args or read.args[0] is not target():
+        return guard
+    function, others = read.func, read.args[1:]
+    return lambda: function(target(), *others), expected

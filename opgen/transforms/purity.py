@@ -11,7 +11,7 @@ import gc
 import sys
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
@@ -28,7 +28,10 @@ _TRANSPARENT = {
     object,
     types.SimpleNamespace,
     types.ModuleType,
+    Generic,
 }
+_BASES_OF_SCALARS = (np.generic, np.dtype, int, float, str, bytes, complex, range)
+_SETTINGS = ("is_grad_enabled", "is_inference_mode_enabled", "get_default_dtype")
 _DISPATCHER = type(np.sum)
 
 _PURE_MODULES = frozenset(
@@ -48,14 +51,14 @@ _PURE_NAMES = {
     "_functools": "reduce",
     "functools": "partial",
     "collections": "OrderedDict defaultdict deque",
-    "types": "SimpleNamespace",
+    "types": "GenericAlias SimpleNamespace",
     "_warnings": "warn",
     "numpy": """arange array asanyarray asarray ascontiguousarray dtype errstate eye finfo full iinfo
         isscalar issubdtype ndarray ones promote_types zeros""",
-    "torch": """Size Tensor device dtype finfo get_default_dtype iinfo is_autocast_enabled
-        is_grad_enabled is_tensor""",
-    "torch._C": "TensorBase _get_tracing_state get_default_dtype",
-    # What these two keep is in `namespaces`.
+    "torch": "Size Tensor device dtype finfo iinfo is_autocast_enabled is_tensor",
+    "torch._C": "TensorBase _get_tracing_state",
+    "typing": "Generic",
+    # What these two keep is in `namespaces_of`.
     "torch.nn.modules.module": "Module.__getattr__ Module.__setattr__",
 }
 _PURE = frozenset((home, name) for home, names in _PURE_NAMES.items() for name in names.split())
@@ -95,6 +98,23 @@ def is_scalar(value: object) -> bool:
     return kind in _SCALARS or (issubclass(kind, np.generic | np.dtype) and kind is not np.void)
 
 
+def scalar_in(value: Any) -> object:
+    """Equal only for scalars that nothing tells apart, unlike 0.0 and -0.0. None for the rest."""
+    kind = type(value)
+    if not issubclass(kind, _BASES_OF_SCALARS):
+        return None
+    if issubclass(kind, np.generic):
+        return value.dtype, value.tobytes()
+    base: Any = next(each for each in _BASES_OF_SCALARS if issubclass(kind, each))
+    return value if base is np.dtype else hex(value) if base is int else base.__repr__(value)
+
+
+def is_setting(value: object) -> bool:
+    """A function of no arguments that only reads one of PyTorch's settings."""
+    torch = sys.modules.get("torch")
+    return any(value is getattr(torch, name, None) for name in _SETTINGS)
+
+
 def is_tensor(value: object) -> bool:
     return issubclass(type(value), _torch_class("torch", "Tensor"))
 
@@ -119,6 +139,7 @@ def is_pure(value: Any) -> bool:
         home, name = value.__module__, value.__qualname__
         if name.startswith("_VariableFunctionsClass."):
             return True
+        name = name.rpartition(".")[2]
         if kind is type and issubclass(value, np.generic | BaseException):
             return not is_written_in_python(value)
     else:
@@ -165,9 +186,7 @@ def parts_of(value: Any) -> list[Any] | None:
         return [getattr(value, name) for name in _WRAPPERS[kind]]
     if kind in _VIEWS:
         return gc.get_referents(value)
-    if kind is types.BuiltinFunctionType and not isinstance(
-        value.__self__, types.ModuleType | None
-    ):
+    if kind is types.BuiltinFunctionType and not value.__module__:  # a bound method
         return [value.__name__, value.__self__]
     if kind.__module__ == "opgen.transforms.traced":
         return [value._body, value._backend]
@@ -176,49 +195,11 @@ def parts_of(value: Any) -> list[Any] | None:
     return None
 
 
-def _is_lazy_package(value: object) -> bool:
-    """opgen itself, or a package of generated ops."""
-    return value is sys.modules["opgen"] or type(value).__module__ == "opgen.runtime.package"
-
-
-def load_lazy_names(owner: Any, names: set[str]) -> None:
-    if _is_lazy_package(owner):
-        for name in names.intersection(owner.__all__):
-            getattr(owner, name)
-
-
-def has_class_to_watch(value: object) -> bool:
-    return is_written_in_python(type(value)) and not _is_lazy_package(value)
-
-
-def implicit(owner: object) -> set[str]:
-    """The attributes that Python reads with no code naming them."""
-    if issubclass(type(owner), type):
-        members = vars(owner).items()
-        special = ((name, each) for name, each in members if name[:2] == "__" == name[-2:])
-        return {name for name, each in special if callable(each) or type(each) in _WRAPPERS}
-    is_module = issubclass(type(owner), types.ModuleType) and not _is_lazy_package(owner)
-    return {"__getattr__"} if is_module else set()
-
-
 def slots_of(kind: type) -> list[Any]:
     bases = (base for base in kind.__mro__ if base is defaultdict or "__slots__" in vars(base))
     return [
         m for base in bases for m in vars(base).values() if type(m) is types.MemberDescriptorType
     ]
-
-
-def inner_namespaces(value: object) -> list[str]:
-    """The attributes in which an object keeps further attributes."""
-    is_module = issubclass(type(value), _torch_class("torch.nn", "Module"))
-    return ["_parameters", "_buffers", "_modules"] if is_module else []
-
-
-def namespaces(value: object) -> list[Any]:
-    if not type(value).__dictoffset__:
-        return []
-    members = vars(value) if issubclass(type(value), type) else attributes_of(value)
-    return [members, *(members.get(name, {}) for name in inner_namespaces(value))]
 
 
 def described(label: str, value: Any) -> str:

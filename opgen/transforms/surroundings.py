@@ -9,8 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
@@ -24,21 +23,13 @@ from opgen.transforms.guards import (
     contents,
     items_of,
     same_items,
-    same_namespaces,
     same_type,
     slot_value,
 )
+from opgen.transforms.namespaces import Namespace, is_lazy_package, namespaces_of
 from opgen.transforms.uses import Uses, is_special, uses_of
 
 _MOST_FACTS = 20_000  # beyond this, tracing again is no slower than comparing
-
-
-@dataclass
-class _Namespace:
-    owner: Any
-    members: Mapping[str, Any]
-    done: set[str] = field(default_factory=set)
-    absent: set[str] = field(default_factory=set)
 
 
 class Surroundings:
@@ -52,12 +43,13 @@ class Surroundings:
         self.code: dict[int, tuple[CodeType, Uses]] = {}  # by id: what has run, and was found
         self._ran: set[int] = set()
         self._waiting = defaultdict[int, list[tuple[CodeType, FunctionType]]](list)
+        self._special = defaultdict[int, set[str]](set)  # by code: such names as `__call__`
         self._attributes: set[str] = set()
         self._tallies: set[str] = set()
         self._written: set[str] = set()
         self._reflecting: set[str] = set()  # the names of classes whose methods compute names
-        self._escaped = {""}
-        self._namespaces: list[_Namespace] = []
+        self._passed = {""}  # the labels of values that are used as a whole
+        self._namespaces: list[Namespace] = []
         # Guards for what is only added to, such as a counter. They start to count if it is read.
         self._dormant = defaultdict[int, dict[str, Guard]](dict)
         self._pending: list[tuple[str, Any]] = []
@@ -70,8 +62,10 @@ class Surroundings:
     def enter(self, code: CodeType) -> None:
         """`code` is about to run. The caller keeps it alive."""
         self._ran.add(id(code))
-        if id(code) in self._waiting:
-            self._search(self._waiting.pop(id(code)))
+        if id(code) in self._special:
+            self._attributes |= self._special[id(code)]
+        if id(code) in self._special or id(code) in self._waiting:
+            self._search(self._waiting.pop(id(code), ()))
 
     def _doubt(self, reason: str) -> None:
         self.unknown = self.unknown or reason
@@ -112,18 +106,19 @@ class Surroundings:
         self._dormant[id(holder)].setdefault(name, (read, value))
 
     def _visit(self, label: str, value: Any) -> None:
+        kind = type(value)
+        self.facts.append((kind, purity.scalar_in(value)))
         if value is MISSING or purity.is_scalar(value):
-            self.facts.append((type(value), value if type(value) in (int, str) else repr(value)))
             return
         self.labels[id(value)].add(label)
         if id(value) in self.found:
             self.facts.append(self.found[id(value)][0])
             return
         self.found[id(value)] = len(self.found), value
-        kind = type(value)
-        self.facts.append(kind)
         if purity.is_pure(value):
             self.facts.append(value)
+        elif purity.is_setting(value):
+            self._watch("", value)
         elif (parts := purity.parts_of(value)) is not None:
             self._pending += [("", each) for each in parts]
             self._open(value)
@@ -136,7 +131,6 @@ class Surroundings:
                 self._visit_instance(label, value)
         elif kind is FunctionType:
             self.facts.append(value.__code__)
-            self.guards.append((partial(getattr, value, "__code__"), value.__code__))
             self._await(value.__code__, value)
             self._open(value)
         elif issubclass(kind, type) and purity.is_written_in_python(value):
@@ -155,7 +149,7 @@ class Surroundings:
             self.facts.append(len(items := items_of(value)))
             inner = f"{label}[]" if label and kind in purity.CONTAINERS else ""
             self._pending += [each for key, item in items for each in (("", key), (inner, item))]
-        if purity.has_class_to_watch(value):
+        if purity.is_written_in_python(kind) and not is_lazy_package(value):
             self._watch("", partial(type, value))
         for slot in purity.slots_of(kind):
             self._watch(slot.__name__, partial(slot_value, slot, value))
@@ -165,9 +159,15 @@ class Surroundings:
         self.guards += [*self._dormant.pop(id(container), {}).values(), same_items(container)]
 
     def _open(self, owner: object) -> None:
-        for members in purity.namespaces(owner):
-            self._namespaces.append(_Namespace(owner, members))
-        self.guards += same_namespaces(owner)
+        spaces, guards = namespaces_of(owner)
+        self._namespaces += spaces
+        self.guards += [*guards, *(space.guard() for space in spaces)]
+        for space in spaces:
+            for name, member in space.implicit().items():
+                if type(member) is FunctionType and id(member.__code__) not in self._ran:
+                    self._special[id(member.__code__)].add(name)
+                else:
+                    self._watch_name(space.members, name, partial(space.members.get, name))
 
     def _await(self, code: CodeType, function: FunctionType) -> None:
         """`code` is that of `function`, or of one that it defines."""
@@ -182,14 +182,16 @@ class Surroundings:
         self._attributes |= uses.attributes
         self._tallies |= uses.tallies
         self._written |= uses.tallies | uses.stores
-        self._escaped |= uses.escaped
+        self._passed.update(uses.escaped, (label for label, _ in uses.operands))
         if uses.reflects:
             self._reflecting.add(function.__qualname__.rpartition(".")[0])
         if uses.obscure:
             self._doubt(f"`{code.co_name}` uses {uses.obscure}")
         if code is function.__code__:
-            self._watch("", partial(getattr, function, "__defaults__"))
-            self._watch("", partial(getattr, function, "__kwdefaults__"))
+            self.guards.append((partial(getattr, function, "__code__"), code))
+            for name in ("__defaults__", "__kwdefaults__"):
+                if getattr(function, name):
+                    self._watch("", partial(getattr, function, name))
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
         for name in sorted(uses.variables | {each.removesuffix("[]") for each in uses.tallies}):
             holder: Any = function.__globals__
@@ -210,37 +212,30 @@ class Surroundings:
                 self._await(inner, function)
 
     def _follow_attributes(self) -> None:
-        classes = [each.owner for each in self._namespaces if issubclass(type(each.owner), type)]
-        if self._reflecting - {each.__qualname__ for each in classes}:
-            self._doubt("it computes the name of an attribute")
-        reflecting = {
-            base
-            for each in classes
-            if self._reflecting.intersection(base.__qualname__ for base in each.__mro__)
-            for base in each.__mro__
-        }
+        reflecting = self._reflecting_classes() if self._reflecting else ()
         for at, space in enumerate(self._namespaces):
-            owner, members, done = space.owner, space.members, space.done
-            is_class = issubclass(type(owner), type)
-            names = (self._attributes if done else self._attributes | purity.implicit(owner)) - done
-            done |= names | {""}
-            purity.load_lazy_names(owner, names)
-            if (absent := names - members.keys()) and not space.absent:
-                self.guards.append((partial(members.keys().isdisjoint, space.absent), True))
-            space.absent |= absent
-            for name in sorted(names - absent):
+            owner, members = space.owner, space.members
+            for name in space.newly_read(self._attributes):
                 self.facts.append(at)
                 self._watch_name(members, name, partial(members.get, name, MISSING))
             # An assignment to an instance matters only if its class has a setter.
-            for tally in sorted((self._written if is_class else self._tallies) - done):
-                name = tally.removesuffix("[]")
-                if name not in done and f"{tally}+" not in done:
-                    done.add(f"{tally}+")
-                    self._tally(members, name, partial(members.get, name, MISSING), tally != name)
-            # A namespace's `==` and `repr` read all that it holds.
-            shown = type(owner) is SimpleNamespace and self.labels[id(owner)] & self._escaped
-            if "*" not in done and (shown or (owner if is_class else type(owner)) in reflecting):
-                done.add("*")
+            for label in space.newly_written(self._written if space.is_class else self._tallies):
+                name = label.removesuffix("[]")
+                self._tally(members, name, partial(members.get, name, MISSING), label != name)
+            # The `==` and the `repr` of a SimpleNamespace read all that it holds.
+            shown = type(owner) is SimpleNamespace and self.labels[id(owner)] & self._passed
+            kind = owner if space.is_class else type(owner)
+            if not space.whole and (shown or kind in reflecting):
+                space.whole = True
                 self._guard_items(members)
-                public = [(name, each) for name, each in members.items() if not is_special(name)]
+                public = [item for item in members.items() if not is_special(item[0])]
                 self._pending += [("", each) for item in public for each in item]
+
+    def _reflecting_classes(self) -> set[type]:
+        """Those with a method that computes names of attributes, their heirs, and all bases."""
+        classes = [space.owner for space in self._namespaces if space.is_class]
+        if self._reflecting - {each.__qualname__ for each in classes}:
+            self._doubt("it computes the name of an attribute")
+        lines = [each.__mro__ for each in classes]
+        chosen = (line for line in lines if any(c.__qualname__ in self._reflecting for c in line))
+        return {each for line in chosen for each in line}

@@ -86,6 +86,9 @@ class Traced:
         return find
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            # A graph break. Dynamo would otherwise compile the tracer itself, piece by piece.
+            return sys.modules["torch"].compiler.disable(Traced.__call__)(self, *args, **kwargs)
         binding = self._binding
         if binding is None or kwargs or tracing.get() or not binding.hold():
             return self._run(args, kwargs)

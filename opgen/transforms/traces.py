@@ -57,7 +57,7 @@ class Entry:
         return self.structure.build(next(outputs) if leaf is ... else leaf for leaf in self.fixed)
 
 
-class _Kept(NamedTuple):
+class Kept(NamedTuple):
     """Traces, and what they assume. It is replaced and never changed, so threads may share it."""
 
     entries: dict[Hashable, Entry | None]  # by the call's key, and its sizes where they count
@@ -68,12 +68,14 @@ class _Kept(NamedTuple):
 class Binding:
     """Traces, tied to the objects that the function reaches at present."""
 
-    def __init__(self, kept: _Kept, watch: Watch | None, backend: str | None) -> None:
+    def __init__(self, kept: Kept, watch: Watch | None, backend: str | None) -> None:
         self.kept = kept
-        self.hold = watch.hold if watch else partial(guards.hold, ())
+        self.guards = watch.guards if watch else []
+        self.hold = partial(guards.hold, self.guards)
         self.arrays = watch.arrays if watch else kept.facts
         self.tail = (*self.arrays, None, backend, None)
         self.fast = FastPath(lambda *_: MISSED)
+        self.cycle: Binding | None = None  # see `recent.py`
 
     def entry(self, call: Arguments) -> Entry | None:
         entries = self.kept.entries
@@ -151,7 +153,7 @@ class Traces:
 
     def __init__(self, backend: str | None, frozen: bool) -> None:
         self._backend, self._frozen = backend, frozen
-        self._kept: _Kept | None = None
+        self._kept: Kept | None = None
         self._warned: set[Place] = set()
         self._lifts = False  # see `Trace`
         self._first_integers: dict[int, list[int]] = {}
@@ -163,14 +165,17 @@ class Traces:
     def _waste(self, amount: int) -> None:
         self._wasted += amount if self._wasted < _PATIENCE else 1
 
+    def _binding(self, kept: Kept, watch: Watch | None) -> Binding:
+        return Binding(kept, watch, self._backend)
+
     def bind(self, function: object) -> Binding | None:
         """None if no trace holds for what `function` reaches now."""
         kept = self._kept
         if kept is None or kept.history is None:
-            return kept and Binding(kept, None, self._backend)
+            return kept and self._binding(kept, None)
         watch = Watch.replayed(function, kept.history)
         if not watch.unknown and watch.facts == kept.facts:
-            return Binding(kept, watch, self._backend)
+            return self._binding(kept, watch)
         self._kept, self._lifts = None, True
         self._waste(_IN_VAIN - 1)
         return None
@@ -205,7 +210,7 @@ class Traces:
             self._lifts = True
             return entry, (), binding
 
-        kept = binding.kept if binding else _Kept({}, None, [])
+        kept = binding.kept if binding else Kept({}, None, [])
         watch = Watch(function, kept.history or History(), _classes(call))
         trace = Trace(watch.positions, self._lifts)
         with watch.running():
@@ -216,7 +221,7 @@ class Traces:
             entry.fleeting, arrays = _freeze(entry, trace, watch.arrays, kept.facts)
             if entry.fleeting:
                 return entry, arrays, binding
-            kept = _Kept(kept.entries, None, arrays)
+            kept = Kept(kept.entries, None, arrays)
         elif watch.unknown or not (watch.hold() and (not binding or binding.hold())):
             doubt = watch.unknown or "a value that it reads changes while it runs"
             self._waste(_IN_VAIN)
@@ -224,7 +229,7 @@ class Traces:
             return entry, watch.arrays, None
         else:
             entry.fleeting, arrays = trace.fleeting, watch.arrays
-            kept = _Kept(kept.entries, watch.history, watch.facts)
+            kept = Kept(kept.entries, watch.history, watch.facts)
         self._waste(_IN_VAIN if entry.fleeting else 1)
         self._lifts |= bool(entry.fleeting)
         if not entry.fleeting:
@@ -233,4 +238,4 @@ class Traces:
             entries[call.key, call.sizes() if trace.needs_sizes else None] = entry
             kept = kept._replace(entries=entries)
         self._kept = kept
-        return entry, arrays, Binding(kept, None if self._frozen else watch, self._backend)
+        return entry, arrays, self._binding(kept, None if self._frozen else watch)

@@ -19,6 +19,7 @@ _ADDING = frozenset({"append", "extend", "add"})
 _ORDINARY = frozenset(
     {*dir(int), *dir(float), *dir(list), "__name__", "__qualname__", "__module__", "__call__"}
     | {"__enter__", "__exit__", "__wrapped__", "__post_init__", "__traceback__", "__getattr__"}
+    | {"__cause__", "__context__", "__missing__", "__next__", "__func__", "__mro__", "__get__"}
 ) - {"__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"}
 
 
@@ -50,7 +51,7 @@ class Uses:
         self.indexed: set[str] = set()
         self.reflects = False  # it reads attributes of `self` by computed names
         self.obscure: str | None = None  # a way in which it reaches values that it does not name
-        self._operands: list[tuple[str, Term]] = []  # a label, and the operation that takes it
+        self.operands: list[tuple[str, Term]] = []  # a label, and the operation that takes it
         self._assignments: list[tuple[str, Term]] = []  # to locals
         for statement in statements(code):
             self._use(statement)
@@ -89,7 +90,7 @@ class Uses:
         else:
             for at, part in enumerate(parts):
                 if form is Form.OPERATOR or (form in (Form.CALL, Form.IN_PLACE) and at):
-                    self._operands.append((_label(part), term))
+                    self.operands.append((_label(part), term))
                 elif form is not Form.IDENTITY:
                     self.escaped.add(_label(part))
                 self._read(part)
@@ -180,7 +181,7 @@ class Uses:
 
         while more := {name for name, value in self._assignments if not is_traced(value)} - plain:
             plain |= more
-        return (label for label, operation in self._operands if not is_traced(operation))
+        return (label for label, operation in self.operands if not is_traced(operation))
 
 
 uses_of = functools.lru_cache(maxsize=1024)(Uses)

@@ -6,7 +6,6 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -45,9 +44,8 @@ class Watch:
         self._events = [*history.events, *(each for each in classes if each not in history.events)]
         self._traced = dict(history.traced)
         self._bytes: list[bytes | None] = []  # of each array, from before any code could change it
-        self.arrays, self.facts = found.arrays, found.facts
+        self.arrays, self.facts, self.guards = found.arrays, found.facts, found.guards
         self.positions: dict[int, int] = {}  # of the arrays, by id
-        self.hold = partial(guards.hold, found.guards)
         self.history = history
         for event in self._events:
             found.enter(event) if isinstance(event, CodeType) else found.add(event)
@@ -62,6 +60,9 @@ class Watch:
     def unknown(self) -> str | None:
         """Why the function may change although the watch holds."""
         return self._surroundings.unknown
+
+    def hold(self) -> bool:
+        return guards.hold(self.guards)
 
     def _note_arrays(self) -> None:
         for array in self.arrays[len(self._bytes) :]:

@@ -1,6 +1,7 @@
 """`opgen.to_torch` under opcheck, torch.compile, torch.export and autocast."""
 
 import contextlib
+import contextvars
 import pickle
 
 import numpy as np
@@ -290,3 +291,41 @@ def test_export():
     shapes = {"x": {0: torch.export.Dim("rows")}}
     program = torch.export.export(Module(), (torch.randn(3, 5),), dynamic_shapes=shapes)
     agree(program.module(), lambda x: F.gelu(x) + 1, randn(7, 5))
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, frozen=False):
+        super().__init__()
+        self.table = np.ones(2, np.float32)
+        self.operator = to_torch(opgen.fuse(self.scale, frozen=frozen))
+
+    def scale(self, x):
+        return x * self.table * (2 if self.training else -1)
+
+    def forward(self, x):
+        return self.operator(x)
+
+
+@pytest.mark.parametrize(
+    ("backend", "frozen"), [("aot_eager", False), ("aot_eager", True), ("inductor", False)]
+)
+def test_compiled_code_follows_what_a_function_closes_over(backend, frozen):
+    module, x = Scaled(frozen), torch.ones(2)
+    function, graphs = compiled(module, backend)
+    for training in (True, False, True, False):
+        close(function.train(training)(x), x * (2 if training or frozen else -1))
+    assert len(graphs) == (1 if frozen else 2)
+    module.table += 1
+    close(function(x), x * (4 if frozen else -2))
+
+
+def test_a_function_that_cannot_be_watched_is_a_graph_break_or_warns():
+    scale, x = contextvars.ContextVar("scale"), torch.ones(2)
+    op = to_torch(opgen.fuse(lambda x: x * scale.get()))
+    function = torch.compile(lambda x: op(x) + 1, backend="aot_eager")
+    for value in (2.0, 5.0):
+        scale.set(value)
+        close(function(x), x * value + 1)
+    with pytest.warns(opgen.TraceWarning, match="ContextVar") as given:
+        compiled(lambda x: op(x))[0](x)
+    assert [each.filename for each in given if each.category is opgen.TraceWarning] == [__file__]

@@ -1,0 +1,42 @@
+"""Makes code that torch.compile has compiled follow what a fused function closes over."""
+
+from __future__ import annotations
+
+import secrets
+import warnings
+from typing import Any
+
+from torch._dynamo import exc, guards, source, symbolic_convert, utils
+
+from opgen.errors import TraceWarning
+
+
+def guard_compiled_code(fused: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Does nothing unless Dynamo is adding this call to a graph."""
+    node = utils.get_current_node()
+    translator = getattr(symbolic_convert.tls, "current_tx", None)
+    if node is None or translator is None:
+        return
+    holds = fused.assumptions(args, kwargs)
+    if isinstance(holds, str):
+        _give_up(translator, f"{fused!r} is traced on every call, because {holds}")
+        return
+
+    def install(builder: Any, guard: Any) -> None:
+        reason = [f"what {fused!r} closes over is unchanged"]
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), reason, guard.user_stack)
+
+    guards.install_guard(source.GlobalStateSource().make_guard(install))
+    # AOTAutograd's cache goes by the graph's text, which would be the same after a change.
+    node._rename(f"{node.name}_{secrets.token_hex(6)}")
+
+
+def _give_up(translator: Any, problem: str) -> None:
+    """Leaves the call out of the graph, or where that is not allowed, warns."""
+    if not translator.one_graph and not translator.error_on_graph_break:
+        exc.unimplemented(gb_type="opgen", context="", explanation=problem, hints=[])
+    frame = translator.output.current_tx.frame_summary()
+    message = (
+        f"{problem}, but compiled code keeps one trace; fuse it with frozen=True to accept that"
+    )
+    warnings.warn_explicit(message, TraceWarning, frame.filename, frame.lineno)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import inspect
 import sys
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -35,18 +36,17 @@ _SETTINGS = ("is_grad_enabled", "is_inference_mode_enabled", "get_default_dtype"
 _DISPATCHER = type(np.sum)
 
 _PURE_MODULES = frozenset(
-    {"math", "cmath", "itertools", "_abc", "ml_dtypes", "numpy.dtypes"}
+    {"math", "cmath", "itertools", "_operator", "typing", "_abc", "ml_dtypes", "numpy.dtypes"}
     | {f"opgen.transforms.{name}" for name in ("api", "rules", "traced", "tracer")}
     | {"torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._tensor", "torch.functional"}
     | {"torch.nn.functional", "torch.nn.parameter", "torch.autograd.grad_mode"}
+    | {"torch.amp.autocast_mode"}
 )
 _PURE_NAMES = {
     "builtins": """abs all any bin bool bytes callable chr classmethod complex dict divmod enumerate
-        filter float format frozenset hash int isinstance issubclass iter len list map max min next
+        filter float format frozenset hash int isinstance issubclass iter len list map max min module next
         object ord pow print property range repr reversed round set slice sorted staticmethod str
-        sum super tuple type zip""",
-    "_operator": """abs add and_ eq floordiv ge getitem gt index invert le lt mod mul ne neg not_
-        or_ pos pow sub truediv xor""",
+        sum super tuple type zip NoneType ellipsis function method""",
     "operator": "itemgetter",
     "_functools": "reduce",
     "functools": "partial",
@@ -56,8 +56,7 @@ _PURE_NAMES = {
     "numpy": """arange array asanyarray asarray ascontiguousarray dtype errstate eye finfo full iinfo
         isscalar issubdtype ndarray ones promote_types zeros""",
     "torch": "Size Tensor device dtype finfo iinfo is_autocast_enabled is_tensor",
-    "torch._C": "TensorBase _get_tracing_state",
-    "typing": "Generic",
+    "torch._C": "TensorBase _log_api_usage_once _get_tracing_state",
     # What these two keep is in `namespaces_of`.
     "torch.nn.modules.module": "Module.__getattr__ Module.__setattr__",
 }
@@ -204,6 +203,6 @@ def slots_of(kind: type) -> list[Any]:
 
 def described(label: str, value: Any) -> str:
     kind = type(value)
-    if kind is types.BuiltinFunctionType or issubclass(kind, type):
+    if inspect.isroutine(value) or issubclass(kind, type):
         return f"`{value.__module__}.{value.__name__}`".replace("builtins.", "")
     return f"{f'`{label}`, ' * bool(label)}an object of type {kind.__name__}"

@@ -185,6 +185,8 @@ class Surroundings:
         self._passed.update(uses.escaped, (label for label, _ in uses.operands))
         if uses.reflects:
             self._reflecting.add(function.__qualname__.rpartition(".")[0])
+        if str(function.__globals__.get("__name__")).startswith("opgen."):  # such as `manual_seed`
+            self._doubt(f"it calls `opgen.{code.co_name}`")
         if uses.obscure:
             self._doubt(f"`{code.co_name}` uses {uses.obscure}")
         if code is function.__code__:

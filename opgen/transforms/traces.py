@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ from opgen.transforms.watch import History, Watch
 MISSED = object()  # what a binding's fast path gives for a call that it has not learnt
 
 _MOST_ENTRIES = 256
+# The reasons for a fleeting trace that come from what a function closes over, not from its call.
+_FREEZABLE = ("it makes an array", "it calls")
 # Watching a trace costs more than the trace. After this many that no call has reused, only one in
 # as many is watched. One that was out of date by the next call counts for several.
 _PATIENCE, _IN_VAIN = 32, 4
@@ -133,19 +136,18 @@ def _numbers(watch: Watch) -> list[Any]:
     return [fact for fact in watch.facts if type(fact) is tuple and fact[:1] in ((int,), (float,))]
 
 
-def _freeze(
-    entry: Entry, trace: Trace, found: Sequence[Any], earlier: Sequence[Any]
-) -> tuple[str | None, list[Any]]:
-    """Numbers all of a trace's arrays after the `earlier` ones. Also says if it is still fleeting."""
-    arrays, fleeting = list(earlier), None
+def _freeze(entry: Entry, found: Sequence[Any], earlier: Sequence[Any]) -> list[Any]:
+    """Makes a trace last, by numbering all its arrays after the `earlier` ones."""
+    arrays = list(earlier)
+    made = (what for source, what in entry.feeds if source is Origin.CONSTANT)
+    recorded = any(getattr(each, "grad_fn", None) for each in made)  # autograd passes only once
+    if not recorded and str(entry.fleeting).startswith(_FREEZABLE):
+        entry.fleeting = None
     for at, (source, what) in enumerate(entry.feeds):
         if source is Origin.CLOSED_OVER or (source is Origin.CONSTANT and is_array(what)):
             arrays.append(found[what] if source is Origin.CLOSED_OVER else what)
             entry.feeds[at] = Feed(Origin.CLOSED_OVER, len(arrays) - 1)
-        # Autograd goes through a tensor's history only once.
-        if source is Origin.CONSTANT and getattr(what, "grad_fn", None):
-            fleeting = trace.fleeting
-    return fleeting, arrays
+    return arrays
 
 
 class Traces:
@@ -200,42 +202,49 @@ class Traces:
         self._expect_changes(function, call)
         worthwhile = self._wasted < _PATIENCE or not self._wasted % _PATIENCE
         if call.unknown or not (worthwhile or insist or self._frozen):
-            trace = Trace({}, self._lifts)
-            entry = Entry(*record(trace), "it keeps changing")
+            entry, _ = self._record(record, call, None)
             if call.unknown:
                 entry.fleeting = f"it takes an object of type {type(call.unknown[0]).__name__}"
             else:
+                entry.fleeting = "what it reads keeps changing"
                 self._waste(1)
-            give_warnings(trace.warnings, self._warned)
             self._lifts = True
             return entry, (), binding
 
         kept = binding.kept if binding else Kept({}, None, [])
         watch = Watch(function, kept.history or History(), _classes(call))
-        trace = Trace(watch.positions, self._lifts)
-        with watch.running():
-            entry = Entry(*record(trace))
-        give_warnings(trace.warnings, self._warned)
+        entry, sizes = self._record(record, call, watch)
         _first_numbers.get(_code_of(function), lambda: (watch.history, _numbers(watch)))
         if self._frozen:
-            entry.fleeting, arrays = _freeze(entry, trace, watch.arrays, kept.facts)
+            arrays = _freeze(entry, watch.arrays, kept.facts)
             if entry.fleeting:
                 return entry, arrays, binding
             kept = Kept(kept.entries, None, arrays)
-        elif watch.unknown or not (watch.hold() and (not binding or binding.hold())):
-            doubt = watch.unknown or "a value that it reads changes while it runs"
+        elif watch.unknown or not watch.hold() or (binding and not binding.hold()):
             self._waste(_IN_VAIN)
-            entry.fleeting, self._lifts, self._kept = doubt, True, None
+            entry.fleeting = watch.unknown or "a value that it reads changes while it runs"
+            self._kept, self._lifts = None, True
             return entry, watch.arrays, None
         else:
-            entry.fleeting, arrays = trace.fleeting, watch.arrays
-            kept = Kept(kept.entries, watch.history, watch.facts)
+            arrays, kept = watch.arrays, Kept(kept.entries, watch.history, watch.facts)
         self._waste(_IN_VAIN if entry.fleeting else 1)
         self._lifts |= bool(entry.fleeting)
         if not entry.fleeting:
-            entries = dict(kept.entries if len(kept.entries) < _MOST_ENTRIES else ())
-            entries[call.key, None] = None
-            entries[call.key, call.sizes() if trace.needs_sizes else None] = entry
-            kept = kept._replace(entries=entries)
+            earlier = kept.entries if len(kept.entries) < _MOST_ENTRIES else {}
+            kept = kept._replace(
+                entries={**earlier, (call.key, None): None, (call.key, sizes): entry}
+            )
         self._kept = kept
         return entry, arrays, self._binding(kept, None if self._frozen else watch)
+
+    def _record(
+        self, record: Callable[[Trace], Recording], call: Arguments, watch: Watch | None
+    ) -> tuple[Entry, Hashable]:
+        """A trace, and the sizes that it is tied to if any."""
+        trace = Trace(watch.positions if watch else {}, self._lifts)
+        with watch.running() if watch else nullcontext():
+            entry = Entry(*record(trace), trace.fleeting)
+        give_warnings(trace.warnings, self._warned)
+        sizes = call.sizes() if trace.needs_sizes and watch else None
+        trace.start(faithful=True)  # it is part of a cycle, and would keep its arrays alive
+        return entry, sizes

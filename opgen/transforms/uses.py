@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from types import CodeType
 
 from opgen.transforms.bytecode import Form, Term, statements
@@ -37,6 +38,28 @@ def _is_self(term: Term) -> bool:
     if term.form is Form.CALL:
         return term.parts[0][:2] == (Form.VARIABLE, "super")
     return term.form in (Form.LOCAL, Form.VARIABLE) and term.name == "self"
+
+
+@dataclass
+class _Tracers:
+    """The terms that are sure to give tracers. See `Uses.computed_with`."""
+
+    traced: set[str]
+    plain: set[str]
+    takes: Callable[[str, bool], bool]
+
+    def __contains__(self, term: Term) -> bool:
+        form, name, parts = term
+        if form is Form.CALL:
+            callee, *arguments = parts
+            if callee.form is Form.ATTRIBUTE and callee.parts[0] in self:
+                return True
+            return self.takes(_label(callee), any(each in self for each in arguments))
+        if form in (Form.OPERATOR, Form.IN_PLACE, Form.ITEM):
+            return any(each in self for each in (parts[:1] if form is Form.ITEM else parts))
+        if form is Form.LOCAL:
+            return name not in self.plain
+        return form is Form.VARIABLE and name in self.traced
 
 
 class Uses:
@@ -156,32 +179,20 @@ class Uses:
 
     def computed_with(
         self, traced: set[str], plain: set[str], takes: Callable[[str, bool], bool]
-    ) -> Iterator[str]:
+    ) -> list[str]:
         """The labels of operands and arguments that may go elsewhere than into the trace.
 
         On entry, the variables in `traced` held tracers and those in `plain` did not. `takes` says
         whether the function with some label hands its arguments to the trace, given whether one of
         them is a tracer.
         """
-        plain = set(plain)
-
-        def is_traced(term: Term) -> bool:
-            form, name, parts = term
-            if form is Form.CALL:
-                callee, among = parts[0], any(map(is_traced, parts[1:]))
-                method = callee.form is Form.ATTRIBUTE and is_traced(callee.parts[0])
-                return method or takes(_label(callee), among)
-            if form in (Form.OPERATOR, Form.IN_PLACE, Form.ITEM):
-                return any(map(is_traced, parts[:1] if form is Form.ITEM else parts))
-            return (
-                name not in plain
-                if form is Form.LOCAL
-                else form is Form.VARIABLE and name in traced
-            )
-
-        while more := {name for name, value in self._assignments if not is_traced(value)} - plain:
-            plain |= more
-        return (label for label, operation in self.operands if not is_traced(operation))
+        tracers = _Tracers(traced, set(plain), takes)
+        while (
+            more := {name for name, value in self._assignments if value not in tracers}
+            - tracers.plain
+        ):
+            tracers.plain.update(more)
+        return [label for label, operation in self.operands if operation not in tracers]
 
 
 uses_of = functools.lru_cache(maxsize=1024)(Uses)

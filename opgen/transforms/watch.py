@@ -16,6 +16,7 @@ from opgen.transforms.surroundings import Surroundings
 from opgen.transforms.tracer import Tracer
 
 _COMPARABLE_BYTES = 1 << 20  # of closed-over arrays; beyond it, tracing again is the cheaper test
+_IMPORT = sys.modules["_frozen_importlib"]._find_and_load.__code__
 _MOST_AXES = 8  # an int array no longer than this may be an op's `axis`
 
 
@@ -70,7 +71,8 @@ class Watch:
             small = isinstance(array, np.ndarray) and array.nbytes <= _COMPARABLE_BYTES
             self._bytes.append(np.ndarray.tobytes(array) if small else None)
 
-    def _enter(self, frame: FrameType) -> None:
+    def _enter(self, frame: FrameType) -> bool:
+        """False for code to which the function has no way."""
         code, found = frame.f_code, self._surroundings
         if id(code) not in found.code:
             self._events.append(code)
@@ -80,17 +82,26 @@ class Watch:
         variables = frame.f_locals.items() if id(code) in found.code else ()
         traced = frozenset(name for name, value in variables if issubclass(type(value), Tracer))
         self._traced[id(code)] = traced & self._traced.get(id(code), traced)
+        return id(code) in found.code
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Shows the surroundings each piece of code before it runs, through a debugger's hook."""
         found, foreign = self._surroundings, set[int]()
 
-        def hook(frame: FrameType, event: str, _: object) -> None:
-            if id(frame.f_code) not in foreign and event == "call":
-                self._enter(frame)
-                if id(frame.f_code) not in found.code:
+        importing: FrameType | None = None
+
+        def hook(frame: FrameType, event: str, _: object) -> Any:
+            nonlocal importing
+            if importing:  # if the function itself imports, its guards will fail
+                if frame is importing and event == "return":
+                    importing = None
+            elif id(frame.f_code) not in foreign and event == "call":
+                if frame.f_code is _IMPORT:
+                    importing = frame
+                elif not self._enter(frame):
                     foreign.add(id(frame.f_code))
+            return hook if frame is importing else None
 
         hooks = (sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile)
         free = [(get, put) for get, put in hooks if get() is None][:1]

@@ -319,6 +319,16 @@ def test_a_write_by_another_thread_during_the_trace_is_seen():
     assert fused(X)[1] == 10
 
 
+def test_a_function_that_sets_the_seed_sets_it_on_every_call():
+    def f(x):
+        opgen.manual_seed(1)
+        return opgen.ops.dropout(x)[0]
+
+    fused, x = opgen.fuse(f), np.ones(64)
+    for _ in range(4):
+        np.testing.assert_array_equal(fused(x), fused(x))
+
+
 def test_a_class_given_as_an_argument_is_watched():
     class Config:
         rate = 2.0

@@ -38,8 +38,5 @@ class Memo(Generic[T]):
                     self._entries.pop(old, None)
         return found
 
-    def find(self, key: object) -> T | None:
-        return self._entries.get(key)
-
     def forget(self, key: object) -> None:
         self._entries.pop(key, None)

@@ -53,8 +53,8 @@ _PURE_NAMES = {
     "collections": "OrderedDict defaultdict deque",
     "types": "GenericAlias SimpleNamespace",
     "_warnings": "warn",
-    "numpy": """arange array asanyarray asarray ascontiguousarray dtype errstate eye finfo full iinfo
-        isscalar issubdtype ndarray ones promote_types zeros""",
+    "numpy": """arange array asanyarray asarray ascontiguousarray dtype errstate eye finfo full
+        iinfo isscalar issubdtype ndarray ones promote_types zeros""",
     "torch": "Size Tensor device dtype finfo iinfo is_autocast_enabled is_tensor",
     "torch._C": "TensorBase _log_api_usage_once _get_tracing_state",
     # What these two keep is in `namespaces_of`.
@@ -94,7 +94,7 @@ def _torch_class(module: str, name: str) -> Any:
 
 def is_scalar(value: object) -> bool:
     kind = type(value)
-    return kind in _SCALARS or (issubclass(kind, np.generic | np.dtype) and kind is not np.void)
+    return kind in _SCALARS or (issubclass(kind, (np.generic, np.dtype)) and kind is not np.void)
 
 
 def scalar_in(value: Any) -> object:
@@ -104,14 +104,17 @@ def scalar_in(value: Any) -> object:
         return None
     if issubclass(kind, np.generic):
         return value.dtype, value.tobytes()
+    if kind in (int, str, bool):
+        return value
     base: Any = next(each for each in _BASES_OF_SCALARS if issubclass(kind, each))
     return value if base is np.dtype else hex(value) if base is int else base.__repr__(value)
 
 
-def is_setting(value: object) -> bool:
+def is_setting(value: Any) -> bool:
     """A function of no arguments that only reads one of PyTorch's settings."""
     torch = sys.modules.get("torch")
-    return any(value is getattr(torch, name, None) for name in _SETTINGS)
+    named = type(value) is types.BuiltinFunctionType and value.__name__ in _SETTINGS
+    return named and value is getattr(torch, value.__name__, None)
 
 
 def is_tensor(value: object) -> bool:

@@ -125,7 +125,7 @@ class Traced:
     ) -> tuple[Entry, list[Any]]:
         """The trace for a call, and its Function's arguments.
 
-        With `watch`, a new trace is watched even if others were in vain, to tell why it is fleeting.
+        With `watch`, a new trace is watched even if that has been in vain so far.
         """
         call, binding = Arguments(args, kwargs), self._bound()
         if binding and (entry := binding.entry(call)):

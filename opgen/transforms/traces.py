@@ -30,8 +30,16 @@ _FREEZABLE = ("it makes an array", "it calls")
 # as many is watched. One that was out of date by the next call counts for several.
 _PATIENCE, _IN_VAIN = 32, 4
 
-# By code: a loop may make the same closure anew for each step.
-_first_numbers = Memo[tuple[History, list[Any]]]()
+
+@dataclass
+class _Kin:
+    """The functions that share their code, as when a loop makes the same closure for each step."""
+
+    first: tuple[History, list[Any]] | None = None  # how to find the first one's numbers, and those
+    unused: int = 0  # how many in a row were traced, and never called again
+
+
+_kin = Memo[_Kin]()
 
 
 @dataclass(eq=False)
@@ -101,7 +109,8 @@ class Binding:
             return partial(
                 guards.hold, [guards.same_bytes(each, each.tobytes()) for each in arrays]
             )
-        first = latest = Watch.replayed(function, history, all_arrays=True)
+        latest = Watch.replayed(function, history, all_arrays=True)
+        facts, same = latest.facts, True
 
         def hold() -> bool:
             nonlocal latest, same
@@ -110,8 +119,7 @@ class Binding:
                 same = not latest.unknown and latest.facts == facts
             return same
 
-        facts, same = first.facts, True
-        return first.unknown or hold
+        return latest.unknown or hold
 
 
 def _classes(call: Arguments) -> list[type]:
@@ -157,12 +165,15 @@ class Traces:
         self._backend, self._frozen = backend, frozen
         self._kept: Kept | None = None
         self._warned: set[Place] = set()
-        self._lifts = False  # see `Trace`
+        self._lifts = False  # see `Trace`; it is set once a number may have changed
         self._first_integers: dict[int, list[int]] = {}
         self._wasted = 0
+        self._kin: _Kin | None = None
 
     def reused(self) -> None:
         self._wasted = 0
+        if self._kin:
+            self._kin.unused = 0
 
     def _waste(self, amount: int) -> None:
         self._wasted += amount if self._wasted < _PATIENCE else 1
@@ -182,13 +193,16 @@ class Traces:
         self._waste(_IN_VAIN - 1)
         return None
 
-    def _expect_changes(self, function: object, call: Arguments) -> None:
-        """Sets `_lifts` once a number has been seen to change."""
-        if not self._lifts and not self._first_integers:
-            first = _first_numbers.find(_code_of(function))
-            self._lifts = bool(first and _numbers(Watch.replayed(function, first[0])) != first[1])
-        integers = [leaf for leaf in call.leaves if type(leaf) is int]
-        self._lifts |= self._first_integers.setdefault(len(integers), integers) != integers
+    def _is_worth_watching(self, function: object) -> bool:
+        if self._kin is None:
+            self._kin = kin = _kin.get(_code_of(function), _Kin)
+            kin.unused += 1
+            if kin.unused * _IN_VAIN > _PATIENCE:
+                self._lifts = True
+                return False
+            if kin.first:
+                self._lifts |= _numbers(Watch.replayed(function, kin.first[0])) != kin.first[1]
+        return self._wasted < _PATIENCE or not self._wasted % _PATIENCE
 
     def trace(
         self,
@@ -199,8 +213,9 @@ class Traces:
         insist: bool,
     ) -> tuple[Entry, Sequence[Any], Binding | None]:
         """A new trace, the closed-over arrays that it numbers, and what succeeds `binding`."""
-        self._expect_changes(function, call)
-        worthwhile = self._wasted < _PATIENCE or not self._wasted % _PATIENCE
+        integers = [leaf for leaf in call.leaves if type(leaf) is int]
+        self._lifts |= self._first_integers.setdefault(len(integers), integers) != integers
+        worthwhile = self._is_worth_watching(function)
         if call.unknown or not (worthwhile or insist or self._frozen):
             entry, _ = self._record(record, call, None)
             if call.unknown:
@@ -214,7 +229,8 @@ class Traces:
         kept = binding.kept if binding else Kept({}, None, [])
         watch = Watch(function, kept.history or History(), _classes(call))
         entry, sizes = self._record(record, call, watch)
-        _first_numbers.get(_code_of(function), lambda: (watch.history, _numbers(watch)))
+        if self._kin and not self._kin.first:
+            self._kin.first = watch.history, _numbers(watch)
         if self._frozen:
             arrays = _freeze(entry, watch.arrays, kept.facts)
             if entry.fleeting:

@@ -77,12 +77,16 @@ class Watch:
         if id(code) not in found.code:
             self._events.append(code)
             found.enter(code)
-            self._note_arrays()
+            if len(self.arrays) > len(self._bytes):
+                self._note_arrays()
+            if id(code) not in found.code:
+                self._traced[id(code)] = frozenset()  # in case a way to it is found later
+                return False
         # Last of all: Python writes `f_locals` back, which would undo another thread's work since.
-        variables = frame.f_locals.items() if id(code) in found.code else ()
+        variables = frame.f_locals.items()
         traced = frozenset(name for name, value in variables if issubclass(type(value), Tracer))
         self._traced[id(code)] = traced & self._traced.get(id(code), traced)
-        return id(code) in found.code
+        return True
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -96,11 +100,12 @@ class Watch:
             if importing:  # if the function itself imports, its guards will fail
                 if frame is importing and event == "return":
                     importing = None
-            elif id(frame.f_code) not in foreign and event == "call":
-                if frame.f_code is _IMPORT:
-                    importing = frame
-                elif not self._enter(frame):
-                    foreign.add(id(frame.f_code))
+            elif id(frame.f_code) in foreign or event != "call":
+                return None
+            elif frame.f_code is _IMPORT:
+                importing = frame
+            elif not self._enter(frame):
+                foreign.add(id(frame.f_code))
             return hook if frame is importing else None
 
         hooks = (sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile)

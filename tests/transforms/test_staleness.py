@@ -59,7 +59,8 @@ WATCHED = {
     "getattr with a default": "f = lambda x: x * getattr(box, 'k', 1)\ndef put(v): box.k = v",
     "module __getattr__": "m = types.ModuleType('m')\nm.__getattr__ = lambda _: s\n"
     "f = lambda x: x * m.k",
-    "operator method": "class R:\n def __mod__(self, x): return x * s\nr = R()\nf = lambda x: r % x",
+    "operator method": "class R:\n def __mod__(self, x): return x * s\n"
+    "r = R()\nf = lambda x: r % x",
     "overriding __call__": "class A:\n def __call__(self, x): return x\nclass B(A): pass\nf = B()\n"
     "def put(v): B.__call__ = lambda self, x: x * v",
     "constructor": "class C:\n def __init__(self): self.k = s\nf = lambda x: x * C().k",
@@ -78,7 +79,8 @@ WATCHED = {
     "subclass of float": "class F(float): pass\nf = lambda x: x * float(s)\n"
     "def put(v): globals()['s'] = F(v)",
     "NumPy scalar": "f = lambda x: x * s\ndef put(v): globals()['s'] = np.float32(v)",
-    "generic class": "class G(typing.Generic[typing.AnyStr]): pass\nbox = G()\nf = lambda x: x * box.s",
+    "generic class": "class G(typing.Generic[typing.AnyStr]): pass\n"
+    "box = G()\nf = lambda x: x * box.s",
     "one method under two names": "class R:\n __mul__ = __neg__ = lambda *_: 1\nr = R()\n"
     "f = lambda x: x * (r * 2)\ndef put(v): R.__mul__ = lambda *_: v",
     "set": "c = set()\nf = lambda x: x * sum(c)\nput = c.add",
@@ -163,7 +165,8 @@ MOVING = {
     "attribute that a helper reads": "g = lambda: box.s\ndef f(x):\n box.s += 1\n return x * g()",
     "list that a helper reads": "c = d = []\ng = lambda: len(d)\n"
     "def f(x):\n c.append(1)\n return x * g()",
-    "list in a list": "d = []\nc = [d]\ng = lambda: len(d)\ndef f(x):\n c[0] += [1]\n return x * g()",
+    "list in a list": "d = []\nc = [d]\ng = lambda: len(d)\n"
+    "def f(x):\n c[0] += [1]\n return x * g()",
     "append of one's own": "class L:\n def append(self, k): box.s += k\nc = L()\n"
     "g = lambda: box.s\ndef f(x):\n c.append(1)\n return x * g()",
     "setter": "class P:\n k = property(None, lambda _, k: put(s + k))\np = P()\ng = lambda: s\n"
@@ -352,6 +355,15 @@ def test_a_debugger_keeps_its_hooks(hooks, script):
     finally:
         sys.settrace(before[0])
         sys.setprofile(before[1])
+
+
+def test_a_closure_that_is_called_again_is_kept_although_its_like_were_not(traces):
+    for scale in np.arange(12.0).tolist():
+        fused = opgen.fuse(lambda x, scale=scale: x * scale, backend="numpy")
+        np.testing.assert_array_equal(fused(X), X * scale)
+    for _ in range(3):
+        fused(X)
+    assert len(traces) == 13
 
 
 def test_a_value_that_stops_changing_gets_its_trace_kept(script, traces):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -62,7 +64,8 @@ def run_for_vjp(
     traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any], backend: str | None
 ) -> tuple[Any, trees.Structure, Pull]:
     """The outputs, their structure, and what takes a cotangent for each of its leaves."""
-    entry, arguments = traced.lookup(args, kwargs)
+    with sys.modules["torch"].enable_grad() if "torch" in sys.modules else nullcontext():
+        entry, arguments = traced.lookup(args, kwargs)  # so that a `no_grad` inside it counts
     backend = one_backend(backend, entry.backend)
     seeds = bridges.draw_seeds(entry.function, arguments)
     results = entry.function.call(arguments, None, backend, seeds)

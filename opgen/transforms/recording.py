@@ -51,7 +51,8 @@ def _kind(leaf: Any) -> object:
         return len(shape), dtype, type(leaf), home_of([leaf])
     if isinstance(leaf, float):
         return float
-    return (type(leaf), leaf) if isinstance(leaf, _PLAIN) or op_of(leaf) else None
+    of_torch = type(leaf).__module__ == "torch" and type(leaf).__name__ in ("dtype", "device")
+    return (type(leaf), leaf) if isinstance(leaf, _PLAIN) or of_torch or op_of(leaf) else None
 
 
 def _torch_settings() -> Hashable:

@@ -18,7 +18,7 @@ from opgen.runtime.function import Function
 from opgen.transforms import guards, purity, trees
 from opgen.transforms.diagnostics import Place, give_warnings
 from opgen.transforms.recording import Arguments, Recording
-from opgen.transforms.trace import Feed, Origin, Trace, is_array
+from opgen.transforms.trace import Feed, Origin, Pin, Trace, is_array
 from opgen.transforms.watch import History, Watch
 
 MISSED = object()  # what a binding's fast path gives for a call that it has not learnt
@@ -71,9 +71,17 @@ class Entry:
 class Kept(NamedTuple):
     """Traces, and what they assume. It is replaced and never changed, so threads may share it."""
 
-    entries: dict[Hashable, Entry | None]  # by the call's key, and its sizes where they count
+    # By the call's key, then by what the trace has pinned, then by the values of those pins.
+    entries: dict[Hashable, dict[tuple[Pin, ...], dict[Hashable, Entry]]]
     history: History | None  # None for a frozen function
     facts: list[Any]  # for a frozen function, its arrays
+
+    def adding(self, call: Arguments, pins: tuple[Pin, ...], entry: Entry) -> Kept:
+        count = sum(len(each) for by_pins in self.entries.values() for each in by_pins.values())
+        entries = self.entries if count < _MOST_ENTRIES else {}
+        by_pins = entries.get(call.key, {})
+        by_values = by_pins.get(pins, {}) | {call.values(pins): entry}
+        return self._replace(entries=entries | {call.key: by_pins | {pins: by_values}})
 
 
 class Binding:
@@ -89,10 +97,10 @@ class Binding:
         self.cycle: Binding | None = None  # see `recent.py`
 
     def entry(self, call: Arguments) -> Entry | None:
-        entries = self.kept.entries
-        if call.unknown or (call.key, None) not in entries:
-            return None
-        return entries[call.key, None] or entries.get((call.key, call.sizes()))
+        for pins, entries in () if call.unknown else self.kept.entries.get(call.key, {}).items():
+            if entry := entries.get(call.values(pins)):
+                return entry
+        return None
 
     def learn(self, entry: Entry, args: Sequence[Any], trail: Trail) -> None:
         positions: dict[Node, int] = {}
@@ -215,6 +223,7 @@ class Traces:
         """A new trace, the closed-over arrays that it numbers, and what succeeds `binding`."""
         integers = [leaf for leaf in call.leaves if type(leaf) is int]
         self._lifts |= self._first_integers.setdefault(len(integers), integers) != integers
+        self._lifts |= bool(binding and call.key in binding.kept.entries)  # a pin has changed
         worthwhile = self._is_worth_watching(function)
         if call.unknown or not (worthwhile or insist or self._frozen):
             entry, _ = self._record(record, call, None)
@@ -228,7 +237,7 @@ class Traces:
 
         kept = binding.kept if binding else Kept({}, None, [])
         watch = Watch(function, kept.history or History(), _classes(call))
-        entry, sizes = self._record(record, call, watch)
+        entry, pins = self._record(record, call, watch)
         if self._kin and not self._kin.first:
             self._kin.first = watch.history, _numbers(watch)
         if self._frozen:
@@ -246,21 +255,18 @@ class Traces:
         self._waste(_IN_VAIN if entry.fleeting else 1)
         self._lifts |= bool(entry.fleeting)
         if not entry.fleeting:
-            earlier = kept.entries if len(kept.entries) < _MOST_ENTRIES else {}
-            kept = kept._replace(
-                entries={**earlier, (call.key, None): None, (call.key, sizes): entry}
-            )
+            kept = kept.adding(call, pins, entry)
         self._kept = kept
         return entry, arrays, self._binding(kept, None if self._frozen else watch)
 
     def _record(
         self, record: Callable[[Trace], Recording], call: Arguments, watch: Watch | None
-    ) -> tuple[Entry, Hashable]:
-        """A trace, and the sizes that it is tied to if any."""
+    ) -> tuple[Entry, tuple[Pin, ...]]:
+        """A trace, and what it has read of the arguments."""
         trace = Trace(watch.positions if watch else {}, self._lifts)
         with watch.running() if watch else nullcontext():
             entry = Entry(*record(trace), trace.fleeting)
         give_warnings(trace.warnings, self._warned)
-        sizes = call.sizes() if trace.needs_sizes and watch else None
+        pins = tuple(sorted(trace.pins, key=repr))
         trace.start(faithful=True)  # it is part of a cycle, and would keep its arrays alive
-        return entry, sizes
+        return entry, pins

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Protocol
 
 from opgen.ir import meta, patterns, simplify
@@ -201,6 +202,7 @@ def _coerce(op: str, args: tuple[Node, ...]) -> tuple[str, tuple[Node, ...], Kin
     return op, args, Kind.BOOL if typing in (Typing.COMPARISON, Typing.PREDICATE) else kind
 
 
+@lru_cache(maxsize=4096)  # tracing a function again repeats its steps
 def apply(op: str, *args: Node) -> Node:
     """A pointwise primitive."""
     _require_numbers(args)

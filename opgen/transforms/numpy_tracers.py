@@ -236,7 +236,8 @@ class ArrayTracer(_TakenByTorch):
     def __iter__(self) -> Iterator[Any]:
         if self.node not in self.trace.known:
             self._unsupported("iterating over an array")
-        return iter(self.trace.concretise(self.node))
+        values: list[Any] = self.trace.concretise(self.node)
+        return iter(values)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):

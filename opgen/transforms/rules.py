@@ -180,7 +180,7 @@ class Mapping(NamedTuple):
 def _has_axes(leaf: Any, trace: Trace) -> bool:
     """Whether a keyword argument is mapped. A list of ints is taken for an attribute."""
     if isinstance(leaf, Tracer):
-        return leaf.ndim > 0 and leaf.node not in trace.known
+        return bool(trace.example(leaf.node.shape)) and leaf.node not in trace.known
     if type(leaf) is list:
         return np.asarray(leaf).dtype.kind == "f"
     return is_array(leaf) and len(leaf.shape) > 0

@@ -18,7 +18,8 @@ from opgen.ir.node import Kind, Node, walk
 from opgen.transforms.diagnostics import refuse, users_line
 from opgen.transforms.numpy_tracers import ArrayTracer
 from opgen.transforms.pytorch import pointwise
-from opgen.transforms.pytorch.lowering import Lowering, leaves, mapped
+from opgen.transforms.pytorch.arguments import leaves, mapped
+from opgen.transforms.pytorch.lowering import Lowering
 from opgen.transforms.pytorch.real_tensors import RealTensors
 from opgen.transforms.pytorch.tensors import Invalid, TensorTracer, Unsupported
 from opgen.transforms.tracer import Tracer, home_of
@@ -73,7 +74,7 @@ def _name(function: Any) -> str:
 
 class Calls(TorchFunctionMode):
     def __init__(self, trace: Trace) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._trace, self._lowering = trace, Lowering(trace)
         self.real = RealTensors(trace, self._replay)
         self._tracks = torch.is_grad_enabled()  # if not, no gradient will be asked for
@@ -164,8 +165,8 @@ class Calls(TorchFunctionMode):
     def _traced(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         device = home_of(leaves((args, kwargs)))
         args, kwargs = mapped(functools.partial(self._as_tensor, device), (args, kwargs))
-        if name == "__getitem__":  # PyTorch drops a slice that happens to take everything
-            self._trace.pin(args[0].node.shape)
+        if name == "__getitem__":
+            self._pin_sliced(*args)
         with self._undisturbed():
             result = self._lowering.composite(lambda: function(*args, **kwargs), (args, kwargs))
         if result is NotImplemented:
@@ -173,6 +174,14 @@ class Calls(TorchFunctionMode):
         if not all(isinstance(each, Tensor) for each in leaves(result)):
             raise Unsupported("it gives no tensor")
         return result
+
+    def _pin_sliced(self, tensor: TensorTracer, index: Any) -> None:
+        """PyTorch drops a slice that happens to take a whole axis, so the table never sees it."""
+        parts = [part for part in leaves(index) if part is not None]
+        ellipsis = next((at for at, part in enumerate(parts) if part is ...), len(parts))
+        for at, part in enumerate(parts):
+            if isinstance(part, slice) and part.stop is not None:
+                int(tensor.as_array().shape[at if at < ellipsis else at - len(parts)])
 
     def _replay(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The traced form of a call that has run on real tensors, or None."""
@@ -204,7 +213,7 @@ class Calls(TorchFunctionMode):
         """As under `torch.func.grad`, a `no_grad` counts only inside the function."""
         outer, self._tracks = self._tracks, True
         try:
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
                 yield
         finally:
             self._tracks = outer

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tag, Tensor
 
 from opgen.ir import build, dtypes, meta
 from opgen.ir.node import Kind, Node
+from opgen.transforms.pytorch.arguments import leaves, mapped
 from opgen.transforms.pytorch.movement import VIEWS
 from opgen.transforms.pytorch.operators import Operator, as_array, dtype_name
 from opgen.transforms.pytorch.pointwise import is_pointwise
@@ -24,32 +26,27 @@ if TYPE_CHECKING:
 _CONVERSIONS = ("to", "type_as", "_to_copy")
 
 
-def leaves(tree: Any) -> list[Any]:
-    if isinstance(tree, list | tuple):
-        return [leaf for part in tree for leaf in leaves(part)]
-    return leaves([*tree.values()]) if isinstance(tree, dict) else [tree]
-
-
-def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Any kind of tuple becomes a plain one."""
-    if isinstance(tree, list | tuple):
-        parts = [mapped(function, part) for part in tree]
-        return parts if isinstance(tree, list) else tuple(parts)
-    if isinstance(tree, dict):
-        return {key: mapped(function, part) for key, part in tree.items()}
-    return function(tree)
-
-
 def _name(op: Any) -> str:
     name: str = op.overloadpacket.__name__
     return name
 
 
-def _bound(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Every argument, by its name in the schema."""
-    names = [each.name for each in op._schema.arguments]
-    defaults = {each.name: each.default_value for each in op._schema.arguments}
-    return defaults | dict(zip(names, args)) | kwargs
+class _Schema(NamedTuple):
+    defaults: dict[str, Any]  # of every argument, in order
+    takes_sizes: bool
+    is_mutable: bool
+    moves: bool  # it writes to `out`, or changes the shape of its argument
+
+
+@cache
+def _schema(op: Any) -> _Schema:
+    arguments = op._schema.arguments
+    return _Schema(
+        {each.name: each.default_value for each in arguments},
+        any("SymInt" in str(each.real_type) for each in arguments),
+        op._schema.is_mutable,
+        Tag.inplace_view in op.tags or any(each.is_out for each in arguments),
+    )
 
 
 class Lowering:
@@ -109,12 +106,12 @@ class Lowering:
         draws = Tag.nondeterministic_seeded in op.tags
         if draws and (name == "dropout" or name.endswith(("_like", "_"))):
             return self._drawn(op, args, kwargs)
-        if name.endswith("_") and op._schema.is_mutable and Tag.inplace_view not in op.tags:
+        if _schema(op).moves:
+            raise Unsupported("it writes into a tensor")
+        if name.endswith("_") and _schema(op).is_mutable:
             plain = name.replace("__i", "__") if name.startswith("__") else name[:-1]
             run = getattr(torch.ops.aten, plain)
             return self._write(args[0], self.composite(lambda: run(*args, **kwargs), args))
-        if Tag.inplace_view in op.tags or any(each.is_out for each in op._schema.arguments):
-            raise Unsupported("it writes into a tensor")
         if op.namespace == "aten" and name in ROWS:
             return self._by_row(op, args, kwargs)
         if name == "convert_element_type":
@@ -135,7 +132,7 @@ class Lowering:
                 raise Unsupported(f"opgen has no form of {self._open[0].overloadpacket}")
             return found
 
-        if any("SymInt" in str(each.real_type) for each in op._schema.arguments):
+        if _schema(op).takes_sizes:
             self._pin(args)
         return mapped(self._adopted, self.composite(run, args, is_pointwise(op)))
 
@@ -151,7 +148,8 @@ class Lowering:
         # A decomposition converts back to its input's type, where a kernel would not round yet.
         rounds = _name(self._open[0]) in _CONVERSIONS
         call = Operator(trace, name, types[0], rounds)
-        found = ROWS[name](call, **_bound(op, args, kwargs))
+        defaults = _schema(op).defaults
+        found = ROWS[name](call, **defaults | dict(zip(defaults, args)) | kwargs)
         nodes = [found] if isinstance(found, Node) else found
         if not all(each.node.host for each in given if isinstance(each, TensorTracer)):
             nodes = list(map(self._typed, nodes, itertools.cycle(types)))
@@ -228,4 +226,4 @@ class Lowering:
         drawn = self._adopted(real)
         if dropout:
             return like * drawn
-        return self._write(like, drawn) if op._schema.is_mutable else drawn
+        return self._write(like, drawn) if _schema(op).is_mutable else drawn

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tag, Tensor
+from torch import Tag
 
 from opgen.ir import build, dtypes, meta
 from opgen.ir.node import Kind, Node
@@ -72,22 +72,17 @@ def _pointwise(op: Operator, /, **given: Any) -> Node:
 
 
 def _compare(op: Operator, /, self: Any, other: Any) -> Node:
-    plain = (
-        op.trace.example(v.node) if isinstance(v, Tensor) and v.node.host else v
-        for v in (self, other)
-    )
-    small = [
-        torch.empty((1,) * v.ndim, dtype=v.dtype) if isinstance(v, Tensor) else v for v in plain
-    ]
-    common = torch.result_type(*small)
-    x, y = (
-        op.trace.lift(v) if _all_host(self, other) else op.exact(v, common) for v in (self, other)
-    )
+    """Both sides are first rounded to their common type."""
+    sides = self, other
+    x, y = nodes = [op.trace.lift(each) for each in sides]
+    if not (x.host and y.host):
+        small = (
+            op.trace.example(node) if node.host else torch.empty((1,) * each.ndim, dtype=each.dtype)
+            for each, node in zip(sides, nodes)
+        )
+        common = torch.result_type(*small)
+        x, y = (op.exact(each, common) for each in sides)
     return build.formula(f"x {_COMPARISONS[op.name]} y", x=x, y=y)
-
-
-def _all_host(*values: Any) -> bool:
-    return all(value.node.host for value in values if isinstance(value, Tensor))
 
 
 def _divide(op: Operator, /, self: Any, other: Any, rounding_mode: str | None = None) -> Node:
@@ -129,7 +124,7 @@ def _convert(op: Operator, /, self: Any, device: Any = None, **_: Any) -> Node:
         (self.device.type, None),
     ):
         raise Unsupported("a traced function runs on one device")
-    node, kind = self.read(), dtypes.KINDS[op.dtype]
+    node, kind = op.trace.lift(self), dtypes.KINDS[op.dtype]
     if node.kind is Kind.REAL and kind is Kind.INT:  # a narrow type wraps, and does not saturate
         return build.convert(op.exact(self, self.dtype), kind)
     if kind is Kind.REAL and op.rounds and not _holds(op.dtype, dtype_name(self.dtype)):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from opgen.bridges.torch_memory import is_plain
-from opgen.transforms.pytorch.lowering import leaves
+from opgen.transforms.pytorch.arguments import leaves
 from opgen.transforms.pytorch.tensors import TensorTracer
 from opgen.transforms.tracer import Memory
 
@@ -30,7 +30,7 @@ def _is_deterministic(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
     if not isinstance(packet, torch._ops.OpOverloadPacket):
         return False
-    tags = {tag for overload in packet.overloads() for tag in getattr(packet, overload).tags}
+    tags = {tag for overload in packet for tag in getattr(packet, overload).tags}
     return torch.Tag.nondeterministic_seeded not in tags
 
 

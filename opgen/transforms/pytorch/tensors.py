@@ -13,6 +13,7 @@ from opgen.ir.node import Node
 from opgen.transforms.diagnostics import refuse, refuse_leak
 from opgen.transforms.numpy_calls import ARITHMETIC, OTHER_OPERATORS, Numeric
 from opgen.transforms.numpy_tracers import ArrayTracer, is_whole_index
+from opgen.transforms.pytorch.arguments import leaves
 from opgen.transforms.tracer import Level, Tracer
 
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
@@ -59,9 +60,10 @@ class TensorTracer(Numeric, Tensor):  # type: ignore[misc]
         refuse_leak()
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
-        tracer = next(each for each in leaves if isinstance(each, Tracer))
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        tracer = next(each for each in leaves((args, kwargs)) if isinstance(each, Tracer))
         return tracer.trace.torch.dispatch(op, args, kwargs or {})
 
     def as_array(self) -> ArrayTracer:

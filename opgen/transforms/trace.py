@@ -128,7 +128,7 @@ class Trace:
         self.known: dict[Node, Any] = {}  # array arguments that may serve as axes, flags or seeds
         self.fresh_seeds: list[Node] = []
         self.streams: list[Node] = []  # seeds of the calls so far, whose draws `vmap` may spread
-        self.level = self.outermost = Level(self)
+        self.level = Level(self)
         self.mapping = 0  # how many `vmap`s are under way
         self.tests_types = False  # the function has asked `isinstance` about a tracer
         self.gave_pair = False  # a tensor's `max` or `min` has given values and positions
@@ -139,11 +139,9 @@ class Trace:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        try:
-            with intercepted(self), self.torch if "torch" in sys.modules else nullcontext():
-                yield
-        finally:
-            self.outermost.closed = True
+        torch = self.torch if "torch" in sys.modules else nullcontext()
+        with intercepted(self), torch, self.nested():
+            yield
 
     @property
     def torch(self) -> Calls:

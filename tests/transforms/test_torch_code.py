@@ -274,9 +274,42 @@ def test_float_arguments_are_followed():
         assert_same(fused, f, randn(5), s)
 
 
+def test_a_list_of_ints_may_name_axes():
+    def f(x, axes):
+        return x.var(axes)
+
+    fused = fuse(f)
+    for axes in ([0, 1], [1, 2]):
+        assert_same(fused, f, randn(2, 3, 4), axes)
+
+
+def test_a_real_accumulator_inside_a_gradient():
+    x, w = randn(3, 4), randn(4)
+    expected = torch.func.grad(lambda x: accumulated(x, w).sum())(x)
+    torch.testing.assert_close(opgen.grad(accumulated, backend="numpy")(x, w), expected)
+
+
+def test_an_attribute_may_be_a_tensor_or_a_whole_float():
+    alpha = torch.tensor(0.5)
+
+    def f(x, axis):
+        return ops.softmax(ops.elu(x, alpha), axis)
+
+    fused = fuse(f)
+    for axis in (0.0, 1.0):
+        assert_same(fused, f, randn(2, 3), axis)
+        alpha += 1
+
+
+def test_a_shape_in_the_weights_place_warns():
+    for f in (lambda x: ops.layer_norm(x, (8,)), lambda x: ops.rms_norm(x, x.shape[-1:])):
+        with pytest.warns(UserWarning, match="not as a shape"):
+            fuse(f)(randn(2, 8))
+
+
 def test_autocast_is_followed():
     def f(x):
-        return F.mse_loss(x, x * 2), x * 2
+        return F.mse_loss(x, x * 2), ops.mse_loss(x, x * 2), x * 2
 
     fused, x = fuse(f), randn(5, dtype=torch.bfloat16)
     for enabled in (False, True, False):

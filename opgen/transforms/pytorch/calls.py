@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from opgen.ir import build
 from opgen.ir.node import Kind, Node, walk
-from opgen.transforms.diagnostics import refuse, users_line
+from opgen.transforms.diagnostics import TraceError, refuse, users_line
 from opgen.transforms.numpy_tracers import ArrayTracer
 from opgen.transforms.pytorch import pointwise
 from opgen.transforms.pytorch.arguments import leaves, mapped
@@ -67,6 +67,11 @@ class _Size(tuple[Any, ...]):
         return functools.reduce(lambda total, size: total * size, self, 1)
 
 
+def _is_foreign(value: object) -> bool:
+    """Whether it is a tracer of a number or of a NumPy array."""
+    return isinstance(value, Tracer) and not isinstance(value, Tensor)
+
+
 def _name(function: Any) -> str:
     name: str = getattr(function, "__name__", "")
     return getattr(function.__self__, "__name__", name) if name == "__get__" else name
@@ -87,41 +92,36 @@ class Calls(TorchFunctionMode):
         return self.call(function, args, kwargs or {})
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name, given = _name(function), leaves((args, kwargs))
-        tracers = [each for each in given if isinstance(each, Tracer) or self.real.written(each)]
-        if (
-            name in _FACTS
-            or (name == "type" and len(given) == 1)
-            or (name in _SIZES and not tracers)
-        ):
-            with torch._C.DisableTorchFunction():
-                return function(*args, **kwargs)
+        name = _name(function)
         if name in _SIZES and isinstance(args[0], Tracer):
             return self._size(name, *args, **kwargs)
+        if name in _FACTS or name in _SIZES or (name == "type" and len(args) + len(kwargs) == 1):
+            with torch._C.DisableTorchFunction():
+                return function(*args, **kwargs)
+        given = leaves((args, kwargs))
         tensors = any(isinstance(each, Tensor) for each in given)
-        if not tensors or not pointwise.is_arithmetic(name):
+        if not (tensors and pointwise.is_arithmetic(name)) and any(map(_is_foreign, given)):
             args, kwargs = mapped(functools.partial(self._settled, tensors), (args, kwargs))
             given = leaves((args, kwargs))
-            tracers = [
-                each for each in given if isinstance(each, Tracer) or self.real.written(each)
-            ]
-        if not tracers:
+        if not any(isinstance(each, Tracer) or self.real.written(each) for each in given):
             return self.real.run(name, function, args, kwargs)
         if name == "requires_grad" or name in _LAYOUT:
             return self._of_this_call(name, function, args, kwargs)
         try:
             return self._traced(name, function, args, kwargs)
-        except Invalid:
+        except (Invalid, TraceError):
             raise
-        except (Unsupported, RuntimeError) as problem:
+        except (Unsupported, RuntimeError, TypeError) as problem:
             reason = str(problem).partition("\n")[0]
         advice = "do it outside the function, and pass the result in"
         refuse(f"`{name.strip('_')}` cannot be traced ({reason})", advice)
 
     def _settled(self, beside_tensors: bool, value: Any) -> Any:
         """A size as an int. With no tensor to compute on, a float argument has to be known too."""
-        if not isinstance(value, Tracer) or isinstance(value, Tensor):
+        if not _is_foreign(value):
             return value
+        if value.node in self._trace.known and value.home is list:
+            return self._trace.concretise(value.node)
         node = self._trace.as_number(value.read())
         if node.host and (node.kind is not Kind.REAL or not beside_tensors):
             return self._trace.pin(node)

@@ -67,11 +67,12 @@ class RealTensors:
         return bool(memory and memory.writes)
 
     def stand_in(self, tensor: Tensor) -> TensorTracer:
-        if id(tensor) not in self._stand_ins:
+        known = self._stand_ins.get(id(tensor))
+        if not known or (known[1].level.closed and not known[1].memory.writes):
             trace = self._trace
             with torch._C.DisableTorchFunction():
                 node = trace.capture(tensor, constant=id(tensor) in self._constants)
-                tracer = TensorTracer(node, trace.outermost, tensor.device)
+                tracer = TensorTracer(node, trace.level, tensor.device)
                 made_here = id(_base(tensor)) in self._constants
                 tracer.memory = self._memories.setdefault(id(_base(tensor)), Memory(not made_here))
             tracer.example = tensor

@@ -267,7 +267,7 @@ def test_comparisons_are_made_in_the_tensors_type(dtype):
 
 def test_float_arguments_are_followed():
     def f(x, s):
-        return x * s, s / x, x.clamp(min=s), x.half() * s, F.leaky_relu(x, s), x + torch.tensor(s)
+        return x * s, s / x, x.clamp(min=s), x.detach().half() * s, F.leaky_relu(x, s), x + torch.tensor(s)
 
     fused = fuse(f)
     for s in (0.25, -1.5, np.float64(3), np.float64(0.7)):

@@ -43,10 +43,10 @@ _PURE_MODULES = frozenset(
     | {"torch.amp.autocast_mode"}
 )
 _PURE_NAMES = {
-    "builtins": """abs all any bin bool bytes callable chr classmethod complex dict divmod enumerate
-        filter float format frozenset hash int isinstance issubclass iter len list map max min module next
-        object ord pow print property range repr reversed round set slice sorted staticmethod str
-        sum super tuple type zip NoneType ellipsis function method""",
+    "builtins": """abs all any bin bool bytes callable chr classmethod complex dict divmod ellipsis
+        enumerate filter float format frozenset function hash int isinstance issubclass iter len
+        list map max method min module next NoneType object ord pow print property range repr
+        reversed round set slice sorted staticmethod str sum super tuple type zip""",
     "operator": "itemgetter",
     "_functools": "reduce",
     "functools": "partial",

@@ -139,7 +139,9 @@ class Traced:
         """For code that keeps a call's graph and copies of its NumPy arrays: a test that both still
         hold, or why there can be none."""
         entry, _ = self.lookup(args, kwargs, watch=True)
-        return self._binding.assumptions(self.__wrapped__) if self._binding else str(entry.fleeting)
+        if self._binding is None or Arguments(args, kwargs).unknown:
+            return str(entry.fleeting)
+        return self._binding.assumptions(self.__wrapped__)
 
     @cached_property
     def _parameters(self) -> list[str]:

@@ -18,8 +18,10 @@ from opgen.runtime.function import Function
 from opgen.transforms import guards, purity, trees
 from opgen.transforms.diagnostics import Place, give_warnings
 from opgen.transforms.recording import Arguments, Recording
-from opgen.transforms.trace import Feed, Origin, Trace, is_array
+from opgen.transforms.trace import Feed, Origin, Pin, Trace, is_array
 from opgen.transforms.watch import History, Watch
+
+Pins = tuple[Pin, ...]
 
 MISSED = object()  # what a binding's fast path gives for a call that it has not learnt
 
@@ -71,9 +73,19 @@ class Entry:
 class Kept(NamedTuple):
     """Traces, and what they assume. It is replaced and never changed, so threads may share it."""
 
-    entries: dict[Hashable, Entry | None]  # by the call's key, and its sizes where they count
+    entries: dict[Hashable, dict[Pins, dict[Hashable, Entry]]]  # by key, pins and their values
     history: History | None  # None for a frozen function
     facts: list[Any]  # for a frozen function, its arrays
+
+    def adding(self, call: Arguments, pins: Pins, entry: Entry) -> Kept:
+        by_pins = self.entries.get(call.key, {})
+        by_values = _bounded(by_pins.get(pins, {})) | {call.values(pins): entry}
+        entries = _bounded(self.entries) | {call.key: by_pins | {pins: by_values}}
+        return self._replace(entries=entries)
+
+
+def _bounded(table: dict[Hashable, Any]) -> dict[Hashable, Any]:
+    return table if len(table) < _MOST_ENTRIES else dict(list(table.items())[_MOST_ENTRIES // 4 :])
 
 
 class Binding:
@@ -89,10 +101,11 @@ class Binding:
         self.cycle: Binding | None = None  # see `recent.py`
 
     def entry(self, call: Arguments) -> Entry | None:
-        entries = self.kept.entries
-        if call.unknown or (call.key, None) not in entries:
-            return None
-        return entries[call.key, None] or entries.get((call.key, call.sizes()))
+        by_pins = {} if call.unknown else self.kept.entries.get(call.key, {})
+        for pins, by_values in by_pins.items():
+            if entry := by_values.get(call.values(pins)):
+                return entry
+        return None
 
     def learn(self, entry: Entry, args: Sequence[Any], trail: Trail) -> None:
         positions: dict[Node, int] = {}
@@ -217,7 +230,7 @@ class Traces:
         self._lifts |= self._first_integers.setdefault(len(integers), integers) != integers
         worthwhile = self._is_worth_watching(function)
         if call.unknown or not (worthwhile or insist or self._frozen):
-            entry, _ = self._record(record, call, None)
+            entry, _ = self._record(record, None)
             if call.unknown:
                 entry.fleeting = f"it takes an object of type {type(call.unknown[0]).__name__}"
             else:
@@ -228,7 +241,7 @@ class Traces:
 
         kept = binding.kept if binding else Kept({}, None, [])
         watch = Watch(function, kept.history or History(), _classes(call))
-        entry, sizes = self._record(record, call, watch)
+        entry, pins = self._record(record, watch)
         if self._kin and not self._kin.first:
             self._kin.first = watch.history, _numbers(watch)
         if self._frozen:
@@ -246,21 +259,17 @@ class Traces:
         self._waste(_IN_VAIN if entry.fleeting else 1)
         self._lifts |= bool(entry.fleeting)
         if not entry.fleeting:
-            earlier = kept.entries if len(kept.entries) < _MOST_ENTRIES else {}
-            kept = kept._replace(
-                entries={**earlier, (call.key, None): None, (call.key, sizes): entry}
-            )
+            kept = kept.adding(call, pins, entry)
         self._kept = kept
         return entry, arrays, self._binding(kept, None if self._frozen else watch)
 
     def _record(
-        self, record: Callable[[Trace], Recording], call: Arguments, watch: Watch | None
-    ) -> tuple[Entry, Hashable]:
-        """A trace, and the sizes that it is tied to if any."""
+        self, record: Callable[[Trace], Recording], watch: Watch | None
+    ) -> tuple[Entry, Pins]:
         trace = Trace(watch.positions if watch else {}, self._lifts)
         with watch.running() if watch else nullcontext():
             entry = Entry(*record(trace), trace.fleeting)
         give_warnings(trace.warnings, self._warned)
-        sizes = call.sizes() if trace.needs_sizes and watch else None
+        pins = tuple(sorted(trace.pins, key=repr))
         trace.start(faithful=True)  # it is part of a cycle, and would keep its arrays alive
-        return entry, sizes
+        return entry, pins

@@ -21,8 +21,6 @@ from opgen.transforms.recording import Arguments, Recording
 from opgen.transforms.trace import Feed, Origin, Pin, Trace, is_array
 from opgen.transforms.watch import History, Watch
 
-Pins = tuple[Pin, ...]
-
 MISSED = object()  # what a binding's fast path gives for a call that it has not learnt
 
 _MOST_ENTRIES = 256
@@ -73,19 +71,17 @@ class Entry:
 class Kept(NamedTuple):
     """Traces, and what they assume. It is replaced and never changed, so threads may share it."""
 
-    entries: dict[Hashable, dict[Pins, dict[Hashable, Entry]]]  # by key, pins and their values
+    # By the call's key, then by what the trace has pinned, then by the values of those pins.
+    entries: dict[Hashable, dict[tuple[Pin, ...], dict[Hashable, Entry]]]
     history: History | None  # None for a frozen function
     facts: list[Any]  # for a frozen function, its arrays
 
-    def adding(self, call: Arguments, pins: Pins, entry: Entry) -> Kept:
-        by_pins = self.entries.get(call.key, {})
-        by_values = _bounded(by_pins.get(pins, {})) | {call.values(pins): entry}
-        entries = _bounded(self.entries) | {call.key: by_pins | {pins: by_values}}
-        return self._replace(entries=entries)
-
-
-def _bounded(table: dict[Hashable, Any]) -> dict[Hashable, Any]:
-    return table if len(table) < _MOST_ENTRIES else dict(list(table.items())[_MOST_ENTRIES // 4 :])
+    def adding(self, call: Arguments, pins: tuple[Pin, ...], entry: Entry) -> Kept:
+        count = sum(len(each) for by_pins in self.entries.values() for each in by_pins.values())
+        entries = self.entries if count < _MOST_ENTRIES else {}
+        by_pins = entries.get(call.key, {})
+        by_values = by_pins.get(pins, {}) | {call.values(pins): entry}
+        return self._replace(entries=entries | {call.key: by_pins | {pins: by_values}})
 
 
 class Binding:
@@ -101,9 +97,8 @@ class Binding:
         self.cycle: Binding | None = None  # see `recent.py`
 
     def entry(self, call: Arguments) -> Entry | None:
-        by_pins = {} if call.unknown else self.kept.entries.get(call.key, {})
-        for pins, by_values in by_pins.items():
-            if entry := by_values.get(call.values(pins)):
+        for pins, entries in () if call.unknown else self.kept.entries.get(call.key, {}).items():
+            if entry := entries.get(call.values(pins)):
                 return entry
         return None
 
@@ -228,9 +223,10 @@ class Traces:
         """A new trace, the closed-over arrays that it numbers, and what succeeds `binding`."""
         integers = [leaf for leaf in call.leaves if type(leaf) is int]
         self._lifts |= self._first_integers.setdefault(len(integers), integers) != integers
+        self._lifts |= bool(binding and call.key in binding.kept.entries)  # a pin has changed
         worthwhile = self._is_worth_watching(function)
         if call.unknown or not (worthwhile or insist or self._frozen):
-            entry, _ = self._record(record, None)
+            entry, _ = self._record(record, call, None)
             if call.unknown:
                 entry.fleeting = f"it takes an object of type {type(call.unknown[0]).__name__}"
             else:
@@ -241,7 +237,7 @@ class Traces:
 
         kept = binding.kept if binding else Kept({}, None, [])
         watch = Watch(function, kept.history or History(), _classes(call))
-        entry, pins = self._record(record, watch)
+        entry, pins = self._record(record, call, watch)
         if self._kin and not self._kin.first:
             self._kin.first = watch.history, _numbers(watch)
         if self._frozen:
@@ -264,8 +260,9 @@ class Traces:
         return entry, arrays, self._binding(kept, None if self._frozen else watch)
 
     def _record(
-        self, record: Callable[[Trace], Recording], watch: Watch | None
-    ) -> tuple[Entry, Pins]:
+        self, record: Callable[[Trace], Recording], call: Arguments, watch: Watch | None
+    ) -> tuple[Entry, tuple[Pin, ...]]:
+        """A trace, and what it has read of the arguments."""
         trace = Trace(watch.positions if watch else {}, self._lifts)
         with watch.running() if watch else nullcontext():
             entry = Entry(*record(trace), trace.fleeting)

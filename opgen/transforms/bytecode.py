@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 
 class Form(enum.Enum):
-    """What a term is. The comments give its parts."""
+    """What a phrase is. The comments give its parts."""
 
     UNKNOWN = enum.auto()
     CONSTANT = enum.auto()
@@ -30,14 +30,14 @@ class Form(enum.Enum):
     DISCARD = enum.auto()  # the value
 
 
-class Term(NamedTuple):
+class Phrase(NamedTuple):
     form: Form
     name: Any = ""  # for a constant, its value
-    parts: tuple[Term, ...] = ()
+    parts: tuple[Phrase, ...] = ()
 
 
-_UNKNOWN = Term(Form.UNKNOWN)
-_NULL = Term(Form.UNKNOWN, "null")  # the filler beside a function that is about to be called
+_UNKNOWN = Phrase(Form.UNKNOWN)
+_NULL = Phrase(Form.UNKNOWN, "null")  # the filler beside a function that is about to be called
 _IDLE = {"RESUME", "NOP", "EXTENDED_ARG", "PRECALL", "KW_NAMES", "MAKE_CELL", "COPY_FREE_VARS"}
 # For each call, how many values lie below its arguments, and how many above.
 _CALLS = {
@@ -58,30 +58,30 @@ _SHUFFLES = {
 
 class _Reader:
     def __init__(self) -> None:
-        self.statements: list[Term] = []
-        self._stack: list[Term] = []
+        self.statements: list[Phrase] = []
+        self._stack: list[Phrase] = []
 
     def flush(self) -> None:
         self.statements += self._stack
         self._stack.clear()
 
-    def _pop(self, count: int) -> tuple[Term, ...]:
+    def _pop(self, count: int) -> tuple[Phrase, ...]:
         return tuple(
             reversed([self._stack.pop() if self._stack else _UNKNOWN for _ in range(count)])
         )
 
     def _push(self, form: Form, name: Any = "", count: int = 0) -> None:
-        self._stack.append(Term(form, name, self._pop(count)))
+        self._stack.append(Phrase(form, name, self._pop(count)))
 
     def _store(self, form: Form, name: str = "", count: int = 0) -> None:
-        target = Term(form, name, self._pop(count))
-        self.statements.append(Term(Form.STORE, "", (target, *self._pop(1))))
+        target = Phrase(form, name, self._pop(count))
+        self.statements.append(Phrase(Form.STORE, "", (target, *self._pop(1))))
 
     def _call(self, below: int, count: int, above: int) -> None:
         arguments = self._pop(count + above)
-        callee = [term for term in self._pop(below) if term is not _NULL]
+        callee = [phrase for phrase in self._pop(below) if phrase is not _NULL]
         callee = callee if len(callee) == 1 else [_UNKNOWN, *callee]
-        self._stack.append(Term(Form.CALL, "", (*callee, *arguments)))
+        self._stack.append(Phrase(Form.CALL, "", (*callee, *arguments)))
 
     def read(self, instruction: dis.Instruction) -> None:
         op, name, count = instruction.opname, instruction.argval, instruction.arg or 0
@@ -89,9 +89,9 @@ class _Reader:
             self._push(Form.CONSTANT, name)
         elif op in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"):
             on_top = op in ("LOAD_ATTR", "LOAD_METHOD")
-            term = Term(Form.ATTRIBUTE if on_top else Form.VARIABLE, name, self._pop(on_top))
+            phrase = Phrase(Form.ATTRIBUTE if on_top else Form.VARIABLE, name, self._pop(on_top))
             fillers = dis.stack_effect(instruction.opcode, count) + on_top - 1
-            self._stack += [*[_NULL] * fillers, term]
+            self._stack += [*[_NULL] * fillers, phrase]
         elif op.startswith(("LOAD_FAST", "STORE_FAST")):  # one instruction may do two of these
             steps = [word for word in op.split("_") if word in ("LOAD", "STORE")]
             for step, local in zip(steps, name if isinstance(name, tuple) else [name]):
@@ -122,7 +122,7 @@ class _Reader:
         elif op == "BUILD_TUPLE":
             self._push(Form.UNKNOWN, "", count)
         elif op == "POP_TOP":
-            self.statements.append(Term(Form.DISCARD, "", self._pop(1)))
+            self.statements.append(Phrase(Form.DISCARD, "", self._pop(1)))
         elif op == "PUSH_NULL":
             self._stack.append(_NULL)
         elif op == "COPY":
@@ -139,24 +139,28 @@ class _Reader:
             self.statements += _mentions(instruction)
 
 
-def _mentions(instruction: dis.Instruction) -> list[Term]:
+def _mentions(instruction: dis.Instruction) -> list[Phrase]:
     """The worst that an instruction which is not followed may do with its name."""
     op, name = instruction.opname, instruction.argval
     if op == "MATCH_CLASS":  # it reads attributes whose names are data
-        return [Term(Form.ATTRIBUTE, "__match_args__", (_UNKNOWN,))]
+        return [Phrase(Form.ATTRIBUTE, "__match_args__", (_UNKNOWN,))]
     if op == "LOAD_SUPER_ATTR":
-        return [Term(Form.ATTRIBUTE, name, (Term(Form.CALL, "", (Term(Form.VARIABLE, "super"),)),))]
+        return [
+            Phrase(
+                Form.ATTRIBUTE, name, (Phrase(Form.CALL, "", (Phrase(Form.VARIABLE, "super"),)),)
+            )
+        ]
     if instruction.opcode in dis.hasname:
-        return [Term(Form.VARIABLE, name), Term(Form.ATTRIBUTE, name, (_UNKNOWN,))]
+        return [Phrase(Form.VARIABLE, name), Phrase(Form.ATTRIBUTE, name, (_UNKNOWN,))]
     if instruction.opcode in dis.hasfree and op != "LOAD_CLOSURE":
-        return [Term(Form.VARIABLE, name)]
+        return [Phrase(Form.VARIABLE, name)]
     if instruction.opcode in dis.haslocal:
         names = name if isinstance(name, tuple) else [name]
-        return [Term(Form.STORE, "", (Term(Form.LOCAL, each), _UNKNOWN)) for each in names]
+        return [Phrase(Form.STORE, "", (Phrase(Form.LOCAL, each), _UNKNOWN)) for each in names]
     return []
 
 
-def statements(code: CodeType) -> list[Term]:
+def statements(code: CodeType) -> list[Phrase]:
     """Every expression of `code` that is not part of another. Nested functions are left out."""
     reader = _Reader()
     for instruction in dis.Bytecode(code):

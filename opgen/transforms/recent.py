@@ -11,21 +11,21 @@ from typing import Any
 from opgen.caching import Memo
 from opgen.transforms import guards
 from opgen.transforms.traced import Traced, is_frozen
-from opgen.transforms.traces import Binding, Kept, Traces
+from opgen.transforms.traces import Tether, Stock, Traces
 from opgen.transforms.watch import Watch
 
 
 class _Recent(Traces):
-    """Keeps the latest binding too, which saves a search on each call.
+    """Keeps the latest tether too, which saves a search on each call.
 
-    A binding holds what the function closes over, and that may in turn hold the function. So only a
+    A tether holds what the function closes over, and that may in turn hold the function. So only a
     cycle of its own keeps it alive. The function's death cuts that, or else the garbage collector.
     """
 
     def __init__(self, owner: object, key: object, backend: str | None, frozen: bool) -> None:
         super().__init__(backend, frozen)
         self._key = key
-        self._latest: Callable[[], Binding | None] = lambda: None
+        self._latest: Callable[[], Tether | None] = lambda: None
         try:
             self._owner: Any = weakref.ref(owner, self._forget)
         except TypeError:  # such as a ufunc
@@ -40,19 +40,19 @@ class _Recent(Traces):
         self._kept = None
         _recent.forget(self._key)
 
-    def _binding(self, kept: Kept, watch: Watch | None) -> Binding:
+    def _tether(self, kept: Stock, watch: Watch | None) -> Tether:
         self._release()
-        binding = super()._binding(kept, watch)
-        binding.guards[:] = [guards.weakened(each, self._owner) for each in binding.guards]
-        binding.cycle, self._latest = binding, weakref.ref(binding)
-        return binding
+        tether = super()._tether(kept, watch)
+        tether.guards[:] = [guards.weakened(each, self._owner) for each in tether.guards]
+        tether.cycle, self._latest = tether, weakref.ref(tether)
+        return tether
 
-    def bind(self, function: object) -> Binding | None:
+    def attach(self, function: object) -> Tether | None:
         latest = self._latest()
         if latest and latest.kept is self._kept and latest.hold():
             return latest
         self._release()
-        return super().bind(function)
+        return super().attach(function)
 
 
 _recent = Memo[_Recent](64)

@@ -15,9 +15,9 @@ from opgen.runtime import backends
 from opgen.runtime.function import tracing
 from opgen.transforms.recording import Arguments, Body, Recording, record
 from opgen.transforms.trace import Trace, one_backend
-from opgen.transforms.traces import MISSED, Binding, Entry, Traces
+from opgen.transforms.traces import MISSED, Tether, Entry, Traces
 
-_NOT_PICKLED = ("_binding", "_traces", "_finder", "_torch_operator")
+_NOT_PICKLED = ("_tether", "_traces", "_finder", "_torch_operator")
 # What pickles of earlier releases hold besides.
 _RETIRED = ("_state", "_side_effects", "_warned", "_lifts", "_first_integers", "_parameters")
 
@@ -48,7 +48,7 @@ class Traced:
         self._frozen = frozen or is_frozen(function)
         self._name = f"{name}({getattr(function, '_name', getattr(function, '__name__', 'f'))})"
         self._traces = traces or Traces(backend, self._frozen)
-        self._binding: Binding | None = None
+        self._tether: Tether | None = None
 
     def __repr__(self) -> str:
         return f"<opgen {self._name}>"
@@ -61,7 +61,7 @@ class Traced:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update((name, value) for name, value in state.items() if name not in _RETIRED)
-        self._traces, self._binding = Traces(self._backend, self._frozen), None
+        self._traces, self._tether = Traces(self._backend, self._frozen), None
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         """As a decorator it has taken its function's name, and so it must go by that name."""
@@ -89,14 +89,14 @@ class Traced:
         if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             # A graph break. Dynamo would otherwise compile the tracer itself, piece by piece.
             return sys.modules["torch"].compiler.disable(Traced.__call__)(self, *args, **kwargs)
-        binding = self._binding
-        if binding is None or kwargs or tracing.get() or not binding.hold():
+        tether = self._tether
+        if tether is None or kwargs or tracing.get() or not tether.hold():
             return self._run(args, kwargs)
-        result = binding.fast.call(*args, *binding.tail)
-        return self._run(args, kwargs, binding) if result is MISSED else result
+        result = tether.fast.call(*args, *tether.tail)
+        return self._run(args, kwargs, tether) if result is MISSED else result
 
     def _run(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], binding: Binding | None = None
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], tether: Tether | None = None
     ) -> Any:
         backend = self._backend
         if "backend" in kwargs and "backend" not in self._parameters:
@@ -104,19 +104,19 @@ class Traced:
         if isinstance(trace := tracing.get(), Trace):
             trace.use_backend(backend)
             return self._body(trace, args, kwargs)
-        call, binding = Arguments(args, kwargs), binding or self._bound()
-        entry = binding and binding.entry(call)
-        if not (binding and entry):
-            entry, arguments = self._trace(call, binding)
+        call, tether = Arguments(args, kwargs), tether or self._attached()
+        entry = tether and tether.entry(call)
+        if not (tether and entry):
+            entry, arguments = self._trace(call, tether)
             backend = one_backend(backend, entry.backend)
             return entry.rebuild(entry.function.call(arguments, None, backend, None))
 
         self._traces.reused()
-        leaves, arguments = call.leaves, entry.arguments(call.leaves, binding.arrays)
+        leaves, arguments = call.leaves, entry.arguments(call.leaves, tether.arrays)
         flat = not kwargs and backend == self._backend and all(map(operator.is_, args, leaves))
         backend = one_backend(backend, entry.backend)
         if flat and len(args) == len(leaves) and entry.replayable:
-            learn = functools.partial(binding.learn, entry, args)
+            learn = functools.partial(tether.learn, entry, args)
             return entry.rebuild(entry.function.run(arguments, None, backend, learn=learn))
         return entry.rebuild(entry.function.call(arguments, None, backend, None))
 
@@ -127,11 +127,11 @@ class Traced:
 
         With `watch`, a new trace is watched even if that has been in vain so far.
         """
-        call, binding = Arguments(args, kwargs), self._bound()
-        if binding and (entry := binding.entry(call)):
+        call, tether = Arguments(args, kwargs), self._attached()
+        if tether and (entry := tether.entry(call)):
             self._traces.reused()
-            return entry, entry.arguments(call.leaves, binding.arrays)
-        return self._trace(call, binding, watch)
+            return entry, entry.arguments(call.leaves, tether.arrays)
+        return self._trace(call, tether, watch)
 
     def assumptions(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -139,9 +139,9 @@ class Traced:
         """For code that keeps a call's graph and copies of its NumPy arrays: a test that both still
         hold, or why there can be none."""
         entry, _ = self.lookup(args, kwargs, watch=True)
-        if self._binding is None or Arguments(args, kwargs).unknown:
+        if self._tether is None or Arguments(args, kwargs).unknown:
             return str(entry.fleeting)
-        return self._binding.assumptions(self.__wrapped__)
+        return self._tether.assumptions(self.__wrapped__)
 
     @cached_property
     def _parameters(self) -> list[str]:
@@ -150,21 +150,19 @@ class Traced:
         except (TypeError, ValueError):
             return []
 
-    def _bound(self) -> Binding | None:
-        binding = self._binding
-        if binding is None or not binding.hold():
-            binding = self._binding = self._traces.bind(self.__wrapped__)
-        return binding
+    def _attached(self) -> Tether | None:
+        tether = self._tether
+        if tether is None or not tether.hold():
+            tether = self._tether = self._traces.attach(self.__wrapped__)
+        return tether
 
     def _trace(
-        self, call: Arguments, binding: Binding | None, watch: bool = False
+        self, call: Arguments, tether: Tether | None, watch: bool = False
     ) -> tuple[Entry, list[Any]]:
         def run(trace: Trace) -> Recording:
             return record(trace, self._body, self._name, self._parameters, call)
 
-        entry, arrays, self._binding = self._traces.trace(
-            self.__wrapped__, run, call, binding, watch
-        )
+        entry, arrays, self._tether = self._traces.trace(self.__wrapped__, run, call, tether, watch)
         return entry, entry.arguments(call.leaves, arrays)
 
 

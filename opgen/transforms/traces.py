@@ -21,7 +21,7 @@ from opgen.transforms.recording import Arguments, Recording
 from opgen.transforms.trace import Feed, Origin, Pin, Trace, is_array
 from opgen.transforms.watch import History, Watch
 
-MISSED = object()  # what a binding's fast path gives for a call that it has not learnt
+MISSED = object()  # what a tether's fast path gives for a call that it has not learnt
 
 _MOST_ENTRIES = 256
 # The reasons for a fleeting trace that come from what a function closes over, not from its call.
@@ -68,7 +68,7 @@ class Entry:
         return self.structure.build(next(outputs) if leaf is ... else leaf for leaf in self.fixed)
 
 
-class Kept(NamedTuple):
+class Stock(NamedTuple):
     """Traces, and what they assume. It is replaced and never changed, so threads may share it."""
 
     # By the call's key, then by what the trace has pinned, then by the values of those pins.
@@ -76,7 +76,7 @@ class Kept(NamedTuple):
     history: History | None  # None for a frozen function
     facts: list[Any]  # for a frozen function, its arrays
 
-    def adding(self, call: Arguments, pins: tuple[Pin, ...], entry: Entry) -> Kept:
+    def adding(self, call: Arguments, pins: tuple[Pin, ...], entry: Entry) -> Stock:
         count = sum(len(each) for by_pins in self.entries.values() for each in by_pins.values())
         entries = self.entries if count < _MOST_ENTRIES else {}
         by_pins = entries.get(call.key, {})
@@ -84,17 +84,17 @@ class Kept(NamedTuple):
         return self._replace(entries=entries | {call.key: by_pins | {pins: by_values}})
 
 
-class Binding:
+class Tether:
     """Traces, tied to the objects that the function reaches at present."""
 
-    def __init__(self, kept: Kept, watch: Watch | None, backend: str | None) -> None:
+    def __init__(self, kept: Stock, watch: Watch | None, backend: str | None) -> None:
         self.kept = kept
         self.guards = watch.guards if watch else []
         self.hold = partial(guards.hold, self.guards)
         self.arrays = watch.arrays if watch else kept.facts
         self.tail = (*self.arrays, None, backend, None)
         self.fast = FastPath(lambda *_: MISSED)
-        self.cycle: Binding | None = None  # see `recent.py`
+        self.cycle: Tether | None = None  # see `recent.py`
 
     def entry(self, call: Arguments) -> Entry | None:
         for pins, entries in () if call.unknown else self.kept.entries.get(call.key, {}).items():
@@ -171,7 +171,7 @@ class Traces:
 
     def __init__(self, backend: str | None, frozen: bool) -> None:
         self._backend, self._frozen = backend, frozen
-        self._kept: Kept | None = None
+        self._kept: Stock | None = None
         self._warned: set[Place] = set()
         self._lifts = False  # see `Trace`; it is set once a number may have changed
         self._first_integers: dict[int, list[int]] = {}
@@ -186,17 +186,17 @@ class Traces:
     def _waste(self, amount: int) -> None:
         self._wasted += amount if self._wasted < _PATIENCE else 1
 
-    def _binding(self, kept: Kept, watch: Watch | None) -> Binding:
-        return Binding(kept, watch, self._backend)
+    def _tether(self, kept: Stock, watch: Watch | None) -> Tether:
+        return Tether(kept, watch, self._backend)
 
-    def bind(self, function: object) -> Binding | None:
+    def attach(self, function: object) -> Tether | None:
         """None if no trace holds for what `function` reaches now."""
         kept = self._kept
         if kept is None or kept.history is None:
-            return kept and self._binding(kept, None)
+            return kept and self._tether(kept, None)
         watch = Watch.replayed(function, kept.history)
         if not watch.unknown and watch.facts == kept.facts:
-            return self._binding(kept, watch)
+            return self._tether(kept, watch)
         self._kept, self._lifts = None, True
         self._waste(_IN_VAIN - 1)
         return None
@@ -217,13 +217,13 @@ class Traces:
         function: object,
         record: Callable[[Trace], Recording],
         call: Arguments,
-        binding: Binding | None,
+        tether: Tether | None,
         insist: bool,
-    ) -> tuple[Entry, Sequence[Any], Binding | None]:
-        """A new trace, the closed-over arrays that it numbers, and what succeeds `binding`."""
+    ) -> tuple[Entry, Sequence[Any], Tether | None]:
+        """A new trace, the closed-over arrays that it numbers, and what succeeds `tether`."""
         integers = [leaf for leaf in call.leaves if type(leaf) is int]
         self._lifts |= self._first_integers.setdefault(len(integers), integers) != integers
-        self._lifts |= bool(binding and call.key in binding.kept.entries)  # a pin has changed
+        self._lifts |= bool(tether and call.key in tether.kept.entries)  # a pin has changed
         worthwhile = self._is_worth_watching(function)
         if call.unknown or not (worthwhile or insist or self._frozen):
             entry, _ = self._record(record, call, None)
@@ -233,9 +233,9 @@ class Traces:
                 entry.fleeting = "what it reads keeps changing"
                 self._waste(1)
             self._lifts = True
-            return entry, (), binding
+            return entry, (), tether
 
-        kept = binding.kept if binding else Kept({}, None, [])
+        kept = tether.kept if tether else Stock({}, None, [])
         watch = Watch(function, kept.history or History(), _classes(call))
         entry, pins = self._record(record, call, watch)
         if self._kin and not self._kin.first:
@@ -243,21 +243,21 @@ class Traces:
         if self._frozen:
             arrays = _freeze(entry, watch.arrays, kept.facts)
             if entry.fleeting:
-                return entry, arrays, binding
-            kept = Kept(kept.entries, None, arrays)
-        elif watch.unknown or not watch.hold() or (binding and not binding.hold()):
+                return entry, arrays, tether
+            kept = Stock(kept.entries, None, arrays)
+        elif watch.unknown or not watch.hold() or (tether and not tether.hold()):
             self._waste(_IN_VAIN)
             entry.fleeting = watch.unknown or "a value that it reads changes while it runs"
             self._kept, self._lifts = None, True
             return entry, watch.arrays, None
         else:
-            arrays, kept = watch.arrays, Kept(kept.entries, watch.history, watch.facts)
+            arrays, kept = watch.arrays, Stock(kept.entries, watch.history, watch.facts)
         self._waste(_IN_VAIN if entry.fleeting else 1)
         self._lifts |= bool(entry.fleeting)
         if not entry.fleeting:
             kept = kept.adding(call, pins, entry)
         self._kept = kept
-        return entry, arrays, self._binding(kept, None if self._frozen else watch)
+        return entry, arrays, self._tether(kept, None if self._frozen else watch)
 
     def _record(
         self, record: Callable[[Trace], Recording], call: Arguments, watch: Watch | None

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from types import CodeType
 
-from opgen.transforms.bytecode import Form, Term, statements
+from opgen.transforms.bytecode import Form, Phrase, statements
 
 _METADATA = frozenset({"shape", "dtype", "ndim", "size"})
 _ADDING = frozenset({"append", "extend", "add"})
@@ -28,28 +28,28 @@ def is_special(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
 
 
-def _label(term: Term) -> str:
-    if term.form is Form.ITEM:
-        return (container := _label(term.parts[0])) and f"{container}[]"
-    return term.name if term.form in (Form.VARIABLE, Form.ATTRIBUTE) else ""
+def _label(phrase: Phrase) -> str:
+    if phrase.form is Form.ITEM:
+        return (container := _label(phrase.parts[0])) and f"{container}[]"
+    return phrase.name if phrase.form in (Form.VARIABLE, Form.ATTRIBUTE) else ""
 
 
-def _is_self(term: Term) -> bool:
-    if term.form is Form.CALL:
-        return term.parts[0][:2] == (Form.VARIABLE, "super")
-    return term.form in (Form.LOCAL, Form.VARIABLE) and term.name == "self"
+def _is_self(phrase: Phrase) -> bool:
+    if phrase.form is Form.CALL:
+        return phrase.parts[0][:2] == (Form.VARIABLE, "super")
+    return phrase.form in (Form.LOCAL, Form.VARIABLE) and phrase.name == "self"
 
 
 @dataclass
 class _Tracers:
-    """The terms that are sure to give tracers. See `Uses.computed_with`."""
+    """The phrases that are sure to give tracers. See `Uses.computed_with`."""
 
     traced: set[str]
     plain: set[str]
     takes: Callable[[str, bool], bool]
 
-    def __contains__(self, term: Term) -> bool:
-        form, name, parts = term
+    def __contains__(self, phrase: Phrase) -> bool:
+        form, name, parts = phrase
         if form is Form.CALL:
             callee, *arguments = parts
             if callee.form is Form.ATTRIBUTE and callee.parts[0] in self:
@@ -74,18 +74,18 @@ class Uses:
         self.indexed: set[str] = set()
         self.reflects = False  # it reads attributes of `self` by computed names
         self.obscure: str | None = None  # a way in which it reaches values that it does not name
-        self.operands: list[tuple[str, Term]] = []  # a label, and the operation that takes it
-        self._assignments: list[tuple[str, Term]] = []  # to locals
+        self.operands: list[tuple[str, Phrase]] = []  # a label, and the operation that takes it
+        self._assignments: list[tuple[str, Phrase]] = []  # to locals
         for statement in statements(code):
             self._use(statement)
 
-    def _use(self, term: Term) -> None:
-        self.escaped.add(_label(term))
-        self._read(term)
+    def _use(self, phrase: Phrase) -> None:
+        self.escaped.add(_label(phrase))
+        self._read(phrase)
 
-    def _read(self, term: Term) -> None:
-        """Notes that `term` is evaluated, and what that does with its parts."""
-        form, name, parts = term
+    def _read(self, phrase: Phrase) -> None:
+        """Notes that `phrase` is evaluated, and what that does with its parts."""
+        form, name, parts = phrase
         if form is Form.VARIABLE:
             self.variables.add(name)
         elif form is Form.ATTRIBUTE:
@@ -96,7 +96,7 @@ class Uses:
                 self.escaped.update(re.findall(r"\w+", field))
         elif form is Form.IMPORT:
             self.imports |= {name, name.partition(".")[0]}
-            if parts[0] != Term(Form.CONSTANT, 0):
+            if parts[0] != Phrase(Form.CONSTANT, 0):
                 self.obscure = "a relative import"
         elif form is Form.ITEM:
             self.indexed.add(_label(parts[0]))
@@ -108,17 +108,17 @@ class Uses:
             method, *arguments = parts[0].parts
             self.attributes.add(method.name)
             self._tally(method.parts[0], arguments)
-        elif form is Form.CALL and self._is_look_up(term):
+        elif form is Form.CALL and self._is_look_up(phrase):
             self._look_up(*parts[1:])
         else:
             for at, part in enumerate(parts):
                 if form is Form.OPERATOR or (form in (Form.CALL, Form.IN_PLACE) and at):
-                    self.operands.append((_label(part), term))
+                    self.operands.append((_label(part), phrase))
                 elif form is not Form.IDENTITY:
                     self.escaped.add(_label(part))
                 self._read(part)
 
-    def _read_attribute(self, owner: Term, name: str) -> None:
+    def _read_attribute(self, owner: Phrase, name: str) -> None:
         self._read(owner)
         if name in ("__dict__", "__getattribute__") and _is_self(owner):
             self.reflects = True
@@ -129,7 +129,7 @@ class Uses:
         if is_special(name) and name not in _ORDINARY:
             self.obscure = f"`{name}`"
 
-    def _is_look_up(self, call: Term) -> bool:
+    def _is_look_up(self, call: Phrase) -> bool:
         callee, *arguments = call.parts
         named = callee.form is Form.VARIABLE and callee.name in ("getattr", "hasattr")
         return (
@@ -138,31 +138,31 @@ class Uses:
             and (_is_self(arguments[0]) or arguments[1].form is Form.CONSTANT)
         )
 
-    def _look_up(self, owner: Term, name: Term, *default: Term) -> None:
+    def _look_up(self, owner: Phrase, name: Phrase, *default: Phrase) -> None:
         known = name.form is Form.CONSTANT
-        self._use(Term(Form.ATTRIBUTE, str(name.name) if known else "__dict__", (owner,)))
+        self._use(Phrase(Form.ATTRIBUTE, str(name.name) if known else "__dict__", (owner,)))
         for each in (name, *default):
             self._use(each)
 
-    def _is_adding(self, term: Term) -> bool:
-        if term.form is not Form.CALL or term.parts[0].form is not Form.ATTRIBUTE:
+    def _is_adding(self, phrase: Phrase) -> bool:
+        if phrase.form is not Form.CALL or phrase.parts[0].form is not Form.ATTRIBUTE:
             return False
-        method = term.parts[0]
+        method = phrase.parts[0]
         return method.name in _ADDING and method.parts[0].form in (Form.VARIABLE, Form.ATTRIBUTE)
 
-    def _tally(self, target: Term, others: Collection[Term], suffix: str = "") -> None:
+    def _tally(self, target: Phrase, others: Collection[Phrase], suffix: str = "") -> None:
         self.tallies.add(target.name + suffix)
         self.escaped.add(target.name)
         self._write(target, others)
 
-    def _write(self, target: Term, others: Collection[Term]) -> None:
+    def _write(self, target: Phrase, others: Collection[Phrase]) -> None:
         for owner in target.parts:
             self.opened.add(_label(owner))
             self._read(owner)
         for each in others:
             self._use(each)
 
-    def _store(self, target: Term, value: Term) -> None:
+    def _store(self, target: Phrase, value: Phrase) -> None:
         adds = value.form in (Form.OPERATOR, Form.IN_PLACE) and value.parts[0] == target
         others = value.parts[1:] if adds else (value,)
         if target.form is Form.LOCAL:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -32,6 +32,26 @@ def _variables_on_entry(code: CodeType) -> set[str]:
         bool(code.co_flags & flag) for flag in (inspect.CO_VARARGS, inspect.CO_VARKEYWORDS)
     )
     return set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred])
+
+
+class _Hook:
+    """Tells `enter` of each call, until that says that the code is foreign to the function."""
+
+    def __init__(self, enter: Callable[[FrameType], bool]) -> None:
+        self._enter, self.foreign = enter, set[int]()
+        self._importing: FrameType | None = None
+
+    def notice(self, frame: FrameType, event: str, _: object) -> Any:
+        if self._importing:  # if the function itself imports, its guards will fail
+            if frame is self._importing and event == "return":
+                self._importing = None
+        elif id(frame.f_code) in self.foreign or event != "call":
+            return None
+        elif frame.f_code is _IMPORT:
+            self._importing = frame
+        elif not self._enter(frame):
+            self.foreign.add(id(frame.f_code))
+        return self.notice if frame is self._importing else None
 
 
 class Watch:
@@ -91,35 +111,20 @@ class Watch:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Shows the surroundings each piece of code before it runs, through a debugger's hook."""
-        found, foreign = self._surroundings, set[int]()
-
-        importing: FrameType | None = None
-
-        def hook(frame: FrameType, event: str, _: object) -> Any:
-            nonlocal importing
-            if importing:  # if the function itself imports, its guards will fail
-                if frame is importing and event == "return":
-                    importing = None
-            elif id(frame.f_code) in foreign or event != "call":
-                return None
-            elif frame.f_code is _IMPORT:
-                importing = frame
-            elif not self._enter(frame):
-                foreign.add(id(frame.f_code))
-            return hook if frame is importing else None
-
+        found, hook = self._surroundings, _Hook(self._enter)
+        notice = hook.notice
         hooks = (sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile)
         free = [(get, put) for get, put in hooks if get() is None][:1]
         self._note_arrays()
         for _, put in free:
-            put(hook)
+            put(notice)
         try:
             yield
         finally:
-            intact = [put for get, put in free if get() is hook]
+            intact = [put for get, put in free if get() is notice]
             for put in intact:
                 put(None)
-        if not intact or not foreign:
+        if not intact or not hook.foreign:
             found.unknown = found.unknown or "a debugger keeps opgen from watching it"
         self._settle(all_arrays=False)
 

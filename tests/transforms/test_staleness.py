@@ -6,6 +6,7 @@ Each case is a script. It defines `f`, and `put(v)`, which changes what `f` read
 import os
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -330,6 +331,14 @@ def test_a_function_that_sets_the_seed_sets_it_on_every_call():
     fused, x = opgen.fuse(f), np.ones(64)
     for _ in range(4):
         np.testing.assert_array_equal(fused(x), fused(x))
+
+
+def test_threads_share_a_function_while_they_trace_it():
+    weights = [np.full(2, float(at)) for at in range(6)]
+    fused = opgen.fuse(lambda x, at: x * weights[at], backend="numpy")
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda at: fused(X, at % 6), range(48)))
+    np.testing.assert_array_equal(found, [X * (at % 6) for at in range(48)])
 
 
 def test_a_class_given_as_an_argument_is_watched():

@@ -65,7 +65,10 @@ def namespaces_of(owner: Any) -> tuple[list[Namespace], list[Guard]]:
     """With guards that `owner` keeps those very dicts."""
     kind = type(owner)
     if issubclass(kind, type):
-        return [Namespace(owner, vars(owner))], []
+        members, size, line = vars(owner), len(vars(owner)), owner.__mro__
+        # A new special method, such as `__bool__`, would be called with no code naming it.
+        same = lambda: len(members) == size and owner.__mro__ is line  # noqa: E731
+        return [Namespace(owner, members)], [(same, True)]
     if not kind.__dictoffset__:
         return [], []
     members = purity.attributes_of(owner)

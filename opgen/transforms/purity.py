@@ -6,6 +6,7 @@ tensor functions count as pure because the trace sees each call of them.
 
 from __future__ import annotations
 
+import enum
 import functools
 import gc
 import inspect
@@ -72,11 +73,13 @@ _CONSTANT = frozenset(
     | {("torch", name) for name in ("Size", "dtype", "device", "layout", "memory_format", "finfo")}
     | {("numpy", "finfo"), ("numpy", "iinfo")}
 )
-# Classes written in C whose instances only pass calls on to these attributes.
+# Classes whose instances only pass calls on to these attributes.
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     functools.partial: ("func", "args", "keywords"),
     property: ("fget", "fset", "fdel"),
+    getattr(enum, "property", types.DynamicClassAttribute): ("fget",),
+    functools.cached_property: ("func",),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }

@@ -11,7 +11,7 @@ from typing import Any
 from opgen.caching import Memo
 from opgen.transforms import guards
 from opgen.transforms.traced import Traced, is_frozen
-from opgen.transforms.traces import Tether, Stock, Traces
+from opgen.transforms.traces import Stock, Tether, Traces
 from opgen.transforms.watch import Watch
 
 

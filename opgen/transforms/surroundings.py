@@ -27,7 +27,7 @@ from opgen.transforms.guards import (
     slot_value,
 )
 from opgen.transforms.namespaces import Namespace, is_lazy_package, namespaces_of
-from opgen.transforms.uses import Uses, is_special, uses_of
+from opgen.transforms.uses import Uses, format_fields, is_special, uses_of
 
 _MOST_FACTS = 20_000  # beyond this, tracing again is no slower than comparing
 
@@ -109,6 +109,7 @@ class Surroundings:
         kind = type(value)
         self.facts.append((kind, purity.scalar_in(value)))
         if value is MISSING or purity.is_scalar(value):
+            self._attributes |= format_fields(value)
             return
         self.labels[id(value)].add(label)
         if id(value) in self.found:
@@ -117,6 +118,8 @@ class Surroundings:
         self.found[id(value)] = len(self.found), value
         if purity.is_pure(value):
             self.facts.append(value)
+            if purity.is_op(value):
+                self._open(value)
         elif purity.is_setting(value):
             self._watch("", value)
         elif (parts := purity.parts_of(value)) is not None:
@@ -134,7 +137,7 @@ class Surroundings:
             self._await(value.__code__, value)
             self._open(value)
         elif issubclass(kind, type) and purity.is_written_in_python(value):
-            self.facts.append(value)
+            self.facts += [value, [name for name in vars(value) if is_special(name)]]
             self._pending += [("", each) for each in (kind, *value.__bases__)]
             self._open(value)
         elif purity.is_transparent(kind):
@@ -225,7 +228,8 @@ class Surroundings:
                 name = label.removesuffix("[]")
                 self._tally(members, name, partial(members.get, name, MISSING), label != name)
             # The `==` and the `repr` of a SimpleNamespace read all that it holds.
-            shown = type(owner) is SimpleNamespace and self.labels[id(owner)] & self._passed
+            labels = self.labels[id(owner)] if type(owner) is SimpleNamespace else ()
+            shown = any(each in self._passed or "[" in each for each in labels)
             kind = owner if space.is_class else type(owner)
             if not space.whole and (shown or kind in reflecting):
                 space.whole = True

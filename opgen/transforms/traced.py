@@ -15,7 +15,7 @@ from opgen.runtime import backends
 from opgen.runtime.function import tracing
 from opgen.transforms.recording import Arguments, Body, Recording, record
 from opgen.transforms.trace import Trace, one_backend
-from opgen.transforms.traces import MISSED, Tether, Entry, Traces
+from opgen.transforms.traces import MISSED, Entry, Tether, Traces
 
 _NOT_PICKLED = ("_tether", "_traces", "_finder", "_torch_operator")
 # What pickles of earlier releases hold besides.

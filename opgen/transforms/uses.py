@@ -28,6 +28,12 @@ def is_special(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
 
 
+def format_fields(text: object) -> set[str]:
+    """The attributes that a string reads if it serves as a format, as "{0.rate}" does."""
+    fields = re.findall(r"\{\w*([.\[][^{}:!]*)", text) if type(text) is str and "{" in text else ()
+    return {name for field in fields for name in re.findall(r"\w+", field)}
+
+
 def _label(phrase: Phrase) -> str:
     if phrase.form is Form.ITEM:
         return (container := _label(phrase.parts[0])) and f"{container}[]"
@@ -90,10 +96,9 @@ class Uses:
             self.variables.add(name)
         elif form is Form.ATTRIBUTE:
             self._read_attribute(parts[0], name)
-        elif form is Form.CONSTANT and isinstance(name, str):  # as in "{0.rate}".format(config)
-            for field in re.findall(r"\{\w*([.\[][^{}:!]*)", name):
-                self.attributes.update(re.findall(r"\w+", field))
-                self.escaped.update(re.findall(r"\w+", field))
+        elif form is Form.CONSTANT:
+            self.attributes |= format_fields(name)
+            self.escaped |= format_fields(name)
         elif form is Form.IMPORT:
             self.imports |= {name, name.partition(".")[0]}
             if parts[0] != Phrase(Form.CONSTANT, 0):

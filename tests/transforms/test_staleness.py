@@ -71,6 +71,17 @@ WATCHED = {
     "namespace ==": "box, two = types.SimpleNamespace(), types.SimpleNamespace(s=2.0)\n"
     "f = lambda x: x * (box == two)",
     "format string": "f = lambda x: x * float('{0.s}'.format(box))",
+    "format in a variable": "t = '{0.s}'\nf = lambda x: x * float(t.format(box))",
+    "namespace in a list": "box = types.SimpleNamespace()\nc = [box]\n"
+    "f = lambda x: x * len(str(c))",
+    "new special method": "f = lambda x: x * (2 if box else 3)\n"
+    "def put(v): v > 2 and setattr(Box, '__bool__', lambda _: False)",
+    "new base": "class B(Box): pass\nf = lambda x: x * B.s\n"
+    "def put(v): B.__bases__ = (type('A', (), {'s': v}),)",
+    "cached property": "class P:\n k = functools.cached_property(lambda _: s)\np = P()\n"
+    "f = lambda x: x * p.k\ndef put(v): globals()['s'] = v; vars(p).clear()",
+    "attribute of an op": "box = opgen.loads('{inputs: [x], outputs: [y], forward: y = x}')\n"
+    "f = lambda x: box(x) * box.s",
     "named tuple": "N = collections.namedtuple('N', 'w')\nn = N(w)\nf = lambda x: x * n.w.max()",
     "enum": "E = enum.Enum('E', 'A B')\nf = lambda x: x * e.value if e is E.A else x / 2\n"
     "def put(v): globals()['e'] = E.A if v > 2 else E.B",

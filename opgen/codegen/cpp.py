@@ -18,6 +18,13 @@ from opgen.plan.program import CutPoint, Program, is_literal, is_pointwise, oper
 _CUDA_TYPES = TYPES | {Kind.BOOL: "bool"}
 # The others have their op's name. CUDA has a `max` and a `min`, which a hook would hide.
 _HOOKS = {"sum_to": "sum", "max": "amax", "min": "amin", "piece": "split"}
+# A compiler may assume that signed arithmetic never overflows, but ints here wrap.
+_WRAPPING = {
+    "add": "0ull + {} + {}",
+    "subtract": "0ull + {} - {}",
+    "multiply": "1ull * {} * {}",
+    "negative": "0ull - {}",
+}
 
 
 class Line(NamedTuple):
@@ -55,6 +62,8 @@ def _expression(op: str, kind: Kind, param: Any, operands: Sequence[Text], cuda:
         return Text("{} ? {} : {}".format(*parts), Binding.CONDITIONAL)
     if cuda and op in ("to_real", "to_int", "to_bool"):
         return call(_CUDA_TYPES[kind], *operands)
+    if cuda and kind is Kind.INT and op in _WRAPPING:
+        return call("Int", _WRAPPING[op].format(*(o.within(Binding.POWER) for o in operands)))
     row = PRIMITIVES.get(op)
     symbol = row and ((cuda and row.cuda) or (row.operator if row.cpp is None else row.cpp))
     if symbol:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from opgen.caching import cached_property
 from opgen.codegen.printer import Binding, Printer, Text, call, conditional, number, operate
 from opgen.ir import build, meta
+from opgen.ir.comparisons import is_widened
 from opgen.ir.node import SCALAR, Kind, Node, arrays, walk
 from opgen.ir.primitives import PRIMITIVES
 from opgen.ir.rewrite import Stripper
@@ -90,8 +91,10 @@ class FormulaPrinter(Printer):
 
     def operands(self, node: Node) -> Sequence[Node]:
         args: Sequence[Node] = node.args
-        if node.op in _TRANSPARENT:
+        if node.op in _TRANSPARENT or is_widened(node):
             args = args[:1]
+        elif build.is_for_uint64(node):  # the formula gets the other branch again when it is read
+            args = args[2:]
         elif node.op == "slot" or (
             node.kind is Kind.SHAPE and node.op not in ("broadcast_shapes", "select")
         ):
@@ -109,7 +112,7 @@ class FormulaPrinter(Printer):
 
     def spell(self, node: Node, operands: Sequence[Text]) -> Text:
         op = node.op
-        if op in _TRANSPARENT:
+        if op in _TRANSPARENT or is_widened(node) or build.is_for_uint64(node):
             return operands[0]
         if op in _POWERS:
             return operate("**", [operands[0], number(_POWERS[op])])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-from opgen.ir import meta, patterns, simplify
+from opgen.ir import dtypes, meta, patterns, simplify
 from opgen.ir.evaluate import compute
 from opgen.ir.meta import ABSENT, FALSE, TRUE, ZERO, const
 from opgen.ir.node import SCALAR, WEAK, Kind, Node, intern
@@ -90,6 +90,28 @@ def _require_numbers(args: Sequence[Node]) -> None:
 
 def convert(node: Node, kind: Kind) -> Node:
     """The value as another kind. A real becomes an int by saturating to int64."""
+    plain = convert_signed(node, kind)
+    unsigned = meta.is_uint64(node.dtype) if (node.kind, kind) == (Kind.INT, Kind.REAL) else FALSE
+    if unsigned is FALSE:
+        return plain
+    # Halved, a uint64 fits an int64. Keeping its lowest bit makes it round as the whole would.
+    half = formula("(n // 2) & top | n & 1", n=node, top=const(2**63 - 1))
+    exact = formula("where(n < 0, 2.0 * half, plain)", n=node, half=half, plain=plain)
+    return select(unsigned, exact, plain)
+
+
+def is_for_uint64(node: Node) -> bool:
+    """Whether it is a `select` whose second branch serves every call without a uint64."""
+    if node.op != "select":
+        return False
+    condition = node.args[0]
+    while condition.op in ("logical_and", "logical_or"):
+        condition = condition.args[0]
+    return condition.op == "is_choice" and condition.args[0].kind is Kind.DTYPE
+
+
+def convert_signed(node: Node, kind: Kind) -> Node:
+    """As `convert`, with every int taken for an int64."""
     if node.kind is kind or node is ABSENT:
         return node
     _require_numbers([node])
@@ -105,9 +127,16 @@ def saturate(node: Node, dtype: Node) -> Node:
     return _pointwise("saturate", (node, dtype), Kind.INT)
 
 
+def needs_no_rounding(node: Node) -> bool:
+    """Whether it is a real literal that every float type holds."""
+    if node.op == "const":
+        return node.kind is Kind.REAL and dtypes.held_by_all(node.param)
+    return node is ZERO or node is ABSENT
+
+
 def cast(node: Node, dtype: Node) -> Node:
     """Rounds a real, or wraps an int, to a storage type of its own kind."""
-    if dtype is WEAK or (node.op == "input" and node.dtype is dtype):
+    if dtype is WEAK or needs_no_rounding(node) or (node.op == "input" and node.dtype is dtype):
         return node
     return _pointwise("cast", (node, dtype), node.kind)
 
@@ -147,7 +176,7 @@ def _fold_zero(op: str, args: tuple[Node, ...]) -> Node | None:
     return broadcast(result, meta.broadcast_shapes(arg.shape for arg in args))
 
 
-def _is_draw(node: Node) -> bool:
+def is_draw(node: Node) -> bool:
     """Whether it is a draw, or a choice between draws and the constants 0 and 1."""
     pending, seen, draws = [node], set[Node](), False
     while pending:
@@ -170,7 +199,7 @@ def _snap_to_grid(op: str, args: tuple[Node, ...]) -> tuple[Node, ...]:
     """Makes the comparison of a draw with a host value exact in any compute type."""
 
     def snapped(value: Node, other: Node, rounding: str) -> Node:
-        if value.host and value.op != "threshold" and _is_draw(other):
+        if value.host and value.op != "threshold" and is_draw(other):
             return _pointwise("threshold", (value,), Kind.REAL, rounding)
         return value
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache
 from typing import Any
 
@@ -29,6 +30,14 @@ def to_numpy(name: str) -> np.dtype[Any]:
 def name_of(dtype: np.dtype[Any]) -> str | None:
     """None for a type that kernels cannot read."""
     return dtype.name if dtype.name in KINDS else None
+
+
+def held_by_all(value: float) -> bool:
+    """Whether every float type holds a number exactly."""
+    if not math.isfinite(value):
+        return True
+    eight_bits = (math.frexp(value)[0] * 256).is_integer()
+    return eight_bits and abs(value) < 2**16 and (value * 2.0**24).is_integer()
 
 
 def promote(*names: str | None) -> str | None:

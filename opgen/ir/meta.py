@@ -119,6 +119,21 @@ def dtype(name: str) -> Node:
     return literal(name, Kind.DTYPE)
 
 
+def is_dtype(node: Node, name: str) -> Node:
+    """Whether an int's dtype is the named one in a call."""
+    if node.op == "dtype_or":
+        return is_dtype(node.args[node.args[0] is WEAK], name)
+    if node.op == "select":
+        return host_select(node.args[0], *(is_dtype(branch, name) for branch in node.args[1:]))
+    if node.op == "const" or node is WEAK:
+        return const(node.param == name)
+    return host("is_choice", Kind.BOOL, node, param=name)
+
+
+def is_uint64(node: Node) -> Node:
+    return is_dtype(node, "uint64")
+
+
 def plain_dtype(kind: Kind, args: Iterable[Node]) -> Node:
     """That of a result of this kind, computed from `args`."""
     if kind is Kind.REAL:

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from opgen.ir import build, meta
+from opgen.ir import build, comparisons, meta
+from opgen.ir.integers import COMPARISONS
 from opgen.ir.node import Kind, Node, intern, walk
 from opgen.ir.primitives import PRIMITIVES
 from opgen.ir.structural import STRUCTURAL
@@ -16,7 +17,7 @@ _BY_ARGS: dict[str, Callable[..., Node]] = {
     "typed": build.typed,
     "stop_gradient": build.stop_gradient,
     "surrogate": build.surrogate,
-    "to_real": lambda node: build.convert(node, Kind.REAL),
+    "to_real": lambda node: build.convert_signed(node, Kind.REAL),
     "to_int": lambda node: build.convert(node, Kind.INT),
     "to_bool": lambda node: build.convert(node, Kind.BOOL),
     "is_none": meta.is_none,
@@ -31,6 +32,8 @@ _BY_ARGS: dict[str, Callable[..., Node]] = {
 def rebuild(node: Node, args: Sequence[Node]) -> Node:
     """The same operation on other arguments."""
     if node.op in PRIMITIVES:
+        if node.op in (*COMPARISONS, "floor_divide", "remainder"):
+            args = comparisons.still_stored(node.args, args)
         return build.apply(node.op, *args)
     if node.op in STRUCTURAL:
         return build.make(STRUCTURAL[node.op].of(args, node.param))

@@ -12,6 +12,7 @@ from opgen.ir.meta import ABSENT, FALSE, TRUE, const
 from opgen.ir.node import Kind, Node
 from opgen.ir.patterns import OPERATORS
 from opgen.language import calls, functions
+from opgen.language.arithmetic import apply
 from opgen.language.functions import Value, as_number
 from opgen.language.scope import Scope
 from opgen.language.source import error, suggest
@@ -25,7 +26,7 @@ def negated(condition: Node) -> Node:
 
 
 def arithmetic(op: str, *args: Node) -> Node:
-    return build.apply(op, *map(as_number, args))
+    return apply(op, *map(as_number, args))
 
 
 def select_value(condition: Node, then: Value, otherwise: Value) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from opgen.ir import build, derive, dtypes, meta
 from opgen.ir.meta import ABSENT
 from opgen.ir.node import Kind, Node
-from opgen.language import conditions, functions, syntax
+from opgen.language import arithmetic, conditions, functions, syntax
 from opgen.language.definition import ATTRIBUTE_KINDS, Definition, Input
 from opgen.language.lowering import Lowering
 from opgen.language.parameters import constant
@@ -102,4 +102,4 @@ class Forward:
             value = build.convert(value, kind)
             if declared not in dtypes.FLOATS:  # rounded on store only, so not inside a fused graph
                 return build.typed(value, dtype)
-        return build.typed(build.store_as(value, kind, dtype), dtype)
+        return build.typed(arithmetic.store_as(value, kind, dtype), dtype)

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from opgen.ir import build, dtypes, meta
+from opgen.ir import build, dtypes, integers, meta
 from opgen.ir.build import FormulaError
 from opgen.ir.meta import ABSENT, FALSE, TRUE, const
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import ALIASES, PRIMITIVES
 from opgen.ir.structural import structure
-from opgen.language import limits
+from opgen.language import arithmetic, limits
 
 Value = Node | tuple[Node, ...]
 
@@ -56,7 +56,7 @@ def _total(how: str, v: Node, axes: Node) -> Node:
     if how == "logsumexp":
         return build.logsumexp(v, axes)
     if how != "mean":
-        return build.reduce(how, v, axes)
+        return arithmetic.total(how, v, axes)
     total = build.reduce("sum", build.convert(v, Kind.REAL), axes)
     return build.apply("divide", total, meta.size(v.shape, axes))
 
@@ -128,16 +128,23 @@ def _cast(v: Node, dtype: Node) -> Node:
         dtype = meta.dtype(dtype.param)
     if dtype.kind is not Kind.DTYPE:
         raise FormulaError("`cast` takes a dtype", "write cast(v, x.dtype) or cast(v, float16)")
-    return build.store_as(v, dtype_kind(dtype), dtype)
+    stored = arithmetic.store_as(v, dtype_kind(dtype), dtype)
+    return (
+        stored
+        if stored.host or stored.kind is not Kind.INT
+        else integers.as_unsigned(stored, meta.is_uint64(dtype))
+    )
 
 
 def _clip(x: Node, min: Node = ABSENT, max: Node = ABSENT) -> Node:
+    if x.kind is Kind.INT and max is ABSENT and min.kind is Kind.INT and meta.is_none(min) is FALSE:
+        return arithmetic.apply("maximum", x, min)  # no int64 is above every uint64
     if min is ABSENT or max is ABSENT:  # keeps ints ints
         low, high = (-(2**63), 2**63 - 1) if x.kind is Kind.INT else (-math.inf, math.inf)
         min, max = const(low) if min is ABSENT else min, const(high) if max is ABSENT else max
     min = build.select(meta.is_none(min), const(-math.inf), min)
     max = build.select(meta.is_none(max), const(math.inf), max)
-    return build.apply("clip", x, min, max)
+    return arithmetic.apply("clip", x, min, max)
 
 
 def _broadcast_like(v: Node, like: Node) -> Node:
@@ -178,7 +185,7 @@ class Builtin(NamedTuple):
 
 
 def _primitive(name: str) -> Builtin:
-    return Builtin(partial(build.apply, name), len(PRIMITIVES[name].derivatives))
+    return Builtin(partial(arithmetic.apply, name), len(PRIMITIVES[name].derivatives))
 
 
 def _logical(name: str) -> Builtin:

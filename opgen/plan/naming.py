@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 
+from opgen.ir.build import is_for_uint64
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import PRIMITIVES
 
@@ -115,6 +116,10 @@ def describe(node: Node, names: Mapping[Node, str]) -> str:
         return "total"
     if node.op == "piece" and (word := _word(node.args[0], names)):
         return f"{word}_part_{node.param + 1}"
+    if node.op == "is_choice" and node.args[0].op == "dtype_of":
+        return f"{describe(node.args[0].args[0], names)}_is_{node.param}"
+    if is_for_uint64(node):
+        return describe(node.args[2], names)
     noun: str = node.param if node.op == "reduce" else _NOUNS.get(node.op, node.op)
     parts = {"reduce": node.args[:1], "sum_to": node.args[:1], "where": node.args[1:]}
     args = [arg for arg in parts.get(node.op, node.args) if (arg.op, arg.param) != ("const", 0)]

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opgen import bridges
-from opgen.ir import build, derive, dtypes, meta
+from opgen.ir import build, derive, dtypes, integers, meta
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.graph import Check, Graph, Output
-from opgen.ir.node import Kind, Node, ancestors, arrays
+from opgen.ir.node import Kind, Node, ancestors, arrays, walk
 from opgen.ir.rewrite import Inliner, Rewriter, Stripper
 from opgen.ir.shapes import ShapeError
 from opgen.plan.call import array_type
@@ -24,6 +24,8 @@ from opgen.runtime.binding import Parameter
 from opgen.runtime.function import Function, intercepted
 from opgen.runtime.seeds import Seeds
 from opgen.transforms.diagnostics import Place, refuse, refuse_leak
+from opgen.transforms.numpy_types import NumpyTypes
+from opgen.transforms.pruning import Pruner
 from opgen.transforms.tracer import Level, Tracer
 
 _MADE_ARRAY = "it makes an array of its own"
@@ -104,6 +106,7 @@ class Trace:
         self.fleeting: str | None = None  # why the graph holds for this call only
         self.made_scalars = False  # it took NumPy scalars, which may be constants or not
         self.warnings: dict[Place, str] = {}
+        self.types = NumpyTypes(self)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -168,8 +171,9 @@ class Trace:
         if isinstance(value, np.generic) and is_array(value):
             self.made_scalars, (_, dtype) = True, describe(value)
             number = float(value) if dtype in dtypes.FLOATS else value.item()
+            number = integers.wrapped(int(number)) if dtype == "uint64" else number
             node = self._lifted_number(number, dtypes.KINDS[dtype])
-            return build.typed(node, meta.dtype(dtype))
+            return self.types.numpy_scalar(node, dtype)
         if isinstance(value, list | tuple):
             leaves = _elements(value)
             if any(isinstance(leaf, Tracer) and not leaf.node.host for leaf in leaves):
@@ -226,6 +230,11 @@ class Trace:
         }
         return Stripper()(Rewriter(numbers)(node))
 
+    def fixed(self, node: Node) -> bool:
+        """Whether a host number has the same value in every call that this trace serves."""
+        parts = walk([node], lambda each: [arg for arg in each.args if arg.kind.numeric])
+        return not any(each.op == "size" or self._varies(each) for each in parts)
+
     def _varies(self, node: Node) -> bool:
         feed = self.feeds.get(node)
         return node.op == "attr" and not (feed and feed.source is Origin.CONSTANT)
@@ -240,6 +249,7 @@ class Trace:
     def rewrite(self, nodes: Sequence[Node], rewriter: Rewriter) -> list[Node]:
         found = list(map(rewriter, nodes))
         self.names |= rewriter.carry(self.names)
+        self.types.carry(rewriter)
         return found
 
     def __call__(
@@ -300,11 +310,10 @@ class Trace:
         node = self.lift(value)
         if node.kind is Kind.REAL and node is not meta.ABSENT:
             binding.check_dtype(function.name, parameter, "float64", "floats")
+        if kind is Kind.REAL and self.types.is_stored_as_real(node):
+            return self.types.as_real(node)
         if kind is Kind.REAL and node.kind is not kind and not node.host:
-            real = build.convert(node, kind)
-            if self.example(node.dtype) == "uint64":  # a formula reads it as int64
-                real = build.formula("where(x < 0, x + wrap, x)", x=real, wrap=meta.const(2.0**64))
-            return build.typed(real, meta.dtype("float64"))
+            return build.typed(build.convert(node, kind), meta.dtype("float64"))
         return build.convert(node, kind)
 
     def _attribute(self, function: Function, parameter: Parameter, value: Any, what: str) -> Node:
@@ -320,7 +329,7 @@ class Trace:
                     "make it an input of the op",
                 )
             if kind is Kind.REAL or (kind is node.kind and kind.numeric):
-                return build.convert(node, kind)
+                return self.types.as_real(node) if kind is Kind.REAL else node
             value = self.concretise(node) if node.kind is not Kind.REAL else 0.0
         value = binding.attribute_value(function.name, parameter, value)
         if kind is Kind.SEED or (kind is Kind.INT and value is not None):
@@ -328,6 +337,8 @@ class Trace:
         return meta.literal(value, kind) if isinstance(value, str | tuple) else self.lift(value)
 
     def graph(self, name: str, results: Sequence[Node]) -> Graph:
+        results = self.types.results(results)
+        results = self.rewrite(results, Pruner(results, self.example))
         names = ["y"] if len(results) == 1 else [f"y{at}" for at in range(len(results))]
         outputs = tuple(Output(self._namer(each), node) for each, node in zip(names, results))
         checks, seeds = tuple(self._checks), tuple(self.fresh_seeds)

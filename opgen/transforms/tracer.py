@@ -16,6 +16,7 @@ from opgen.ir.node import Kind, Node
 from opgen.language.functions import NUMPY_FUNCTIONS
 from opgen.runtime.function import Function, tracing
 from opgen.transforms.diagnostics import TraceError, refuse, refuse_leak
+from opgen.transforms.numpy_types import NumpyTypes, is_huge
 
 _KEYWORDS = {"a_min": "min", "a_max": "max"}
 
@@ -35,6 +36,7 @@ class Recorder(Protocol):
 
     known: dict[Node, Any]
     made_scalars: bool
+    types: NumpyTypes
 
     def lift(self, value: Any) -> Node: ...
 
@@ -76,7 +78,7 @@ class Tracer:
             )
 
         def lift(value: Any) -> Any:
-            if isinstance(value, Node):
+            if isinstance(value, Node) or is_huge(value):
                 return value
             if isinstance(value, tuple) or (name.startswith("concat") and isinstance(value, list)):
                 return tuple(map(trace.lift, value))
@@ -95,7 +97,7 @@ class Tracer:
             if function.arity is not None and (keywords or len(args) != function.arity):
                 raise TypeError(f"it takes {function.arity} argument(s) here, by position")
             named = {_KEYWORDS.get(key, key): lift(value) for key, value in keywords.items()}
-            result = function.call(*map(lift, args), **named)
+            result = trace.types.call(name, list(map(lift, args)), named)
         except TraceError:
             raise
         except TypeError as problem:
@@ -173,8 +175,7 @@ class Tracer:
         name = dtypes.name_of(np.dtype(dtype))
         if name is None:
             refuse(f"{np.dtype(dtype)} is no type that kernels hold", "use a real type")
-        stored = build.store_as(self.node, dtypes.KINDS[name], meta.dtype(name))
-        return self.trace.wrap(build.typed(stored, meta.dtype(name)))
+        return self.trace.wrap(self.trace.types.astype(self.node, name))
 
     def copy(self, order: str = "K") -> Tracer:
         return self.trace.wrap(self.node)

@@ -16,6 +16,7 @@ def _numpy_forward(
     weight,
     order,
     ignore_index,
+    target_is_uint64,
     n,
     logits_shape,
     axes,
@@ -36,6 +37,7 @@ def _numpy_forward(
     reduction_is_none,
     real,
 ):
+    # target_is_uint64 = target.dtype == 'uint64'
     # n = size(logits, axis)
     # no_weight = weight is None
     # one_minus_label_smoothing = 1 - label_smoothing
@@ -44,9 +46,15 @@ def _numpy_forward(
     # reduction_is_sum = reduction == 'sum'
     # reduction_is_none = reduction == 'none'
     target = nm.rearrange(target, order)
-    counted = target != ignore_index
-    known = (target >= 0) & (target < n)
-    hit = nm.index(logits_shape, axes) == target
+    if target_is_uint64:
+        chosen = target < 0
+    chosen_2 = target != ignore_index
+    counted = chosen | chosen_2 if target_is_uint64 else chosen_2
+    if target_is_uint64:
+        masked = np.where(chosen, 9223372036854775807, target)
+    label = masked if target_is_uint64 else target
+    known = (label >= 0) & (label < n)
+    hit = nm.index(logits_shape, axes) == label
     if not no_weight:
         weight = nm.rearrange(weight, order_2)
         masked_weight = np.where(hit, weight, 0)
@@ -90,6 +98,7 @@ def _numpy_backward(
     dloss,
     order,
     ignore_index,
+    target_is_uint64,
     n,
     shape,
     shape_2,
@@ -116,6 +125,7 @@ def _numpy_backward(
     shape_7,
     real,
 ):
+    # target_is_uint64 = target.dtype == 'uint64'
     # n = size(logits, axis)
     # no_weight = weight is None
     # reduction_is_sum = reduction == 'sum'
@@ -124,11 +134,17 @@ def _numpy_backward(
     # label_smoothing_positive = label_smoothing > 0
     # one_minus_label_smoothing = 1 - label_smoothing
     target = nm.rearrange(target, order)
-    counted = target != ignore_index
-    known = (target >= 0) & (target < n)
-    chosen = counted & known
-    chosen_2 = real(chosen)
-    count = nm.sum_to(chosen_2, shape)
+    if target_is_uint64:
+        chosen = target < 0
+    chosen_2 = target != ignore_index
+    counted = chosen | chosen_2 if target_is_uint64 else chosen_2
+    if target_is_uint64:
+        masked = np.where(chosen, 9223372036854775807, target)
+    label = masked if target_is_uint64 else target
+    known = (label >= 0) & (label < n)
+    chosen_3 = counted & known
+    chosen_2_2 = real(chosen_3)
+    count = nm.sum_to(chosen_2_2, shape)
     count_positive = count > 0
     count_positive_2 = real(count_positive)
     count_2 = nm.sum_to(count_positive_2, shape_2)
@@ -137,7 +153,7 @@ def _numpy_backward(
         dloss_2 = nm.rearrange(np.broadcast_to(dloss, shape_3), order_2)
     if not reduction_is_none:
         dloss_3 = np.broadcast_to(dloss, shape_4)
-    hit = nm.index(logits_shape, axes) == target
+    hit = nm.index(logits_shape, axes) == label
     if not no_weight:
         weight = nm.rearrange(weight, order_3)
         masked_weight = np.where(hit, weight, 0)
@@ -151,7 +167,7 @@ def _numpy_backward(
         choice = dloss_3 if reduction_is_sum else dloss_over_sum_masked_scale
         choice_2 = nm.rearrange(np.broadcast_to(choice, shape_6), order_5)
     deach = dloss_2 if reduction_is_none else choice_2
-    masked_deach = np.where(chosen, deach, 0)
+    masked_deach = np.where(chosen_3, deach, 0)
     sum_masked_deach = nm.sum_to(np.broadcast_to(masked_deach, shape_5), shape)
     if label_smoothing_positive:
         total = nm.sum_to(sum_masked_deach, shape_2)
@@ -162,8 +178,8 @@ def _numpy_backward(
         product = sum_masked_deach * one_minus_label_smoothing
     deach_2 = product if label_smoothing_positive else sum_masked_deach
     deach_2_times_scale = deach_2 * scale
-    masked = np.where(count_positive, deach_2_times_scale, 0)
-    sum_masked = nm.sum_to(masked, shape_2)
+    masked_2 = np.where(count_positive, deach_2_times_scale, 0)
+    sum_masked = nm.sum_to(masked_2, shape_2)
     dlog_total = (sum_dsurprise if label_smoothing_positive else real(0)) + sum_masked
     max_logits = nm.reduce_max(logits, axes_4)
     shifted = logits - max_logits
@@ -173,8 +189,8 @@ def _numpy_backward(
     dshifted = (-dsurprise if label_smoothing_positive else real(0)) + factor * exp_shifted
     count_3 = nm.sum_to(count_positive_2, shape_7)
     count_3_positive = count_3 > 0
-    masked_2 = np.where(count_positive, -deach_2_times_scale, 0)
-    sum_masked_2 = nm.sum_to(masked_2, shape_7)
+    masked_2_2 = np.where(count_positive, -deach_2_times_scale, 0)
+    sum_masked_2 = nm.sum_to(masked_2_2, shape_7)
     masked_sum_masked_2 = np.where(count_3_positive & hit, sum_masked_2, 0)
     sum_masked_sum_masked_2 = nm.sum_to(masked_sum_masked_2, logits_shape)
     dlogits = np.where(count_2_positive, dshifted, 0) + sum_masked_sum_masked_2
@@ -184,7 +200,7 @@ def _numpy_backward(
 _op = link(
     __file__,
     format=2,
-    numpy={"d2c888f1564e": _numpy_forward, "af7a7eb276e4": _numpy_backward},
+    numpy={"b64aa519a0ce": _numpy_forward, "24cf8f0f9ee2": _numpy_backward},
     opdefs={
         "cross_entropy": {
             "name": "cross_entropy",

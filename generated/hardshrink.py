@@ -10,11 +10,13 @@ from opgen.runtime import link
 
 
 def _numpy_forward(x, lambd, real):
+    # lambd = cast(lambd, x.dtype)
     y = np.where(np.absolute(x) <= lambd, 0, x)
     return [y]
 
 
 def _numpy_backward(x, dy, lambd, x_shape, real):
+    # lambd = cast(lambd, x.dtype)
     dx = np.where(np.absolute(x) <= lambd, 0, np.broadcast_to(dy, x_shape))
     return [dx]
 
@@ -22,7 +24,7 @@ def _numpy_backward(x, dy, lambd, x_shape, real):
 _op = link(
     __file__,
     format=2,
-    numpy={"b9943fee2443": _numpy_forward, "71f16c9158e3": _numpy_backward},
+    numpy={"459bbd1deb21": _numpy_forward, "27a43fc1e237": _numpy_backward},
     opdefs={
         "hardshrink": {
             "name": "hardshrink",

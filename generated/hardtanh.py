@@ -9,12 +9,16 @@ from numpy.typing import ArrayLike
 from opgen.runtime import link
 
 
-def _numpy_forward(x, min_val, max_val, real):
-    y = np.where(x <= min_val, min_val, np.where(x >= max_val, max_val, x))
+def _numpy_forward(x, min_val, max_val, max_val_2, min_val_2, real):
+    # min_val = cast(min_val, x.dtype)
+    # max_val = cast(max_val, x.dtype)
+    y = np.where(x <= min_val, min_val_2, np.where(x >= max_val, max_val_2, x))
     return [y]
 
 
 def _numpy_backward(x, dy, min_val, max_val, x_shape, real):
+    # min_val = cast(min_val, x.dtype)
+    # max_val = cast(max_val, x.dtype)
     dx = np.where(~(x <= min_val) & ~(x >= max_val), np.broadcast_to(dy, x_shape), 0)
     return [dx]
 
@@ -22,7 +26,7 @@ def _numpy_backward(x, dy, min_val, max_val, x_shape, real):
 _op = link(
     __file__,
     format=2,
-    numpy={"344dd605a9c6": _numpy_forward, "ee6e8ef5134e": _numpy_backward},
+    numpy={"51f9bfcbbc88": _numpy_forward, "cdadd5c73d87": _numpy_backward},
     opdefs={
         "hardtanh": {
             "name": "hardtanh",

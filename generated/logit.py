@@ -22,7 +22,8 @@ def _numpy_forward(x, choice, one_minus_eps, no_eps, real):
 
 
 def _numpy_backward(x, dy, x_shape, eps, one_minus_eps, no_eps, real):
-    # one_minus_eps = 1 - eps
+    # eps = cast(eps, x.dtype)
+    # one_minus_eps = cast(1 - eps, x.dtype)
     # no_eps = eps is None
     dy = np.broadcast_to(dy, x_shape)
     spread = x * (1 - x)
@@ -35,7 +36,7 @@ def _numpy_backward(x, dy, x_shape, eps, one_minus_eps, no_eps, real):
 _op = link(
     __file__,
     format=2,
-    numpy={"ab2f8e0aa6c9": _numpy_forward, "b31b8fe1c163": _numpy_backward},
+    numpy={"ab2f8e0aa6c9": _numpy_forward, "22ede12df98d": _numpy_backward},
     opdefs={
         "logit": {
             "name": "logit",

@@ -9,12 +9,14 @@ from numpy.typing import ArrayLike
 from opgen.runtime import link
 
 
-def _numpy_forward(x, lambd, real):
-    y = np.where(np.absolute(x) <= lambd, 0, x - np.copysign(lambd, x))
+def _numpy_forward(x, lambd, lambd_2, real):
+    # lambd = cast(lambd, x.dtype)
+    y = np.where(np.absolute(x) <= lambd, 0, x - np.copysign(lambd_2, x))
     return [y]
 
 
 def _numpy_backward(x, dy, lambd, x_shape, real):
+    # lambd = cast(lambd, x.dtype)
     dx = np.where(np.absolute(x) <= lambd, 0, np.broadcast_to(dy, x_shape))
     return [dx]
 
@@ -22,7 +24,7 @@ def _numpy_backward(x, dy, lambd, x_shape, real):
 _op = link(
     __file__,
     format=2,
-    numpy={"141937e762a5": _numpy_forward, "8cd1c0a3decb": _numpy_backward},
+    numpy={"8c6498f3f5c8": _numpy_forward, "db861676f668": _numpy_backward},
     opdefs={
         "softshrink": {
             "name": "softshrink",

@@ -5,12 +5,14 @@
 
 namespace opgen {
 
-// hardshrink_forward, graph b9943fee2443
+// hardshrink_forward, graph 459bbd1deb21
+//   lambd = cast(lambd, x.dtype)
 OPGEN_INLINE void hardshrink_forward(Real x, Real lambd, Real& y) {
   y = where(abs(x) <= lambd, Real(0), x);
 }
 
-// hardshrink_backward, graph 71f16c9158e3
+// hardshrink_backward, graph 27a43fc1e237
+//   lambd = cast(lambd, x.dtype)
 OPGEN_INLINE void hardshrink_backward(Real x, Real dy, Real lambd, Real& dx) {
   dx = where(abs(x) <= lambd, Real(0), dy);
 }

@@ -16,8 +16,9 @@ OPGEN_INLINE void logit_forward(Real x, Real choice, Real one_minus_eps, bool no
   y = where(q < Real(0.25), log(q / one_minus_q), value);
 }
 
-// logit_backward, graph b31b8fe1c163
-//   one_minus_eps = 1 - eps
+// logit_backward, graph 22ede12df98d
+//   eps = cast(eps, x.dtype)
+//   one_minus_eps = cast(1 - eps, x.dtype)
 //   no_eps = eps is None
 OPGEN_INLINE void logit_backward(
     Real x, Real dy, Real eps, Real one_minus_eps, bool no_eps, Real& dx) {

@@ -5,12 +5,14 @@
 
 namespace opgen {
 
-// softshrink_forward, graph 141937e762a5
-OPGEN_INLINE void softshrink_forward(Real x, Real lambd, Real& y) {
-  y = where(abs(x) <= lambd, Real(0), x - copysign(lambd, x));
+// softshrink_forward, graph 8c6498f3f5c8
+//   lambd_2 = cast(lambd, x.dtype)
+OPGEN_INLINE void softshrink_forward(Real x, Real lambd, Real lambd_2, Real& y) {
+  y = where(abs(x) <= lambd_2, Real(0), x - copysign(lambd, x));
 }
 
-// softshrink_backward, graph 8cd1c0a3decb
+// softshrink_backward, graph db861676f668
+//   lambd = cast(lambd, x.dtype)
 OPGEN_INLINE void softshrink_backward(Real x, Real dy, Real lambd, Real& dx) {
   dx = where(abs(x) <= lambd, Real(0), dy);
 }

@@ -6,13 +6,18 @@
 
 namespace opgen {
 
-// hardtanh_forward, graph 344dd605a9c6
+// hardtanh_forward, graph 51f9bfcbbc88
+//   min_val_2 = cast(min_val, x.dtype)
+//   max_val_2 = cast(max_val, x.dtype)
 template <typename Real>
-__device__ void hardtanh_forward(Real x, Real min_val, Real max_val, Real& y) {
-  y = where(x <= min_val, min_val, where(x >= max_val, max_val, x));
+__device__ void hardtanh_forward(
+    Real x, Real min_val, Real max_val, Real min_val_2, Real max_val_2, Real& y) {
+  y = where(x <= min_val_2, min_val, where(x >= max_val_2, max_val, x));
 }
 
-// hardtanh_backward, graph ee6e8ef5134e
+// hardtanh_backward, graph cdadd5c73d87
+//   min_val = cast(min_val, x.dtype)
+//   max_val = cast(max_val, x.dtype)
 template <typename Real>
 __device__ void hardtanh_backward(Real x, Real dy, Real min_val, Real max_val, Real& dx) {
   dx = where(!(x <= min_val) && !(x >= max_val), dy, Real(0));

@@ -18,6 +18,7 @@ from opgen.ir.node import WEAK, Kind, Node, walk
 FLOAT32_INTEGERS = 2**24  # float32 holds every int up to here
 MIRRORED = {"less": "greater", "less_equal": "greater_equal"}
 MIRRORED |= {second: first for first, second in MIRRORED.items()}
+ROUNDS_NUMBERS = (*integers.COMPARISONS, "floor_divide", "remainder")
 _FLOAT64 = meta.dtype("float64")
 _VIEWS = ("rearrange", "broadcast", "piece", "typed", "stop_gradient")
 # Each element of their results is an element of an operand, up to its sign.

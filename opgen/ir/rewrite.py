@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from opgen.ir import build, comparisons, meta
-from opgen.ir.integers import COMPARISONS
 from opgen.ir.node import Kind, Node, intern, walk
 from opgen.ir.primitives import PRIMITIVES
 from opgen.ir.structural import STRUCTURAL
@@ -32,7 +31,7 @@ _BY_ARGS: dict[str, Callable[..., Node]] = {
 def rebuild(node: Node, args: Sequence[Node]) -> Node:
     """The same operation on other arguments."""
     if node.op in PRIMITIVES:
-        if node.op in (*COMPARISONS, "floor_divide", "remainder"):
+        if node.op in comparisons.ROUNDS_NUMBERS:
             args = comparisons.still_stored(node.args, args)
         return build.apply(node.op, *args)
     if node.op in STRUCTURAL:

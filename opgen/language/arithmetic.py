@@ -42,6 +42,8 @@ def apply(op: str, *args: Node) -> Node:
         return build.apply(op, *args)
     skipped = op == "where"
     exact = [*args[:skipped], *map(as_int, args[skipped:])]
+    if op in _DIVISIONS and exact[0].kind is Kind.INT and _is_whole_divisor(exact[1]):
+        exact[1] = meta.const(int(exact[1].param))
     if all(arg.kind is not Kind.REAL for arg in exact[skipped:]):
         if (exponent := _exponent(op, exact)) is not None:
             raised = integers.power(exact[0], exponent)
@@ -62,6 +64,12 @@ def apply(op: str, *args: Node) -> Node:
         operands = comparisons.beside_stored(*reals) if op in _DIVISIONS else reals
         return at_full_width(build.apply(op, *operands))
     return build.apply(op, *args)
+
+
+def _is_whole_divisor(node: Node) -> bool:
+    """Whether it is a real literal such as `2 ** 32`, by which an int can be divided exactly."""
+    is_literal = node.op == "const" and node.kind is Kind.REAL
+    return is_literal and 0 < abs(node.param) < 2**63 and node.param.is_integer()
 
 
 def _exponent(op: str, args: Sequence[Node]) -> int | None:

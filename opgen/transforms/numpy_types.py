@@ -7,9 +7,7 @@ dtypes: NumPy's, which later steps see, and the language's, in which it is store
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
+from typing import Any, Protocol
 
 from opgen.ir import build, comparisons, dtypes, integers, meta
 from opgen.ir.comparisons import FLOAT32_INTEGERS
@@ -23,6 +21,17 @@ from opgen.language.functions import NUMPY_FUNCTIONS
 from opgen.transforms import intervals
 from opgen.transforms.diagnostics import Place, users_line
 from opgen.transforms.intervals import Interval
+from opgen.transforms.operands import (
+    INT64,
+    ROUNDINGS,
+    Typed,
+    as_bits,
+    compare_ints,
+    int_power,
+    is_huge,
+    on_ints,
+    result_type,
+)
 from opgen.transforms.rounding import VIEWS, FloatStep, Roundings
 
 _PRIMITIVE_OF = ALIASES | {
@@ -36,18 +45,15 @@ _PRIMITIVE_OF = ALIASES | {
     "amin": "min",
     "concatenate": "concat",
 }
-_NUMPY_NAME = {name: alias for alias, name in ALIASES.items() if alias.startswith("arc")}
 _TRUTH_TESTS = ("logical_and", "logical_or", "logical_not")
 _REDUCTIONS = ("sum", "mean", "max", "min")
-_ROUNDINGS = ("floor", "ceil", "trunc", "rint")
-_DECISIONS = (*_ROUNDINGS, "floor_divide", "remainder", "sign", "isnan", "isinf", "isfinite")
+_DECISIONS = (*ROUNDINGS, "floor_divide", "remainder", "sign", "isnan", "isinf", "isfinite")
 _REPEATABLE = (
     *("add", "subtract", "multiply", "divide", "negative", "abs", "square", "sqrt", "reciprocal"),
     *("where", "minimum", "maximum", "clip", "max", "min", "concat", "copysign"),
 )
 # They magnify the rounding of a large operand.
 _SENSITIVE = ("add", "subtract", "sin", "cos", "tan")
-_INT64 = intervals.of_dtype("int64")
 # The ints that a float type holds. float64 counts as holding all, up to its rounding.
 _HELD = {
     "float16": Interval(-(2**11), 2**11),
@@ -67,17 +73,6 @@ class TypedTrace(Protocol):
     def example(self, node: Node) -> Any: ...
 
     def fixed(self, node: Node) -> bool: ...
-
-
-class Operand(NamedTuple):
-    node: Node
-    dtype: str | None  # NumPy's; None for a Python number
-    range: Interval | None  # of an int or a bool
-
-
-def is_huge(value: object) -> bool:
-    """Whether it is a Python int that no node holds. `NumpyTypes.call` takes those as they are."""
-    return type(value) is int and not _INT64.low <= value <= _INT64.high
 
 
 def _both(numpys: str, stored: Node) -> Node:
@@ -135,22 +130,23 @@ class NumpyTypes:
         return self._typed(name, op, make, list(map(self._operand, values)))
 
     def _typed(
-        self, name: str, op: str, make: Callable[[Sequence[Node]], Node], operands: list[Operand]
+        self, name: str, op: str, make: Callable[[Sequence[Node]], Node], operands: list[Typed]
     ) -> Node:
         if op == "where":
             condition = build.convert(self._decisive(operands[0].node), Kind.BOOL)
-            operands[0] = Operand(condition, "bool", Interval(0, 1))
+            operands[0] = Typed(condition, "bool", Interval(0, 1))
         given = [each for each in operands[op == "where" :] if each.node is not ABSENT]
         if all(each.node.host for each in operands):
             result = self._on_host(op, make, operands)
             by_numpy = op != "abs" and not (op in PRIMITIVES and PRIMITIVES[op].operator)
             is_scalar = by_numpy or any(each.dtype for each in operands)
-            if is_scalar and result.host and result.op != "const" and result.kind is not Kind.BOOL:
+            is_new = result.op != "const" and all(result is not each.node for each in operands)
+            if is_scalar and is_new and result.host and result.kind is not Kind.BOOL:
                 self._scalars[result] = "int64" if result.kind is Kind.INT else "float64"
             return result
         if op in COMPARISONS:
             return self._compare(op, *operands)
-        dtype = _result_type(name, operands)
+        dtype = result_type(name, operands)
         if dtype is None:  # NumPy refuses the call, and the language may not
             return make([self.stored(each.node) for each in operands])
         if all(each.range for each in given):
@@ -168,23 +164,23 @@ class NumpyTypes:
         node: Node = self._trace.lift(value) if is_huge(value) else value
         return node
 
-    def _operand(self, value: Any) -> Operand:
+    def _operand(self, value: Any) -> Typed:
         if is_huge(value):
-            return Operand(self._trace.lift(value), None, Interval(value, value))
+            return Typed(self._trace.lift(value), None, Interval(value, value))
         node: Node = value
         if node.kind is Kind.REAL:
-            return Operand(
+            return Typed(
                 node, self._scalars.get(node) if node.host else self._floats.dtype(node), None
             )
         if node.host and self._trace.fixed(node):
             number = int(self._trace.example(node))
-            return Operand(node, self._scalars.get(node), Interval(number, number))
+            return Typed(node, self._scalars.get(node), Interval(number, number))
         dtype = "bool" if node.kind is Kind.BOOL else self._trace.example(node.dtype)
         source = node
         while source not in self._ranges and source.op in VIEWS:
             source = source.args[0]
         whole = intervals.SIZES if node.op == "size" else intervals.of_dtype(dtype)
-        return Operand(
+        return Typed(
             node, self._scalars.get(node) if node.host else dtype, self._ranges.get(source, whole)
         )
 
@@ -204,7 +200,7 @@ class NumpyTypes:
         return build.typed(build.convert(node, Kind.INT), dtype)
 
     def _on_host(
-        self, op: str, make: Callable[[Sequence[Node]], Node], operands: Sequence[Operand]
+        self, op: str, make: Callable[[Sequence[Node]], Node], operands: Sequence[Typed]
     ) -> Node:
         """Python's numbers. Its ints have no limit, so a power also has a form as a float."""
         nodes = [each.node for each in operands]
@@ -212,11 +208,16 @@ class NumpyTypes:
         ranges = [each.range for each in operands if each.range and each.node.kind is not Kind.REAL]
         if len(ranges) < len(nodes) or result.kind is Kind.BOOL:
             return result
+        if op == "multiply" and result.kind is Kind.INT:
+            real = make(list(map(self.as_real, nodes)))
+            result = real if abs(self._trace.example(real)) >= 2**63 else result
+        if op == "remainder" and result.kind is Kind.REAL:
+            self._warn_beyond_float64(nodes[0])
         if op == "square":
             op, nodes, ranges = "multiply", nodes * 2, ranges * 2
         if op == "pow" and ranges[1].low >= 0:
-            whole = _power(nodes[0], operands[1])
-        elif op in arithmetic.KEEP_WHOLE and op not in _ROUNDINGS:
+            whole = int_power(nodes[0], operands[1])
+        elif op in arithmetic.KEEP_WHOLE and op not in ROUNDINGS:
             whole = build.apply(op, *nodes)
         else:
             return result
@@ -230,26 +231,33 @@ class NumpyTypes:
             whole = _distinct(whole)
             self._reals[whole] = result
         if (found := intervals.image(op, ranges)) and whole.op != "const":
-            self._ranges[whole] = Interval(max(found.low, _INT64.low), min(found.high, _INT64.high))
+            self._ranges[whole] = Interval(max(found.low, INT64.low), min(found.high, INT64.high))
         return whole
 
-    def _compare(self, op: str, left: Operand, right: Operand) -> Node:
+    def _warn_beyond_float64(self, number: Node) -> None:
+        if abs(self._trace.example(self.as_real(number))) > 2**53:
+            self._trace.warnings[users_line()] = (
+                "this int is computed from sizes in float64, which does not hold its last digits; "
+                "write int(size) to compute with Python's ints"
+            )
+
+    def _compare(self, op: str, left: Typed, right: Typed) -> Node:
         if left.range and right.range:
-            return _compare_ints(op, left, right)
+            return compare_ints(op, left, right)
         if build.is_draw(left.node) or build.is_draw(right.node):
             return build.apply(op, left.node, right.node)
         if right.range and not right.node.host:
             op, left, right = comparisons.MIRRORED.get(op, op), right, left
         if left.range and not left.node.host and right.node.host:
             return comparisons.int_with_real(op, left.node, right.node)
-        dtype = _result_type("add", [left, right]) or "float64"
+        dtype = result_type("add", [left, right]) or "float64"
         for array, number in ((left.node, right.node), (right.node, left.node)):
             is_zero = number.op == "const" and number.param == 0
             if is_zero and dtype == "float64" and array.op in ("multiply", "divide"):
                 return build.apply(op, left.node, right.node)  # no rounding changes its sign
         return build.apply(op, *self._exactly([left, right], dtype))
 
-    def _exactly(self, operands: Sequence[Operand], dtype: str) -> list[Node]:
+    def _exactly(self, operands: Sequence[Typed], dtype: str) -> list[Node]:
         """As the reals that NumPy has for them, in a step that computes in `dtype`."""
         reals = [
             self.as_real(node)
@@ -267,7 +275,7 @@ class NumpyTypes:
         return self._floats.exact(node) if node.kind is Kind.REAL and not node.host else node
 
     def _real(
-        self, op: str, make: Callable[[Sequence[Node]], Node], operands: list[Operand], dtype: str
+        self, op: str, make: Callable[[Sequence[Node]], Node], operands: list[Typed], dtype: str
     ) -> Node:
         if op in _DECISIONS:
             result = build.apply(op, *self._exactly(operands, dtype))
@@ -295,7 +303,7 @@ class NumpyTypes:
         self._floats.record(result, dtype, step if repeatable else None, rough)
         return result
 
-    def _is_lossy(self, operand: Operand) -> bool:
+    def _is_lossy(self, operand: Typed) -> bool:
         node = operand.node
         while node.op in VIEWS and node not in self._lossy:
             node = node.args[0]
@@ -305,7 +313,7 @@ class NumpyTypes:
         return operand.range.reach > FLOAT32_INTEGERS and not counts
 
     def _integer(
-        self, op: str, make: Callable[[Sequence[Node]], Node], operands: list[Operand], dtype: str
+        self, op: str, make: Callable[[Sequence[Node]], Node], operands: list[Typed], dtype: str
     ) -> Node:
         """A step on ints and bools, whose result has the type `dtype` in NumPy."""
         try:
@@ -313,14 +321,14 @@ class NumpyTypes:
         except build.FormulaError:  # bits of a power, which the language takes for a float
             usual = const(0)
         values = [each for each in operands[op == "where" :] if each.node is not ABSENT]
-        nodes = [_bits(each) for each in operands]
+        nodes = [as_bits(each) for each in operands]
         ranges = [each.range for each in values if each.range]
         if op == "square":
             op, nodes, ranges = "multiply", nodes * 2, ranges * 2
         found = intervals.image(op, ranges) if len(ranges) >= len(nodes) - (op == "where") else None
         if op == "sum" and _is_sum(nodes[0]):
             found = ranges[0]  # it has no more terms than one sum could have
-        result = _on_ints(op, make, nodes, operands)
+        result = on_ints(op, make, nodes, operands)
         full = intervals.of_dtype(dtype)
         if not (found and found.within(full)):
             found = full
@@ -328,7 +336,7 @@ class NumpyTypes:
                 result = build.store_as(result, dtypes.KINDS[dtype], meta.dtype(dtype))
         result = build.convert(result, dtypes.KINDS[dtype])
         stored = WEAK if usual.kind is Kind.REAL else meta.plain_dtype(usual.kind, ())
-        if op in _ROUNDINGS and usual.kind is Kind.INT:
+        if op in ROUNDINGS and usual.kind is Kind.INT:
             return operands[0].node
         while result.op == "typed":
             result = result.args[0]
@@ -343,10 +351,10 @@ class NumpyTypes:
         return result
 
     def _mixed_signs(
-        self, op: str, make: Callable[[Sequence[Node]], Node], operands: list[Operand]
+        self, op: str, make: Callable[[Sequence[Node]], Node], operands: list[Typed]
     ) -> Node:
         """NumPy takes a uint64 beside a signed int to float64, and the language to int64."""
-        if not all(each.range.within(_INT64) for each in operands if each.range):
+        if not all(each.range.within(INT64) for each in operands if each.range):
             self._trace.warnings[users_line()] = (
                 "NumPy computes a uint64 with a signed int in float64, but this is computed in "
                 "int64, which is wrong from 2**63 on; convert one of them with .astype"
@@ -402,10 +410,10 @@ class NumpyTypes:
     def carry(self, rewriter: Rewriter) -> None:
         """Passes what is known of ints on to their rewritten forms."""
         done = rewriter.done
-        self._ranges = {
-            done[n]: found for n, found in self._ranges.items() if n in done
-        } | self._ranges
-        self._lines = {done[n]: line for n, line in self._lines.items() if n in done} | self._lines
+        for node in [node for node in self._ranges if node in done]:
+            self._ranges.setdefault(done[node], self._ranges[node])
+        for node in [node for node in self._lines if node in done]:
+            self._lines.setdefault(done[node], self._lines[node])
 
 
 def _is_sum(node: Node) -> bool:
@@ -417,82 +425,3 @@ def _is_sum(node: Node) -> bool:
 def _is_nudged(nodes: Sequence[Node], trace: TypedTrace) -> bool:
     """Whether one is a number too small to cancel a large int, such as an epsilon."""
     return any(n.host and trace.fixed(n) and abs(trace.example(n)) <= 1 for n in nodes)
-
-
-def _result_type(name: str, operands: Sequence[Operand]) -> str | None:
-    """As NumPy finds it. None where NumPy raises."""
-
-    def sample(operand: Operand) -> Any:
-        node, dtype, found = operand
-        if dtype:
-            return np.ones(1, dtypes.to_numpy(dtype))
-        if found and node.kind is not Kind.BOOL:
-            return found.low if found.low == found.high else 1
-        return None if node is ABSENT else True if found else 1.0
-
-    samples = list(map(sample, operands))
-    function: Any = getattr(np, _NUMPY_NAME.get(name, name), np.exp)  # SciPy's are typed like exp
-    if name == "clip":  # NumPy takes bfloat16 to float32 here, though no value needs it
-        samples = [0 if type(each) is int else each for each in samples if each is not None]
-    try:
-        with np.errstate(all="ignore"):
-            if name == "clip":
-                return dtypes.name_of(np.result_type(*samples))
-            if function is np.exp:
-                return dtypes.name_of(np.exp(sum(samples)).dtype)
-            result = function(samples) if name.startswith("concat") else function(*samples)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return dtypes.name_of(result.dtype)
-
-
-def _bits(operand: Operand) -> Node:
-    """An operand of a step on ints. One that never reaches 2 ** 63 needs no unsigned arithmetic."""
-    node, _, found = operand
-    if found is None or node.kind is Kind.BOOL:
-        return node
-    if node.kind is Kind.REAL:  # a Python int, beyond int64
-        value = min(max(found.low, _INT64.low), 2**64 - 1)
-        return const(value) if value < 0 else integers.as_unsigned(const(integers.wrapped(value)))
-    if operand.dtype == "uint64" and found.within(_INT64):
-        return build.typed(node, meta.dtype("int64"))
-    return node
-
-
-def _power(base: Node, exponent: Operand) -> Node:
-    assert exponent.range
-    low, high = exponent.range
-    return integers.power(base, low if low == high else exponent.node, high.bit_length())
-
-
-def _compare_ints(op: str, left: Operand, right: Operand) -> Node:
-    assert left.range and right.range
-    every = Interval(_INT64.low, 2**64 - 1)
-    if not (left.range.within(every) and right.range.within(every)):  # a huge number decides alone
-        outcome = const(bool(PRIMITIVES[op].evaluate(left.range.low > right.range.low, 0.5)))
-        return build.broadcast(outcome, meta.broadcast_shapes([left.node.shape, right.node.shape]))
-    return integers.compare(op, _bits(left), _bits(right))
-
-
-def _on_ints(
-    op: str,
-    make: Callable[[Sequence[Node]], Node],
-    nodes: list[Node],
-    operands: Sequence[Operand],
-) -> Node:
-    """The result, before it wraps to its type."""
-    if op == "pow":
-        return _power(nodes[0], operands[1])
-    if op in _ROUNDINGS:
-        return nodes[0]
-    if op == "reciprocal":  # the truncated quotient; NumPy leaves that of 0 undefined
-        unit = integers.compare("equal", integers.magnitude("abs", nodes[0]), const(1))
-        return build.formula("where(unit, n, 0)", unit=unit, n=nodes[0])
-    if op == "multiply":
-        return build.apply(op, *nodes)
-    if op == "clip":
-        result = nodes[0]
-        for how, bound in zip(("maximum", "minimum"), nodes[1:]):
-            result = result if bound is ABSENT else integers.extreme(how, result, bound)
-        return result
-    return make(nodes)

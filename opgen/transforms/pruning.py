@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opgen.ir import comparisons, dtypes, meta
+from opgen.ir import build, comparisons, dtypes, meta
 from opgen.ir.node import Kind, Node, ancestors, arrays
 from opgen.ir.rewrite import Rewriter
 
@@ -28,6 +28,8 @@ class Pruner(Rewriter):
     def rewrite(self, node: Node) -> Node:
         if node.op == "is_choice" and node.args[0].kind is Kind.DTYPE:
             return meta.const(self._example(node))
+        if node.op in comparisons.ROUNDS_NUMBERS:  # `rebuild` would put an idle cast back
+            return build.apply(node.op, *(self.done[arg] for arg in node.args))
         node = super().rewrite(node)
         is_cast = node.op == "cast" and node.kind is Kind.REAL and not node.host
         return node.args[0] if is_cast and self._is_idle(*node.args) else node

@@ -16,7 +16,8 @@ from opgen.ir.node import Kind, Node
 from opgen.language.functions import NUMPY_FUNCTIONS
 from opgen.runtime.function import Function, tracing
 from opgen.transforms.diagnostics import TraceError, refuse, refuse_leak
-from opgen.transforms.numpy_types import NumpyTypes, is_huge
+from opgen.transforms.numpy_types import NumpyTypes
+from opgen.transforms.operands import is_huge
 
 _KEYWORDS = {"a_min": "min", "a_max": "max"}
 

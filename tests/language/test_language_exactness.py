@@ -80,7 +80,7 @@ def test_small_ints_leave_a_kernel_in_float32():
 
 def test_integer_powers_are_exact(backend):
     formulas = ["(n**2 % 10) * x", "np.square(n) // 7 % 1000", "(n**3 - 1) % 11", "n**2 == n * n"]
-    formulas += ["(n % 7 + 2**62) * 2 < 0"]
+    formulas += ["(n % 7 + 0x4000000000000000) * 2 < 0", "n * n % 2**8"]
     formulas += ["np.rint(n) % 10", "np.sum(n**2) % 1000", "n**0 + n**5 % 3", "n**2 > 16785408"]
     n, x = np.array([4097, -5, 0, 2**24 + 1, 3 * 10**9 + 1]), np.ones(5, np.float32)
     results = assert_numpys(formulas, backend, "{x: {}, n: {dtype: int}}", x=x, n=n)

@@ -114,7 +114,13 @@ def test_results_keep_the_dtypes_of_the_language():
 def test_arithmetic_on_sizes_gives_ints():
     def f(x, n):
         size = x.shape[0]
-        return [(n + size**2 // 2) % 10, x * len(f"{size**2}"), x / size**40 > 0, x * size**-1 > 1]
+        return [
+            (n + size**2 // 2) % 10,
+            x * len(f"{size**2}"),
+            x / size**40 > 0,
+            x * size**-1 > 1,
+            x * (size * 2**61 > 0),
+        ]
 
     assert_numpys(f, X, N)
 
@@ -124,7 +130,13 @@ def test_a_float_becomes_any_uint64():
 
 
 @pytest.mark.parametrize(
-    "f", [lambda x, n, h: h + 1, lambda x, n, h: (h + n) > 0, lambda x, n, h: (x, n**2)]
+    "f",
+    [
+        lambda x, n, h: h + 1,
+        lambda x, n, h: (h + n) > 0,
+        lambda x, n, h: (x, n**2),
+        lambda x, n, h: x * (x.size**30 % 7),
+    ],
 )
 def test_one_warning_where_the_dtype_cannot_hold_the_value(f):
     fused = opgen.fuse(f, backend="numpy")

@@ -392,6 +392,8 @@ class NumpyTypes:
     def results(self, nodes: Sequence[Node]) -> list[Node]:
         """The function's results, as they are stored. It warns where that loses NumPy's value."""
         example, stored = self._trace.example, list(map(self.stored, nodes))
+        if stored == list(nodes):
+            return stored
         used = ancestors([*stored, *(node.dtype for node in stored)])
         floats = [example(n.dtype) for n in used if n.op == "input" and n.kind is Kind.REAL]
         for node, result in zip(nodes, stored):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,12 +39,20 @@ def result_type(name: str, operands: Sequence[Typed]) -> str | None:
     def sample(operand: Typed) -> Any:
         node, dtype, found = operand
         if dtype:
-            return np.ones(1, dtypes.to_numpy(dtype))
+            return dtype
         if found and node.kind is not Kind.BOOL:
             return found.low if found.low == found.high else 1
         return None if node is ABSENT else True if found else 1.0
 
-    samples = list(map(sample, operands))
+    return _type_of_call(name, *map(sample, operands))
+
+
+@lru_cache(1024, typed=True)
+def _type_of_call(name: str, *arguments: str | float | None) -> str | None:
+    """An array among the arguments is given by its dtype."""
+    samples: list[Any] = [
+        np.ones(1, dtypes.to_numpy(a)) if isinstance(a, str) else a for a in arguments
+    ]
     function: Any = getattr(np, _NUMPY_NAME.get(name, name), np.exp)  # SciPy's are typed like exp
     if name == "clip":  # NumPy takes bfloat16 to float32 here, though no value needs it
         samples = [0 if type(each) is int else each for each in samples if each is not None]

@@ -8,50 +8,56 @@
 
 namespace opgen {
 
-// cross_entropy_forward, graph 79282cccca65
+// cross_entropy_forward, graph 739c4f4f8182
 //   n = size(logits, axis)
 //   one_minus_label_smoothing = 1 - label_smoothing
 //   n_2 = size(logits, axis)
+//   target_is_uint64 = target.dtype == 'uint64'
 //   no_weight = weight is None
 //   label_smoothing_positive = label_smoothing > 0
 //   reduction_is_sum = reduction == 'sum'
 //   reduction_is_none = reduction == 'none'
 template <typename Real, typename Pass>
 __device__ void cross_entropy_forward(
-    Pass pass, Real logits, Int position, Int label, Real weight, Int ignore_index,
-    Real label_smoothing, Real n, Real one_minus_label_smoothing, Int n_2, bool no_weight,
-    bool label_smoothing_positive, bool reduction_is_sum, bool reduction_is_none) {
-  const bool hit = keep<1>(pass, position == label);
-  const Real top = amax<2>(pass, logits);  // along axis
-  const Real shifted = keep<3>(pass, logits - top);
-  const Real sum_exp_shifted = sum<4>(pass, exp(shifted));  // along axis
-  const Real log_total = per_row<5>(pass, log(sum_exp_shifted));
-  const Real picked = sum<6>(pass, where(hit, shifted, Real(0)));  // along axis
-  const Real sum_masked_weight = sum<7>(pass, where(hit, weight, Real(0)));  // along axis
-  const Real scale = per_row<8>(pass, no_weight ? Real(1) : sum_masked_weight);
+    Pass pass, Real logits, Int label, Int position, Real weight, Int ignore_index,
+    Real label_smoothing, Real n, Real one_minus_label_smoothing, Int n_2, bool target_is_uint64,
+    bool no_weight, bool label_smoothing_positive, bool reduction_is_sum, bool reduction_is_none) {
+  const bool chosen = keep<1>(pass, label < Int(0));
+  const Int masked = where(chosen, Int(9223372036854775807), label);
+  const Int label_2 = keep<2>(pass, target_is_uint64 ? masked : label);
+  const bool hit = keep<3>(pass, position == label_2);
+  const Real top = amax<4>(pass, logits);  // along axis
+  const Real shifted = keep<5>(pass, logits - top);
+  const Real sum_exp_shifted = sum<6>(pass, exp(shifted));  // along axis
+  const Real log_total = per_row<7>(pass, log(sum_exp_shifted));
+  const Real picked = sum<8>(pass, where(hit, shifted, Real(0)));  // along axis
+  const Real sum_masked_weight = sum<9>(pass, where(hit, weight, Real(0)));  // along axis
+  const Real scale = per_row<10>(pass, no_weight ? Real(1) : sum_masked_weight);
   const Real difference = log_total - (no_weight ? picked : where(scale == Real(0), Real(0), picked));
   const Real each = scale * difference;
   const Real choice = no_weight ? shifted : where(weight == Real(0), Real(0), logits) - top;
   const Real surprise = log_total - choice;
-  const Real sum_choice = sum<9>(pass, no_weight ? surprise : weight * surprise);  // along axis
+  const Real sum_choice = sum<11>(pass, no_weight ? surprise : weight * surprise);  // along axis
   const Real spread = sum_choice / n;
   const Real total = one_minus_label_smoothing * each + label_smoothing * spread;
-  const Real each_2 = per_row<10>(pass, label_smoothing_positive ? total : each);
-  const bool counted = keep<11>(pass, label != ignore_index);
-  const bool known = (label >= Int(0)) && (label < n_2);
+  const Real each_2 = per_row<12>(pass, label_smoothing_positive ? total : each);
+  const bool chosen_2 = label != ignore_index;
+  const bool counted = keep<13>(pass, target_is_uint64 ? chosen || chosen_2 : chosen_2);
+  const bool known = (label_2 >= Int(0)) && (label_2 < n_2);
   const Real each_3 = where(counted, where(known, each_2, Real(NOT_A_NUMBER)), Real(0));
-  const Real sum_each_3 = sum<12>(pass, each_3);  // along axis
-  const Real sum_each_3_2 = sum<13>(pass, each_3);  // along all axes
-  const Real sum_masked_scale = sum<14>(pass, where(counted, scale, Real(0)));  // along all axes
+  const Real sum_each_3 = sum<14>(pass, each_3);  // along axis
+  const Real sum_each_3_2 = sum<15>(pass, each_3);  // along all axes
+  const Real sum_masked_scale = sum<16>(pass, where(counted, scale, Real(0)));  // along all axes
   const Real choice_2 = reduction_is_sum ? sum_each_3_2 : sum_each_3_2 / sum_masked_scale;
   const Real loss = reduction_is_none ? sum_each_3 : choice_2;
-  output<15>(pass, loss);
+  output<17>(pass, loss);
 }
 
-// cross_entropy_backward, graph b95edaa52af4
+// cross_entropy_backward, graph 40540010ebae
 //   n = size(logits, axis)
 //   n_2 = size(logits, axis)
 //   one_minus_label_smoothing = 1 - label_smoothing
+//   target_is_uint64 = target.dtype == 'uint64'
 //   no_weight = weight is None
 //   reduction_is_sum = reduction == 'sum'
 //   reduction_is_none = reduction == 'none'
@@ -60,23 +66,27 @@ __device__ void cross_entropy_forward(
 //   flag_2 = ~(weight is None) if label_smoothing > 0 else False
 template <typename Real, typename Pass>
 __device__ void cross_entropy_backward(
-    Pass pass, Real logits, Real dloss, Int position, Int label, Real weight, Real dloss_2,
+    Pass pass, Real logits, Real dloss, Int label, Int position, Real weight, Real dloss_2,
     Int ignore_index, Real label_smoothing, Int n, Real n_2, Real one_minus_label_smoothing,
-    bool no_weight, bool reduction_is_sum, bool reduction_is_none, bool label_smoothing_positive,
-    bool flag, bool flag_2) {
-  const bool hit = keep<1>(pass, position == label);
+    bool target_is_uint64, bool no_weight, bool reduction_is_sum, bool reduction_is_none,
+    bool label_smoothing_positive, bool flag, bool flag_2) {
+  const bool chosen = label < Int(0);
+  const Int label_2 = target_is_uint64 ? where(chosen, Int(9223372036854775807), label) : label;
+  const bool hit = keep<1>(pass, position == label_2);
   const Real top = amax<2>(pass, logits);  // along axis
   const Real shifted = logits - top;
   const Real sum_masked_weight = sum<3>(pass, where(hit, weight, Real(0)));  // along axis
   const Real scale = per_row<4>(pass, no_weight ? Real(1) : sum_masked_weight);
-  const bool counted = keep<5>(pass, label != ignore_index);
-  const bool known = (label >= Int(0)) && (label < n);
+  const bool chosen_2 = label != ignore_index;
+  const bool counted = keep<5>(pass, target_is_uint64 ? chosen || chosen_2 : chosen_2);
+  const bool known = (label_2 >= Int(0)) && (label_2 < n);
   const Real sum_masked_scale = sum<6>(pass, where(counted, scale, Real(0)));  // along all axes
   const Real choice = reduction_is_sum ? dloss : divide_by_total(dloss, sum_masked_scale);
   const Real choice_2 = rearrange<7>(pass, choice);  // from a scalar
   const Real deach = reduction_is_none ? dloss_2 : choice_2;
-  const bool chosen = keep<8>(pass, counted && known);
-  const Real sum_masked_deach = sum<9>(pass, where(chosen, deach, Real(0)));  // over broadcast axes
+  const bool chosen_3 = keep<8>(pass, counted && known);
+  // over broadcast axes
+  const Real sum_masked_deach = sum<9>(pass, where(chosen_3, deach, Real(0)));
   const Real total = sum<10>(pass, sum_masked_deach);  // along axis
   const Real dspread = total * label_smoothing;
   const Real ratio = per_row<11>(pass, dspread / n_2);
@@ -84,7 +94,7 @@ __device__ void cross_entropy_backward(
   const Real product = sum_masked_deach * one_minus_label_smoothing;
   const Real deach_2 = label_smoothing_positive ? product : sum_masked_deach;
   const Real sum_dsurprise = sum<13>(pass, dsurprise);  // along axis
-  const Real count = sum<14>(pass, Real(chosen));  // over broadcast axes
+  const Real count = sum<14>(pass, Real(chosen_3));  // over broadcast axes
   const bool count_positive = per_row<15>(pass, count > Real(0));
   const Real deach_2_times_scale = deach_2 * scale;
   // along axis
@@ -97,16 +107,16 @@ __device__ void cross_entropy_backward(
   const Real dshifted = (flag ? minus_dsurprise : Real(0)) + factor * exp_shifted;
   // along axis
   const Real sum_masked_2 = sum<20>(pass, where(count_positive, -deach_2_times_scale, Real(0)));
-  const bool chosen_2 = scale == Real(0);
-  const Real masked_sum_masked_2 = where(chosen_2, Real(0), sum_masked_2);
+  const bool chosen_4 = scale == Real(0);
+  const Real masked_sum_masked_2 = where(chosen_4, Real(0), sum_masked_2);
   const Real dshifted_2 = per_row<21>(pass, no_weight ? sum_masked_2 : masked_sum_masked_2);
   const Real count_positive_2 = Real(count_positive);
   const Real count_2 = sum<22>(pass, count_positive_2);  // along axis
   const bool count_2_positive = per_row<23>(pass, count_2 > Real(0));
   const Real count_3 = sum<24>(pass, count_positive_2);  // along axis
-  const bool chosen_3 = per_row<25>(pass, (count_3 > Real(0)) && (no_weight ? true : !chosen_2));
+  const bool chosen_3_2 = per_row<25>(pass, (count_3 > Real(0)) && (no_weight ? true : !chosen_4));
   // to the shape of logits
-  const Real sum_masked_dshifted_2 = sum<26>(pass, where(chosen_3 && hit, dshifted_2, Real(0)));
+  const Real sum_masked_dshifted_2 = sum<26>(pass, where(chosen_3_2 && hit, dshifted_2, Real(0)));
   const Real choice_3 = flag_2 ? where(weight == Real(0), Real(0), minus_dsurprise) : Real(0);
   const Real masked = where(count_2_positive, choice_3 + dshifted, Real(0));
   const Real dlogits = masked + sum_masked_dshifted_2;

@@ -14,6 +14,7 @@ from opgen.ir import build, meta
 from opgen.ir.node import Node
 from opgen.language.functions import NUMPY_FUNCTIONS
 from opgen.transforms.diagnostics import TraceError, refuse
+from opgen.transforms.operands import is_huge
 from opgen.transforms.tracer import Tracer, home_of
 
 _KEYWORDS = {"a_min": "min", "a_max": "max"}
@@ -40,8 +41,8 @@ class Numeric(Tracer):
             )
 
         def lift(value: Any) -> Any:
-            if isinstance(value, Node | Tracer):
-                return value if type(value) is Node else trace.lift(value)
+            if isinstance(value, Node) or is_huge(value):
+                return value
             if isinstance(value, tuple) or (name.startswith("concat") and isinstance(value, list)):
                 return tuple(map(trace.lift, value))
             return trace.lift(value)
@@ -59,7 +60,7 @@ class Numeric(Tracer):
             if function.arity is not None and (keywords or len(args) != function.arity):
                 raise TypeError(f"it takes {function.arity} argument(s) here, by position")
             named = {_KEYWORDS.get(key, key): lift(value) for key, value in keywords.items()}
-            result = function.call(*map(lift, args), **named)
+            result = trace.types.call(name, list(map(lift, args)), named)
         except TraceError:
             raise
         except TypeError as problem:

@@ -132,8 +132,7 @@ class ArrayTracer(_TakenByTorch):
         name = dtypes.name_of(np.dtype(dtype))
         if name is None:
             refuse(f"{np.dtype(dtype)} is no type that kernels hold", "use a real type")
-        stored = build.store_as(node, dtypes.KINDS[name], meta.dtype(name))
-        return build.typed(stored, meta.dtype(name))
+        return self.trace.types.astype(node, name)
 
     def astype(self, dtype: Any, copy: bool = True) -> Tracer:
         result = self.trace.wrap(self._stored(self.read(), dtype), home_of([self]))

@@ -97,11 +97,10 @@ class OpCalls:
         node = trace.lift(value)
         if node.kind is Kind.REAL and node is not meta.ABSENT:
             binding.check_dtype(function.name, parameter, "float64", "floats")
+        if kind is Kind.REAL and trace.types.is_stored_as_real(node):
+            return trace.types.as_real(node)
         if kind is Kind.REAL and node.kind is not kind and not node.host:
-            real = build.convert(node, kind)
-            if trace.example(node.dtype) == "uint64":  # a formula reads it as int64
-                real = build.formula("where(x < 0, x + wrap, x)", x=real, wrap=meta.const(2.0**64))
-            return build.typed(real, meta.dtype("float64"))
+            return build.typed(build.convert(node, kind), meta.dtype("float64"))
         return build.convert(node, kind)
 
     def _attribute(self, function: Function, parameter: Parameter, value: Any) -> Node:
@@ -117,7 +116,7 @@ class OpCalls:
                     "make it an input of the op",
                 )
             if kind is Kind.REAL or (kind is node.kind and kind.numeric):
-                return build.convert(node, kind)
+                return trace.types.as_real(node) if kind is Kind.REAL else node
             value = trace.pin(node)
         elif hasattr(value, "is_cpu") and value.is_cpu and not (value.ndim or value.requires_grad):
             value = value.item()  # a real tensor

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from opgen import bridges
-from opgen.ir import build, dtypes, meta
+from opgen.ir import build, dtypes, integers, meta
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.graph import Check, Graph, Output
 from opgen.ir.node import Kind, Node, ancestors, arrays, walk
@@ -25,7 +25,9 @@ from opgen.runtime.function import Function, intercepted
 from opgen.transforms import trees
 from opgen.transforms.diagnostics import Place, refuse, refuse_leak, users_line
 from opgen.transforms.numpy_tracers import ArrayTracer, NumberTracer, SizeTracer
+from opgen.transforms.numpy_types import NumpyTypes
 from opgen.transforms.op_calls import OpCalls
+from opgen.transforms.pruning import Pruner
 from opgen.transforms.tracer import Home, Level, Tracer, home_of
 
 if TYPE_CHECKING:
@@ -136,6 +138,7 @@ class Trace:
         self._axes: dict[int, Pin | None] = {}  # for each axis of an input, by the `id` of its size
         self.fleeting: str | None = None  # why the graph holds for this call only
         self.warnings: dict[Place, str] = {}
+        self.types = NumpyTypes(self)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -225,8 +228,8 @@ class Trace:
         if isinstance(value, np.generic) and is_array(value):
             _, dtype = describe(value)
             number = float(value) if dtype in dtypes.FLOATS else value.item()
-            node = self._lifted_number(number, dtypes.KINDS[dtype])
-            return build.typed(node, meta.dtype(dtype))
+            number = integers.wrapped(int(number)) if dtype == "uint64" else number
+            return self.types.numpy_scalar(self._lifted_number(number, dtypes.KINDS[dtype]), dtype)
         if isinstance(value, list | tuple):
             leaves = _elements(value)
             if any(isinstance(leaf, Tracer) and not leaf.node.host for leaf in leaves):
@@ -329,6 +332,11 @@ class Trace:
         }
         return Stripper()(Rewriter(numbers)(node))
 
+    def fixed(self, node: Node) -> bool:
+        """Whether a host number has the same value in every call that this trace serves."""
+        parts = walk([node], lambda each: [arg for arg in each.args if arg.kind.numeric])
+        return not any(each.op == "size" or self._varies(each) for each in parts)
+
     def _varies(self, node: Node) -> bool:
         feed = self.feeds.get(node)
         return node.op == "attr" and not (feed and feed.source is Origin.CONSTANT)
@@ -343,6 +351,7 @@ class Trace:
     def rewrite(self, nodes: Sequence[Node], rewriter: Rewriter) -> list[Node]:
         found = list(map(rewriter, nodes))
         self.names |= rewriter.carry(self.names)
+        self.types.carry(rewriter)
         return found
 
     def __call__(
@@ -366,6 +375,8 @@ class Trace:
         return self.fresh_seeds[-1]
 
     def graph(self, name: str, results: Sequence[Node]) -> Graph:
+        results = self.types.results(results)
+        results = self.rewrite(results, Pruner(results, self.example))
         names = ["y"] if len(results) == 1 else [f"y{at}" for at in range(len(results))]
         outputs = tuple(Output(self._namer(each), node) for each, node in zip(names, results))
         checks, seeds = tuple(self._checks), tuple(self.fresh_seeds)

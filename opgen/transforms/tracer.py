@@ -12,6 +12,7 @@ from opgen import registry
 from opgen.ir.node import Kind, Node
 from opgen.runtime.function import Function, tracing
 from opgen.transforms.diagnostics import Place, refuse, refuse_leak, users_line
+from opgen.transforms.numpy_types import NumpyTypes
 
 # Says what kind of array a value is: its class, or for a tensor its device.
 Home = Any
@@ -40,6 +41,7 @@ class Recorder(Protocol):
     """What a tracer asks of the trace that it belongs to."""
 
     known: dict[Node, Any]
+    types: NumpyTypes
     tests_types: bool
     faithful: bool
     level: Level

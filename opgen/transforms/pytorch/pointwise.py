@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tag
 
-from opgen.ir import build, dtypes, meta
+from opgen.ir import build, dtypes, integers, meta
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import PRIMITIVES
 from opgen.language.functions import NUMPY_FUNCTIONS
@@ -98,12 +98,10 @@ def _power(op: Operator, /, self: Any, exponent: Any) -> Node:
     x, y = op.operand(self), op.operand(exponent)
     if x.kind is Kind.REAL:
         return build.apply("pow", x, y)
-    if not y.host:
-        raise Unsupported("a power of integers takes no tensor as its exponent")
-    result = build.broadcast(meta.const(1), x.shape)
-    for bit in f"{op.trace.pin(y):b}":
-        result = build.formula("r * r * x" if bit == "1" else "r * r", r=result, x=x)
-    return result
+    if not y.host:  # PyTorch gives 0 for a negative exponent, unless the base is 1 or -1
+        whole = integers.power(x, build.apply("abs", y))
+        return build.formula("where((y < 0) & (abs(x) != 1), 0, whole)", x=x, y=y, whole=whole)
+    return integers.power(x, op.trace.pin(y))
 
 
 def _clamp(op: Operator, /, self: Any, min: Any = None, max: Any = None) -> Node:

@@ -205,7 +205,8 @@ class Surroundings:
                 holder = cells.get(name)
                 read = partial(contents, holder)
             elif name not in holder and name in uses.variables:
-                self._watch(name, partial(function.__builtins__.get, name, MISSING))
+                builtins = function.__builtins__  # type: ignore[attr-defined]
+                self._watch(name, partial(builtins.get, name, MISSING))
             if holder is not None and name in uses.variables:
                 self._watch_name(holder, name, read)
             elif holder is not None:

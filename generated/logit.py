@@ -21,14 +21,15 @@ def _numpy_forward(x, choice, one_minus_eps, no_eps, real):
     return [y]
 
 
-def _numpy_backward(x, dy, x_shape, eps, one_minus_eps, no_eps, real):
-    # eps = cast(eps, x.dtype)
-    # one_minus_eps = cast(1 - eps, x.dtype)
+def _numpy_backward(x, dy, x_shape, choice, one_minus_eps, no_eps, real):
+    # choice = -inf if eps is None else eps
+    # one_minus_eps = 1 - eps
     # no_eps = eps is None
     dy = np.broadcast_to(dy, x_shape)
     spread = x * (1 - x)
     if not no_eps:
-        masked = np.where((x < eps) | (x > one_minus_eps), 0, dy / spread)
+        q = x if no_eps else nm.clip(x, choice, one_minus_eps)
+        masked = np.where((x < q) | (x > q), 0, dy / spread)
     dx = dy / np.where(spread < 0, np.nan, spread) if no_eps else masked
     return [dx]
 
@@ -36,7 +37,7 @@ def _numpy_backward(x, dy, x_shape, eps, one_minus_eps, no_eps, real):
 _op = link(
     __file__,
     format=2,
-    numpy={"ab2f8e0aa6c9": _numpy_forward, "22ede12df98d": _numpy_backward},
+    numpy={"ab2f8e0aa6c9": _numpy_forward, "720138b0bb02": _numpy_backward},
     opdefs={
         "logit": {
             "name": "logit",
@@ -54,7 +55,7 @@ _op = link(
                 "if eps is None:\n"
                 "    dx = dy / where(spread < 0, nan, spread)\n"
                 "else:\n"
-                "    dx = where((x < eps) | (x > 1 - eps), 0, dy / spread)\n"
+                "    dx = where((x < q) | (x > q), 0, dy / spread)\n"
             ),
         },
     },
@@ -92,7 +93,7 @@ def logit_grad(
         if eps is None:
             dx = dy / where(spread < 0, nan, spread)
         else:
-            dx = where((x < eps) | (x > 1 - eps), 0, dy / spread)
+            dx = where((x < q) | (x > q), 0, dy / spread)
 
     Returns dx.
     """

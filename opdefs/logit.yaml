@@ -15,4 +15,4 @@ backward: |
   if eps is None:
       dx = dy / where(spread < 0, nan, spread)
   else:
-      dx = where((x < eps) | (x > 1 - eps), 0, dy / spread)
+      dx = where((x < q) | (x > q), 0, dy / spread)

@@ -18,16 +18,17 @@ __device__ void logit_forward(Real x, Real choice, Real one_minus_eps, bool no_e
   y = where(q < Real(0.25), log(q / one_minus_q), value);
 }
 
-// logit_backward, graph 22ede12df98d
-//   eps = cast(eps, x.dtype)
-//   one_minus_eps = cast(1 - eps, x.dtype)
+// logit_backward, graph 720138b0bb02
+//   choice = -inf if eps is None else eps
+//   one_minus_eps = 1 - eps
 //   no_eps = eps is None
 template <typename Real>
 __device__ void logit_backward(
-    Real x, Real dy, Real eps, Real one_minus_eps, bool no_eps, Real& dx) {
+    Real x, Real dy, Real choice, Real one_minus_eps, bool no_eps, Real& dx) {
   const Real spread = x * (Real(1) - x);
-  const Real masked = where((x < eps) || (x > one_minus_eps), Real(0), dy / spread);
-  dx = no_eps ? dy / where(spread < Real(0), Real(NOT_A_NUMBER), spread) : masked;
+  const Real q = no_eps ? x : clip(x, choice, one_minus_eps);
+  const Real ratio = dy / where(spread < Real(0), Real(NOT_A_NUMBER), spread);
+  dx = no_eps ? ratio : where((x < q) || (x > q), Real(0), dy / spread);
 }
 
 }  // namespace opgen

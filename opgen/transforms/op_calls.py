@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from opgen.caching import Memo
 from opgen.ir import build, derive, meta
-from opgen.ir.graph import Check, Graph
+from opgen.ir.graph import Graph
 from opgen.ir.node import Kind, Node, ancestors
 from opgen.ir.rewrite import Inliner, Rewriter
 from opgen.runtime import binding, habits
@@ -24,19 +24,8 @@ from opgen.transforms.tracer import Recorder, Tracer
 _inlined = Memo[tuple[Graph, Counter[str]]]()
 
 
-class Caller(Recorder, Protocol):
-    """What this module asks of the trace, beyond what a tracer does."""
-
-    names: dict[Node, str]
-    streams: list[Node]
-
-    def require(self, check: Check) -> None: ...
-
-    def fresh_seed(self) -> Node: ...
-
-
 class OpCalls:
-    def __init__(self, trace: Caller) -> None:
+    def __init__(self, trace: Recorder) -> None:
         self._trace, self._calls = trace, Counter[str]()
 
     def results(self, function: Function, arguments: Sequence[Any], seed: Any) -> list[Node | None]:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from opgen import registry
+from opgen.ir.graph import Check
 from opgen.ir.node import Kind, Node
 from opgen.runtime.function import Function, tracing
 from opgen.transforms.diagnostics import Place, refuse, refuse_leak, users_line
@@ -38,31 +39,45 @@ registry.interceptors.insert(0, registry.Handler(__name__, "Tracer", __name__, "
 
 
 class Recorder(Protocol):
-    """What a tracer asks of the trace that it belongs to."""
+    """What tracers, and the calls on them, ask of their trace. `Trace` explains each member."""
 
-    known: dict[Node, Any]
-    types: NumpyTypes
-    tests_types: bool
     faithful: bool
     level: Level
+    types: NumpyTypes
+    examples: dict[Node, Any]
+    known: dict[Node, Any]
+    names: dict[Node, str]
+    streams: list[Node]
+    mapping: int
+    tests_types: bool
+    gave_pair: bool
+    fleeting: str | None
     warnings: dict[Place, str]
-
-    def lift(self, value: Any) -> Node: ...
-
-    def wrap(self, node: Node, home: Home) -> Tracer: ...
-
-    def example(self, node: Node) -> Any: ...
-
-    def concretise(self, node: Node) -> Any: ...
-
-    def constant(self, name: str, value: Any, kind: Kind) -> Node: ...
-
-    def as_number(self, node: Node) -> Node: ...
-
-    def pin(self, node: Node | None) -> Any: ...
 
     @property
     def torch(self) -> Any: ...
+
+    def wrap(self, node: Node, home: Home) -> Tracer: ...
+
+    def lift(self, value: Any) -> Node: ...
+
+    def constant(self, name: str, value: Any, kind: Kind) -> Node: ...
+
+    def capture(self, value: Any, constant: bool = False) -> Node: ...
+
+    def release(self, value: Any, copy: Any) -> None: ...
+
+    def fresh_seed(self) -> Node: ...
+
+    def require(self, check: Check) -> None: ...
+
+    def example(self, node: Node) -> Any: ...
+
+    def as_number(self, node: Node) -> Node: ...
+
+    def concretise(self, node: Node) -> Any: ...
+
+    def pin(self, node: Node | None) -> Any: ...
 
 
 class Level:
@@ -73,7 +88,7 @@ class Level:
 
 
 @dataclass
-class Memory:
+class Storage:
     """What an array shares with its views."""
 
     outside: bool = False  # it is the caller's
@@ -100,11 +115,11 @@ def home_of(values: Iterable[Any]) -> Home:
 
 class Tracer:
     home: Home
-    memory: Memory
+    memory: Storage
 
     def __init__(self, node: Node, level: Level, home: Home) -> None:
         self.node, self.level, self.home = node, level, home
-        self.memory, self._writes_seen = Memory(), 0
+        self.memory, self._writes_seen = Storage(), 0
 
     @property
     def trace(self) -> Recorder:
@@ -120,7 +135,7 @@ class Tracer:
             trace.warnings.setdefault(memory.written_at, _UNSHARED)
         return self.node
 
-    def share(self, memory: Memory) -> None:
+    def share(self, memory: Storage) -> None:
         """Makes it a view of that memory."""
         self.memory, self._writes_seen = memory, memory.writes
 

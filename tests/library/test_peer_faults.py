@@ -159,3 +159,9 @@ def test_shapes_that_broadcast_only_by_accident_are_refused(name, shapes):
 def test_cross_entropy_takes_one_target_for_each_row(rows, targets):
     with pytest.raises(ValueError, match="one target for each row"):
         ops.cross_entropy(np.zeros((rows, 3)), [0] * targets)
+
+
+def test_a_clamped_half_logit_has_no_gradient(backend):
+    """In float16, 1 - eps rounds to 1."""
+    x = np.float16([0, 1])
+    np.testing.assert_array_equal(ops.logit_grad(x, np.ones_like(x), 1e-6, backend=backend), 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,13 +19,10 @@ from opgen.transforms.diagnostics import TraceError, refuse, users_line
 from opgen.transforms.numpy_tracers import ArrayTracer
 from opgen.transforms.pytorch import pointwise
 from opgen.transforms.pytorch.arguments import leaves, mapped
-from opgen.transforms.pytorch.lowering import Lowering
+from opgen.transforms.pytorch.lowering import TorchLowering
 from opgen.transforms.pytorch.real_tensors import RealTensors
 from opgen.transforms.pytorch.tensors import Invalid, TensorTracer, Unsupported
-from opgen.transforms.tracer import Tracer, home_of
-
-if TYPE_CHECKING:
-    from opgen.transforms.trace import Trace
+from opgen.transforms.tracer import Recorder, Tracer, home_of
 
 # What is the same in every call that a trace serves.
 _FACTS = frozenset(
@@ -78,9 +75,9 @@ def _name(function: Any) -> str:
 
 
 class Calls(TorchFunctionMode):
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Recorder) -> None:
         super().__init__()
-        self._trace, self._lowering = trace, Lowering(trace)
+        self._trace, self._lowering = trace, TorchLowering(trace)
         self.real = RealTensors(trace, self._replay)
         self._tracks = torch.is_grad_enabled()  # if not, no gradient will be asked for
         self._eager = not (torch._C._len_torch_dispatch_stack() or _is_vmapping())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tag, Tensor
@@ -18,10 +18,7 @@ from opgen.transforms.pytorch.operators import Operator, as_array, dtype_name
 from opgen.transforms.pytorch.pointwise import is_pointwise
 from opgen.transforms.pytorch.table import ROWS
 from opgen.transforms.pytorch.tensors import Invalid, TensorTracer, Unsupported
-from opgen.transforms.tracer import home_of
-
-if TYPE_CHECKING:
-    from opgen.transforms.trace import Trace
+from opgen.transforms.tracer import Recorder, home_of
 
 _CONVERSIONS = ("to", "type_as", "_to_copy")
 
@@ -49,8 +46,8 @@ def _schema(op: Any) -> _Schema:
     )
 
 
-class Lowering:
-    def __init__(self, trace: Trace) -> None:
+class TorchLowering:
+    def __init__(self, trace: Recorder) -> None:
         self._trace = trace
         self._open: list[Any] = []  # the operators that are being decomposed, outermost first
         self._seen: list[Any] = []  # those that the innermost composite has called

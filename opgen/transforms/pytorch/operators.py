@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from opgen.ir import build, dtypes, meta
 from opgen.ir.node import Kind, Node
 from opgen.transforms.pytorch.tensors import Unsupported
-
-if TYPE_CHECKING:
-    from opgen.transforms.trace import Trace
+from opgen.transforms.tracer import Recorder
 
 Rows = dict[str, Callable[..., Any]]
 
@@ -34,7 +32,7 @@ def as_array(node: Node, dtype: str) -> Node:
 class Operator(NamedTuple):
     """One call of one."""
 
-    trace: Trace
+    trace: Recorder
     name: str
     dtype: str  # of the first result
     rounds: bool

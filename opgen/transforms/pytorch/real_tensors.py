@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,10 +17,7 @@ from torch import Tensor
 from opgen.bridges.torch_memory import is_plain
 from opgen.transforms.pytorch.arguments import leaves
 from opgen.transforms.pytorch.tensors import TensorTracer
-from opgen.transforms.tracer import Memory
-
-if TYPE_CHECKING:
-    from opgen.transforms.trace import Trace
+from opgen.transforms.tracer import Recorder, Storage
 
 _SETTINGS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout)
 
@@ -51,11 +48,11 @@ def _base(tensor: Tensor) -> Tensor:
 class RealTensors:
     """The tables hold each tensor as well, so that no other can take its `id`."""
 
-    def __init__(self, trace: Trace, replay: Callable[..., Any]) -> None:
+    def __init__(self, trace: Recorder, replay: Callable[..., Any]) -> None:
         self._trace, self._replay = trace, replay
         self._stand_ins: dict[int, tuple[Tensor, TensorTracer]] = {}
         self._constants: dict[int, Tensor] = {}  # made from numbers alone
-        self._memories: dict[int, Memory] = {}
+        self._memories: dict[int, Storage] = {}
 
     def written(self, value: object) -> bool:
         """Whether a traced value was written into it, so that its real elements are out of date."""
@@ -74,7 +71,7 @@ class RealTensors:
                 node = trace.capture(tensor, constant=id(tensor) in self._constants)
                 tracer = TensorTracer(node, trace.level, tensor.device)
                 made_here = id(_base(tensor)) in self._constants
-                tracer.memory = self._memories.setdefault(id(_base(tensor)), Memory(not made_here))
+                tracer.memory = self._memories.setdefault(id(_base(tensor)), Storage(not made_here))
             tracer.example = tensor
             self._stand_ins[id(tensor)] = tensor, tracer
         return self._stand_ins[id(tensor)][1]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
 from typing import Any
@@ -24,6 +25,11 @@ _SHAPE = (4, 16)
 
 def _elu(x: Any, alpha: float) -> Any:
     return ops.elu(x, alpha)
+
+
+def _unwatchable(f: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function, which also reads a clock, and so is traced on every call."""
+    return lambda *args: f(*args) if time.monotonic() else None
 
 
 def calls(device: Host) -> dict[str, Thunk]:
@@ -53,6 +59,8 @@ def calls(device: Host) -> dict[str, Thunk]:
         "`grad(f)(x, 0.5)`": partial(opgen.grad(_elu), x, 0.5),
         "The fused chain": partial(fused, x, row, x),
         "Its pullback": partial(opgen.vjp(fused, x, row, x)[1], x),
+        "The chain, `frozen=True`": partial(opgen.fuse(chain, frozen=True), x, row, x),
+        "The chain, traced on every call": partial(opgen.fuse(_unwatchable(chain)), x, row, x),
     }
     if device.backend == "cpu":
         found["`np.exp(x)`"] = partial(np.exp, x)
@@ -63,6 +71,13 @@ def calls(device: Host) -> dict[str, Thunk]:
         found["`torch.sigmoid(x)`"] = partial(torch.sigmoid, tensor)
         norm = partial(torch.layer_norm, tensor, _SHAPE[1:], weight, weight)
         found["`torch.layer_norm(x, ...)`"] = norm
+        module = torch.nn.Sequential(torch.nn.RMSNorm(_SHAPE[1]), torch.nn.SiLU())
+        module.to(device.torch_device).requires_grad_(False)
+        found["`nn.Sequential(RMSNorm, SiLU)`"] = partial(module, tensor)
+        found["The module, fused"] = partial(opgen.fuse(module), tensor)
+        found["The module, `frozen=True`"] = partial(opgen.fuse(module, frozen=True), tensor)
+        retraced = opgen.fuse(_unwatchable(module))
+        found["The module, traced on every call"] = partial(retraced, tensor)
     return found
 
 

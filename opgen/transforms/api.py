@@ -7,14 +7,17 @@ import inspect
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 from opgen.runtime.function import tracing
 from opgen.transforms import rules, trees
 from opgen.transforms.pullback import Pull, holding_arrays, run_for_vjp
-from opgen.transforms.recent import reused
+from opgen.transforms.recent import Recent
 from opgen.transforms.trace import Trace
 from opgen.transforms.traced import Traced
+
+_recent = Recent(64)
 
 
 def _traced(
@@ -34,6 +37,16 @@ def _names_frozen(f: Callable[..., Any]) -> bool:
     except (TypeError, ValueError):
         return False
     return True
+
+
+def _reused(
+    f: Callable[..., Any], rule: Callable[..., Any], backend: str | None, frozen: bool
+) -> Traced:
+    """`vjp` and `jvp` take the function anew on each call, and should not trace it anew."""
+    owner, method = (f.__self__, f.__func__) if isinstance(f, MethodType) else (f, None)
+    frozen = frozen or is_frozen(f)
+    traces = _recent.traces(owner, (method, rule), backend, frozen)
+    return Traced(f, functools.partial(rule, f), rule.__name__, backend, frozen, traces)
 
 
 def fuse(
@@ -112,7 +125,7 @@ def jvp(
         raise TypeError(
             "jvp: primals and tangents must be tuples, with one entry for each argument"
         )
-    outputs, pushed = reused(f, rules.jvp, backend, frozen)(tuple(primals), tuple(tangents))
+    outputs, pushed = _reused(f, rules.jvp, backend, frozen)(tuple(primals), tuple(tangents))
     return outputs, pushed
 
 
@@ -130,7 +143,7 @@ def vjp(
     if isinstance(trace := tracing.get(), Trace):
         outputs, results, pull = _vjp_in_trace(trace, f, args, kwargs, backend)
     else:
-        traced = reused(f, rules.fuse, backend, frozen)
+        traced = _reused(f, rules.fuse, backend, frozen)
         outputs, results, pull = run_for_vjp(traced, args, kwargs, backend)
 
     def pullback(*cotangents: Any) -> tuple[Any, ...]:

@@ -14,10 +14,10 @@ from opgen.errors import TraceWarning
 class TraceError(TypeError):
     """The traced function does something that a graph cannot record."""
 
-    place: Place | None = None
+    place: SourceLine | None = None
 
 
-class Place(NamedTuple):
+class SourceLine(NamedTuple):
     file: str
     number: int
 
@@ -26,9 +26,9 @@ class Place(NamedTuple):
         return f"{self.file}:{self.number}" + (f": `{text}`" if text else "")
 
 
-def users_line() -> Place:
+def users_line() -> SourceLine:
     frame, _ = users_frame()
-    return Place(frame.f_code.co_filename, frame.f_lineno)
+    return SourceLine(frame.f_code.co_filename, frame.f_lineno)
 
 
 def refuse(cause: str, advice: str) -> NoReturn:
@@ -45,7 +45,7 @@ def refuse_leak() -> NoReturn:
     )
 
 
-def give_warnings(found: Mapping[Place, str], given: set[Place]) -> None:
+def give_warnings(found: Mapping[SourceLine, str], given: set[SourceLine]) -> None:
     """Warns of each line that is not yet in `given`. A warning that raises is given again."""
     for line, message in found.items():
         if line not in given:

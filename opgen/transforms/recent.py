@@ -1,30 +1,30 @@
-"""`vjp` and `jvp` take the function anew on each call. Its traces last for as long as it does."""
+"""Traces that belong to an object: a function given to `vjp` or `jvp`, or a method's `self`."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
 from functools import partial
-from types import MethodType
 from typing import Any
 
 from opgen.caching import Memo
-from opgen.transforms import guards
-from opgen.transforms.traced import Traced, is_frozen
 from opgen.transforms.traces import Stock, Tether, Traces
-from opgen.transforms.watch import Watch
+from opgen.transforms.watching import guards
+from opgen.transforms.watching.watch import Watch
 
 
-class _Recent(Traces):
+class _Owned(Traces):
     """Keeps the latest tether too, which saves a search on each call.
 
     A tether holds what the function closes over, and that may in turn hold the function. So only a
     cycle of its own keeps it alive. The function's death cuts that, or else the garbage collector.
     """
 
-    def __init__(self, owner: object, key: object, backend: str | None, frozen: bool) -> None:
+    def __init__(
+        self, owner: object, forget: Callable[[], None], backend: str | None, frozen: bool
+    ) -> None:
         super().__init__(backend, frozen)
-        self._key = key
+        self._leave = forget
         self._latest: Callable[[], Tether | None] = lambda: None
         try:
             self._owner: Any = weakref.ref(owner, self._forget)
@@ -38,7 +38,7 @@ class _Recent(Traces):
     def _forget(self, _: object) -> None:
         self._release()
         self._kept = None
-        _recent.forget(self._key)
+        self._leave()
 
     def _tether(self, kept: Stock, watch: Watch | None) -> Tether:
         self._release()
@@ -55,14 +55,13 @@ class _Recent(Traces):
         return super().attach(function)
 
 
-_recent = Memo[_Recent](64)
+class Recent:
+    """Traces that each last for as long as some object does."""
 
+    def __init__(self, capacity: int) -> None:
+        self._memo = Memo[_Owned](capacity)
 
-def reused(
-    f: Callable[..., Any], rule: Callable[..., Any], backend: str | None, frozen: bool
-) -> Traced:
-    owner, method = (f.__self__, f.__func__) if isinstance(f, MethodType) else (f, None)
-    frozen = frozen or is_frozen(f)
-    key = id(owner), method, rule, backend, frozen
-    traces = _recent.get(key, partial(_Recent, owner, key, backend, frozen))
-    return Traced(f, partial(rule, f), rule.__name__, backend, frozen, traces)
+    def traces(self, owner: object, key: object, backend: str | None, frozen: bool) -> Traces:
+        key = id(owner), key, backend, frozen
+        forget = partial(self._memo.forget, key)
+        return self._memo.get(key, partial(_Owned, owner, forget, backend, frozen))

@@ -16,7 +16,7 @@ from opgen.runtime.function import Function
 from opgen.runtime.op import op_of
 from opgen.transforms import trees
 from opgen.transforms.diagnostics import TraceError, refuse_leak, users_line
-from opgen.transforms.numpy_tracers import ArrayTracer
+from opgen.transforms.numpy_code.tracers import ArrayTracer
 from opgen.transforms.trace import Feed, Origin, Pin, Trace, describe, is_array
 from opgen.transforms.tracer import Tracer, home_of
 

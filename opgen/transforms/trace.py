@@ -23,11 +23,11 @@ from opgen.plan.naming import Namer
 from opgen.runtime import backends, binding, device_arrays
 from opgen.runtime.function import Function, intercepted
 from opgen.transforms import trees
-from opgen.transforms.diagnostics import Place, refuse, refuse_leak, users_line
-from opgen.transforms.numpy_tracers import ArrayTracer, NumberTracer, SizeTracer
-from opgen.transforms.numpy_types import NumpyTypes
+from opgen.transforms.diagnostics import SourceLine, refuse, refuse_leak, users_line
+from opgen.transforms.numpy_code.pruning import Pruner
+from opgen.transforms.numpy_code.tracers import ArrayTracer, NumberTracer, SizeTracer
+from opgen.transforms.numpy_code.value_types import NumpyTypes
 from opgen.transforms.op_calls import OpCalls
-from opgen.transforms.pruning import Pruner
 from opgen.transforms.tracer import Home, Level, Tracer, home_of
 
 if TYPE_CHECKING:
@@ -137,7 +137,8 @@ class Trace:
         self.pins: set[Pin] = set()  # the graph holds only where these are as in the traced call
         self._axes: dict[int, Pin | None] = {}  # for each axis of an input, by the `id` of its size
         self.fleeting: str | None = None  # why the graph holds for this call only
-        self.warnings: dict[Place, str] = {}
+        self.unwatched: str | None = None  # likewise, unless what it closes over is frozen
+        self.warnings: dict[SourceLine, str] = {}
         self.types = NumpyTypes(self)
 
     @contextmanager
@@ -235,7 +236,7 @@ class Trace:
             if any(isinstance(leaf, Tracer) and not leaf.node.host for leaf in leaves):
                 refuse("a sequence of traced arrays is not an array", "use np.concatenate")
             if any(isinstance(leaf, np.ndarray) for leaf in leaves):
-                self.fleeting = _MADE_ARRAY
+                self.unwatched = _MADE_ARRAY
             value = np.asarray(value)
             return self.array("constant", value, Feed(Origin.CONSTANT, value))
         if not is_array(value):
@@ -250,7 +251,7 @@ class Trace:
         if id(value) not in self._captured:
             at = self._closed_over.get(id(value))
             if at is None and not constant:
-                self.fleeting = self.fleeting or _MADE_ARRAY
+                self.unwatched = self.unwatched or _MADE_ARRAY
             feed = Feed(Origin.CONSTANT, value) if at is None else Feed(Origin.CLOSED_OVER, at)
             copy = value.copy("K") if isinstance(value, np.ndarray) else None
             self._captured[id(value)] = value, self.array("captured", value, feed), copy

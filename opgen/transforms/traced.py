@@ -13,6 +13,7 @@ from typing import Any, SupportsIndex
 from opgen.caching import cached_property
 from opgen.runtime import backends
 from opgen.runtime.function import tracing
+from opgen.transforms.recent import Recent
 from opgen.transforms.recording import Arguments, Body, Recording, record
 from opgen.transforms.trace import Trace, one_backend
 from opgen.transforms.traces import MISSED, Entry, Tether, Traces
@@ -20,6 +21,8 @@ from opgen.transforms.traces import MISSED, Entry, Tether, Traces
 _NOT_PICKLED = ("_tether", "_traces", "_finder", "_torch_operator")
 # What pickles of earlier releases hold besides.
 _RETIRED = ("_state", "_side_effects", "_warned", "_lifts", "_first_integers", "_parameters")
+
+_of_arguments = Recent(4096)
 
 
 class Traced:
@@ -104,10 +107,11 @@ class Traced:
         if isinstance(trace := tracing.get(), Trace):
             trace.use_backend(backend)
             return self._body(trace, args, kwargs)
-        call, tether = Arguments(args, kwargs), tether or self._attached()
+        call = Arguments(args, kwargs)
+        tether = None if call.unknown else tether or self._attached()
         entry = tether and tether.entry(call)
         if not (tether and entry):
-            entry, arguments = self._trace(call, tether)
+            entry, arguments = self._lookup(call, False)
             backend = one_backend(backend, entry.backend)
             return entry.rebuild(entry.function.call(arguments, None, backend, None))
 
@@ -127,11 +131,7 @@ class Traced:
 
         With `watch`, a new trace is watched even if that has been in vain so far.
         """
-        call, tether = Arguments(args, kwargs), self._attached()
-        if tether and (entry := tether.entry(call)):
-            self._traces.reused()
-            return entry, entry.arguments(call.leaves, tether.arrays)
-        return self._trace(call, tether, watch)
+        return self._lookup(Arguments(args, kwargs), watch)
 
     def assumptions(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -156,13 +156,25 @@ class Traced:
             tether = self._tether = self._traces.attach(self.__wrapped__)
         return tether
 
-    def _trace(
-        self, call: Arguments, tether: Tether | None, watch: bool = False
-    ) -> tuple[Entry, list[Any]]:
+    def _lookup(self, call: Arguments, watch: bool) -> tuple[Entry, list[Any]]:
         def run(trace: Trace) -> Recording:
             return record(trace, self._body, self._name, self._parameters, call)
 
-        entry, arrays, self._tether = self._traces.trace(self.__wrapped__, run, call, tether, watch)
+        traces, watched = self._traces, self.__wrapped__
+        # One object among the arguments, such as `self`, is watched as if it were closed over.
+        if len(call.unknown) == 1 and type(call.unknown[0]).__weakrefoffset__ and not self._frozen:
+            owner = call.unknown.pop()
+            traces = _of_arguments.traces(owner, self._traces, self._backend, False)
+            traces.warned, watched = self._traces.warned, MethodType(watched, owner)
+            tether = traces.attach(watched)
+        else:
+            tether = self._attached()
+        if tether and (entry := tether.entry(call)):
+            traces.reused()
+            return entry, entry.arguments(call.leaves, tether.arrays)
+        entry, arrays, tether = traces.trace(watched, run, call, tether, watch)
+        if traces is self._traces:
+            self._tether = tether
         return entry, entry.arguments(call.leaves, arrays)
 
 

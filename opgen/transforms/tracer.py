@@ -12,8 +12,8 @@ from opgen import registry
 from opgen.ir.graph import Check
 from opgen.ir.node import Kind, Node
 from opgen.runtime.function import Function, tracing
-from opgen.transforms.diagnostics import Place, refuse, refuse_leak, users_line
-from opgen.transforms.numpy_types import NumpyTypes
+from opgen.transforms.diagnostics import SourceLine, refuse, refuse_leak, users_line
+from opgen.transforms.numpy_code.value_types import NumpyTypes
 
 # Says what kind of array a value is: its class, or for a tensor its device.
 Home = Any
@@ -52,7 +52,8 @@ class Recorder(Protocol):
     tests_types: bool
     gave_pair: bool
     fleeting: str | None
-    warnings: dict[Place, str]
+    unwatched: str | None
+    warnings: dict[SourceLine, str]
 
     @property
     def torch(self) -> Any: ...
@@ -93,7 +94,7 @@ class Storage:
 
     outside: bool = False  # it is the caller's
     writes: int = 0
-    written_at: Place | None = None
+    written_at: SourceLine | None = None
 
 
 def home_of(values: Iterable[Any]) -> Home:

@@ -15,17 +15,16 @@ from opgen.caching import Memo
 from opgen.ir.node import Node
 from opgen.runtime.fast_path import FastPath, Trail
 from opgen.runtime.function import Function
-from opgen.transforms import guards, purity, trees
-from opgen.transforms.diagnostics import Place, give_warnings
+from opgen.transforms import trees
+from opgen.transforms.diagnostics import SourceLine, give_warnings
 from opgen.transforms.recording import Arguments, Recording
 from opgen.transforms.trace import Feed, Origin, Pin, Trace, is_array
-from opgen.transforms.watch import History, Watch
+from opgen.transforms.watching import guards, purity
+from opgen.transforms.watching.watch import History, Watch
 
 MISSED = object()  # what a tether's fast path gives for a call that it has not learnt
 
 _MOST_ENTRIES = 256
-# The reasons for a fleeting trace that come from what a function closes over, not from its call.
-_FREEZABLE = ("it makes an array", "it calls")
 # Watching a trace costs more than the trace. After this many that no call has reused, only one in
 # as many is watched. One that was out of date by the next call counts for several.
 _PATIENCE, _IN_VAIN = 32, 4
@@ -155,10 +154,6 @@ def _numbers(watch: Watch) -> list[Any]:
 def _freeze(entry: Entry, found: Sequence[Any], earlier: Sequence[Any]) -> list[Any]:
     """Makes a trace last, by numbering all its arrays after the `earlier` ones."""
     arrays = list(earlier)
-    made = (what for source, what in entry.feeds if source is Origin.CONSTANT)
-    recorded = any(getattr(each, "grad_fn", None) for each in made)  # autograd passes only once
-    if not recorded and str(entry.fleeting).startswith(_FREEZABLE):
-        entry.fleeting = None
     for at, (source, what) in enumerate(entry.feeds):
         if source is Origin.CLOSED_OVER or (source is Origin.CONSTANT and is_array(what)):
             arrays.append(found[what] if source is Origin.CLOSED_OVER else what)
@@ -172,7 +167,7 @@ class Traces:
     def __init__(self, backend: str | None, frozen: bool) -> None:
         self._backend, self._frozen = backend, frozen
         self._kept: Stock | None = None
-        self._warned: set[Place] = set()
+        self.warned: set[SourceLine] = set()
         self._lifts = False  # see `Trace`; it is set once a number may have changed
         self._first_integers: dict[int, list[int]] = {}
         self._wasted = 0
@@ -266,7 +261,11 @@ class Traces:
         trace = Trace(watch.positions if watch else {}, self._lifts)
         with watch.running() if watch else nullcontext():
             entry = Entry(*record(trace), trace.fleeting)
-        give_warnings(trace.warnings, self._warned)
+        made = (what for source, what in entry.feeds if source is Origin.CONSTANT)
+        # Autograd goes through a tensor's history only once, so such a tensor cannot be frozen.
+        if not self._frozen or any(getattr(each, "grad_fn", None) for each in made):
+            entry.fleeting = entry.fleeting or trace.unwatched
+        give_warnings(trace.warnings, self.warned)
         pins = tuple(sorted(trace.pins, key=repr))
         trace.start(faithful=True)  # it is part of a cycle, and would keep its arrays alive
         return entry, pins

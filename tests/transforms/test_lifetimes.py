@@ -133,3 +133,26 @@ def test_vjp_keeps_its_trace_through_a_collection():
         opgen.vjp(f, X, backend="numpy")
         gc.collect()
     assert len(calls) == 1
+
+
+def test_a_decorated_method_keeps_a_trace_for_each_instance_and_no_instance_alive():
+    traces = []
+
+    class Layer:
+        def __init__(self, gain):
+            self.gain, self.weight = gain, np.ones(2)
+
+        @opgen.fuse
+        def apply(self, x):
+            traces.append(1)
+            return x * self.weight * self.gain
+
+    layers, x = [Layer(2.0), Layer(3.0)], np.ones(2)
+    assert [layer.apply(x)[0] for layer in layers * 3] == [2, 3] * 3
+    assert len(traces) == 2
+    layers[0].gain, layers[1].weight = 0.5, np.full(2, 4.0)
+    assert [layer.apply(x)[0] for layer in layers] == [0.5, 12]
+    weight = weakref.ref(layers[0].weight)
+    layers.clear()
+    gc.collect()
+    assert weight() is None

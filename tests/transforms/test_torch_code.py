@@ -473,3 +473,8 @@ def test_a_closed_over_tensor_that_the_function_changes():
     fused, x = fuse(lambda x: step(x, traced)), torch.ones(2)
     for _ in range(3):
         torch.testing.assert_close(fused(x), step(x, plain))
+
+
+def test_a_frozen_function_still_draws_anew():
+    fused = opgen.fuse(lambda x: x + torch.rand(9), backend="numpy", frozen=True)
+    assert not torch.equal(fused(torch.zeros(9)), fused(torch.zeros(9)))

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from opgen.ir import build
 from opgen.ir.node import Kind, Node, walk
 from opgen.transforms.diagnostics import TraceError, refuse, users_line
-from opgen.transforms.numpy_tracers import ArrayTracer
+from opgen.transforms.numpy_code.tracers import ArrayTracer
 from opgen.transforms.pytorch import pointwise
 from opgen.transforms.pytorch.arguments import leaves, mapped
 from opgen.transforms.pytorch.lowering import TorchLowering

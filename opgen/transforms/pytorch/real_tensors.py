@@ -23,12 +23,12 @@ _SETTINGS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch
 
 
 @cache
-def _is_deterministic(name: str) -> bool:
+def _draws(name: str) -> bool | None:
+    """Whether PyTorch's function of this name is random. None if it is no operator."""
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
     if not isinstance(packet, torch._ops.OpOverloadPacket):
-        return False
-    tags = {tag for overload in packet for tag in getattr(packet, overload).tags}
-    return torch.Tag.nondeterministic_seeded not in tags
+        return None
+    return any(torch.Tag.nondeterministic_seeded in getattr(packet, each).tags for each in packet)
 
 
 def _writes(name: str, kwargs: dict[str, Any]) -> bool:
@@ -89,16 +89,18 @@ class RealTensors:
         settled = all(isinstance(each, _SETTINGS) or id(each) in self._constants for each in given)
         with torch._C.DisableTorchFunction():
             fixed = all(is_plain(each) and not each.requires_grad for each in made)
-        if settled and fixed and not writes and _is_deterministic(name):
+        if settled and fixed and not writes and _draws(name) is False:
             self._constants |= {id(each): each for each in made}
             return result
-        replays = made and tensors and not writes and not self._trace.fleeting
+        replays = made and tensors and not writes
         traced = self._replay(name, function, args, kwargs) if replays else None
         if traced is not None:
             for tensor, tracer in zip(made, leaves(traced)):
                 self._stand_ins.setdefault(id(tensor), (tensor, tracer))
         else:
-            self._trace.fleeting = self._trace.fleeting or f"it calls `{name}` on real tensors"
+            trace, reason = self._trace, f"it calls `{name.strip('_')}` on real tensors"
+            trace.unwatched = trace.unwatched or reason
+            trace.fleeting = reason if made and _draws(name) else trace.fleeting
             self._forget(lambda _, tracer: tracer.example is None and not tracer.memory.writes)
         return result
 

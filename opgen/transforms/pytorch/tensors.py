@@ -11,8 +11,8 @@ from torch import Tensor
 
 from opgen.ir.node import Node
 from opgen.transforms.diagnostics import refuse, refuse_leak
-from opgen.transforms.numpy_calls import ARITHMETIC, OTHER_OPERATORS, Numeric
-from opgen.transforms.numpy_tracers import ArrayTracer, is_whole_index
+from opgen.transforms.numpy_code.calls import ARITHMETIC, OTHER_OPERATORS, Numeric
+from opgen.transforms.numpy_code.tracers import ArrayTracer, is_whole_index
 from opgen.transforms.pytorch.arguments import leaves
 from opgen.transforms.tracer import Level, Tracer
 

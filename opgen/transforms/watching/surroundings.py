@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from opgen.transforms import purity
-from opgen.transforms.guards import (
+from opgen.transforms.watching import purity
+from opgen.transforms.watching.guards import (
     MISSING,
     Guard,
     contents,
@@ -26,8 +26,8 @@ from opgen.transforms.guards import (
     same_type,
     slot_value,
 )
-from opgen.transforms.namespaces import Namespace, is_lazy_package, namespaces_of
-from opgen.transforms.uses import Uses, format_fields, is_special, uses_of
+from opgen.transforms.watching.namespaces import Namespace, is_lazy_package, namespaces_of
+from opgen.transforms.watching.uses import Uses, format_fields, is_special, uses_of
 
 _MOST_FACTS = 20_000  # beyond this, tracing again is no slower than comparing
 

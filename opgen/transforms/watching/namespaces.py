@@ -8,9 +8,9 @@ from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
-from opgen.transforms import purity
-from opgen.transforms.guards import Guard
-from opgen.transforms.uses import is_special
+from opgen.transforms.watching import purity
+from opgen.transforms.watching.guards import Guard
+from opgen.transforms.watching.uses import is_special
 
 _OF_TORCH_MODULES = ("_parameters", "_buffers", "_modules")
 

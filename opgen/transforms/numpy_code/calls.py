@@ -14,7 +14,7 @@ from opgen.ir import build, meta
 from opgen.ir.node import Node
 from opgen.language.functions import NUMPY_FUNCTIONS
 from opgen.transforms.diagnostics import TraceError, refuse
-from opgen.transforms.operands import is_huge
+from opgen.transforms.numpy_code.operands import is_huge
 from opgen.transforms.tracer import Tracer, home_of
 
 _KEYWORDS = {"a_min": "min", "a_max": "max"}

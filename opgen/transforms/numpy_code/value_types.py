@@ -18,10 +18,10 @@ from opgen.ir.primitives import ALIASES, PRIMITIVES
 from opgen.ir.rewrite import Rewriter
 from opgen.language import arithmetic
 from opgen.language.functions import NUMPY_FUNCTIONS
-from opgen.transforms import intervals
-from opgen.transforms.diagnostics import Place, users_line
-from opgen.transforms.intervals import Interval
-from opgen.transforms.operands import (
+from opgen.transforms.diagnostics import SourceLine, users_line
+from opgen.transforms.numpy_code import intervals
+from opgen.transforms.numpy_code.intervals import Interval
+from opgen.transforms.numpy_code.operands import (
     INT64,
     ROUNDINGS,
     Typed,
@@ -32,7 +32,7 @@ from opgen.transforms.operands import (
     on_ints,
     result_type,
 )
-from opgen.transforms.rounding import VIEWS, FloatStep, Roundings
+from opgen.transforms.numpy_code.rounding import VIEWS, FloatStep, Roundings
 
 _PRIMITIVE_OF = ALIASES | {
     "power": "pow",
@@ -66,7 +66,7 @@ _HELD = {
 class TypedTrace(Protocol):
     """What this module asks of the trace."""
 
-    warnings: dict[Place, str]
+    warnings: dict[SourceLine, str]
 
     def lift(self, value: Any) -> Node: ...
 
@@ -98,7 +98,7 @@ class NumpyTypes:
         self._reals: dict[Node, Node] = {}  # of powers: no overflow, and negative exponents
         self._lossy: set[Node] = set()  # reals made of ints alone, which float32 may not hold
         self._scalars: dict[Node, str] = {}  # host nodes that are NumPy's scalars, not Python's
-        self._lines: dict[Node, Place] = {}
+        self._lines: dict[Node, SourceLine] = {}
 
     def numpy_scalar(self, node: Node, dtype: str) -> Node:
         """The NumPy scalar whose value, or whose bits for a uint64, a host node holds."""

@@ -12,7 +12,7 @@ import numpy as np
 from opgen.ir import build, dtypes, meta
 from opgen.ir.node import Kind, Node
 from opgen.transforms.diagnostics import refuse, refuse_leak
-from opgen.transforms.numpy_calls import ARITHMETIC, Numeric
+from opgen.transforms.numpy_code.calls import ARITHMETIC, Numeric
 from opgen.transforms.tracer import Tracer, home_of
 
 

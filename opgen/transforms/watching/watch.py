@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opgen.transforms import guards, purity
-from opgen.transforms.surroundings import Surroundings
 from opgen.transforms.tracer import Tracer
+from opgen.transforms.watching import exact_types, guards, purity
+from opgen.transforms.watching.surroundings import Surroundings
 
 _COMPARABLE_BYTES = 1 << 20  # of closed-over arrays; beyond it, tracing again is the cheaper test
 _IMPORT = sys.modules["_frozen_importlib"]._find_and_load.__code__
@@ -49,7 +49,9 @@ class _Hook:
             return None
         elif frame.f_code is _IMPORT:
             self._importing = frame
-        elif not self._enter(frame):
+        elif self._enter(frame):
+            return exact_types.line_hook(frame.f_code)
+        else:
             self.foreign.add(id(frame.f_code))
         return self.notice if frame is self._importing else None
 

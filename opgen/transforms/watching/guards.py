@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from opgen.transforms import purity
+from opgen.transforms.watching import purity
 
 Guard = tuple[Callable[[], Any], Any]  # it holds while the function returns that very object
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from types import CodeType
 
-from opgen.transforms.bytecode import Form, Phrase, statements
+from opgen.transforms.watching.bytecode import Form, Phrase, statements
 
 _METADATA = frozenset({"shape", "dtype", "ndim", "size"})
 _ADDING = frozenset({"append", "extend", "add"})

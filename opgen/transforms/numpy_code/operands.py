@@ -12,8 +12,8 @@ from opgen.ir import build, dtypes, integers, meta
 from opgen.ir.meta import ABSENT, const
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import ALIASES, PRIMITIVES
-from opgen.transforms import intervals
-from opgen.transforms.intervals import Interval
+from opgen.transforms.numpy_code import intervals
+from opgen.transforms.numpy_code.intervals import Interval
 
 _NUMPY_NAME = {name: alias for alias, name in ALIASES.items() if alias.startswith("arc")}
 ROUNDINGS = ("floor", "ceil", "trunc", "rint")

@@ -1,0 +1,1 @@
+"""Tracing NumPy code, with the values that NumPy gives."""

@@ -1,0 +1,1 @@
+"""Finds what a traced function reads besides its arguments, and tests that it is unchanged."""

@@ -15,7 +15,7 @@ from opgen.transforms import rules, trees
 from opgen.transforms.pullback import Pull, holding_arrays, run_for_vjp
 from opgen.transforms.recent import Recent
 from opgen.transforms.trace import Trace
-from opgen.transforms.traced import Traced
+from opgen.transforms.traced import Traced, is_frozen
 
 _recent = Recent(64)
 

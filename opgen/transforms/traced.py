@@ -140,7 +140,7 @@ class Traced:
         hold, or why there can be none."""
         entry, _ = self.lookup(args, kwargs, watch=True)
         if self._tether is None or Arguments(args, kwargs).unknown:
-            return str(entry.fleeting)
+            return entry.fleeting or "it takes an object that may change"
         return self._tether.assumptions(self.__wrapped__)
 
     @cached_property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import sys
 from collections.abc import Callable
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -39,6 +40,11 @@ def _check(frame: FrameType, event: str, _: object) -> Any:
     return _check
 
 
-def line_hook(code: CodeType) -> Callable[..., Any] | None:
-    """What `sys.settrace` should tell of each line of this code, if anything."""
-    return _check if _asked(code) else None
+def line_hook(frame: FrameType) -> Callable[..., Any] | None:
+    """What `sys.settrace` should tell of each line of this call, if anything.
+
+    A library asks for a type to find a method, as `copy.copy` does, and stand-ins have those.
+    """
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    of_library = package in sys.stdlib_module_names or package in ("numpy", "torch")
+    return _check if _asked(frame.f_code) and not of_library else None

@@ -50,7 +50,7 @@ class _Hook:
         elif frame.f_code is _IMPORT:
             self._importing = frame
         elif self._enter(frame):
-            return exact_types.line_hook(frame.f_code)
+            return exact_types.line_hook(frame)
         else:
             self.foreign.add(id(frame.f_code))
         return self.notice if frame is self._importing else None

@@ -115,6 +115,11 @@ CODE = {
     "chunks": lambda x, w: (*x.chunk(2, -1), *x.chunk(4, -1), *x.split(4, -1), *x.split([1, 3], 1)),
     "slices": lambda x, w: (rotate(x), x[:, 1:] - x[:, :-1], x[..., 1::2], x[1], x[..., -1, :5]),
     "joins": lambda x, w: (torch.stack(x.unbind(1), 2), torch.cat([x, x * w], 1), *x),
+    "padding": lambda x, w: (F.pad(x, (2, 1, 1, -1), value=3), w.repeat_interleave(2, -1)),
+    "steps in half": lambda x, w: [
+        (x.detach().bfloat16() * 77).round().float(),
+        x.half() * 9 // 2 > 3,
+    ],
     "pairs": lambda x, w: torch.stack((-x[..., 1::2], x.view(3, 4, 3, 2)[..., 0]), -1).flatten(-2),
     "shapes": lambda x, w: (
         w.view(1, -1, 1),
@@ -168,7 +173,7 @@ def test_code_keeps_its_meaning(f):
     assert_same(fuse(f), f, randn(3, 4, 6), randn(6), rtol=1e-4, atol=2e-5)
 
 
-@pytest.mark.parametrize("name", ["slices", "pairs", "shapes", "ties"])
+@pytest.mark.parametrize("name", ["slices", "pairs", "padding", "shapes", "ties"])
 def test_views_on_the_compiled_back_ends(name, backend):
     f = CODE[name]
     assert_same(opgen.fuse(f, backend=backend), f, randn(3, 4, 6), randn(6))

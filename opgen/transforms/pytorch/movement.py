@@ -160,7 +160,26 @@ def _unbind(op: Operator, /, self: Any, dim: int) -> list[Node]:
     return [build.squeeze(each, meta.axes(meta.const(dim), each.shape)) for each in pieces]
 
 
-JOINS: Rows = {"cat": _cat, "stack": _stack}
+def _pad(op: Operator, /, self: Any, pad: Sequence[int], value: float) -> Node:
+    """A negative amount cuts elements off."""
+    ends = [(-1 - at, *pad[2 * at : 2 * at + 2]) for at in range(len(pad) // 2)]
+    for dim, before, after in ends:
+        if min(before, after) < 0:
+            first = max(-before, 0)
+            self = self.narrow(dim, first, _size(op, self, dim) - first + min(after, 0))
+    node = op.operand(self)
+    for dim, *amounts in ends:
+        head, tail = (
+            [build.broadcast(op.operand(value), _sized(op, node.shape, dim, n))] if n > 0 else []
+            for n in amounts
+        )
+        if head or tail:
+            along = meta.axis(meta.const(dim), node.shape)
+            node = build.concat(along, meta.FALSE, *head, node, *tail)
+    return node
+
+
+JOINS: Rows = {"cat": _cat, "stack": _stack, "constant_pad_nd": _pad}
 VIEWS: Rows = {
     "alias": lambda op, self: self.read(),
     "detach": lambda op, self: build.stop_gradient(self.read()),

@@ -39,8 +39,17 @@ class Operator(NamedTuple):
 
     def operand(self, value: Any) -> Node:
         """A tensor or a number, as the kind of the result unless that is bool."""
-        node, kind = self.trace.lift(value), dtypes.KINDS[self.dtype]
+        return self._as_result(self.trace.lift(value))
+
+    def _as_result(self, node: Node) -> Node:
+        kind = dtypes.KINDS[self.dtype]
         return node if kind is Kind.BOOL else build.convert(node, kind)
+
+    def decisive(self, value: Any) -> Node:
+        """An operand of a step function, where a last digit can change the whole result."""
+        if not isinstance(value, torch.Tensor) or self.trace.lift(value).host:
+            return self.operand(value)
+        return self._as_result(self.exact(value, value.dtype))
 
     def exact(self, value: Any, dtype: torch.dtype) -> Node:
         """The value that PyTorch would hold in `dtype`, for work that rounding decides."""

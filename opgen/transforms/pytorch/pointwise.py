@@ -43,11 +43,15 @@ _FORMULAS = {
     "fmax": "where((x >= y) | (y != y), x, y)",
     "fmin": "where((x <= y) | (y != y), x, y)",
     "clone": "x",
+    "square": "x * x",
+    "relu": "where(x <= 0, 0, x)",
+    "silu": "x * sigmoid(x)",
     "hardtanh": "where(x <= y, y, where(x >= z, z, x))",
     "hardsigmoid": "where(x <= -3, 0, where(x >= 3, 1, (x + 3) / 6))",
     "hardswish": "where(x <= -3, 0, where(x >= 3, x, x * (x + 3) / 6))",
     "log_sigmoid": "log(sigmoid(x))",
 }
+_STEPS = ("floor", "ceil", "trunc", "floor_divide", "remainder", "fmod", "isinf", "isfinite")
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _OTHER_ARITHMETIC = ("div", "truediv", "floordiv", "mod", "pow", "rsub", "clamp", "clip")
 
@@ -65,7 +69,8 @@ def is_arithmetic(function: str) -> bool:
 
 def _pointwise(op: Operator, /, **given: Any) -> Node:
     alpha = given.pop("alpha", 1)
-    operands = dict(zip("xyz", (op.operand(v) for v in given.values() if v is not None)))
+    operand = op.decisive if op.name in _STEPS else op.operand
+    operands = dict(zip("xyz", (operand(v) for v in given.values() if v is not None)))
     if alpha != 1:
         operands["y"] = build.apply("multiply", op.operand(alpha), operands["y"])
     return build.formula(_FORMULAS[op.name], **operands)
@@ -86,7 +91,7 @@ def _compare(op: Operator, /, self: Any, other: Any) -> Node:
 
 
 def _divide(op: Operator, /, self: Any, other: Any, rounding_mode: str | None = None) -> Node:
-    x, y = op.operand(self), op.operand(other)
+    x, y = map(op.decisive if rounding_mode else op.operand, (self, other))
     towards_zero = (
         "trunc(x / y)" if x.kind is Kind.REAL else "sign(x) * sign(y) * (abs(x) // abs(y))"
     )
@@ -111,7 +116,7 @@ def _clamp(op: Operator, /, self: Any, min: Any = None, max: Any = None) -> Node
 
 
 def _round(op: Operator, /, self: Any, decimals: int = 0) -> Node:
-    x, scale = op.operand(self), op.trace.lift(10.0 ** abs(decimals))
+    x, scale = op.decisive(self), op.trace.lift(10.0 ** abs(decimals))
     text = "rint(x * s) / s" if decimals >= 0 else "rint(x / s) * s"
     return build.formula(text, x=x, s=scale) if x.kind is Kind.REAL else x
 

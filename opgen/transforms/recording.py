@@ -97,6 +97,7 @@ class Recording(NamedTuple):
     backend: str | None
     structure: trees.Structure
     fixed: list[Any]  # for each leaf of the result: itself, or `...` for the graph's next output
+    contiguous: bool  # its tensors must be, where kernels would lay them out like their inputs
 
 
 def stand_in(trace: Trace, node: Node, value: Any) -> Tracer:
@@ -166,4 +167,5 @@ def _run(
         fixed = [leaf if leaf is None or isinstance(leaf, str) else ... for leaf in results]
         nodes = [trace.lift(leaf) for leaf, kept in zip(results, fixed) if kept is ...]
     function = _function(trace.graph(name, nodes))
-    return Recording(function, list(trace.feeds.values()), trace.backend, shape, fixed)
+    contiguous = "torch" in sys.modules and trace.torch.contiguous
+    return Recording(function, list(trace.feeds.values()), trace.backend, shape, fixed, contiguous)

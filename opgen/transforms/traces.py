@@ -50,6 +50,7 @@ class Entry:
     backend: str | None
     structure: trees.Structure
     fixed: list[Any]  # for each leaf of the result: itself, or `...` for the graph's next output
+    contiguous: bool
     fleeting: str | None = None  # why it serves no later call
 
     def arguments(self, leaves: Sequence[Any], closed_over: Sequence[Any]) -> list[Any]:
@@ -63,7 +64,7 @@ class Entry:
         return plain and set(self.fixed) == {...}
 
     def rebuild(self, results: Sequence[Any]) -> Any:
-        outputs = iter(results)
+        outputs = (each.contiguous() for each in results) if self.contiguous else iter(results)
         return self.structure.build(next(outputs) if leaf is ... else leaf for leaf in self.fixed)
 
 

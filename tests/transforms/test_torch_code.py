@@ -286,6 +286,13 @@ def test_float_arguments_are_followed():
         assert_same(fused, f, randn(5), s)
 
 
+def test_a_result_is_contiguous_where_the_function_asks():
+    def f(x):
+        return x.exp().transpose(0, 1).contiguous()
+
+    assert_same(lambda x: fuse(f)(x).view(-1), lambda x: f(x).view(-1), randn(3, 4))
+
+
 def test_a_list_of_ints_may_name_axes():
     def f(x, axes):
         return x.var(axes)

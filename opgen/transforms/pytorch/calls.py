@@ -79,6 +79,7 @@ class Calls(TorchFunctionMode):
         super().__init__()
         self._trace, self._lowering = trace, TorchLowering(trace)
         self.real = RealTensors(trace, self._replay)
+        self.contiguous = False  # the function asks for that layout, so its results get it
         self._tracks = torch.is_grad_enabled()  # if not, no gradient will be asked for
         self._eager = not (torch._C._len_torch_dispatch_stack() or _is_vmapping())
         self._in_function = not torch._C._is_fwd_grad_enabled()
@@ -104,6 +105,7 @@ class Calls(TorchFunctionMode):
             return self.real.run(name, function, args, kwargs)
         if name == "requires_grad" or name in _LAYOUT:
             return self._of_this_call(name, function, args, kwargs)
+        self.contiguous |= name == "contiguous" and not kwargs
         try:
             return self._traced(name, function, args, kwargs)
         except (Invalid, TraceError):
@@ -183,6 +185,7 @@ class Calls(TorchFunctionMode):
     def _replay(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The traced form of a call that has run on real tensors, or None."""
         self._lowering.replaying = True
+        self.contiguous |= name == "contiguous" and not kwargs
         try:
             return self._traced(name, function, args, kwargs)
         except Exception:  # whatever the reason, the real result is there to be used

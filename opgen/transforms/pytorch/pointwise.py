@@ -68,7 +68,7 @@ def is_arithmetic(function: str) -> bool:
 
 
 def _pointwise(op: Operator, /, **given: Any) -> Node:
-    alpha = given.pop("alpha", 1)
+    alpha, _ = given.pop("alpha", 1), given.pop("memory_format", None)
     operand = op.decisive if op.name in _STEPS else op.operand
     operands = dict(zip("xyz", (operand(v) for v in given.values() if v is not None)))
     if alpha != 1:

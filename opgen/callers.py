@@ -6,12 +6,16 @@ from types import FrameType
 _LIBRARIES = ("opgen", "numpy", "torch", "functools", "contextlib", "copy")
 
 
+def is_users(frame: FrameType) -> bool:
+    """Whether its code is neither opgen's, nor generated, nor an array library's."""
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    generated = hasattr(frame.f_globals.get(frame.f_code.co_name), "_opgen")
+    return package not in _LIBRARIES and not generated
+
+
 def users_frame() -> tuple[FrameType, int]:
-    """The innermost frame that is neither opgen's nor an array library's, and its stack level."""
+    """The innermost frame of the user's, and its stack level."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back and (
-        str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
-        or hasattr(frame.f_globals.get(frame.f_code.co_name), "_opgen")  # a generated function
-    ):
+    while frame.f_back and not is_users(frame):
         frame, level = frame.f_back, level + 1
     return frame, level

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dis
 import linecache
 import warnings
 from collections.abc import Mapping
 from typing import NamedTuple, NoReturn
 
-from opgen.callers import users_frame
+from opgen.callers import is_users, users_frame
 from opgen.errors import TraceWarning
+from opgen.runtime.function import tracing
 
 
 class TraceError(TypeError):
@@ -35,7 +37,18 @@ def refuse(cause: str, advice: str) -> NoReturn:
     place = users_line()
     problem = TraceError(f"{place}: {cause}; {advice}")
     problem.place = place
+    getattr(tracing.get(), "refusals", []).append(problem)
     raise problem
+
+
+def is_users_own(problem: Exception) -> bool:
+    """Whether a `raise` or an `assert` in the user's code made it."""
+    step = problem.__traceback__
+    while step and step.tb_next:
+        step = step.tb_next
+    if step is None or not is_users(step.tb_frame):
+        return False
+    return dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]] == "RAISE_VARARGS"
 
 
 def refuse_leak() -> NoReturn:

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opgen.caching import Memo
+from opgen.callers import is_users
 from opgen.ir import dtypes
 from opgen.ir.graph import Graph
 from opgen.ir.node import Node
 from opgen.runtime.function import Function
 from opgen.runtime.op import op_of
 from opgen.transforms import trees
-from opgen.transforms.diagnostics import TraceError, refuse_leak, users_line
+from opgen.transforms.diagnostics import TraceError, is_users_own, refuse_leak, users_line
 from opgen.transforms.numpy_code.tracers import ArrayTracer
 from opgen.transforms.trace import Feed, Origin, Pin, Trace, describe, is_array
 from opgen.transforms.tracer import Tracer, home_of
@@ -28,6 +29,8 @@ _AS_NUMPY = (
     "the function could be traced only with stand-ins that have NumPy's methods and fail every "
     "test of their type, so it may have taken another branch. With true ones"
 )
+
+_CAUGHT = "the function caught an error that a plain call would not have raised"
 
 _functions = Memo[Function]()
 
@@ -110,7 +113,7 @@ def stand_in(trace: Trace, node: Node, value: Any) -> Tracer:
     tracer = trace.wrap(node, home)
     tracer.memory.outside = True
     if not isinstance(home, type) and not isinstance(value, Tracer):
-        vars(tracer).update(example=value, _is_param=type(value).__name__ == "Parameter")
+        vars(tracer)["example"] = value
     return tracer
 
 
@@ -124,7 +127,9 @@ def record(
     """
     try:
         return _run(trace, body, name, parameters, call)
-    except (TypeError, AttributeError, IndexError, RuntimeError) as problem:
+    except Exception as problem:
+        if is_users_own(problem):
+            raise
         # If opgen refused a step, the plain function may take it, and mean something else.
         doubtful = isinstance(problem, TraceError) and not trace.gave_pair
         trace.start(faithful=False)
@@ -167,5 +172,9 @@ def _run(
         fixed = [leaf if leaf is None or isinstance(leaf, str) else ... for leaf in results]
         nodes = [trace.lift(leaf) for leaf, kept in zip(results, fixed) if kept is ...]
     function = _function(trace.graph(name, nodes))
+    for problem in trace.refusals:
+        if problem.place and problem.__traceback__ and is_users(problem.__traceback__.tb_frame):
+            trace.warnings[problem.place] = f"{_CAUGHT}: {problem}"
+    call.values(trace.pins)  # compiled code must check these even if the trace is not kept
     contiguous = "torch" in sys.modules and trace.torch.contiguous
     return Recording(function, list(trace.feeds.values()), trace.backend, shape, fixed, contiguous)

@@ -23,7 +23,7 @@ from opgen.plan.naming import Namer
 from opgen.runtime import backends, binding, device_arrays
 from opgen.runtime.function import Function, intercepted
 from opgen.transforms import trees
-from opgen.transforms.diagnostics import SourceLine, refuse, refuse_leak, users_line
+from opgen.transforms.diagnostics import SourceLine, TraceError, refuse, refuse_leak, users_line
 from opgen.transforms.numpy_code.pruning import Pruner
 from opgen.transforms.numpy_code.tracers import ArrayTracer, NumberTracer, SizeTracer
 from opgen.transforms.numpy_code.value_types import NumpyTypes
@@ -139,6 +139,7 @@ class Trace:
         self.fleeting: str | None = None  # why the graph holds for this call only
         self.unwatched: str | None = None  # likewise, unless what it closes over is frozen
         self.warnings: dict[SourceLine, str] = {}
+        self.refusals: list[TraceError] = []  # which the function may have caught
         self.types = NumpyTypes(self)
 
     @contextmanager

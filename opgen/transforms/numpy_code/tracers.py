@@ -86,8 +86,8 @@ def _symbolic_int(symbol: type) -> type:
 class ArrayTracer(_TakenByTorch):
     @classmethod
     def of(cls, tracer: Tracer) -> ArrayTracer:
-        same = cls(tracer.read(), tracer.level, tracer.home)
-        same.share(tracer.memory)
+        same = cls(tracer.node, tracer.trace.level, tracer.home)
+        same.memory, same._writes_seen = tracer.memory, tracer._writes_seen
         return same
 
     def stands_for(self) -> type:
@@ -215,11 +215,11 @@ class ArrayTracer(_TakenByTorch):
     @property
     def shape(self) -> tuple[Any, ...]:
         """Traced sizes, so that arithmetic on them serves every size."""
-        return tuple(self._call("size", self, axis) for axis in range(self.ndim))
+        return tuple(self._call("size", self.node, axis) for axis in range(self.ndim))
 
     @property
     def size(self) -> Any:
-        return self._call("size", self)
+        return self._call("size", self.node)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -237,6 +237,11 @@ class ArrayTracer(_TakenByTorch):
             self._unsupported("iterating over an array")
         values: list[Any] = self.trace.concretise(self.node)
         return iter(values)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("node", "level", "home", "memory", "_writes_seen"):
+            self._unsupported(f"setting `.{name}`")
+        super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):

@@ -93,7 +93,7 @@ class NumpyTypes:
     """What one trace knows of its values' types."""
 
     def __init__(self, trace: TypedTrace) -> None:
-        self._trace, self._floats = trace, Roundings(trace.example)
+        self._trace, self.floats = trace, Roundings(trace.example)
         self._ranges: dict[Node, Interval] = {}
         self._reals: dict[Node, Node] = {}  # of powers: no overflow, and negative exponents
         self._lossy: set[Node] = set()  # reals made of ints alone, which float32 may not hold
@@ -170,7 +170,7 @@ class NumpyTypes:
         node: Node = value
         if node.kind is Kind.REAL:
             return Typed(
-                node, self._scalars.get(node) if node.host else self._floats.dtype(node), None
+                node, self._scalars.get(node) if node.host else self.floats.dtype(node), None
             )
         if node.host and self._trace.fixed(node):
             number = int(self._trace.example(node))
@@ -262,7 +262,7 @@ class NumpyTypes:
         reals = [
             self.as_real(node)
             if found and not node.host
-            else self._floats.operand(self.as_real(node), dtype)
+            else self.floats.operand(self.as_real(node), dtype)
             for node, _, found in operands
         ]
         beyond_float32 = any(
@@ -272,7 +272,7 @@ class NumpyTypes:
         return [comparisons.widened(real) if wide else real for real in reals]
 
     def _decisive(self, node: Node) -> Node:
-        return self._floats.exact(node) if node.kind is Kind.REAL and not node.host else node
+        return self.floats.exact(node) if node.kind is Kind.REAL and not node.host else node
 
     def _real(
         self, op: str, make: Callable[[Sequence[Node]], Node], operands: list[Typed], dtype: str
@@ -281,11 +281,11 @@ class NumpyTypes:
             result = build.apply(op, *self._exactly(operands, dtype))
             if dtype == "float64":
                 result = comparisons.widened(result)
-            self._floats.record(result, dtype, None)
+            self.floats.record(result, dtype, None)
             return result
         condition = [each.node for each in operands[: op == "where"]]
         operands = operands[op == "where" :]
-        nodes = [self.as_real(self._floats.settled(each.node, dtype)) for each in operands]
+        nodes = [self.as_real(self.floats.settled(each.node, dtype)) for each in operands]
         result = make([*condition, *nodes])
         if result.kind is not Kind.REAL or result.host:
             return result
@@ -299,8 +299,8 @@ class NumpyTypes:
         is_square = op == "pow" and nodes[1] is const(2.0)
         step = FloatStep(lambda exact: make([*condition, *exact]), nodes)
         repeatable = op in _REPEATABLE or is_square
-        rough = any(map(self._floats.is_rough, nodes)) or not (repeatable or dtype == "float64")
-        self._floats.record(result, dtype, step if repeatable else None, rough)
+        rough = any(map(self.floats.is_rough, nodes)) or not (repeatable or dtype == "float64")
+        self.floats.record(result, dtype, step if repeatable else None, rough)
         return result
 
     def _is_lossy(self, operand: Typed) -> bool:
@@ -376,10 +376,10 @@ class NumpyTypes:
                 return build.typed(stored, target)
 
             real = (
-                node if node.kind is Kind.BOOL else self.as_real(self._floats.settled(node, dtype))
+                node if node.kind is Kind.BOOL else self.as_real(self.floats.settled(node, dtype))
             )
             repeats = node.kind is Kind.REAL and not node.host
-            self._floats.record(make([real]), dtype, FloatStep(make, [real]) if repeats else None)
+            self.floats.record(make([real]), dtype, FloatStep(make, [real]) if repeats else None)
             return make([real])
         node = self._decisive(node)
         if node.kind is Kind.REAL and dtype == "uint64":

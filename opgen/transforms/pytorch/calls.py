@@ -14,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opgen.ir import build
-from opgen.ir.node import Kind, Node, walk
+from opgen.ir.node import Kind, Node, arrays, walk
+from opgen.ir.structural import Role, role
 from opgen.transforms.diagnostics import TraceError, refuse, users_line
 from opgen.transforms.numpy_code.tracers import ArrayTracer
 from opgen.transforms.pytorch import pointwise
@@ -96,6 +97,10 @@ class Calls(TorchFunctionMode):
         if name in _FACTS or name in _SIZES or (name == "type" and len(args) + len(kwargs) == 1):
             with torch._C.DisableTorchFunction():
                 return function(*args, **kwargs)
+        if name == "new_tensor":
+            with torch._C.DisableTorchFunction():
+                like = {"dtype": args[0].dtype, "device": args[0].device}
+            return self.call(torch.tensor, args[1:], like | kwargs)
         given = leaves((args, kwargs))
         tensors = any(isinstance(each, Tensor) for each in given)
         if not (tensors and pointwise.is_arithmetic(name)) and any(map(_is_foreign, given)):
@@ -141,8 +146,14 @@ class Calls(TorchFunctionMode):
                 return function(tensor.example, *args[1:], **kwargs)
             if name == "requires_grad":
                 return torch.is_grad_enabled() and any(map(self._is_tracked, _sources(tensor.node)))
+            examples = (each for each in self._trace.examples.values() if isinstance(each, Tensor))
+            is_sure = not any(role(each) is Role.VIEW for each in arrays([tensor.node])) and all(
+                e.is_contiguous() for e in examples
+            )
         if name != "is_contiguous":
             refuse(f"a traced result has no `{name}`", "ask for it outside the function")
+        if not is_sure:
+            self._trace.warnings[users_line()] = "a traced result has no layout, so this gives True"
         return True
 
     def _is_tracked(self, node: Node) -> bool:

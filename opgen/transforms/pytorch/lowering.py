@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,15 +13,23 @@ from torch import Tag, Tensor
 
 from opgen.ir import build, dtypes, meta
 from opgen.ir.node import Kind, Node
+from opgen.ir.rewrite import Rewriter
+from opgen.transforms.numpy_code.rounding import FloatStep
+from opgen.transforms.pytorch import pointwise
 from opgen.transforms.pytorch.arguments import leaves, mapped
+from opgen.transforms.pytorch.decompositions import DECOMPOSITIONS
 from opgen.transforms.pytorch.movement import VIEWS
 from opgen.transforms.pytorch.operators import Operator, as_array, dtype_name
-from opgen.transforms.pytorch.pointwise import is_pointwise
 from opgen.transforms.pytorch.table import ROWS
 from opgen.transforms.pytorch.tensors import Invalid, TensorTracer, Unsupported
 from opgen.transforms.tracer import Recorder, home_of
 
 _CONVERSIONS = ("to", "type_as", "_to_copy")
+# The random operators that read no element of their tensor.
+_SAMPLERS = frozenset(
+    {"rand_like", "randn_like", "randint_like", "bernoulli_", "uniform_", "normal_", "random_"}
+    | {"exponential_", "cauchy_", "geometric_", "log_normal_"}
+)
 
 
 def _name(op: Any) -> str:
@@ -53,7 +62,7 @@ class TorchLowering:
         self._seen: list[Any] = []  # those that the innermost composite has called
         self.replaying = False
 
-    def composite(self, run: Callable[[], Any], arguments: Any, pointwise: bool = False) -> Any:
+    def composite(self, run: Callable[[], Any], arguments: Any, is_pointwise: bool = False) -> Any:
         """Runs PyTorch's code, which sees the sizes of this call.
 
         Unless it only forwards to one operator, or is pointwise, it may have computed with them.
@@ -64,7 +73,7 @@ class TorchLowering:
         finally:
             seen, self._seen = self._seen, outer
         working = [op for op in seen if _name(op) not in _CONVERSIONS]
-        if not pointwise and len(working) > 1 and not all(map(is_pointwise, working)):
+        if not is_pointwise and len(working) > 1 and not all(map(pointwise.is_pointwise, working)):
             self._pin(arguments)
         return result
 
@@ -100,8 +109,7 @@ class TorchLowering:
             if not args[0].node.host:
                 raise Unsupported("it needs the value of a traced tensor, which is not known yet")
             return self._trace.pin(args[0].node)
-        draws = Tag.nondeterministic_seeded in op.tags
-        if draws and (name == "dropout" or name.endswith(("_like", "_"))):
+        if name in _SAMPLERS or name == "dropout":
             return self._drawn(op, args, kwargs)
         if _schema(op).moves:
             raise Unsupported("it writes into a tensor")
@@ -117,7 +125,8 @@ class TorchLowering:
 
     def _decomposed(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def run() -> Any:
-            found = op.decompose(*args, **kwargs)
+            own = DECOMPOSITIONS.get(_name(op)) if op.namespace == "aten" else None
+            found = (own or op.decompose)(*args, **kwargs)
             if found is not NotImplemented:
                 return found
             # That of a random operator draws other numbers than its kernel.
@@ -131,7 +140,7 @@ class TorchLowering:
 
         if _schema(op).takes_sizes:
             self._pin(args)
-        return mapped(self._adopted, self.composite(run, args, is_pointwise(op)))
+        return mapped(self._adopted, self.composite(run, args, pointwise.is_pointwise(op)))
 
     def _by_row(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         trace, name = self._trace, _name(op)
@@ -150,11 +159,20 @@ class TorchLowering:
         nodes = [found] if isinstance(found, Node) else found
         if not all(each.node.host for each in given if isinstance(each, TensorTracer)):
             nodes = list(map(self._typed, nodes, itertools.cycle(types)))
+        if name in pointwise.ROWS and nodes[0].kind is Kind.REAL and not nodes[0].host:
+            self._remember(nodes[0], given, types[0])
         results = [self._wrap(node, device) for node in nodes]
         for each in results if is_view else ():
             each.share(args[0].memory)
             each.is_view = True
         return results[0] if isinstance(found, Node) else type(found)(results)
+
+    def _remember(self, node: Node, given: list[Any], dtype: str) -> None:
+        """Should a comparison follow, this step is repeated with PyTorch's roundings."""
+        tensors = (each.node for each in given if isinstance(each, TensorTracer))
+        operands = [each for each in tensors if each.kind is Kind.REAL and not each.host]
+        step = FloatStep(lambda exact: Rewriter(dict(zip(operands, exact)))(node), operands)
+        self._trace.types.floats.record(node, dtype, step)
 
     def _wrap(self, node: Node, device: Any) -> TensorTracer:
         node = build.stop_gradient(node) if self._trace.torch.detaches() else node
@@ -163,20 +181,26 @@ class TorchLowering:
     def _result_types(self, op: Any, args: Any, kwargs: dict[str, Any]) -> list[str]:
         """PyTorch itself tells them, or refuses the call, on tensors with sizes of 2."""
 
-        def small(value: Any) -> Any:
+        def small(numbers: bool, value: Any) -> Any:
             if not isinstance(value, TensorTracer):
                 return torch.device("cpu") if isinstance(value, torch.device) else value
-            if value.node.host:
+            if numbers and value.node.host:
                 return self._trace.example(value.node)
             return torch.ones((2,) * value.ndim, dtype=value.dtype)
 
-        numbers = any(isinstance(each, TensorTracer) and each.node.host for each in leaves(args))
-        args, kwargs = mapped(small, (args, kwargs))
+        def run(function: Any, numbers: bool) -> list[str]:
+            small_args, small_kwargs = mapped(partial(small, numbers), (args, kwargs))
+            return [
+                dtype_name(each.dtype) for each in leaves(function(*small_args, **small_kwargs))
+            ]
+
+        if any(isinstance(each, TensorTracer) and each.node.host for each in leaves(args)):
+            with suppress(RuntimeError):  # inside a decomposition, no overload may take a number
+                return run(op.overloadpacket, numbers=True)
         try:
-            found = (op.overloadpacket if numbers else op)(*args, **kwargs)
+            return run(op, numbers=False)
         except RuntimeError as problem:
             raise Invalid(str(problem)) from None
-        return [dtype_name(each.dtype) for each in leaves(found)]
 
     def _typed(self, node: Node, dtype: str) -> Node:
         """A float stays unrounded. A needless mark of its type would hide it from rewrites."""
@@ -189,6 +213,8 @@ class TorchLowering:
         return as_array(node, dtype)
 
     def _write(self, target: TensorTracer, value: TensorTracer) -> Any:
+        if value is target:  # such as dropout out of training
+            return target
         if value.shape != target.shape or not torch.can_cast(value.dtype, target.dtype):
             raise Invalid(f"a result of {value.dtype}, {value.shape} does not fit its target")
         if target.is_view and len(self._open) > 1:

@@ -55,9 +55,9 @@ class Operator(NamedTuple):
         """The value that PyTorch would hold in `dtype`, for work that rounding decides."""
         node, name = self.trace.lift(value), dtype_name(dtype)
         held = not node.host and self.trace.example(node.dtype) == name
-        if held and (node.op == "input" or name not in ("float16", "bfloat16")):
-            return node
-        return build.store_as(node, dtypes.KINDS[name], meta.dtype(name))
+        if node.kind is Kind.REAL and not node.host:
+            node = self.trace.types.floats.exact(node)
+        return node if held else build.store_as(node, dtypes.KINDS[name], meta.dtype(name))
 
 
 def axes_of(tensor: Any, dim: Any) -> Node:

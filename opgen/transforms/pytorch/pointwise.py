@@ -46,12 +46,13 @@ _FORMULAS = {
     "square": "x * x",
     "relu": "where(x <= 0, 0, x)",
     "silu": "x * sigmoid(x)",
+    "lerp": "where(abs(z) < 0.5, x + z * (y - x), y - (y - x) * (1 - z))",
     "hardtanh": "where(x <= y, y, where(x >= z, z, x))",
     "hardsigmoid": "where(x <= -3, 0, where(x >= 3, 1, (x + 3) / 6))",
     "hardswish": "where(x <= -3, 0, where(x >= 3, x, x * (x + 3) / 6))",
     "log_sigmoid": "log(sigmoid(x))",
 }
-_STEPS = ("floor", "ceil", "trunc", "floor_divide", "remainder", "fmod", "isinf", "isfinite")
+_STEPS = ("floor", "ceil", "trunc", "floor_divide", "remainder", "fmod", "sign")
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _OTHER_ARITHMETIC = ("div", "truediv", "floordiv", "mod", "pow", "rsub", "clamp", "clip")
 
@@ -69,7 +70,7 @@ def is_arithmetic(function: str) -> bool:
 
 def _pointwise(op: Operator, /, **given: Any) -> Node:
     alpha, _ = given.pop("alpha", 1), given.pop("memory_format", None)
-    operand = op.decisive if op.name in _STEPS else op.operand
+    operand = op.decisive if op.name in _STEPS or op.dtype == "bool" else op.operand
     operands = dict(zip("xyz", (operand(v) for v in given.values() if v is not None)))
     if alpha != 1:
         operands["y"] = build.apply("multiply", op.operand(alpha), operands["y"])
@@ -128,9 +129,9 @@ def _convert(op: Operator, /, self: Any, device: Any = None, **_: Any) -> Node:
     ):
         raise Unsupported("a traced function runs on one device")
     node, kind = op.trace.lift(self), dtypes.KINDS[op.dtype]
-    if node.kind is Kind.REAL and kind is Kind.INT:  # a narrow type wraps, and does not saturate
-        return build.convert(op.exact(self, self.dtype), kind)
-    if kind is Kind.REAL and op.rounds and not _holds(op.dtype, dtype_name(self.dtype)):
+    if kind is not Kind.REAL:  # a narrow type wraps, and does not saturate
+        return op.decisive(self)
+    if op.rounds and not _holds(op.dtype, dtype_name(self.dtype)):
         return build.store_as(node, kind, meta.dtype(op.dtype))
     return node
 

@@ -32,17 +32,25 @@ def _draws(name: str) -> bool | None:
 
 
 def _writes(name: str, kwargs: dict[str, Any]) -> bool:
+    """Whether a call may change its tensors, or lends their memory to code that may."""
     if name.startswith("__"):
-        return name.startswith(("__i", "__set")) and name not in (
+        return name.startswith(("__i", "__set", "__array", "__dlpack")) and name not in (
             "__invert__",
             "__int__",
             "__index__",
         )
-    return name.endswith("_") or kwargs.get("out") is not None or bool(kwargs.get("inplace"))
+    lends = name in ("numpy", "untyped_storage", "data_ptr")
+    return (
+        lends or name.endswith("_") or kwargs.get("out") is not None or bool(kwargs.get("inplace"))
+    )
 
 
-def _base(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
+def _storage(tensor: Tensor) -> int:
+    """The same for tensors that share their memory."""
+    with torch._C.DisableTorchFunction():
+        if is_plain(tensor):
+            return int(tensor.untyped_storage()._cdata)
+        return id(tensor if tensor._base is None else tensor._base)
 
 
 class RealTensors:
@@ -58,9 +66,8 @@ class RealTensors:
         """Whether a traced value was written into it, so that its real elements are out of date."""
         if not self._memories or not isinstance(value, Tensor):
             return False
-        with torch._C.DisableTorchFunction():
-            known = self._stand_ins.get(id(value))
-            memory = known[1].memory if known else self._memories.get(id(_base(value)))
+        known = self._stand_ins.get(id(value))
+        memory = known[1].memory if known else self._memories.get(_storage(value))
         return bool(memory and memory.writes)
 
     def stand_in(self, tensor: Tensor) -> TensorTracer:
@@ -70,8 +77,8 @@ class RealTensors:
             with torch._C.DisableTorchFunction():
                 node = trace.capture(tensor, constant=id(tensor) in self._constants)
                 tracer = TensorTracer(node, trace.level, tensor.device)
-                made_here = id(_base(tensor)) in self._constants
-                tracer.memory = self._memories.setdefault(id(_base(tensor)), Storage(not made_here))
+                made_here = id(tensor) in self._constants
+                tracer.memory = self._memories.setdefault(_storage(tensor), Storage(not made_here))
             tracer.example = tensor
             self._stand_ins[id(tensor)] = tensor, tracer
         return self._stand_ins[id(tensor)][1]
@@ -106,11 +113,11 @@ class RealTensors:
 
     def _preserve(self, targets: list[Tensor]) -> None:
         """The graph runs later, so what it has read of these must be copied before they change."""
-        bases = {id(_base(each)) for each in targets}
+        bases = {_storage(each) for each in targets}
         for tensor, tracer in self._stand_ins.values():
-            if tracer.example is tensor and id(_base(tensor)) in bases:
+            if tracer.example is tensor and _storage(tensor) in bases:
                 self._trace.release(tensor, tensor.clone())
-        self._forget(lambda tensor, _: id(_base(tensor)) in bases)
+        self._forget(lambda tensor, _: _storage(tensor) in bases)
 
     def _forget(self, outdated: Callable[[Tensor, TensorTracer], bool]) -> None:
         self._stand_ins = {

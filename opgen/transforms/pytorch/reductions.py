@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opgen.ir import build, meta
+from opgen.ir import build, dtypes, meta
 from opgen.ir.node import Kind, Node
 from opgen.transforms.pytorch.operators import Operator, Rows, axes_of
 from opgen.transforms.pytorch.tensors import Unsupported
@@ -64,7 +64,7 @@ def _reduce(
     **more: Any,
 ) -> Node:
     axes = axes_of(self, dim)
-    x = op.operand(self) if dtype is None or dtype.is_floating_point else op.exact(self, dtype)
+    x = op.operand(self) if op.dtype in dtypes.FLOATS else op.exact(self, dtype or self.dtype)
     total = _REDUCTIONS[op.name](x, axes, **more)
     return total if keepdim else build.squeeze(total, axes)
 

@@ -66,6 +66,23 @@ class TensorTracer(Numeric, Tensor):  # type: ignore[misc]
         tracer = next(each for each in leaves((args, kwargs)) if isinstance(each, Tracer))
         return tracer.trace.torch.dispatch(op, args, kwargs or {})
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """An argument passes for its subclass, such as `Parameter`, unless that has no data either."""
+        kind = type(self.example)
+        poses = getattr(kind, "__torch_dispatch__", None) is Tensor.__torch_dispatch__
+        return kind if poses else TensorTracer
+
+    def __getattr__(self, name: str) -> Any:
+        """The caller may have set attributes on an argument."""
+        if self.example is None or name.startswith("_"):
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        self.trace.fleeting = f"it looks for the attribute `{name}` on a tensor"
+        return getattr(self.example, name)
+
+    def __deepcopy__(self, memo: object = None) -> Any:
+        return self.detach().clone()
+
     def as_array(self) -> ArrayTracer:
         return ArrayTracer.of(self)
 

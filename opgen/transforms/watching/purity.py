@@ -56,7 +56,7 @@ _PURE_NAMES = {
     "_warnings": "warn",
     "numpy": """arange array asanyarray asarray ascontiguousarray dtype errstate eye finfo full
         iinfo isscalar issubdtype ndarray ones promote_types zeros""",
-    "torch": "Size Tensor device dtype finfo iinfo is_autocast_enabled is_tensor",
+    "torch": "Size Tensor device dtype finfo iinfo is_autocast_enabled get_autocast_dtype is_tensor",
     "torch._C": "TensorBase _log_api_usage_once _get_tracing_state",
     # What these two keep is in `namespaces_of`.
     "torch.nn.modules.module": "Module.__getattr__ Module.__setattr__",

@@ -6,8 +6,12 @@ import secrets
 import warnings
 from typing import Any
 
+import torch
 from torch._dynamo import exc, guards, source, symbolic_convert, utils
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
+from opgen.bridges.torch_shapes import example
 from opgen.errors import TraceWarning
 
 
@@ -17,7 +21,9 @@ def guard_compiled_code(fused: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     translator = getattr(symbolic_convert.tls, "current_tx", None)
     if node is None or translator is None:
         return
-    holds = fused.assumptions(args, kwargs)
+    with _disable_current_modes():
+        examples = tree_map_only(torch.Tensor, _example, (args, kwargs))
+    holds = fused.assumptions(args, kwargs, examples)
     if isinstance(holds, str):
         _give_up(translator, f"{fused!r} is traced on every call, because {holds}")
         return
@@ -29,6 +35,12 @@ def guard_compiled_code(fused: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     guards.install_guard(source.GlobalStateSource().make_guard(install))
     # AOTAutograd's cache goes by the graph's text, which would be the same after a change.
     node._rename(f"{node.name}_{secrets.token_hex(6)}")
+
+
+def _example(fake: torch.Tensor) -> torch.Tensor:
+    """A real tensor of the present sizes, which takes the memory of one element."""
+    one = torch.zeros((), dtype=fake.dtype, device=fake.device, requires_grad=fake.requires_grad)
+    return one.expand([example(size) for size in fake.shape])
 
 
 def _give_up(translator: Any, problem: str) -> None:

@@ -76,8 +76,9 @@ def _register(op: Any, fused: bool) -> Any:
     # PyTorch never drops what is registered with it, and `body` may hold a whole model.
     LIBRARY.impl(name, weakref.proxy(body), "CompositeImplicitAutograd")
     packet = getattr(torch.ops.opgen, name)
-    if fused:
-        setattr(torch.ops.opgen, name, weakref.proxy(packet))
+    if fused:  # once it is gone, PyTorch makes an idle one for code that lists every operator
+        namespace = vars(torch.ops.opgen)
+        namespace[name] = weakref.proxy(packet, lambda _: namespace.pop(name))
     # No schema can say "a tensor or a number", hold a 64-bit seed or describe a fused function's
     # results, so calls go to the composite's body without being boxed for the dispatcher.
     packet._op = packet.default._op = body

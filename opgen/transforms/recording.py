@@ -74,6 +74,8 @@ class Arguments:
         self.key: Hashable = self.structure, kinds, "torch" in sys.modules and _torch_settings()
         # Objects of which nothing can be assumed. `key` does not tell them apart.
         self.unknown = [leaf for leaf, kind in zip(self.leaves, kinds) if kind is None]
+        if keys := tuple(self.structure.all_keys()):
+            self.unknown += [key for key in trees.flatten(keys)[0] if _kind(key) is None]
 
     def known(self) -> dict[int, Any]:
         """NumPy's ints and bools, and lists of ints: arrays, unless their values are needed."""
@@ -141,6 +143,23 @@ def record(
             place = getattr(problem, "place", None) or users_line()
             trace.warnings[place] = f"{_AS_NUMPY}: {problem}"
         return recording
+
+
+def _contents(value: Any) -> object:
+    if not is_array(value):
+        return repr(value)
+    return describe(value), value.tobytes() if isinstance(value, np.ndarray) else object()
+
+
+def outline(body: Body, parameters: Sequence[str], args: Any, kwargs: Any) -> object:
+    """Equal for two runs only if code that keeps the first one's graph may stand for the second."""
+    trace, call = Trace({}, lifts=False), Arguments(args, kwargs)
+    try:
+        function, feeds, *others = record(trace, body, "", parameters, call)
+    except Exception:  # the call itself will raise it
+        return object()
+    values = [(source, _contents(what)) for source, what in feeds]
+    return function, values, trace.pins, others
 
 
 def _run(

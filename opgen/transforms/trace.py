@@ -118,7 +118,7 @@ class Trace:
         self.faithful = faithful
         self.backend: str | None = None  # as named inside the function
         self._namer, self._evaluate = Namer(), Evaluator({})
-        self._captured: dict[int, tuple[Any, Node, Any]] = {}  # with a NumPy array's elements
+        self._captured: dict[int, tuple[Any, Node, Any]] = {}  # with a NumPy array's bytes
         self._torch: Calls | None = None
         self._checks: dict[Check, None] = {}
         self._inliner = OpCalls(self)
@@ -254,14 +254,14 @@ class Trace:
             if at is None and not constant:
                 self.unwatched = self.unwatched or _MADE_ARRAY
             feed = Feed(Origin.CONSTANT, value) if at is None else Feed(Origin.CLOSED_OVER, at)
-            copy = value.copy("K") if isinstance(value, np.ndarray) else None
+            copy = value.tobytes() if isinstance(value, np.ndarray) else None
             self._captured[id(value)] = value, self.array("captured", value, feed), copy
         return self._captured[id(value)][1]
 
     def _notice_change(self, value: Any) -> None:
         copy = self._captured[id(value)][2] if id(value) in self._captured else None
-        if copy is not None and (copy.shape != value.shape or copy.tobytes() != value.tobytes()):
-            self.release(value, copy)
+        if copy is not None and copy != value.tobytes():
+            self.release(value, np.frombuffer(bytearray(copy), value.dtype).reshape(value.shape))
 
     def release(self, value: Any, copy: Any) -> None:
         """The function changes an array after using it, so the graph must read this copy."""

@@ -14,7 +14,7 @@ from opgen.caching import cached_property
 from opgen.runtime import backends
 from opgen.runtime.function import tracing
 from opgen.transforms.recent import Recent
-from opgen.transforms.recording import Arguments, Body, Recording, record
+from opgen.transforms.recording import Arguments, Body, Recording, outline, record
 from opgen.transforms.trace import Trace, one_backend
 from opgen.transforms.traces import MISSED, Entry, Tether, Traces
 
@@ -134,14 +134,19 @@ class Traced:
         return self._lookup(Arguments(args, kwargs), watch)
 
     def assumptions(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], examples: Any
     ) -> Callable[[], bool] | str:
         """For code that keeps a call's graph and copies of its NumPy arrays: a test that both still
-        hold, or why there can be none."""
+        hold, or why there can be none. `examples` is the same arguments, with real arrays."""
         entry, _ = self.lookup(args, kwargs, watch=True)
         if self._tether is None or Arguments(args, kwargs).unknown:
             return entry.fleeting or "it takes an object that may change"
-        return self._tether.assumptions(self.__wrapped__)
+        if self._frozen:
+            return self._tether.assumptions(self.__wrapped__, bool)
+        first = outline(self._body, self._parameters, *examples)
+        return self._tether.assumptions(
+            self.__wrapped__, lambda: first == outline(self._body, self._parameters, *examples)
+        )
 
     @cached_property
     def _parameters(self) -> list[str]:

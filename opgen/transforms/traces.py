@@ -110,7 +110,8 @@ class Tether:
         outputs = 0 if entry.structure == trees.LEAF else range(len(entry.fixed))
         self.fast.learn((*args, *self.tail), trail, positions, outputs, True)
 
-    def assumptions(self, function: object) -> Callable[[], bool] | str:
+    def assumptions(self, function: object, agrees: Callable[[], bool]) -> Callable[[], bool] | str:
+        """`agrees` traces again, to tell whether a change has left the graph as it was."""
         history = self.kept.history
         if history is None:
             arrays = (each for each in self.arrays if isinstance(each, np.ndarray))
@@ -125,7 +126,7 @@ class Tether:
             if not latest.hold():
                 latest = Watch.replayed(function, history, all_arrays=True)
                 same = not latest.unknown and latest.facts == facts
-            return same
+            return same or agrees()
 
         return latest.unknown or hold
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -27,8 +27,15 @@ class Structure(NamedTuple):
             return next(leaves)
         values = [next(leaves) if part is LEAF else part._build(leaves) for part in self.parts]
         if issubclass(self.kind, dict):
-            return self.kind(zip(self.keys, values))
+            made = self.kind.__new__(self.kind)  # a subclass may take any arguments
+            base = OrderedDict if issubclass(self.kind, OrderedDict) else dict
+            for key, value in zip(self.keys, values):
+                base.__setitem__(made, key, value)
+            return made
         return self.kind(*values) if hasattr(self.kind, "_fields") else self.kind(values)
+
+    def all_keys(self) -> list[Any]:
+        return [*self.keys, *(key for part in self.parts if part.kind for key in part.all_keys())]
 
     def leaf_count(self) -> int:
         return 1 if self.kind is None else sum(part.leaf_count() for part in self.parts)
@@ -73,7 +80,7 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 
     def visit(value: Any) -> Structure:
         if isinstance(value, dict):
-            kind = OrderedDict if isinstance(value, OrderedDict) else dict
+            kind = dict if isinstance(value, defaultdict) else type(value)
             return Structure(kind, tuple(value), tuple(map(visit, value.values())))
         if isinstance(value, _SEQUENCES) and not is_number_list(value):
             return Structure(type(value), (), tuple(map(visit, value)))

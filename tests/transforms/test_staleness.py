@@ -35,6 +35,11 @@ def put(v):
 
 # These keep their trace until something changes.
 WATCHED = {
+    "context variable": "c = contextvars.ContextVar('c')\nf = lambda x: x * c.get()\nput = c.set",
+    "large array": "w = np.ones(200_000)\nf = lambda x: x * w[-1]",
+    "id": "a = type('A', (), {})\no, t = a(), {}\nf = lambda x: x * t.get(id(o), 1)\n"
+    "kept = [a() for _ in range(3)]\nt.update(zip(map(id, kept), (2, 3, 4)))\n"
+    "put = lambda v: globals().update(o=kept.pop(0))",
     "global": "f = lambda x: x * s",
     "helper": "g = lambda: math.sqrt(s)\nf = lambda x: ops.relu(x) * g() + np.tanh(x)",
     "generator expression": "f = lambda x: sum(x * s for _ in range(2))",
@@ -136,7 +141,6 @@ UNWATCHED = {
     "file": "f = lambda x: x * float(path.read_text())\ndef put(v): path.write_text(str(v))",
     "np.load": "f = lambda x: x * np.loadtxt(path).item()\ndef put(v): path.write_text(str(v))",
     "stream": "c = io.StringIO()\nf = lambda x: x * c.tell()\ndef put(v): c.write('a')",
-    "context variable": "c = contextvars.ContextVar('c')\nf = lambda x: x * c.get()\nput = c.set",
     "thread local": "box = threading.local()\nf = lambda x: x * box.s",
     "lru_cache": "g = functools.cache(lambda: s)\nf = lambda x: x * g()\n"
     "def put(v): globals()['s'] = v; g.cache_clear()",
@@ -147,7 +151,6 @@ UNWATCHED = {
     "bytearray": "c = bytearray()\nf = lambda x: x * len(c)\ndef put(v): c.append(1)",
     "memoryview": "c = memoryview(w)\nf = lambda x: x * c[0]",
     "object array": "c = np.array([box])\nf = lambda x: x * c[0].s",
-    "large array": "w = np.ones(200_000)\nf = lambda x: x * w[-1]",
     "ufunc of Python": "g = np.frompyfunc(lambda _: s, 1, 1)\nf = lambda x: x * g(0)",
     "library's setting": "f = lambda x: x * decimal.getcontext().prec\n"
     "def put(v): decimal.setcontext(decimal.Context(28 if v < 1 else int(v)))",

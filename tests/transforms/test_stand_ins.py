@@ -60,6 +60,32 @@ def test_an_ordered_dict_stays_one():
     np.testing.assert_array_equal(found["a"], X)
 
 
+class Settings(dict):
+    __getattr__ = dict.get
+
+
+def test_a_dict_keeps_its_class():
+    fused = fuse(lambda x, settings: x * getattr(settings, "gain", 1))
+    assert [fused(X, kind(gain=3.0))[0, 1] for kind in (dict, Settings)] == [1, 3]
+
+
+def test_an_object_among_the_keys_is_watched():
+    class Gain:
+        value = 2.0
+
+    fused, gain = fuse(lambda arrays: [x * key.value for key, x in arrays.items()]), Gain()
+    for gain.value in (2.0, 2.0, 5.0):
+        assert fused({gain: X})[0][0, 1] == gain.value
+
+
+def test_one_array_given_twice_warns_where_that_is_tested():
+    fused = fuse(lambda q, k: q if q is k else q + k)
+    for _ in range(3):
+        np.testing.assert_array_equal(fused(X, X.copy()), 2 * X)
+    with pytest.warns(opgen.TraceWarning, match="one array"):
+        fused(X, X)
+
+
 def aliased(x):
     y = x * 2
     same, other, total = y, copy.copy(y), y.sum()

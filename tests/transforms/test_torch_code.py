@@ -1,5 +1,6 @@
 """PyTorch code means under `fuse` what it means without it: values, dtypes and gradients."""
 
+import gc
 import warnings
 
 import numpy as np
@@ -120,6 +121,21 @@ CODE = {
         (x.detach().bfloat16() * 77).round().float(),
         x.half() * 9 // 2 > 3,
     ],
+    "repeats": lambda x, w: (
+        x.repeat(2, 1, 1, 3),
+        w[None].tile(5, 2),
+        x.roll((1, -2), (0, 2)),
+        w.roll(7),
+    ),
+    "other norms": lambda x, w: (
+        F.instance_norm(x),
+        F.group_norm(x, 1, w[:4]),
+        F.group_norm(x, 4, w[2:]),
+    ),
+    "one_hot": lambda x, w: F.one_hot(x.argmax(-1), 6) * w * x.new_tensor(2.5),
+    "dropout in place": lambda x, w: (
+        F.dropout(x * w, inplace=True) + F.dropout(x, 0.5, False, True)
+    ),
     "pairs": lambda x, w: torch.stack((-x[..., 1::2], x.view(3, 4, 3, 2)[..., 0]), -1).flatten(-2),
     "shapes": lambda x, w: (
         w.view(1, -1, 1),
@@ -270,6 +286,62 @@ def test_comparisons_are_made_in_the_tensors_type(dtype):
     assert_same(fuse(f), f, x, 0.1, x.double())
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_each_step_before_a_decision_is_rounded(dtype):
+    def f(x, wide):
+        tests = (x * x).isinf(), (x + 1) - 1 > 0, (x + 1).float() > 1, (x * x)[1:3].any()
+        return *tests, (x * x).nan_to_num(0, 0, 0) > 1, (x * 10).floor() + wide
+
+    x = torch.tensor([300, 1e-4, 1e-4, 1e-3, 0.7], dtype=dtype)
+    assert_same(fuse(f), f, x, torch.zeros(5, dtype=torch.float64))
+
+
+def test_an_argument_keeps_its_class_and_its_attributes():
+    def f(x):
+        return x * getattr(x, "gain", 1.0) * (1 + isinstance(x, nn.Parameter))
+
+    fused, marked = fuse(f), randn(3)
+    marked.gain = 3.0
+    for x in (randn(3), marked, nn.Parameter(randn(3))):
+        assert_same(fused, f, x)
+
+
+def test_an_error_that_the_function_raises_is_its_own():
+    def f(x):
+        if x.dtype == torch.float32:
+            raise TypeError("no float32")
+        return x
+
+    with pytest.raises(TypeError, match="no float32"):
+        fuse(f)(randn(3))
+
+
+def test_a_tensor_made_from_a_size_is_not_frozen_by_torch_compile():
+    operator = opgen.to_torch(fuse(lambda x: x * torch.arange(x.shape[-1]).sum()))
+    compiled = torch.compile(lambda x: operator(x), backend="aot_eager", dynamic=True)
+    assert [compiled(torch.ones(n))[0] for n in (3, 4, 5)] == [3, 6, 10]
+
+
+def test_only_a_change_that_matters_recompiles():
+    state, graphs = {"scale": 2.0, "step": 0}, []
+    operator = opgen.to_torch(fuse(lambda x: x * state["scale"]))
+    compiled = torch.compile(
+        lambda x: operator(x), fullgraph=True, backend=lambda g, _: graphs.append(g) or g
+    )
+    for step in range(12):
+        state.update(step=step, scale=2.0 if step < 10 else 7.5)
+        assert compiled(torch.ones(2))[0] == state["scale"]
+    assert len(graphs) == 2
+
+
+def test_a_freed_operator_leaves_pytorchs_namespace_usable():
+    operator = opgen.to_torch(fuse(lambda x: x * 2))
+    name = operator.overloadpacket.__name__
+    del operator
+    gc.collect()
+    assert getattr(torch.ops.opgen, name).default.name() == f"opgen::{name}"
+
+
 def test_float_arguments_are_followed():
     def f(x, s):
         return (
@@ -279,6 +351,7 @@ def test_float_arguments_are_followed():
             x.detach().half() * s,
             F.leaky_relu(x, s),
             x + torch.tensor(s),
+            x.lerp(x * x, 1 - s),
         )
 
     fused = fuse(f)
@@ -383,6 +456,7 @@ def test_one_compiled_graph_serves_every_length():
     "f",
     [
         lambda x: np.exp(x - x.max(axis=-1, keepdims=True)) / x.size,
+        lambda x: x + np.finfo(x.dtype).eps,
         lambda x: np.tanh(x.max(-1)) * (x > 0).mean(),
         lambda x: x.var(0, ddof=0).astype(x.dtype) + np.finfo(x.dtype).eps + np.std(x),
         lambda x: np.where(x > 0, x, np.arange(4, dtype="f")).transpose().copy(),
@@ -419,11 +493,19 @@ WEIGHT = torch.ones(4, 4)
         lambda x: torch.exp(x, out=WEIGHT),
         lambda x: torch.normal(x, 1),
         lambda x: x.__setitem__(0, 1),
+        lambda x: setattr(x * 2, "requires_grad", False),
     ],
 )
 def test_the_rest_is_refused_at_its_line(f):
     with pytest.raises(TypeError, match=rf"test_torch_code\.py:{f.__code__.co_firstlineno}: "):
         fuse(f)(randn(4, 4))
+
+
+def forgiving(x):
+    try:
+        return x.flip(0)
+    except TypeError:
+        return x
 
 
 class Straight(torch.autograd.Function):
@@ -438,6 +520,9 @@ class Straight(torch.autograd.Function):
         (lambda x: x.float().data.mul_(2), "does not reach the caller's"),
         (lambda x: WEIGHT.add_(x), "does not reach the caller's"),
         (lambda x: ((y := x * 2)[:2].zero_(), y)[1], "another view"),
+        (lambda x: x * x.t().is_contiguous(), "no layout"),
+        (lambda x: ((m := torch.zeros(4)).detach().add_(x[0]), m)[1], "another view"),
+        (forgiving, "caught an error"),
         (lambda x: Straight.apply(x), "own backward"),
         (lambda x: x.cumsum(0) if isinstance(x, torch.Tensor) else x, "another branch"),
     ],
@@ -458,6 +543,8 @@ def test_one_warning_where_the_result_may_differ(f, message):
         lambda x, w: x * w / max(w.max(), 1e-6),
         lambda x, w: x * w * w.sum().item(),
         lambda x, w: x * w if w[0] > 0 else x,
+        lambda x, w: x * torch.arange(9)[(n := w[0].long()) : n + 3] + x[: n + 1].sum() + w,
+        lambda x, w: x.clamp(-1, w[0].detach()) * (w.detach() * np.ones(3, "f")).max() + w,
         lambda x, w: x * w * len(w[w > 0]),
         lambda x, w: x * w.exp().cumsum(0) * w.exp(),
         lambda x, w: x * w[: x.shape[0]].flip(0) * float(w.detach().numpy()[1]),
@@ -478,7 +565,7 @@ def test_what_python_reads_of_a_closed_over_tensor_is_followed(use):
 def test_a_closed_over_tensor_that_the_function_changes():
     def step(x, count):
         before = x * count
-        count.add_(1)
+        count.data.add_(1)
         return before + count * 10
 
     plain, traced = torch.zeros(2), torch.zeros(2)

@@ -7,6 +7,8 @@ from typing import Any
 def leaves(tree: Any) -> list[Any]:
     if isinstance(tree, list | tuple):
         return [leaf for part in tree for leaf in leaves(part)]
+    if isinstance(tree, slice):
+        return [tree.start, tree.stop, tree.step]
     return leaves([*tree.values()]) if isinstance(tree, dict) else [tree]
 
 
@@ -15,6 +17,8 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, list | tuple):
         parts = [mapped(function, part) for part in tree]
         return parts if isinstance(tree, list) else tuple(parts)
+    if isinstance(tree, slice):
+        return slice(*map(function, leaves(tree)))
     if isinstance(tree, dict):
         return {key: mapped(function, part) for key, part in tree.items()}
     return function(tree)

@@ -187,7 +187,7 @@ class Calls(TorchFunctionMode):
 
     def _pin_sliced(self, tensor: TensorTracer, index: Any) -> None:
         """PyTorch drops a slice that happens to take a whole axis, so the table never sees it."""
-        parts = [part for part in leaves(index) if part is not None]
+        parts = [p for p in (index if isinstance(index, tuple) else [index]) if p is not None]
         ellipsis = next((at for at, part in enumerate(parts) if part is ...), len(parts))
         for at, part in enumerate(parts):
             if isinstance(part, slice) and part.stop is not None:

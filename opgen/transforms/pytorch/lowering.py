@@ -106,9 +106,9 @@ class TorchLowering:
     def _lowered(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = _name(op)
         if name in ("item", "_local_scalar_dense", "is_nonzero"):
-            if not args[0].node.host:
+            if (value := args[0].known_value()) is None:
                 raise Unsupported("it needs the value of a traced tensor, which is not known yet")
-            return self._trace.pin(args[0].node)
+            return bool(value) if name == "is_nonzero" else value
         if name in _SAMPLERS or name == "dropout":
             return self._drawn(op, args, kwargs)
         if _schema(op).moves:

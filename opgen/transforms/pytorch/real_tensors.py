@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,8 @@ from opgen.transforms.pytorch.arguments import leaves
 from opgen.transforms.pytorch.tensors import TensorTracer
 from opgen.transforms.tracer import Recorder, Storage
 
-_SETTINGS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout)
+_OF_TORCH = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+_SETTINGS = (bool, int, float, str, type(None), type(...), *_OF_TORCH)
 
 
 @cache
@@ -83,6 +85,15 @@ class RealTensors:
             self._stand_ins[id(tensor)] = tensor, tracer
         return self._stand_ins[id(tensor)][1]
 
+    def item(self, tracer: TensorTracer) -> Any:
+        """The element of the real tensor that it stands for, if there is one."""
+        for tensor, each in self._stand_ins.values():
+            if each is tracer and not tracer.memory.writes:
+                self._trace.unwatched = self._trace.unwatched or "it reads a tensor's element"
+                with torch._C.DisableTorchFunction():
+                    return tensor.item()
+        return None
+
     def run(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given, writes = leaves((args, kwargs)), _writes(name, kwargs)
         tensors = [each for each in given if isinstance(each, Tensor)]
@@ -99,9 +110,10 @@ class RealTensors:
         if settled and fixed and not writes and _draws(name) is False:
             self._constants |= {id(each): each for each in made}
             return result
-        replays = made and tensors and not writes
+        plain = all(isinstance(each, (Tensor, np.number, *_SETTINGS)) for each in given)
+        replays = made and tensors and plain and not writes
         traced = self._replay(name, function, args, kwargs) if replays else None
-        if traced is not None:
+        if all(isinstance(each, TensorTracer) for each in leaves(traced)):
             for tensor, tracer in zip(made, leaves(traced)):
                 self._stand_ins.setdefault(id(tensor), (tensor, tracer))
         else:

@@ -68,7 +68,7 @@ class TensorTracer(Numeric, Tensor):  # type: ignore[misc]
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """An argument passes for its subclass, such as `Parameter`, unless that has no data either."""
+        """An argument passes for its subclass, such as `Parameter`, unless that is a fake too."""
         kind = type(self.example)
         poses = getattr(kind, "__torch_dispatch__", None) is Tensor.__torch_dispatch__
         return kind if poses else TensorTracer
@@ -87,7 +87,13 @@ class TensorTracer(Numeric, Tensor):  # type: ignore[misc]
         return ArrayTracer.of(self)
 
     def concrete(self, what: str, advice: str) -> Any:
-        return self.trace.pin(self.node) if self.node.host else super().concrete(what, advice)
+        value = self.known_value()
+        return super().concrete(what, advice) if value is None else value
+
+    def known_value(self) -> Any:
+        """That of a number, or of a real tensor that is no argument. Otherwise None."""
+        trace = self.trace
+        return trace.pin(self.node) if self.node.host else trace.torch.real.item(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
         if isinstance(args[0], np.generic) and ufunc.__name__ in _REFLECTED and not keywords:

@@ -20,7 +20,7 @@ Guard = tuple[Callable[[], Any], Any]  # it holds while the function returns tha
 MISSING = object()
 
 _array_type = operator.attrgetter("shape", "dtype")
-_tensor_type = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+_tensor_type = operator.attrgetter("shape", "dtype", "device", "layout", "requires_grad")
 
 
 def hold(guards: Iterable[Guard]) -> bool:
@@ -34,6 +34,13 @@ def contents(cell: Any) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
+        return MISSING
+
+
+def current(variable: Any) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
         return MISSING
 
 

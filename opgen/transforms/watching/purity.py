@@ -56,7 +56,8 @@ _PURE_NAMES = {
     "_warnings": "warn",
     "numpy": """arange array asanyarray asarray ascontiguousarray dtype errstate eye finfo full
         iinfo isscalar issubdtype ndarray ones promote_types zeros""",
-    "torch": "Size Tensor device dtype finfo iinfo is_autocast_enabled get_autocast_dtype is_tensor",
+    "torch": """Size Tensor device dtype finfo get_autocast_dtype iinfo is_autocast_enabled
+        is_tensor""",
     "torch._C": "TensorBase _log_api_usage_once _get_tracing_state",
     # What these two keep is in `namespaces_of`.
     "torch.nn.modules.module": "Module.__getattr__ Module.__setattr__",
@@ -77,7 +78,7 @@ _CONSTANT = frozenset(
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     functools.partial: ("func", "args", "keywords"),
-    property: ("fget", "fset", "fdel"),
+    slice: ("start", "stop", "step"),
     getattr(enum, "property", types.DynamicClassAttribute): ("fget",),
     functools.cached_property: ("func",),
     staticmethod: ("__func__",),
@@ -189,6 +190,8 @@ def parts_of(value: Any) -> list[Any] | None:
     kind = type(value)
     if kind in _WRAPPERS:
         return [getattr(value, name) for name in _WRAPPERS[kind]]
+    if issubclass(kind, property):
+        return [kind, value.fget, value.fset, value.fdel]
     if kind in _VIEWS:
         return gc.get_referents(value)
     if kind is types.BuiltinFunctionType and not value.__module__:  # a bound method

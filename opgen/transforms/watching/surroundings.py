@@ -10,6 +10,7 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from functools import partial
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
@@ -21,6 +22,7 @@ from opgen.transforms.watching.guards import (
     MISSING,
     Guard,
     contents,
+    current,
     items_of,
     same_items,
     same_type,
@@ -37,6 +39,7 @@ class Surroundings:
         self.facts: list[Any] = []  # a trace holds wherever these are equal
         self.guards: list[Guard] = []  # while these hold, so do the facts
         self.unknown: str | None = None  # why the function may change with no guard failing
+        self.by_identity = False  # the code can tell equal objects apart
         self.arrays: list[Any] = []
         self.labels = defaultdict[int, set[str]](set)  # by the id of a value that was found
         self.found: dict[int, tuple[int, Any]] = {}  # by id: the value's number, and the value
@@ -120,8 +123,12 @@ class Surroundings:
             self.facts.append(value)
             if purity.is_op(value):
                 self._open(value)
+        elif value is id:
+            self.by_identity = True
         elif purity.is_setting(value):
             self._watch("", value)
+        elif kind is ContextVar:
+            self._watch("", partial(current, value))
         elif (parts := purity.parts_of(value)) is not None:
             self._pending += [("", each) for each in parts]
             self._open(value)

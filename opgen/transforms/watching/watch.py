@@ -15,7 +15,7 @@ from opgen.transforms.tracer import Tracer
 from opgen.transforms.watching import exact_types, guards, purity
 from opgen.transforms.watching.surroundings import Surroundings
 
-_COMPARABLE_BYTES = 1 << 20  # of closed-over arrays; beyond it, tracing again is the cheaper test
+_COMPARABLE_BYTES = 64 << 20  # of closed-over arrays, of which a trace keeps copies
 _IMPORT = sys.modules["_frozen_importlib"]._find_and_load.__code__
 _MOST_AXES = 8  # an int array no longer than this may be an op's `axis`
 
@@ -136,6 +136,8 @@ class Watch:
         events = (e for e in self._events if not isinstance(e, CodeType) or id(e) in found.code)
         traced = {code: names for code, names in self._traced.items() if code in found.code}
         self.history = History(tuple(events), traced)
+        if found.by_identity:
+            self.facts.append([*found.found])
         others = [at for at, array in enumerate(self.arrays) if not purity.is_tensor(array)]
         if found.unknown or not others:
             return
@@ -145,7 +147,7 @@ class Watch:
         if not all(isinstance(each, np.ndarray) and not each.dtype.hasobject for each in arrays):
             found.unknown = "Python may read an array whose elements opgen cannot compare"
         elif not all_arrays and sum(each.nbytes for each in arrays) > _COMPARABLE_BYTES:
-            found.unknown = "Python may read the elements of more than 1 MiB of arrays"
+            found.unknown = "Python may read the elements of more than 64 MiB of arrays"
         else:
             for at, array in zip(read, arrays):
                 before = (self._bytes and self._bytes[at]) or np.ndarray.tobytes(array)

@@ -322,6 +322,13 @@ def test_a_tensor_made_from_a_size_is_not_frozen_by_torch_compile():
     assert [compiled(torch.ones(n))[0] for n in (3, 4, 5)] == [3, 6, 10]
 
 
+def test_work_on_a_closed_over_tensor_is_a_graph_break():
+    norm = Norm(offset=True)
+    operator = opgen.to_torch(fuse(norm))
+    compiled = torch.compile(lambda h: operator(h), backend="aot_eager")
+    assert_same(compiled, norm, randn(2, 16), parameters=[norm.weight])
+
+
 def test_only_a_change_that_matters_recompiles():
     state, graphs = {"scale": 2.0, "step": 0}, []
     operator = opgen.to_torch(fuse(lambda x: x * state["scale"]))

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from opgen.bridges.torch_memory import is_plain
+from opgen.transforms.diagnostics import refuse
 from opgen.transforms.pytorch.arguments import leaves
 from opgen.transforms.pytorch.tensors import TensorTracer
 from opgen.transforms.tracer import Recorder, Storage
@@ -97,6 +98,10 @@ class RealTensors:
     def run(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given, writes = leaves((args, kwargs)), _writes(name, kwargs)
         tensors = [each for each in given if isinstance(each, Tensor)]
+        with torch._C.DisableTorchFunction():
+            fake = torch._C._len_torch_dispatch_stack() and torch._guards.detect_fake_mode()
+            if fake and not fake.allow_non_fake_inputs and any(map(is_plain, tensors)):
+                refuse("torch.compile cannot see a tensor that this closes over", "pass it in")
         with torch._C.DisableTorchFunctionSubclass():
             if writes:
                 self._preserve(tensors)

@@ -1,7 +1,7 @@
 """`opgen.to_torch` under opcheck, torch.compile, torch.export and autocast."""
 
+import array
 import contextlib
-import contextvars
 import pickle
 
 import numpy as np
@@ -320,12 +320,12 @@ def test_compiled_code_follows_what_a_function_closes_over(backend, frozen):
 
 
 def test_a_function_that_cannot_be_watched_is_a_graph_break_or_warns():
-    scale, x = contextvars.ContextVar("scale"), torch.ones(2)
-    op = to_torch(opgen.fuse(lambda x: x * scale.get()))
+    scale, x = array.array("d", [0]), torch.ones(2)
+    op = to_torch(opgen.fuse(lambda x: x * scale[0]))
     function = torch.compile(lambda x: op(x) + 1, backend="aot_eager")
     for value in (2.0, 5.0):
-        scale.set(value)
+        scale[0] = value
         close(function(x), x * value + 1)
-    with pytest.warns(opgen.TraceWarning, match="ContextVar") as given:
+    with pytest.warns(opgen.TraceWarning, match="of type array") as given:
         compiled(lambda x: op(x))[0](x)
     assert [each.filename for each in given if each.category is opgen.TraceWarning] == [__file__]

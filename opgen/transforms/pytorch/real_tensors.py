@@ -101,7 +101,10 @@ class RealTensors:
         with torch._C.DisableTorchFunction():
             fake = torch._C._len_torch_dispatch_stack() and torch._guards.detect_fake_mode()
             if fake and not fake.allow_non_fake_inputs and any(map(is_plain, tensors)):
-                refuse("torch.compile cannot see a tensor that this closes over", "pass it in")
+                refuse(
+                    "torch.compile cannot see a tensor that this closes over",
+                    "pass it as an argument",
+                )
         with torch._C.DisableTorchFunctionSubclass():
             if writes:
                 self._preserve(tensors)

@@ -84,7 +84,7 @@ def calls(device: Host) -> dict[str, Thunk]:
 def table(device: Host, rounds: int) -> common.Table:
     """On a GPU the queue never fills, so the time between the events is that of launching."""
     contenders = calls(device)
-    for call in contenders.values():
+    for call in [*contenders.values()] * 12:  # the first traces of a function are watched
         call()
     timings = race(contenders, max(rounds, 1), device.clock)
     base = timings.get("`torch.sigmoid(x)`")

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opgen.ir import build, dtypes, integers, meta
+from opgen.ir import build, integers, meta
 from opgen.ir.build import formula
 from opgen.ir.meta import FALSE, TRUE, const
 from opgen.ir.node import WEAK, Kind, Node, walk
@@ -29,18 +29,6 @@ def in_dtype(node: Node, dtype: str) -> Node:
     """Any number or array, as a real that is rounded to a float type."""
     real = build.convert(node, Kind.REAL)
     return real if real.host and dtype == "float64" else _rounded(real, meta.dtype(dtype))
-
-
-def compare_in(op: str, left: Node, right: Node, dtype: str) -> Node:
-    """Converts both operands to a type, and compares them. A draw is compared exactly."""
-    kind = dtypes.KINDS[dtype]
-    if build.is_draw(left) or build.is_draw(right):
-        return build.apply(op, left, right)
-    if kind is Kind.REAL:
-        return build.apply(op, in_dtype(left, dtype), in_dtype(right, dtype))
-    target = meta.dtype(dtype)
-    stored = (build.typed(build.store_as(node, kind, target), target) for node in (left, right))
-    return integers.compare(op, *stored)
 
 
 def _origins(node: Node) -> list[Node]:

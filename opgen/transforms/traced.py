@@ -96,7 +96,12 @@ class Traced:
         if tether is None or kwargs or tracing.get() or not tether.hold():
             return self._run(args, kwargs)
         result = tether.fast.call(*args, *tether.tail)
-        return self._run(args, kwargs, tether) if result is MISSED else result
+        if result is MISSED:
+            return self._run(args, kwargs, tether)
+        if tether.unused:
+            tether.unused = False
+            self._traces.reused()
+        return result
 
     def _run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], tether: Tether | None = None
@@ -108,18 +113,11 @@ class Traced:
             trace.use_backend(backend)
             return self._body(trace, args, kwargs)
         call = Arguments(args, kwargs)
-        tether = None if call.unknown else tether or self._attached()
-        entry = tether and tether.entry(call)
-        if not (tether and entry):
-            entry, arguments = self._lookup(call, False)
-            backend = one_backend(backend, entry.backend)
-            return entry.rebuild(entry.function.call(arguments, None, backend, None))
-
-        self._traces.reused()
-        leaves, arguments = call.leaves, entry.arguments(call.leaves, tether.arrays)
-        flat = not kwargs and backend == self._backend and all(map(operator.is_, args, leaves))
+        direct = not call.unknown and not kwargs and backend == self._backend
+        entry, arguments, tether = self._lookup(call, False, tether)
         backend = one_backend(backend, entry.backend)
-        if flat and len(args) == len(leaves) and entry.replayable:
+        flat = len(args) == len(call.leaves) and all(map(operator.is_, args, call.leaves))
+        if direct and flat and tether and entry.replayable:
             learn = functools.partial(tether.learn, entry, args)
             return entry.rebuild(entry.function.run(arguments, None, backend, learn=learn))
         return entry.rebuild(entry.function.call(arguments, None, backend, None))
@@ -131,7 +129,7 @@ class Traced:
 
         With `watch`, a new trace is watched even if that has been in vain so far.
         """
-        return self._lookup(Arguments(args, kwargs), watch)
+        return self._lookup(Arguments(args, kwargs), watch)[:2]
 
     def assumptions(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], examples: Any
@@ -161,7 +159,11 @@ class Traced:
             tether = self._tether = self._traces.attach(self.__wrapped__)
         return tether
 
-    def _lookup(self, call: Arguments, watch: bool) -> tuple[Entry, list[Any]]:
+    def _lookup(
+        self, call: Arguments, watch: bool, tether: Tether | None = None
+    ) -> tuple[Entry, list[Any], Tether | None]:
+        """A `tether` that is given has just been found to hold."""
+
         def run(trace: Trace) -> Recording:
             return record(trace, self._body, self._name, self._parameters, call)
 
@@ -173,14 +175,14 @@ class Traced:
             traces.warned, watched = self._traces.warned, MethodType(watched, owner)
             tether = traces.attach(watched)
         else:
-            tether = self._attached()
+            tether = tether or self._attached()
         if tether and (entry := tether.entry(call)):
             traces.reused()
-            return entry, entry.arguments(call.leaves, tether.arrays)
+            return entry, entry.arguments(call.leaves, tether.arrays), tether
         entry, arrays, tether = traces.trace(watched, run, call, tether, watch)
         if traces is self._traces:
             self._tether = tether
-        return entry, entry.arguments(call.leaves, arrays)
+        return entry, entry.arguments(call.leaves, arrays), tether
 
 
 def is_frozen(function: object) -> bool:

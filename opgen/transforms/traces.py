@@ -61,7 +61,7 @@ class Entry:
     def replayable(self) -> bool:
         """Whether the dispatcher alone can answer later calls, and give the result its form."""
         plain = self.structure in (trees.LEAF, trees.flat_tuple(len(self.fixed)))
-        return plain and set(self.fixed) == {...}
+        return not self.fleeting and plain and set(self.fixed) == {...}
 
     def rebuild(self, results: Sequence[Any]) -> Any:
         outputs = (each.contiguous() for each in results) if self.contiguous else iter(results)
@@ -94,6 +94,7 @@ class Tether:
         self.arrays = watch.arrays if watch else kept.facts
         self.tail = (*self.arrays, None, backend, None)
         self.fast = FastPath(lambda *_: MISSED)
+        self.unused = True  # its fast path has answered no call yet
         self.cycle: Tether | None = None  # see `recent.py`
 
     def entry(self, call: Arguments) -> Entry | None:

@@ -9,7 +9,6 @@ from ml_dtypes import bfloat16
 
 import opgen
 from opgen import ops
-from opgen.ir import comparisons
 
 SYMBOLS = ["<", "<=", ">", ">=", "==", "!="]
 UNSIGNED = [0, 1, 5, 10, 2**32, 2**63 - 1, 2**63, 2**63 + 7, 2**63 + 2**39 + 2**20, 2**64 - 1]
@@ -115,14 +114,3 @@ def test_a_printed_gradient_keeps_its_meaning():
     for function in (derived, written):
         expected = np.where((n > 5) & (x != 0.1), n % 10, 0)
         np.testing.assert_array_equal(function.grad(x, n, 1.0, 0.1, backend="numpy"), expected)
-
-
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "uint8", "int64"])
-def test_two_values_compared_in_a_named_type(dtype):
-    def f(a, b):
-        return a.trace.wrap(comparisons.compare_in("equal", a.node, b.node, dtype))
-
-    a, b = np.array([2049, 2**24 + 1, -1]), np.array([2048, 2**24, 255])
-    with np.errstate(over="ignore"):
-        expected = a.astype(dtype) == b.astype(dtype)
-    np.testing.assert_array_equal(opgen.fuse(f, backend="numpy")(a, b), expected)

@@ -3,11 +3,11 @@
 import sys
 from types import FrameType
 
-_LIBRARIES = ("opgen", "numpy", "torch", "functools", "contextlib", "copy")
+_LIBRARIES = {"opgen", "numpy", "torch", *sys.stdlib_module_names} - {"__main__"}
 
 
 def is_users(frame: FrameType) -> bool:
-    """Whether its code is neither opgen's, nor generated, nor an array library's."""
+    """Whether its code is neither opgen's, nor generated, nor Python's, NumPy's or PyTorch's."""
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     generated = hasattr(frame.f_globals.get(frame.f_code.co_name), "_opgen")
     return package not in _LIBRARIES and not generated

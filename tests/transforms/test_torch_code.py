@@ -581,6 +581,13 @@ def test_a_closed_over_tensor_that_the_function_changes():
         torch.testing.assert_close(fused(x), step(x, plain))
 
 
+def test_a_method_added_to_tensors_is_followed(monkeypatch):
+    fused = fuse(lambda x: x.scaled())
+    for scale in (2.0, 5.5):
+        monkeypatch.setattr(torch.Tensor, "scaled", lambda x, s=scale: x * s, raising=False)
+        assert fused(torch.ones(1)) == scale
+
+
 def test_a_frozen_function_still_draws_anew():
     fused = opgen.fuse(lambda x: x + torch.rand(9), backend="numpy", frozen=True)
     assert not torch.equal(fused(torch.zeros(9)), fused(torch.zeros(9)))

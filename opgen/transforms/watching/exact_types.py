@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dis
-import sys
 from collections.abc import Callable
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
+from opgen.callers import is_users
 from opgen.transforms.diagnostics import SourceLine
 from opgen.transforms.tracer import Tracer
 
@@ -66,6 +66,4 @@ def line_hook(frame: FrameType) -> Callable[..., Any] | None:
 
     A library asks for a type to find a method, as `copy.copy` does, and stand-ins have those.
     """
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    of_library = package in sys.stdlib_module_names or package in ("numpy", "torch")
-    return _check if not of_library and _asked(frame.f_code) else None
+    return _check if is_users(frame) and _asked(frame.f_code) else None

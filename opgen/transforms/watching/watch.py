@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opgen.callers import is_users
 from opgen.transforms.tracer import Tracer
 from opgen.transforms.watching import exact_types, guards, purity
 from opgen.transforms.watching.surroundings import Surroundings
@@ -66,6 +67,7 @@ class Watch:
         self._surroundings = found = Surroundings(function)
         self._events = [*history.events, *(each for each in classes if each not in history.events)]
         self._traced = dict(history.traced)
+        self._strays: list[CodeType] = []  # called by the function, as a method added to Tensor is
         self._bytes: list[bytes | None] = []  # of each array, from before any code could change it
         self.arrays, self.facts, self.guards = found.arrays, found.facts, found.guards
         self.positions: dict[int, int] = {}  # of the arrays, by id
@@ -103,6 +105,8 @@ class Watch:
                 self._note_arrays()
             if id(code) not in found.code:
                 self._traced[id(code)] = frozenset()  # in case a way to it is found later
+                if frame.f_back and id(frame.f_back.f_code) in found.code and is_users(frame):
+                    self._strays.append(code)
                 return False
         # Last of all: Python writes `f_locals` back, which would undo another thread's work since.
         variables = frame.f_locals.items()
@@ -128,6 +132,8 @@ class Watch:
                 put(None)
         if not intact or not hook.foreign:
             found.unknown = found.unknown or "a debugger keeps opgen from watching it"
+        for code in (each for each in self._strays if id(each) not in found.code):
+            found.unknown = found.unknown or f"opgen cannot see how it reaches `{code.co_name}`"
         self._settle(all_arrays=False)
 
     def _settle(self, all_arrays: bool) -> None:

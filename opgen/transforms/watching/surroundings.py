@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import partial
 from types import CodeType, FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -212,7 +212,7 @@ class Surroundings:
                 holder = cells.get(name)
                 read = partial(contents, holder)
             elif name not in holder and name in uses.variables:
-                builtins = function.__builtins__  # type: ignore[attr-defined]
+                builtins = cast(Any, function).__builtins__
                 self._watch(name, partial(builtins.get, name, MISSING))
             if holder is not None and name in uses.variables:
                 self._watch_name(holder, name, read)

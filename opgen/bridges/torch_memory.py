@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,17 +42,15 @@ def dtype_name(tensor: Tensor) -> str | None:
     return name if name in dtypes.KINDS else None
 
 
-def has_its_memory(tensor: Tensor) -> bool:
-    """False once its storage has been freed or shrunk, as sharded training does between uses."""
+def require_memory(op: str, name: str, tensor: Tensor) -> None:
+    """Raises once its storage has been freed or shrunk, as sharded training does between uses."""
     if tensor.is_contiguous():
         reach = tensor.numel()
     else:
         reach = 1 + sum([(size - 1) * step for size, step in zip(tensor.shape, tensor.stride())])
     needed = (tensor.storage_offset() + reach) * tensor.itemsize
-    return needed <= tensor.untyped_storage().nbytes() or not tensor.numel()
-
-
-def refuse_freed(op: str, name: str, tensor: Tensor) -> NoReturn:
+    if needed <= tensor.untyped_storage().nbytes() or not tensor.numel():
+        return
     raise RuntimeError(
         f"{op}: the storage of `{name}` has been freed or shrunk: its "
         f"{tensor.untyped_storage().nbytes()} bytes do not hold shape {tuple(tensor.shape)} with "
@@ -147,8 +145,7 @@ def _run(
     arrays = list(arguments)
     for at, value in enumerate(arguments):
         if isinstance(value, Tensor):
-            if not has_its_memory(value):
-                refuse_freed(function.name, function.parameters[at].name, value)
+            require_memory(function.name, function.parameters[at].name, value)
             arrays[at] = _readable(value)
     return function.call(arrays, out, backend, Seeds(seeds))
 

@@ -66,10 +66,11 @@ def is_autocasting(arguments: Sequence[Any]) -> bool:
     if not torch._C._is_any_autocast_enabled():
         return False
     devices = {value.device.type for value in arguments if isinstance(value, Tensor)}
-    return any(
-        torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        for device in devices - {"cpu"} or devices  # a 0-d CPU tensor goes with any device
-    )
+    return any(map(autocasts_on, devices - {"cpu"} or devices))  # a 0-d CPU tensor goes with any
+
+
+def autocasts_on(device: str) -> bool:
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
 def _checked(function: Function, arguments: Sequence[Any]) -> Sequence[Any]:
@@ -106,8 +107,7 @@ def _number(op: str, name: str, tensor: Tensor) -> Any:
     """The value of a 0-d CPU tensor that stands for an attribute. Any other stays as it is."""
     if not is_plain(tensor):
         return tensor
-    if not torch_memory.has_its_memory(tensor):
-        torch_memory.refuse_freed(op, name, tensor)
+    torch_memory.require_memory(op, name, tensor)
     if tensor.ndim or not tensor.is_cpu:
         return tensor
     if _is_differentiated(tensor):
@@ -186,8 +186,8 @@ def _write(
             raise TypeError(f"{name}: `out` must hold tensors, not {type(target).__name__}")
         if target.is_inference() and not torch.is_inference_mode_enabled():
             raise RuntimeError(f"{name}: `out` is an inference tensor, and inference mode is off")
-        if is_plain(target) and not torch_memory.has_its_memory(target):
-            torch_memory.refuse_freed(name, "out", target)
+        if is_plain(target):
+            torch_memory.require_memory(name, "out", target)
     tensors = [value for value in (*arguments, *given) if isinstance(value, Tensor)]
     if given and any(map(_is_differentiated, tensors)):
         raise RuntimeError(

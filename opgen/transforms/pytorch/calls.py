@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from opgen.bridges.torch_tensors import autocasts_on
 from opgen.ir import build
 from opgen.ir.node import Kind, Node, arrays, walk
 from opgen.ir.structural import Role, role
@@ -62,7 +64,7 @@ class _Size(tuple[Any, ...]):
         return _Size(found) if isinstance(index, slice) else found
 
     def numel(self) -> Any:
-        return functools.reduce(lambda total, size: total * size, self, 1)
+        return math.prod(self)
 
 
 def _is_foreign(value: object) -> bool:
@@ -110,7 +112,6 @@ class Calls(TorchFunctionMode):
             return self.real.run(name, function, args, kwargs)
         if name == "requires_grad" or name in _LAYOUT:
             return self._of_this_call(name, function, args, kwargs)
-        self.contiguous |= name == "contiguous" and not kwargs
         try:
             return self._traced(name, function, args, kwargs)
         except (Invalid, TraceError):
@@ -173,6 +174,7 @@ class Calls(TorchFunctionMode):
         return value
 
     def _traced(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.contiguous |= name == "contiguous" and not kwargs
         device = home_of(leaves((args, kwargs)))
         args, kwargs = mapped(functools.partial(self._as_tensor, device), (args, kwargs))
         if name == "__getitem__":
@@ -196,7 +198,6 @@ class Calls(TorchFunctionMode):
     def _replay(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The traced form of a call that has run on real tensors, or None."""
         self._lowering.replaying = True
-        self.contiguous |= name == "contiguous" and not kwargs
         try:
             return self._traced(name, function, args, kwargs)
         except Exception:  # whatever the reason, the real result is there to be used
@@ -244,9 +245,7 @@ class Calls(TorchFunctionMode):
         return False
 
     def autocasts(self, device: torch.device) -> bool:
-        return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(
-            device.type
-        )
+        return autocasts_on(device.type)
 
     def draws_now(self) -> bool:
         """Whether one real draw of PyTorch's can serve: it is neither batched nor compiled."""

@@ -1,50 +1,13 @@
 """PyTorch code means under `fuse` what it means without it: values, dtypes and gradients."""
 
-import gc
-import warnings
-
 import numpy as np
 import pytest
+from torch_support import F, Norm, assert_same, fuse, marks, nn, randn, rotate, torch
 
 import opgen
 from opgen import ops
 
-torch = pytest.importorskip("torch")
-nn, F = torch.nn, torch.nn.functional
-pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("error::opgen.TraceWarning")]
-leaves = torch.utils._pytree.tree_leaves
-
-
-def randn(*shape, dtype=torch.float32, seed=0):
-    generator = torch.Generator().manual_seed(seed + sum(shape))
-    return torch.randn(shape, generator=generator).to(dtype).requires_grad_(dtype.is_floating_point)
-
-
-def fuse(f):
-    return opgen.fuse(f, backend="numpy")
-
-
-def assert_same(fused, f, *args, parameters=(), **tolerances):
-    torch.manual_seed(3)
-    expected = f(*args)
-    torch.manual_seed(3)
-    found = fused(*args)
-    assert type(found) is type(expected)
-    torch.testing.assert_close(found, expected, equal_nan=True, **tolerances)
-    inputs = [each for each in (*leaves(args), *parameters) if getattr(each, "requires_grad", 0)]
-    pairs = [pair for pair in zip(leaves(found), leaves(expected)) if pair[1].requires_grad]
-    if pairs:
-        weights = [randn(*each.shape, dtype=each.dtype, seed=5).detach() for each, _ in pairs]
-        gradients = [
-            torch.autograd.grad(outputs, inputs, weights, materialize_grads=True)
-            for outputs in zip(*pairs)
-        ]
-        torch.testing.assert_close(*gradients, equal_nan=True, **tolerances)
-
-
-def rotate(x):
-    half = x.shape[-1] // 2
-    return torch.cat((-x[..., half:], x[..., :half]), dim=-1)
+pytestmark = marks
 
 
 def without_gradient(x, w):
@@ -233,23 +196,6 @@ def test_modules_at_their_kinks(module):
     assert_same(fuse(module), module, x, parameters=[*module.parameters()], rtol=1e-4, atol=1e-5)
 
 
-class Norm(nn.Module):
-    """An RMS norm as language models write it. Some store the weight less one."""
-
-    def __init__(self, offset):
-        super().__init__()
-        self.weight, self.offset = nn.Parameter(randn(16).detach()), offset
-
-    def forward(self, h):
-        given, h = h.dtype, h.to(torch.float32)
-        h = h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)
-        return (
-            (h * (1.0 + self.weight.float())).to(given)
-            if self.offset
-            else self.weight * h.to(given)
-        )
-
-
 @pytest.mark.parametrize("offset", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_norm_is_one_kernel_and_one_trace(offset, dtype):
@@ -306,49 +252,6 @@ def test_an_argument_keeps_its_class_and_its_attributes():
         assert_same(fused, f, x)
 
 
-def test_an_error_that_the_function_raises_is_its_own():
-    def f(x):
-        if x.dtype == torch.float32:
-            raise TypeError("no float32")
-        return x
-
-    with pytest.raises(TypeError, match="no float32"):
-        fuse(f)(randn(3))
-
-
-def test_a_tensor_made_from_a_size_is_not_frozen_by_torch_compile():
-    operator = opgen.to_torch(fuse(lambda x: x * torch.arange(x.shape[-1]).sum()))
-    compiled = torch.compile(lambda x: operator(x), backend="aot_eager", dynamic=True)
-    assert [compiled(torch.ones(n))[0] for n in (3, 4, 5)] == [3, 6, 10]
-
-
-def test_work_on_a_closed_over_tensor_is_a_graph_break():
-    norm = Norm(offset=True)
-    operator = opgen.to_torch(fuse(norm))
-    compiled = torch.compile(lambda h: operator(h), backend="aot_eager")
-    assert_same(compiled, norm, randn(2, 16), parameters=[norm.weight])
-
-
-def test_only_a_change_that_matters_recompiles():
-    state, graphs = {"scale": 2.0, "step": 0}, []
-    operator = opgen.to_torch(fuse(lambda x: x * state["scale"]))
-    compiled = torch.compile(
-        lambda x: operator(x), fullgraph=True, backend=lambda g, _: graphs.append(g) or g
-    )
-    for step in range(12):
-        state.update(step=step, scale=2.0 if step < 10 else 7.5)
-        assert compiled(torch.ones(2))[0] == state["scale"]
-    assert len(graphs) == 2
-
-
-def test_a_freed_operator_leaves_pytorchs_namespace_usable():
-    operator = opgen.to_torch(fuse(lambda x: x * 2))
-    name = operator.overloadpacket.__name__
-    del operator
-    gc.collect()
-    assert getattr(torch.ops.opgen, name).default.name() == f"opgen::{name}"
-
-
 def test_float_arguments_are_followed():
     def f(x, s):
         return (
@@ -400,12 +303,6 @@ def test_an_attribute_may_be_a_tensor_or_a_whole_float():
         alpha += 1
 
 
-def test_a_shape_in_the_weights_place_warns():
-    for f in (lambda x: ops.layer_norm(x, (8,)), lambda x: ops.rms_norm(x, x.shape[-1:])):
-        with pytest.warns(UserWarning, match="not as a shape"):
-            fuse(f)(randn(2, 8))
-
-
 def test_autocast_is_followed():
     def f(x):
         return F.mse_loss(x, x * 2), ops.mse_loss(x, x * 2), x * 2
@@ -443,22 +340,6 @@ def test_dropout_differs_between_samples(vmap):
     assert not torch.equal(y[0], y[1])
 
 
-def test_one_compiled_graph_serves_every_length():
-    def f(x, w):
-        return rotate(x.float()).softmax(-1) * F.silu(x) * w.unsqueeze(0) / x.var(-1, keepdim=True)
-
-    graphs, operator = [], opgen.to_torch(opgen.fuse(f))
-    compiled = torch.compile(
-        lambda x, w: operator(x, w),
-        fullgraph=True,
-        dynamic=True,
-        backend=lambda graph, _: graphs.append(graph) or graph,
-    )
-    for length in (3, 5, 7):
-        assert_same(compiled, f, randn(length, 8), randn(8))
-    assert len(graphs) == 1
-
-
 @pytest.mark.parametrize(
     "f",
     [
@@ -475,119 +356,3 @@ def test_numpy_spellings_keep_numpys_meaning(f):
     found = fuse(f)(x)
     assert type(found) is torch.Tensor
     np.testing.assert_allclose(found, f(x.numpy()), rtol=1e-5)
-
-
-WEIGHT = torch.ones(4, 4)
-
-
-@pytest.mark.parametrize(
-    "f",
-    [
-        lambda x: x @ WEIGHT,
-        lambda x: WEIGHT @ x,
-        lambda x: F.linear(x, WEIGHT),
-        lambda x: x.sort().values,
-        lambda x: torch.cumsum(x, 0),
-        lambda x: x.reshape(-1),
-        lambda x: x[x > 0],
-        lambda x: x * x.sum().item(),
-        lambda x: x if x.sum() > 0 else -x,
-        lambda x: x.tolist(),
-        lambda x: x.numpy(),
-        lambda x: x.to("meta"),
-        lambda x: x * x.data_ptr(),
-        lambda x: x.view(torch.int32),
-        lambda x: torch.exp(x, out=WEIGHT),
-        lambda x: torch.normal(x, 1),
-        lambda x: x.__setitem__(0, 1),
-        lambda x: setattr(x * 2, "requires_grad", False),
-    ],
-)
-def test_the_rest_is_refused_at_its_line(f):
-    with pytest.raises(TypeError, match=rf"test_torch_code\.py:{f.__code__.co_firstlineno}: "):
-        fuse(f)(randn(4, 4))
-
-
-def forgiving(x):
-    try:
-        return x.flip(0)
-    except TypeError:
-        return x
-
-
-class Straight(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x.round())
-    backward = staticmethod(lambda ctx, dy: dy)
-
-
-@pytest.mark.parametrize(
-    ("f", "message"),
-    [
-        (lambda x: x.sub_(1), "does not reach the caller's"),
-        (lambda x: x.float().data.mul_(2), "does not reach the caller's"),
-        (lambda x: WEIGHT.add_(x), "does not reach the caller's"),
-        (lambda x: ((y := x * 2)[:2].zero_(), y)[1], "another view"),
-        (lambda x: x * x.t().is_contiguous(), "no layout"),
-        (lambda x: ((m := torch.zeros(4)).detach().add_(x[0]), m)[1], "another view"),
-        (forgiving, "caught an error"),
-        (lambda x: Straight.apply(x), "own backward"),
-        (lambda x: x.cumsum(0) if isinstance(x, torch.Tensor) else x, "another branch"),
-    ],
-)
-def test_one_warning_where_the_result_may_differ(f, message):
-    fused = fuse(f)
-    with warnings.catch_warnings(record=True) as given:
-        warnings.simplefilter("always")
-        fused(randn(4, 4)), fused(randn(4, 4)), fused(randn(4, 4).double().float())
-    (warning,) = given
-    assert (warning.category, warning.filename) == (opgen.TraceWarning, __file__)
-    assert message in str(warning.message)
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda x, w: x * w / max(w.max(), 1e-6),
-        lambda x, w: x * w * w.sum().item(),
-        lambda x, w: x * w if w[0] > 0 else x,
-        lambda x, w: x * torch.arange(9)[(n := w[0].long()) : n + 3] + x[: n + 1].sum() + w,
-        lambda x, w: x.clamp(-1, w[0].detach()) * (w.detach() * np.ones(3, "f")).max() + w,
-        lambda x, w: x * w * len(w[w > 0]),
-        lambda x, w: x * w.exp().cumsum(0) * w.exp(),
-        lambda x, w: x * w[: x.shape[0]].flip(0) * float(w.detach().numpy()[1]),
-    ],
-)
-def test_what_python_reads_of_a_closed_over_tensor_is_followed(use):
-    w = torch.zeros(3, requires_grad=True)
-
-    def f(x):
-        return use(x, w)
-
-    fused = fuse(f)
-    for _ in range(3):
-        assert_same(fused, f, randn(3), parameters=[w])
-        w.data += 1
-
-
-def test_a_closed_over_tensor_that_the_function_changes():
-    def step(x, count):
-        before = x * count
-        count.data.add_(1)
-        return before + count * 10
-
-    plain, traced = torch.zeros(2), torch.zeros(2)
-    fused, x = fuse(lambda x: step(x, traced)), torch.ones(2)
-    for _ in range(3):
-        torch.testing.assert_close(fused(x), step(x, plain))
-
-
-def test_a_method_added_to_tensors_is_followed(monkeypatch):
-    fused = fuse(lambda x: x.scaled())
-    for scale in (2.0, 5.5):
-        monkeypatch.setattr(torch.Tensor, "scaled", lambda x, s=scale: x * s, raising=False)
-        assert fused(torch.ones(1)) == scale
-
-
-def test_a_frozen_function_still_draws_anew():
-    fused = opgen.fuse(lambda x: x + torch.rand(9), backend="numpy", frozen=True)
-    assert not torch.equal(fused(torch.zeros(9)), fused(torch.zeros(9)))

@@ -12,7 +12,7 @@ from opgen.registry import Handler
 if TYPE_CHECKING:
     from opgen.runtime.function import Function
 
-_TORCH = "opgen.bridges.torch_tensors"
+_TORCH = "opgen.bridges.pytorch.tensors"
 
 registry.interceptors += [
     Handler("dask.array", "Array", "opgen.bridges.dask_arrays", "intercept"),
@@ -33,6 +33,6 @@ def example_size(size: Any) -> int:
     """A size as an int. One of torch.compile's symbols gives its present value, with no guard."""
     if not hasattr(size, "node"):
         return int(size)
-    from opgen.bridges.torch_shapes import example
+    from opgen.bridges.pytorch.shapes import example
 
     return int(example(size))

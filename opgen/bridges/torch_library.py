@@ -51,11 +51,11 @@ def _refuse_hidden_tangents(values: list[Any]) -> None:
 
 
 def _register(op: Any, fused: bool) -> Any:
-    """A composite operator: tracing it records those of `torch_operators`, and their gradients."""
+    """A composite operator: tracing it records those of `operators`, and their gradients."""
     import torch
     from torch.utils._pytree import tree_map_only
 
-    from opgen.bridges.torch_operators import LIBRARY, operator_name
+    from opgen.bridges.pytorch.operators import LIBRARY, operator_name
 
     def body(*args: Any, **kwargs: Any) -> Any:
         if not torch._C._len_torch_dispatch_stack():
@@ -64,7 +64,7 @@ def _register(op: Any, fused: bool) -> Any:
             for symbol, plain in ((torch.SymInt, int), (torch.SymFloat, float)):
                 args, kwargs = tree_map_only(symbol, plain, (args, kwargs))
             if "torch._dynamo" in sys.modules:
-                from opgen.bridges.torch_guards import guard_compiled_code
+                from opgen.bridges.pytorch.guards import guard_compiled_code
 
                 guard_compiled_code(op, args, kwargs)
         return op(*args, **kwargs)

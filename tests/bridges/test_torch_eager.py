@@ -33,15 +33,15 @@ def saved_by(call):
 @pytest.fixture
 def kernel_calls(monkeypatch):
     """The arguments and results of each call that reaches the kernels."""
-    from opgen.bridges import torch_memory
+    from opgen.bridges.pytorch import memory
 
-    calls, compute = [], torch_memory.compute
+    calls, compute = [], memory.compute
 
     def spy(function, arguments, *rest):
         calls.append((arguments, compute(function, arguments, *rest)))
         return calls[-1][1]
 
-    monkeypatch.setattr(torch_memory, "compute", spy)
+    monkeypatch.setattr(memory, "compute", spy)
     return calls
 
 

@@ -93,7 +93,7 @@ def test_dlpack_capsules_agree_with_pytorchs(dtype):
 @pytest.mark.peers
 def test_tensors_are_read_and_allocated_as_on_any_device():
     torch = pytest.importorskip("torch")
-    from opgen.bridges.torch_memory import LIBRARY, _view
+    from opgen.bridges.pytorch.memory import LIBRARY, _view
 
     base = torch.ones(4, 6, dtype=torch.bfloat16, requires_grad=True)
     assert read(base) is None

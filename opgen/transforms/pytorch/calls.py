@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from opgen.bridges.torch_tensors import autocasts_on
+from opgen.bridges.pytorch.tensors import autocasts_on
 from opgen.ir import build
 from opgen.ir.node import Kind, Node, arrays, walk
 from opgen.ir.structural import Role, role

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opgen.bridges.torch_memory import is_plain
+from opgen.bridges.pytorch.memory import is_plain
 from opgen.transforms.diagnostics import refuse
 from opgen.transforms.pytorch.arguments import leaves
 from opgen.transforms.pytorch.tensors import TensorTracer

@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opgen.bridges import torch_memory, torch_shapes
+from opgen.bridges.pytorch import memory, shapes
 from opgen.runtime import binding
 from opgen.runtime.function import Function
 
-# `torch_tensors.apply`, which takes a function, its arguments, a back end and seeds.
+# `tensors.apply`, which takes a function, its arguments, a back end and seeds.
 Apply = Callable[[Function, Sequence[Any], str | None, Any], list[Any]]
 
 LIBRARY: Any = torch.library.Library("opgen", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -78,7 +78,7 @@ def _normalised(function: Function, parameter: binding.Parameter, value: Any) ->
         return binding.given_attribute(function.name, parameter, value)
     if binding.is_python_number(value):
         return binding.scalar_value(function.name, parameter, value)
-    return torch_memory.as_tensor(np.array(binding.host_array(function.name, parameter, value)))
+    return memory.as_tensor(np.array(binding.host_array(function.name, parameter, value)))
 
 
 def _schema_type(value: Any) -> str | None:
@@ -144,7 +144,7 @@ class _Operator:
     def _compute(self, *given: Any) -> Any:
         arguments, seeds = self._unpack(given)
         return self._pack(
-            torch_memory.compute(self._function, arguments, self._backend, seed_values(seeds))
+            memory.compute(self._function, arguments, self._backend, seed_values(seeds))
         )
 
     def _differentiate(self, *given: Any) -> Any:
@@ -156,7 +156,7 @@ class _Operator:
         arguments, _ = self._unpack(given)
         devices = (v.device for v in arguments if isinstance(v, Tensor) and not v.is_cpu)
         device = next(devices, "cpu")
-        types = filter(None, torch_shapes.result_types(self._function, arguments))
+        types = filter(None, shapes.result_types(self._function, arguments))
         results = tuple(
             torch.empty_permuted(shape, order or [*range(len(shape))], dtype=dtype, device=device)
             for (shape, dtype), order in zip(types, self._orders)
@@ -178,7 +178,7 @@ def _refuse_closed_over(function: Function, arguments: Sequence[Any]) -> None:
     if mode is None or mode.allow_non_fake_inputs:
         return
     for parameter, value in zip(function.parameters, arguments):
-        if isinstance(value, Tensor) and torch_memory.is_plain(value):
+        if isinstance(value, Tensor) and memory.is_plain(value):
             raise TypeError(
                 f"{function.name}: torch.compile cannot see the tensor `{parameter.name}`, which "
                 "the function closes over; pass it as an argument"
@@ -192,10 +192,10 @@ def dispatch(
     _refuse_closed_over(function, arguments)
     arguments = [_normalised(function, *pair) for pair in zip(function.parameters, arguments)]
     tensors = [value for value in arguments if isinstance(value, Tensor)]
-    types = torch_shapes.result_types(function, arguments)
+    types = shapes.result_types(function, arguments)
     if not any(types):
         return [None] * len(types)
-    orders = [torch_shapes.axis_order(found[0], tensors) for found in types if found]
+    orders = [shapes.axis_order(found[0], tensors) for found in types if found]
     kinds = list(map(_schema_type, arguments))
     passed = {at: kind for at, kind in enumerate(kinds) if kind}
     fixed = [None if kind else value for value, kind in zip(arguments, kinds)]

@@ -11,7 +11,7 @@ from torch._dynamo import exc, guards, source, symbolic_convert, utils
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from opgen.bridges.torch_shapes import example
+from opgen.bridges.pytorch.shapes import example
 from opgen.errors import TraceWarning
 
 

@@ -16,10 +16,10 @@ from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 
 from opgen import registry
-from opgen.bridges import torch_memory, torch_operators, torch_rules, torch_shapes
-from opgen.bridges.torch_memory import is_plain
-from opgen.bridges.torch_operators import seed_values
-from opgen.bridges.torch_rules import Outline, Saving
+from opgen.bridges.pytorch import memory, operators, rules, shapes
+from opgen.bridges.pytorch.memory import is_plain
+from opgen.bridges.pytorch.operators import seed_values
+from opgen.bridges.pytorch.rules import Outline, Saving
 from opgen.runtime import binding, overlap
 from opgen.runtime.function import Function
 
@@ -29,7 +29,7 @@ _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 _transforming = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-_plan_backward = lru_cache(maxsize=1024)(torch_rules.plan_backward)
+_plan_backward = lru_cache(maxsize=1024)(rules.plan_backward)
 
 # Seeds are a sequence of ints, or a tensor where a tracer or `vmap` has to follow them.
 TorchSeeds = Any
@@ -90,7 +90,7 @@ def _checked(function: Function, arguments: Sequence[Any]) -> Sequence[Any]:
         if not isinstance(value, Tensor):
             continue
         if value.dtype not in _FLOATS:
-            binding.check_dtype(name, parameter, torch_memory.dtype_name(value), value.dtype)
+            binding.check_dtype(name, parameter, memory.dtype_name(value), value.dtype)
         if not value.ndim and value.is_cpu:  # as in PyTorch, it goes with any device
             continue
         if first is None:
@@ -107,7 +107,7 @@ def _number(op: str, name: str, tensor: Tensor) -> Any:
     """The value of a 0-d CPU tensor that stands for an attribute. Any other stays as it is."""
     if not is_plain(tensor):
         return tensor
-    torch_memory.require_memory(op, name, tensor)
+    memory.require_memory(op, name, tensor)
     if tensor.ndim or not tensor.is_cpu:
         return tensor
     if _is_differentiated(tensor):
@@ -133,8 +133,8 @@ def _seeds(function: Function, arguments: Sequence[Any], seed: Any) -> TorchSeed
     if seed is not None:
         return function.seeds(seed)
     if function.redraws:
-        return function.seeds(None, torch_shapes.prepare(function, arguments)[1].draws)
-    if _transforming() and torch_shapes.prepare(function, arguments)[1].draws:
+        return function.seeds(None, shapes.prepare(function, arguments)[1].draws)
+    if _transforming() and shapes.prepare(function, arguments)[1].draws:
         # `vmap` applies its `randomness` to this draw: it raises, shares it or batches it.
         return torch.randint(_SEED_LIMIT, (count,), device="cpu")
     with torch._C._DisableFuncTorch():
@@ -160,7 +160,7 @@ def apply(
     # A traced graph enters forward mode without telling `forward_ad`.
     if (tracked and torch.is_grad_enabled()) or forward_ad._current_level >= 0 or not plain:
         return list(_record(function, backend, seeds, *arguments, plain))
-    return torch_memory.compute(function, arguments, backend, seed_values(seeds))
+    return memory.compute(function, arguments, backend, seed_values(seeds))
 
 
 def _all_plain(values: Sequence[Any]) -> bool:
@@ -171,8 +171,8 @@ def _run(
     function: Function, arguments: Sequence[Any], backend: str | None, seeds: Any, plain: bool
 ) -> list[Any]:
     if plain:
-        return torch_memory.compute(function, arguments, backend, seed_values(seeds))
-    return torch_operators.dispatch(function, arguments, backend, seeds, apply)
+        return memory.compute(function, arguments, backend, seed_values(seeds))
+    return operators.dispatch(function, arguments, backend, seeds, apply)
 
 
 def _write(
@@ -187,7 +187,7 @@ def _write(
         if target.is_inference() and not torch.is_inference_mode_enabled():
             raise RuntimeError(f"{name}: `out` is an inference tensor, and inference mode is off")
         if is_plain(target):
-            torch_memory.require_memory(name, "out", target)
+            memory.require_memory(name, "out", target)
     tensors = [value for value in (*arguments, *given) if isinstance(value, Tensor)]
     if given and any(map(_is_differentiated, tensors)):
         raise RuntimeError(
@@ -197,7 +197,7 @@ def _write(
     if len({tensor.device for tensor in (*given, *(each for each in tensors if each.ndim))}) > 1:
         raise ValueError(f"{name}: `out` must be on the device of the inputs")
     if given and not _transforming() and _all_plain([seeds, *tensors]):
-        return torch_memory.compute_into(function, arguments, targets, backend, seed_values(seeds))
+        return memory.compute_into(function, arguments, targets, backend, seed_values(seeds))
     results = apply(function, arguments, backend, seeds)
     for target, result in zip(targets, results):
         if target is not None and (result is None or _type_of(target) != _type_of(result)):
@@ -276,7 +276,7 @@ def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
 
 def _jvp(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
     function, backend, seeds, *arguments = _recalled(ctx, ctx.primals)[: ctx.first_result]
-    derived, arguments, floats = torch_rules.pushforward(function, arguments, tangents[_FIRST:])
+    derived, arguments, floats = rules.pushforward(function, arguments, tangents[_FIRST:])
     found = dict(zip(floats, apply(derived, arguments, backend, seeds))) if floats else {}
     return tuple(found.get(at) for at in range(len(function.graph.outputs)))
 
@@ -320,7 +320,7 @@ class _Transformed(torch.autograd.Function):
         seed_axis = in_axes[_SEEDS]
         if seed_axis is not None:
             seeds = seeds.select(seed_axis, 0)
-        derived, arguments = torch_rules.batched(
+        derived, arguments = rules.batched(
             function, arguments, in_axes[_FIRST:], info.batch_size, seed_axis is None
         )
         return tuple(apply(derived, arguments, backend, seeds)), 0

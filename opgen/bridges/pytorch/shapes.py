@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opgen.bridges.torch_memory import dtype_name
+from opgen.bridges.pytorch.memory import dtype_name
 from opgen.plan.call import Call
 from opgen.plan.planner import Specialised
 from opgen.runtime import binding

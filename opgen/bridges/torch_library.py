@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from opgen.bridges.pytorch import private
 from opgen.runtime.op import op_of
 
 # Of ops. A transformed function holds its own operator, and the two are freed together.
@@ -40,10 +41,10 @@ def _refuse_hidden_tangents(values: list[Any]) -> None:
     """A graph that Dynamo runs as it is enters forward mode unseen, and tangents would be lost."""
     import torch
 
-    if torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if private.forward_level() >= 0 or private.transforming():
         return
     for value in values:
-        if type(value) is torch.Tensor and torch._unpack_dual(value, 0)[1] is not None:
+        if type(value) is torch.Tensor and private.unpack_dual(value, 0)[1] is not None:
             raise RuntimeError(
                 'opgen cannot follow forward_ad under torch.compile(backend="eager"); '
                 "use another backend, or torch.func.jvp"
@@ -53,17 +54,16 @@ def _refuse_hidden_tangents(values: list[Any]) -> None:
 def _register(op: Any, fused: bool) -> Any:
     """A composite operator: tracing it records those of `operators`, and their gradients."""
     import torch
-    from torch.utils._pytree import tree_map_only
 
     from opgen.bridges.pytorch.operators import LIBRARY, operator_name
 
     def body(*args: Any, **kwargs: Any) -> Any:
-        if not torch._C._len_torch_dispatch_stack():
+        if not private.dispatch_modes():
             _refuse_hidden_tangents([*args, *kwargs.values()])
         elif fused:  # it is Python code, which may do anything with a number
             for symbol, plain in ((torch.SymInt, int), (torch.SymFloat, float)):
-                args, kwargs = tree_map_only(symbol, plain, (args, kwargs))
-            if "torch._dynamo" in sys.modules:
+                args, kwargs = private.tree_map_only(symbol, plain, (args, kwargs))
+            if private.DYNAMO in sys.modules:
                 from opgen.bridges.pytorch.guards import guard_compiled_code
 
                 guard_compiled_code(op, args, kwargs)
@@ -81,7 +81,7 @@ def _register(op: Any, fused: bool) -> Any:
         namespace[name] = weakref.proxy(packet, lambda _: namespace.pop(name))
     # No schema can say "a tensor or a number", hold a 64-bit seed or describe a fused function's
     # results, so calls go to the composite's body without being boxed for the dispatcher.
-    packet._op = packet.default._op = body
+    private.bypass_dispatcher(packet, body)
     packet.default.__doc__ = op.__doc__
     packet.default.__reduce_ex__ = lambda _: (to_torch, (op,))
     packet.default.__deepcopy__ = lambda memo: to_torch(copy.deepcopy(op, memo) if fused else op)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, SupportsIndex
 
+from opgen.bridges.pytorch import private
 from opgen.caching import cached_property
 from opgen.runtime import backends
 from opgen.runtime.function import tracing
@@ -89,7 +90,7 @@ class Traced:
         return find
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+        if private.DYNAMO in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             # A graph break. Dynamo would otherwise compile the tracer itself, piece by piece.
             return sys.modules["torch"].compiler.disable(Traced.__call__)(self, *args, **kwargs)
         tether = self._tether

@@ -7,22 +7,20 @@ import warnings
 from typing import Any
 
 import torch
-from torch._dynamo import exc, guards, source, symbolic_convert, utils
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
+from opgen.bridges.pytorch import private
 from opgen.bridges.pytorch.shapes import example
 from opgen.errors import TraceWarning
 
 
 def guard_compiled_code(fused: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Does nothing unless Dynamo is adding this call to a graph."""
-    node = utils.get_current_node()
-    translator = getattr(symbolic_convert.tls, "current_tx", None)
+    node = private.current_node()
+    translator = getattr(private.dynamo_thread, "current_tx", None)
     if node is None or translator is None:
         return
-    with _disable_current_modes():
-        examples = tree_map_only(torch.Tensor, _example, (args, kwargs))
+    with private.no_modes():
+        examples = private.tree_map_only(torch.Tensor, _example, (args, kwargs))
     holds = fused.assumptions(args, kwargs, examples)
     if isinstance(holds, str):
         _give_up(translator, f"{fused!r} is traced on every call, because {holds}")
@@ -32,9 +30,9 @@ def guard_compiled_code(fused: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         reason = [f"what {fused!r} closes over is unchanged"]
         builder.guard_manager.root.add_lambda_guard(lambda _: holds(), reason, guard.user_stack)
 
-    guards.install_guard(source.GlobalStateSource().make_guard(install))
+    private.install_guard(private.global_state().make_guard(install))
     # AOTAutograd's cache goes by the graph's text, which would be the same after a change.
-    node._rename(f"{node.name}_{secrets.token_hex(6)}")
+    private.rename_node(node, f"{node.name}_{secrets.token_hex(6)}")
 
 
 def _example(fake: torch.Tensor) -> torch.Tensor:
@@ -46,7 +44,7 @@ def _example(fake: torch.Tensor) -> torch.Tensor:
 def _give_up(translator: Any, problem: str) -> None:
     """Leaves the call out of the graph, or where that is not allowed, warns."""
     if not translator.one_graph and not translator.error_on_graph_break:
-        exc.unimplemented(gb_type="opgen", context="", explanation=problem, hints=[])
+        private.graph_break(gb_type="opgen", context="", explanation=problem, hints=[])
     frame = translator.output.current_tx.frame_summary()
     message = (
         f"{problem}, but compiled code keeps one trace; fuse it with frozen=True to accept that"

@@ -2,38 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
+from opgen.bridges.pytorch import private
 from opgen.ir import dtypes
 from opgen.runtime.function import Function
 from opgen.runtime.seeds import Seeds
 from opgen.runtime.views import DEFAULT_STREAM, ArrayLibrary, Layout, Made, View, ghost
 
-_dispatch_keys = torch._C._dispatch_keys
-_to_dlpack = torch._C._to_dlpack
-
-
-def _key_sets(device: str) -> list[int]:
-    """The dispatch keys of an ordinary tensor, and of one made in inference mode."""
-    keys, one = torch._C.DispatchKey, torch._C.DispatchKeySet
-    inference = one(getattr(keys, device)) | one(getattr(keys, f"Autocast{device}"))
-    tracked = one(keys.ADInplaceOrView) | one(getattr(keys, f"Autograd{device}"))
-    return [inference.raw_repr(), (inference | tracked).raw_repr()]
-
-
-_PLAIN_KEYS = frozenset(_key_sets("CPU") + _key_sets("CUDA"))
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its memory holds its values: it is not fake, wrapped, sparse, negated lazily..."""
-    return type(tensor) in _PLAIN_TYPES and _dispatch_keys(tensor).raw_repr() in _PLAIN_KEYS
+# Whether a tensor's memory holds its values: it is not fake, wrapped, sparse, negated lazily...
+is_plain: Callable[[Tensor], bool] = private.is_plain
 
 
 def dtype_name(tensor: Tensor) -> str | None:
@@ -59,8 +44,7 @@ def require_memory(op: str, name: str, tensor: Tensor) -> None:
 
 
 def _current_stream(device: int) -> int:
-    # torch.compile's kernels call this too; `current_stream()` costs as much as a launch.
-    stream: int = torch._C._cuda_getCurrentRawStream(device)
+    stream: int = private.current_stream(device)
     return stream or DEFAULT_STREAM
 
 
@@ -107,7 +91,7 @@ class _Exporter:
     tensor: Tensor
 
     def __dlpack__(self, **_: Any) -> Any:
-        return _to_dlpack(self.tensor)
+        return to_dlpack(self.tensor)
 
 
 def _readable(tensor: Tensor) -> Any:

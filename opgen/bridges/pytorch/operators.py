@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opgen.bridges.pytorch import memory, shapes
+from opgen.bridges.pytorch import memory, private, shapes
 from opgen.runtime import binding
 from opgen.runtime.function import Function
 
@@ -174,7 +174,7 @@ def _digest(function: Function, details: object) -> str:
 
 def _refuse_closed_over(function: Function, arguments: Sequence[Any]) -> None:
     """A real tensor among fake ones would be neither differentiated nor seen to change."""
-    mode = torch._guards.detect_fake_mode(arguments)
+    mode = private.detect_fake_mode(arguments)
     if mode is None or mode.allow_non_fake_inputs:
         return
     for parameter, value in zip(function.parameters, arguments):
@@ -205,7 +205,7 @@ def dispatch(
     given = [arguments[at] for at in passed]
     if function.graph.seeds:
         given.append(_seed_tensor(seeds))
-    with torch._C._AutoDispatchBelowAutograd():
+    with private.below_autograd():
         made = _operators[name](*given)
     results = iter([made] if len(orders) == 1 else made)
     return [found and next(results) for found in types]

@@ -12,11 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
-from torch.autograd import forward_ad
 
 from opgen import registry
-from opgen.bridges.pytorch import memory, operators, rules, shapes
+from opgen.bridges.pytorch import memory, operators, private, rules, shapes
 from opgen.bridges.pytorch.memory import is_plain
 from opgen.bridges.pytorch.operators import seed_values
 from opgen.bridges.pytorch.rules import Outline, Saving
@@ -27,8 +25,6 @@ _SEED_LIMIT = 2**63 - 1
 _MUTABLE = (Tensor, np.ndarray, list)
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 
-_transforming = torch._C._are_functorch_transforms_active
-_dispatch_modes = torch._C._len_torch_dispatch_stack
 _plan_backward = lru_cache(maxsize=1024)(rules.plan_backward)
 
 # Seeds are a sequence of ints, or a tensor where a tracer or `vmap` has to follow them.
@@ -58,12 +54,12 @@ def intercept(
     return _write(function, arguments, out, backend, seeds)
 
 
-_uncompiled: Any = _disable_dynamo(intercept)  # unlike torch.compiler.disable, it imports nothing
+_uncompiled: Any = private.disable_dynamo(intercept)
 
 
 def is_autocasting(arguments: Sequence[Any]) -> bool:
     """Whether there are tensors among them, and autocast is on for their device."""
-    if not torch._C._is_any_autocast_enabled():
+    if not private.may_autocast():
         return False
     devices = {value.device.type for value in arguments if isinstance(value, Tensor)}
     return any(map(autocasts_on, devices - {"cpu"} or devices))  # a 0-d CPU tensor goes with any
@@ -76,7 +72,7 @@ def autocasts_on(device: str) -> bool:
 def _checked(function: Function, arguments: Sequence[Any]) -> Sequence[Any]:
     """The arguments, with nothing that could change later in an attribute's place."""
     name, checked, first = function.name, arguments, None
-    if torch._C._get_tracing_state():
+    if private.jit_tracing():
         raise RuntimeError(f"{name}: torch.jit.trace cannot record it; use torch.export")
     for at, value in enumerate(arguments):
         if not isinstance(value, _MUTABLE):
@@ -134,37 +130,39 @@ def _seeds(function: Function, arguments: Sequence[Any], seed: Any) -> TorchSeed
         return function.seeds(seed)
     if function.redraws:
         return function.seeds(None, shapes.prepare(function, arguments)[1].draws)
-    if _transforming() and shapes.prepare(function, arguments)[1].draws:
+    if private.transforming() and shapes.prepare(function, arguments)[1].draws:
         # `vmap` applies its `randomness` to this draw: it raises, shares it or batches it.
         return torch.randint(_SEED_LIMIT, (count,), device="cpu")
-    with torch._C._DisableFuncTorch():
+    with private.no_transforms():
         drawn = torch.randint(_SEED_LIMIT, (count,), device="cpu")
-        return drawn.tolist() if type(drawn) is Tensor and not _dispatch_modes() else drawn
+        return drawn.tolist() if type(drawn) is Tensor and not private.dispatch_modes() else drawn
 
 
 def apply(
     function: Function, arguments: Sequence[Any], backend: str | None, seeds: TorchSeeds
 ) -> list[Any]:
     """Runs a checked call, and tells whatever is differentiating or batching it."""
-    if _transforming():
+    if private.transforming():
         return list(_Transformed.apply(function, backend, seeds, *arguments))  # type: ignore[no-untyped-call]
-    tracked, plain = False, not _dispatch_modes()
+    tracked, plain = False, not private.dispatch_modes()
     for value in arguments:
         if isinstance(value, Tensor):
             tracked = tracked or value.requires_grad
             plain = plain and is_plain(value)
     if not plain or isinstance(seeds, Tensor):
         # What a transform has saved outlives it in wrappers that only get in the way.
-        seeds, *arguments = torch._functorch.utils.unwrap_dead_wrappers((seeds, *arguments))
+        seeds, *arguments = private.unwrap_dead((seeds, *arguments))
         plain = _all_plain([seeds, *arguments])
     # A traced graph enters forward mode without telling `forward_ad`.
-    if (tracked and torch.is_grad_enabled()) or forward_ad._current_level >= 0 or not plain:
+    if (tracked and torch.is_grad_enabled()) or private.forward_level() >= 0 or not plain:
         return list(_record(function, backend, seeds, *arguments, plain))
     return memory.compute(function, arguments, backend, seed_values(seeds))
 
 
 def _all_plain(values: Sequence[Any]) -> bool:
-    return not _dispatch_modes() and all(is_plain(v) for v in values if isinstance(v, Tensor))
+    return not private.dispatch_modes() and all(
+        is_plain(v) for v in values if isinstance(v, Tensor)
+    )
 
 
 def _run(
@@ -196,7 +194,7 @@ def _write(
         )
     if len({tensor.device for tensor in (*given, *(each for each in tensors if each.ndim))}) > 1:
         raise ValueError(f"{name}: `out` must be on the device of the inputs")
-    if given and not _transforming() and _all_plain([seeds, *tensors]):
+    if given and not private.transforming() and _all_plain([seeds, *tensors]):
         return memory.compute_into(function, arguments, targets, backend, seed_values(seeds))
     results = apply(function, arguments, backend, seeds)
     for target, result in zip(targets, results):
@@ -213,7 +211,7 @@ def _type_of(tensor: Tensor) -> tuple[tuple[int, ...], torch.dtype]:
 def _is_differentiated(tensor: Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return forward_ad._current_level >= 0 and torch._unpack_dual(tensor, 0)[1] is not None
+    return private.forward_level() >= 0 and private.unpack_dual(tensor, 0)[1] is not None
 
 
 # The autograd functions take the function, the back end and the seeds, and then its arguments.

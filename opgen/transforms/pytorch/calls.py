@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 
+from opgen.bridges.pytorch import private
 from opgen.bridges.pytorch.tensors import autocasts_on
 from opgen.ir import build
 from opgen.ir.node import Kind, Node, arrays, walk
@@ -40,18 +40,13 @@ _CUSTOM = "a torch.autograd.Function's own backward is not traced: its forward i
 
 def ambient() -> Hashable:
     """The settings of this thread that change what PyTorch code does."""
-    casts = torch._C._is_any_autocast_enabled() and tuple(
+    casts = private.may_autocast() and tuple(
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         for kind in ("cpu", "cuda")
     )
-    modes = torch._C._len_torch_dispatch_stack(), torch._C._are_functorch_transforms_active()
+    modes = private.dispatch_modes(), private.transforming()
     gradients = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     return casts, modes, gradients, torch.get_default_dtype()
-
-
-def _is_vmapping() -> bool:
-    stack = torch._C._functorch.get_interpreter_stack() or ()
-    return any(each.key() == torch._C._functorch.TransformType.Vmap for each in stack)
 
 
 class _Size(tuple[Any, ...]):
@@ -84,8 +79,8 @@ class Calls(TorchFunctionMode):
         self.real = RealTensors(trace, self._replay)
         self.contiguous = False  # the function asks for that layout, so its results get it
         self._tracks = torch.is_grad_enabled()  # if not, no gradient will be asked for
-        self._eager = not (torch._C._len_torch_dispatch_stack() or _is_vmapping())
-        self._in_function = not torch._C._is_fwd_grad_enabled()
+        self._eager = not (private.dispatch_modes() or private.is_vmapping())
+        self._in_function = not private.forward_grad_enabled()
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -97,10 +92,10 @@ class Calls(TorchFunctionMode):
         if name in _SIZES and isinstance(args[0], Tracer):
             return self._size(name, *args, **kwargs)
         if name in _FACTS or name in _SIZES or (name == "type" and len(args) + len(kwargs) == 1):
-            with torch._C.DisableTorchFunction():
+            with private.no_torch_function():
                 return function(*args, **kwargs)
         if name == "new_tensor":
-            with torch._C.DisableTorchFunction():
+            with private.no_torch_function():
                 like = {"dtype": args[0].dtype, "device": args[0].device}
             return self.call(torch.tensor, args[1:], like | kwargs)
         given = leaves((args, kwargs))
@@ -142,7 +137,7 @@ class Calls(TorchFunctionMode):
         """Facts about a tensor that another call need not share."""
         self._trace.fleeting = f"it reads a tensor's `{name}`"
         tensor = self._as_tensor(home_of(args), args[0])
-        with torch._C.DisableTorchFunction():
+        with private.no_torch_function():
             if tensor.example is not None and not tensor.memory.writes:
                 return function(tensor.example, *args[1:], **kwargs)
             if name == "requires_grad":
@@ -206,18 +201,18 @@ class Calls(TorchFunctionMode):
             self._lowering.replaying = False
 
     def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        with torch._C.DisableTorchFunction():
+        with private.no_torch_function():
             return self._lowering(op, args, kwargs)
 
     @contextmanager
     def _undisturbed(self) -> Iterator[None]:
         """Lets operators reach the lowering whole, unseen by autograd and by other tracers."""
         with ExitStack() as stack:
-            stack.enter_context(torch._C.DisableTorchFunction())
-            if torch._C._len_torch_dispatch_stack():
-                stack.enter_context(_disable_current_modes())
-            stack.enter_context(torch._C._DisableFuncTorch())
-            stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
+            stack.enter_context(private.no_torch_function())
+            if private.dispatch_modes():
+                stack.enter_context(private.no_modes())
+            stack.enter_context(private.no_transforms())
+            stack.enter_context(private.below_views())
             yield
 
     @contextmanager
@@ -234,11 +229,7 @@ class Calls(TorchFunctionMode):
         """Whether the function has turned gradients off."""
         if torch.is_grad_enabled() or not self._tracks:
             return False
-        if (
-            self._in_function
-            or torch._C._is_fwd_grad_enabled()
-            or torch.is_inference_mode_enabled()
-        ):
+        if self._in_function or private.forward_grad_enabled() or torch.is_inference_mode_enabled():
             return True
         if _CUSTOM not in self._trace.warnings.values():
             self._trace.warnings[users_line()] = _CUSTOM

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tag, Tensor
 
+from opgen.bridges.pytorch import private
 from opgen.ir import build, dtypes, meta
 from opgen.ir.node import Kind, Node
 from opgen.ir.rewrite import Rewriter
@@ -46,11 +47,11 @@ class _Schema(NamedTuple):
 
 @cache
 def _schema(op: Any) -> _Schema:
-    arguments = op._schema.arguments
+    arguments = private.schema_of(op).arguments
     return _Schema(
         {each.name: each.default_value for each in arguments},
         any("SymInt" in str(each.real_type) for each in arguments),
-        op._schema.is_mutable,
+        private.schema_of(op).is_mutable,
         Tag.inplace_view in op.tags or any(each.is_out for each in arguments),
     )
 
@@ -130,9 +131,9 @@ class TorchLowering:
             if found is not NotImplemented:
                 return found
             # That of a random operator draws other numbers than its kernel.
-            decomposition = torch._decomp.decomposition_table.get(op)
+            decomposition = private.decompositions.get(op)
             if decomposition and Tag.nondeterministic_seeded not in op.tags:
-                with torch._C._DisableAutocast():
+                with private.no_autocast():
                     found = decomposition(*args, **kwargs)
             if found is NotImplemented:
                 raise Unsupported(f"opgen has no form of {self._open[0].overloadpacket}")

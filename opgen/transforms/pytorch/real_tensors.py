@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from opgen.bridges.pytorch import private
 from opgen.bridges.pytorch.memory import is_plain
 from opgen.transforms.diagnostics import refuse
 from opgen.transforms.pytorch.arguments import leaves
@@ -29,7 +30,7 @@ _SETTINGS = (bool, int, float, str, type(None), type(...), *_OF_TORCH)
 def _draws(name: str) -> bool | None:
     """Whether PyTorch's function of this name is random. None if it is no operator."""
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
+    if not isinstance(packet, private.OperatorPacket):
         return None
     return any(torch.Tag.nondeterministic_seeded in getattr(packet, each).tags for each in packet)
 
@@ -50,10 +51,11 @@ def _writes(name: str, kwargs: dict[str, Any]) -> bool:
 
 def _storage(tensor: Tensor) -> int:
     """The same for tensors that share their memory."""
-    with torch._C.DisableTorchFunction():
+    with private.no_torch_function():
         if is_plain(tensor):
-            return int(tensor.untyped_storage()._cdata)
-        return id(tensor if tensor._base is None else tensor._base)
+            return int(private.storage_identity(tensor.untyped_storage()))
+        base = private.base_of(tensor)
+        return id(tensor if base is None else base)
 
 
 class RealTensors:
@@ -77,7 +79,7 @@ class RealTensors:
         known = self._stand_ins.get(id(tensor))
         if not known or (known[1].level.closed and not known[1].memory.writes):
             trace = self._trace
-            with torch._C.DisableTorchFunction():
+            with private.no_torch_function():
                 node = trace.capture(tensor, constant=id(tensor) in self._constants)
                 tracer = TensorTracer(node, trace.level, tensor.device)
                 made_here = id(tensor) in self._constants
@@ -91,21 +93,21 @@ class RealTensors:
         for tensor, each in self._stand_ins.values():
             if each is tracer and not tracer.memory.writes:
                 self._trace.unwatched = self._trace.unwatched or "it reads a tensor's element"
-                with torch._C.DisableTorchFunction():
+                with private.no_torch_function():
                     return tensor.item()
         return None
 
     def run(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given, writes = leaves((args, kwargs)), _writes(name, kwargs)
         tensors = [each for each in given if isinstance(each, Tensor)]
-        with torch._C.DisableTorchFunction():
-            fake = torch._C._len_torch_dispatch_stack() and torch._guards.detect_fake_mode()
+        with private.no_torch_function():
+            fake = private.dispatch_modes() and private.detect_fake_mode()
             if fake and not fake.allow_non_fake_inputs and any(map(is_plain, tensors)):
                 refuse(
                     "torch.compile cannot see a tensor that this closes over",
                     "pass it as an argument",
                 )
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.no_subclass_function():
             if writes:
                 self._preserve(tensors)
         result = function(*args, **kwargs)
@@ -113,7 +115,7 @@ class RealTensors:
         if not tensors and not made:
             return result
         settled = all(isinstance(each, _SETTINGS) or id(each) in self._constants for each in given)
-        with torch._C.DisableTorchFunction():
+        with private.no_torch_function():
             fixed = all(is_plain(each) and not each.requires_grad for each in made)
         if settled and fixed and not writes and _draws(name) is False:
             self._constants |= {id(each): each for each in made}

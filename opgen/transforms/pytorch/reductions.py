@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from opgen.bridges.pytorch import private
 from opgen.ir import build, dtypes, meta
 from opgen.ir.node import Kind, Node
 from opgen.transforms.pytorch.operators import Operator, Rows, axes_of
@@ -127,7 +128,7 @@ def _gather(op: Operator, /, self: Any, dim: int, index: Any, **_: Any) -> Node:
 def _binary_loss(op: Operator, /, self: Any, target: Any, weight: Any, reduction: int) -> Node:
     """The decomposition's gradient has the wrong sign at 0 and 1, where PyTorch's has a bound."""
     inside, fixed = self * (1 - self) >= 1e-12, self.detach()
-    decomposition = torch._decomp.decomposition_table[torch.ops.aten.binary_cross_entropy.default]
+    decomposition = private.decompositions[torch.ops.aten.binary_cross_entropy.default]
     loss = op.operand(decomposition(torch.where(inside, self, fixed), target, None, 0))
     text = "w * (loss + where(inside, 0, (x - fixed) * (fixed - t) * 1e12))"
     given = {"w": 1 if weight is None else weight, "x": self, "fixed": fixed, "t": target.detach()}

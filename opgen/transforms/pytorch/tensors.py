@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from opgen.bridges.pytorch import private
 from opgen.ir.node import Node
 from opgen.transforms.diagnostics import refuse, refuse_leak
 from opgen.transforms.numpy_code.calls import ARITHMETIC, OTHER_OPERATORS, Numeric
@@ -46,8 +47,8 @@ class TensorTracer(Numeric, Tensor):  # type: ignore[misc]
         example = level.trace.example
         name = example(node.dtype)
         dtype = getattr(torch, name) if name else torch.get_default_dtype()
-        with torch._C.DisableTorchFunction():
-            made: TensorTracer = Tensor._make_wrapper_subclass(
+        with private.no_torch_function():
+            made: TensorTracer = private.wrapper_subclass(
                 cls, example(node.shape), dtype=dtype, device=home
             )
         return made

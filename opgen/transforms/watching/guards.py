@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import sys
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from opgen.bridges.pytorch import private
 from opgen.transforms.watching import purity
 
 Guard = tuple[Callable[[], Any], Any]  # it holds while the function returns that very object
@@ -84,7 +84,7 @@ def same_type(array: Any) -> tuple[Any, Guard]:
     if not tensor and type(array) is not np.ndarray:
         return (getattr(array, "shape", None), getattr(array, "dtype", None)), (bool, False)
     read = _tensor_type if tensor else _array_type
-    unseen = sys.modules["torch"]._C.DisableTorchFunction if tensor else contextlib.nullcontext
+    unseen = private.no_torch_function if tensor else contextlib.nullcontext
     with unseen():
         before = read(array)
     return before, (lambda: read(array) == before, True)

@@ -8,11 +8,10 @@ from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
+from opgen.bridges.pytorch import private
 from opgen.transforms.watching import purity
 from opgen.transforms.watching.guards import Guard
 from opgen.transforms.watching.uses import is_special
-
-_OF_TORCH_MODULES = ("_parameters", "_buffers", "_modules")
 
 
 def is_lazy_package(value: object) -> bool:
@@ -76,6 +75,6 @@ def namespaces_of(owner: Any) -> tuple[list[Namespace], list[Guard]]:
         return [Namespace(owner, members)], []
     reads = [partial(object.__getattribute__, owner, "__dict__")]
     if issubclass(kind, getattr(sys.modules.get("torch.nn"), "Module", ())):
-        reads += [partial(members.get, name) for name in _OF_TORCH_MODULES if name in members]
+        reads += [partial(members.get, name) for name in private.MODULE_TABLES if name in members]
     guards: list[Guard] = [(read, read()) for read in reads]
     return [Namespace(owner, each) for _, each in guards], guards

@@ -17,6 +17,7 @@ from typing import Any, Generic
 
 import numpy as np
 
+from opgen.bridges.pytorch import private
 from opgen.runtime.op import op_of
 
 CONTAINERS = (OrderedDict, dict, list, tuple, set, frozenset, deque)
@@ -39,9 +40,8 @@ _DISPATCHER = type(np.sum)
 _PURE_MODULES = frozenset(
     {"math", "cmath", "itertools", "_operator", "typing", "_abc", "ml_dtypes", "numpy.dtypes"}
     | {f"opgen.transforms.{name}" for name in ("api", "rules", "traced", "tracer")}
-    | {"torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._tensor", "torch.functional"}
-    | {"torch.nn.functional", "torch.nn.parameter", "torch.autograd.grad_mode"}
-    | {"torch.amp.autocast_mode"}
+    | {"torch.functional", "torch.nn.functional", "torch.nn.parameter", "torch.autograd.grad_mode"}
+    | {"torch.amp.autocast_mode", *private.PURE_MODULES}
 )
 _PURE_NAMES = {
     "builtins": """abs all any bin bool bytes callable chr classmethod complex dict divmod ellipsis
@@ -58,7 +58,7 @@ _PURE_NAMES = {
         iinfo isscalar issubdtype ndarray ones promote_types zeros""",
     "torch": """Size Tensor device dtype finfo get_autocast_dtype iinfo is_autocast_enabled
         is_tensor""",
-    "torch._C": "TensorBase _log_api_usage_once _get_tracing_state",
+    **private.PURE_NAMES,
     # What these two keep is in `namespaces_of`.
     "torch.nn.modules.module": "Module.__getattr__ Module.__setattr__",
 }
@@ -198,7 +198,7 @@ def parts_of(value: Any) -> list[Any] | None:
         return [value.__name__, value.__self__]
     if kind.__module__ == "opgen.transforms.traced":
         return [value._body, value._backend]
-    if kind is _torch_class("torch._ops", "OpOverload") and "_opgen_source" in vars(value):
+    if kind is _torch_class(*private.OPERATOR_CLASS) and "_opgen_source" in vars(value):
         return [value._opgen_source]
     return None
 

@@ -1,0 +1,138 @@
+"""The one file that names PyTorch's private interfaces. Importing it does not import PyTorch.
+
+Write `private.NAME` where the name is used. The first use binds it, and from then on it is an
+ordinary attribute of this module. If this PyTorch lacks it, a slower route through public
+interfaces serves instead. Where there is none, that use raises, and other features still work.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial, reduce
+from importlib import import_module
+from typing import Any, NamedTuple
+
+# Names that are only compared. DYNAMO is in `sys.modules` once anything can be compiling.
+DYNAMO = "torch._dynamo"
+OPERATOR_CLASS = "torch._ops", "OpOverload"
+MODULE_TABLES = "_parameters", "_buffers", "_modules"
+PURE_MODULES = frozenset({"torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._tensor"})
+PURE_NAMES = {"torch._C": "TensorBase _log_api_usage_once _get_tracing_state"}
+
+_TRACING = "tracing a function on tensors"
+_COMPILING = "running under torch.compile, torch.export or a tensor subclass"
+
+
+class _Name(NamedTuple):
+    source: str | Callable[[], Any]  # "module:attribute", or a function that builds on such names
+    public: str = ""  # the same for what serves in its place; by default in fallbacks.py
+    needed_for: str = ""  # the feature that is lost, if nothing can
+
+
+def _look_up(path: str) -> Any:
+    module, _, attributes = path.rpartition(":")
+    found = import_module(module or "opgen.bridges.pytorch.fallbacks")
+    return reduce(getattr, attributes.split("."), found)
+
+
+def _is_plain() -> Callable[[Any], bool]:
+    keys_of, key, keys = (
+        _look_up(f"torch._C:{name}") for name in ("_dispatch_keys", "DispatchKey", "DispatchKeySet")
+    )
+    types, plain = (_look_up("torch:Tensor"), _look_up("torch.nn:Parameter")), set()
+    for device in ("CPU", "CUDA"):
+        inference = keys(getattr(key, device)) | keys(getattr(key, f"Autocast{device}"))
+        tracked = keys(key.ADInplaceOrView) | keys(getattr(key, f"Autograd{device}"))
+        plain |= {inference.raw_repr(), (inference | tracked).raw_repr()}
+    return lambda tensor: type(tensor) in types and keys_of(tensor).raw_repr() in plain
+
+
+def _forward_level() -> Callable[[], int]:
+    _look_up("torch.autograd.forward_ad:_current_level")
+    return partial(getattr, sys.modules["torch.autograd.forward_ad"], "_current_level")
+
+
+def _is_vmapping() -> Callable[[], bool]:
+    stack = _look_up("torch._C._functorch:get_interpreter_stack")
+    vmap = _look_up("torch._C._functorch:TransformType.Vmap")
+    return lambda: any(each.key() == vmap for each in stack() or ())
+
+
+_NAMES = {
+    # Eager calls and autograd.
+    "is_plain": _Name(_is_plain, "is_plain"),
+    "transforming": _Name("torch._C:_are_functorch_transforms_active", "transforming"),
+    "dispatch_modes": _Name("torch._C:_len_torch_dispatch_stack", "dispatch_modes"),
+    "forward_level": _Name(_forward_level, "forward_level"),  # negative outside forward mode
+    "unpack_dual": _Name("torch:_unpack_dual", "unpack_dual"),
+    "may_autocast": _Name("torch._C:_is_any_autocast_enabled", "may_autocast"),
+    "jit_tracing": _Name("torch._C:_get_tracing_state", "torch.jit:is_tracing"),
+    "current_stream": _Name("torch._C:_cuda_getCurrentRawStream", "current_stream"),
+    "no_transforms": _Name("torch._C:_DisableFuncTorch", "no_transforms"),
+    "unwrap_dead": _Name("torch._functorch.utils:unwrap_dead_wrappers", "unwrap_dead"),
+    # Unlike the public one, it imports Dynamo only when the function is called.
+    "disable_dynamo": _Name("torch._compile:_disable_dynamo", "torch.compiler:disable"),
+    # Operators and compiled code.
+    "below_autograd": _Name("torch._C:_AutoDispatchBelowAutograd", needed_for=_COMPILING),
+    "detect_fake_mode": _Name("torch._guards:detect_fake_mode", needed_for=_COMPILING),
+    "no_modes": _Name("torch.utils._python_dispatch:_disable_current_modes", needed_for=_COMPILING),
+    "tree_map_only": _Name("torch.utils._pytree:tree_map_only", needed_for=_COMPILING),
+    "current_node": _Name("torch._dynamo.utils:get_current_node", needed_for=_COMPILING),
+    "dynamo_thread": _Name("torch._dynamo.symbolic_convert:tls", needed_for=_COMPILING),
+    "install_guard": _Name("torch._dynamo.guards:install_guard", needed_for=_COMPILING),
+    "global_state": _Name("torch._dynamo.source:GlobalStateSource", needed_for=_COMPILING),
+    "graph_break": _Name("torch._dynamo.exc:unimplemented", needed_for=_COMPILING),
+    "rename_node": _Name("torch.fx:Node._rename", needed_for=_COMPILING),
+    # Tracing.
+    "no_torch_function": _Name("torch._C:DisableTorchFunction", needed_for=_TRACING),
+    "no_subclass_function": _Name("torch._C:DisableTorchFunctionSubclass", needed_for=_TRACING),
+    "no_autocast": _Name("torch._C:_DisableAutocast", needed_for=_TRACING),
+    "below_views": _Name("torch._C:_AutoDispatchBelowADInplaceOrView", needed_for=_TRACING),
+    "forward_grad_enabled": _Name("torch._C:_is_fwd_grad_enabled", needed_for=_TRACING),
+    "is_vmapping": _Name(_is_vmapping, needed_for=_TRACING),
+    "wrapper_subclass": _Name("torch:Tensor._make_wrapper_subclass", needed_for=_TRACING),
+    "decompositions": _Name("torch._decomp:decomposition_table", needed_for=_TRACING),
+    "OperatorPacket": _Name("torch._ops:OpOverloadPacket", needed_for=_TRACING),
+}
+
+
+def _missing(what: object, feature: str) -> RuntimeError:
+    version = sys.modules["torch"].__version__
+    return RuntimeError(
+        f"{feature} needs a private interface that torch {version} lacks ({what}); "
+        "upgrade opgen, or use a version of torch that it is tested with"
+    )
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    source, public, needed_for = _NAMES[name]
+    try:
+        found = _look_up(source) if isinstance(source, str) else source()
+    except (AttributeError, ImportError) as problem:
+        if not public:
+            raise _missing(problem, needed_for) from problem
+        found = _look_up(public)
+    globals()[name] = found
+    return found
+
+
+def _attribute(name: str, feature: str, owner: object) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError as problem:
+        raise _missing(problem, feature) from problem
+
+
+schema_of = partial(_attribute, "_schema", _TRACING)
+base_of = partial(_attribute, "_base", _TRACING)
+storage_identity = partial(_attribute, "_cdata", _TRACING)
+
+
+def bypass_dispatcher(packet: Any, body: Callable[..., Any]) -> None:
+    """Makes calls of an operator go straight to `body`, with their arguments as they are."""
+    for each in (packet, packet.default):
+        _attribute("_op", "opgen.to_torch", each)
+        each._op = body

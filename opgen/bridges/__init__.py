@@ -11,6 +11,7 @@ from opgen.registry import Handler
 
 if TYPE_CHECKING:
     from opgen.runtime.function import Function
+    from opgen.runtime.keeper import Prepare
 
 _TORCH = "opgen.bridges.pytorch.tensors"
 
@@ -27,6 +28,18 @@ def draw_seeds(function: Function, arguments: Sequence[Any]) -> Any:
     if tensors and tensors.__module__ == _TORCH:
         return sys.modules[_TORCH].draw_seeds(function, arguments)
     return function.seeds(None)
+
+
+def preparer(arguments: Sequence[Any]) -> Prepare | None:
+    """What checks a call on such arguments without running it. Dask's arrays have none."""
+    interceptor = registry.interceptor_of(arguments, None)
+    if not interceptor:
+        return lambda function, given: function.prepare(function.bind(given)[0])
+    if interceptor.__module__ != _TORCH:
+        return None
+    from opgen.bridges.pytorch.shapes import prepare
+
+    return prepare
 
 
 def example_size(size: Any) -> int:

@@ -86,14 +86,17 @@ def float_dtype(nodes: Iterable[Node]) -> Node:
     return meta.promote(node.dtype for node in nodes if node.kind is Kind.REAL)
 
 
+def unused_name(name: str, parameters: Iterable[Node]) -> str:
+    taken = {node.param[0] for node in parameters}
+    while name in taken:
+        name += "_"
+    return name
+
+
 def _fresh_inputs(graph: Graph, prefix: str, names: Iterable[str]) -> list[Node]:
-    taken = {node.param[0] for node in graph.parameters}
-    found = []
+    found: list[Node] = []
     for name in names:
-        name = prefix + name
-        while name in taken:
-            name += "_"
-        taken.add(name)
+        name = unused_name(prefix + name, [*graph.parameters, *found])
         found.append(build.array_input(name, Kind.REAL))
     return found
 

@@ -37,7 +37,7 @@ class Call:
     """`signatures` has, per parameter, an array's signature, None, a number or an attribute."""
 
     def __init__(self, name: str, program: Program, signatures: Sequence[Any]) -> None:
-        self.name, self.program = name, program
+        self.name, self.program, self.signatures = name, program, signatures
         self._given = dict(zip(program.graph.parameters, signatures))
         # A plan takes these as arguments: attributes, seeds, and inputs given as Python numbers.
         self.numbers = {

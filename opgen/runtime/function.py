@@ -122,6 +122,11 @@ class Function:
     def code(self) -> Code:
         return Code(self.program, self._generated)
 
+    @cached_property
+    def reduces(self) -> bool:
+        """Whether a call may have statistics to keep for its gradient: see `keeper.py`."""
+        return any(node.op == "reduce" for node in self.program.nodes)
+
     def gradient_for(self, wanted: Sequence[bool]) -> Gradient | None:
         """The gradient for the wanted parameters. None for an op that has none."""
         if self._gradient:

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from opgen.bridges.pytorch import shapes
 from opgen.ir import derive
 from opgen.ir.differentiate import NotDifferentiable
 from opgen.ir.node import Kind, arrays
 from opgen.runtime.function import Function, Gradient
+from opgen.runtime.keeper import Keepers
+
+_keepers = lru_cache(maxsize=1024)(Keepers)
 
 
 class Outline(NamedTuple):
@@ -41,6 +46,15 @@ class Saving(NamedTuple):
 
 def no_gradient(function: Function) -> NotDifferentiable:
     return NotDifferentiable(f"`{function.name}` has no gradient; detach its inputs")
+
+
+def keeper(function: Function, arguments: Sequence[Any]) -> Function:
+    """What to run, and to plan the backward of, in the place of a call that autograd records.
+
+    Any results beyond those of `function` are statistics: they are saved, and never returned.
+    """
+    needed = tuple([isinstance(value, Tensor) and value.requires_grad for value in arguments])
+    return _keepers(function, needed).choose(arguments, shapes.prepare)
 
 
 def plan_backward(function: Function, needed: Sequence[bool]) -> Saving | NotDifferentiable:

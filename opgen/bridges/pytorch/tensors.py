@@ -154,8 +154,10 @@ def apply(
         seeds, *arguments = private.unwrap_dead((seeds, *arguments))
         plain = _all_plain([seeds, *arguments])
     # A traced graph enters forward mode without telling `forward_ad`.
-    if (tracked and torch.is_grad_enabled()) or private.forward_level() >= 0 or not plain:
-        return list(_record(function, backend, seeds, *arguments, plain))
+    recorded = tracked and torch.is_grad_enabled()
+    if recorded or private.forward_level() >= 0 or not plain:
+        keeper = rules.keeper(function, arguments) if recorded and function.reduces else function
+        return list(_record(function, backend, seeds, *arguments, keeper, plain))
     return memory.compute(function, arguments, backend, seed_values(seeds))
 
 
@@ -218,7 +220,7 @@ def _is_differentiated(tensor: Tensor) -> bool:
 _SEEDS, _FIRST = 2, 3
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any, keeper: Any = None) -> None:
     """Saves what the gradient reads. `ctx.values` is the inputs and results, less the tensors."""
     function, values = inputs[0], [*inputs, *output]
     ctx.set_materialize_grads(False)
@@ -227,7 +229,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.primals = [at for at, value in enumerate(inputs) if isinstance(value, Tensor)]
     ctx.save_for_forward(*[inputs[at] for at in ctx.primals])  # released when the call returns
     ctx.values = kept = [None if isinstance(value, Tensor) else value for value in values]
-    ctx.plan = plan = _plan_backward(function, needed) if True in needed else None
+    ctx.plan = plan = _plan_backward(keeper or function, needed) if True in needed else None
     if type(plan) is not Saving:
         return
     for at in plan.outlined:
@@ -280,14 +282,14 @@ def _jvp(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
 
 
 class Opgen(torch.autograd.Function):
-    """Takes, last of all, whether the tensors are plain."""
+    """Takes, last of all, the function's `rules.keeper` and whether the tensors are plain."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Any, ...]:
-        function, backend, seeds, *arguments, plain = inputs
-        results = _run(function, arguments, backend, seeds, plain)
-        _remember(ctx, inputs[:-1], results)
-        return tuple(results)
+        function, backend, seeds, *arguments, keeper, plain = inputs
+        results = _run(keeper, arguments, backend, seeds, plain)
+        _remember(ctx, inputs[:-2], results, keeper)
+        return tuple(results[: len(function.graph.outputs)])
 
     backward = staticmethod(_backward)
     jvp = staticmethod(_jvp)

@@ -1,0 +1,89 @@
+"""A forward that also gives some of its reductions, and a gradient that takes them.
+
+Such a reduction is a *statistic*. Equal expressions are one node, so those that a gradient repeats
+are found by looking them up in the forward, whether the gradient was derived or written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from opgen.ir import build, derive, meta
+from opgen.ir.graph import Graph, Output, Pullback
+from opgen.ir.node import Kind, Node, arrays
+from opgen.ir.primitives import PRIMITIVES, Typing
+from opgen.ir.rewrite import Rewriter, Stripper
+
+
+def reads_same_inputs(forward: Graph, gradient: Pullback) -> bool:
+    """Inputs are known by name, so a cotangent could be mistaken for an input that is not saved."""
+    parameters = gradient.graph.parameters
+    others = [parameters[at] for at in (*gradient.cotangents, *gradient.saved_outputs)]
+    return set(others).isdisjoint(forward.parameters)
+
+
+def searched_for(nodes: Sequence[Node]) -> set[Node]:
+    """The maxima and minima that elements are compared with, as in the gradient of `max`.
+
+    A kept one might equal no element, as when a hook stores the inputs with fewer bits, and the
+    gradient would then go nowhere.
+    """
+    extremes: dict[Node, set[Node]] = {}  # for each value that is made of reductions alone
+    found: set[Node] = set()
+    for node in nodes:
+        args = [arg for arg in node.args if not arg.host]
+        behind = set[Node]().union(*(extremes.get(arg, ()) for arg in args))
+        if node.op == "reduce":
+            extremes[node] = set() if node.param == "sum" else {node}
+        elif args and all(arg in extremes for arg in args):
+            extremes[node] = behind
+        elif node.op in PRIMITIVES and PRIMITIVES[node.op].typing is Typing.COMPARISON:
+            found |= behind
+    return found
+
+
+def giving(forward: Graph, statistics: Mapping[Node, str], real: str) -> Graph:
+    """The forward, with the statistics as further outputs, in the type that it computes in."""
+    outputs = [
+        Output(name, build.typed(build.stop_gradient(node), _stored_as(node, real)))
+        for node, name in statistics.items()
+    ]
+    return forward._replace(outputs=(*forward.outputs, *outputs))
+
+
+def _stored_as(node: Node, real: str) -> Node:
+    return meta.dtype(real if node.kind is Kind.REAL else "int64")
+
+
+def taking(gradient: Pullback, statistics: Mapping[Node, str], first: int) -> Pullback:
+    """The gradient that reads the statistics, which are the forward's outputs from `first` on."""
+    graph, strip = gradient.graph, Stripper()
+    given: dict[Node, Node] = {}
+    for node, name in statistics.items():
+        name = derive.unused_name(name, [*graph.parameters, *given.values()])
+        given[node] = build.array_input(name, node.kind)
+    replacements = {
+        node: _in_place_of(node, given[strip(node)])
+        for node in arrays(output.value for output in graph.outputs)
+        if node.op == "reduce" and strip(node) in given
+    }
+    count = len(graph.inputs)
+    parameters = (*graph.parameters[:count], *given.values(), *graph.parameters[count:])
+    return gradient._replace(
+        graph=derive.rewritten(graph, Rewriter(replacements))._replace(parameters=parameters),
+        saved_outputs={
+            **gradient.saved_outputs,
+            **{count + at: first + at for at in range(len(given))},
+        },
+    )
+
+
+def _in_place_of(reduction: Node, kept: Node) -> Node:
+    """The kept value, with the reduction's derivatives: it is no constant to a second gradient."""
+    shape, axes = reduction.shape, reduction.args[1]
+    # Over axes of length 1 this computes nothing, but it tells kernels that the value is a row's.
+    value = build.reduce(reduction.param, build.broadcast(kept, shape), axes)
+    value = build.broadcast(value, shape)
+    if reduction.kind is Kind.REAL:
+        value = build.surrogate(value, reduction)
+    return build.typed(value, reduction.dtype)

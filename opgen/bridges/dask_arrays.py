@@ -46,7 +46,7 @@ def intercept(
     chunks = choose_chunks(axes, {node: value.chunks for node, value in lazy.items()})
     builder = _Builder(axes, chunks, arrays | lazy, dict(zip(given, signatures)), backend, seeds)
     results: list[Any] = [None] * len(specialised.outputs)
-    for each in rounds(axes, chunks):
+    for each in rounds(axes, [family for family, sizes in chunks.items() if len(sizes) > 1]):
         blocks = builder.run(each)
         for at, result in enumerate(each.results):
             array = builder.pick(each, blocks, at)
@@ -82,6 +82,10 @@ class _Window(NamedTuple):
     loop: int | None  # the axis of the round's blocks that it follows; None: always its first chunk
     edges: tuple[int, ...]  # of its chunks, from 0 to its whole length
 
+    def span(self, block_id: Sequence[int]) -> range:
+        place = 0 if self.loop is None else block_id[self.loop]
+        return range(*self.edges[place : place + 2])
+
 
 class _Array(NamedTuple):
     windows: list[_Window]
@@ -100,28 +104,23 @@ class _Task:
 
     graph: bytes
     arguments: list[Any]
-    positional: bool
+    windows: list[_Window]
     backend: str | None
     seeds: tuple[int, ...]
 
     def __call__(self, blocks: Sequence[Any], block_id: Sequence[int] = ()) -> tuple[Any, ...]:
         given, arguments = iter(blocks), list(self.arguments)
-        windows: dict[int, list[tuple[int, int]]] = {}
         for at, array in enumerate(self.arguments):
             if not isinstance(array, _Array):
                 continue
-            shape, windows[at] = [], []
-            for loop, edges in array.windows:
-                place = 0 if loop is None else block_id[loop]
-                shape.append(edges[place + 1] - edges[place])
-                # Chunks that need not know where they lie share one launch plan.
-                windows[at].append((edges[place] * self.positional, edges[-1]))
+            shape = [len(window.span(block_id)) for window in array.windows]
             dtype = dtypes.to_numpy(array.dtype)
             arguments[at] = (
                 _as_declared(next(given), shape, dtype) if array.read else _hollow(shape, dtype)
             )
+        arguments += [(window.span(block_id).start, window.edges[-1]) for window in self.windows]
         function = _function(self.graph)
-        return tuple(function.execute(arguments, None, self.backend, Seeds(self.seeds), windows))
+        return tuple(function.execute(arguments, None, self.backend, Seeds(self.seeds)))
 
 
 def _as_declared(block: Any, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
@@ -171,8 +170,11 @@ class _Builder:
         return self._arrays[node]
 
     def _loops(self, each: Round, node: Node) -> list[int | None]:
-        families = [axis.family for axis in self._axes.shape(node)]
-        return [each.families.index(f) if f in each.families else None for f in families]
+        return [self._window(each, axis.family).loop for axis in self._axes.shape(node)]
+
+    def _window(self, each: Round, family: int) -> _Window:
+        loop = each.families.index(family) if family in each.families else None
+        return _Window(loop, (0, *accumulate(self._chunks[family])))
 
     def run(self, each: Round) -> Any:
         """An array of the round's loops, whose every block is a tuple of results."""
@@ -182,10 +184,7 @@ class _Builder:
                 arguments.append(self._signatures[node])
                 continue
             loops = self._loops(each, node)
-            windows = [
-                _Window(loop, (0, *accumulate(self._chunks[axis.family])))
-                for loop, axis in zip(loops, self._axes.shape(node))
-            ]
+            windows = [self._window(each, axis.family) for axis in self._axes.shape(node)]
             dtype = self._arrays[node].dtype.name
             arguments.append(_Array(windows, dtype, node in each.reads))
             if node in each.reads:
@@ -204,17 +203,16 @@ class _Builder:
             meta=meta,
             name=f"gather-{tokenize(operands, sizes)}",
         )
-        task = _Task(
-            serial.dumps(each.graph), arguments, each.positional, self._backend, self._seeds
-        )
+        windows = [self._window(each, family) for family in each.windows]
+        task = _Task(serial.dumps(each.graph), arguments, windows, self._backend, self._seeds)
         nodes = *each.graph.parameters, *each.graph.seeds, *(o.value for o in each.graph.outputs)
-        identity = [node.digest for node in nodes], repr(arguments)
+        identity = [node.digest for node in nodes], repr((arguments, windows))
         token = tokenize(gathered, identity, self._backend, self._seeds)
         return da.map_blocks(task, gathered, meta=meta, name=f"{each.graph.name}-round-{token}")
 
     def pick(self, each: Round, blocks: Any, at: int) -> Any:
         """One result. Part of a total starts with an axis for each loop to be combined."""
-        node, dtype, _ = each.results[at]
+        node, dtype, *_ = each.results[at]
         loops, spare = self._loops(each, node), len(each.families)
         leading = [loop for loop in range(spare) if loop not in loops]
         index = [spare + axis if loop is None else loop for axis, loop in enumerate(loops)]

@@ -21,7 +21,7 @@ class Dim(int):
     """A size that remembers which axis it measures.
 
     Broadcasting joins the axes that it lines up; the planner gives each family one loop. An axis
-    may be a window, from `start`, on a longer one of length `total`: a chunk of a Dask array.
+    may be a window, from `start`, on a longer one of length `total`: see `window`.
     """
 
     start: int
@@ -193,6 +193,11 @@ def concat_shape(along: Axes, interleaved: bool, *shapes: Shape) -> Shape:
     return tuple(result)
 
 
+def window(shape: Shape, place: tuple[int, int], at: int) -> Shape:
+    """The shape of a chunk of a longer array, given its start on one axis and the whole length."""
+    return tuple(Dim(size, *place) if axis == at else size for axis, size in enumerate(shape))
+
+
 def batch_shape(*shapes: Shape) -> Shape:
     """The last axis, which all the mapped arguments must share."""
     sizes = [shape[-1] for shape in shapes]
@@ -206,7 +211,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     for function in (
         *(broadcast_shapes, fits, axes, axis, axis_number, reduced, kept, rearranged, laid),
         *(along_order, expand_order, squeeze_order, move_order, inverse_order),
-        *(piece_shape, sized, concat_shape, batch_shape),
+        *(piece_shape, sized, concat_shape, window, batch_shape),
     )
 } | {
     "ndim": len,
@@ -232,4 +237,5 @@ RESIZED: dict[str, Callable[..., Resized]] = {
     "piece_shape": lambda shape, along, count: Resized(along[0], [shape], lambda n: n[0] // count),
     "sized": lambda _, along, size: Resized(along[0], [], lambda _: size),
     "concat_shape": lambda along, _, *shapes: Resized(along[0], shapes, sum),
+    "window": lambda shape, _, at: Resized(at, [shape], sum),
 }

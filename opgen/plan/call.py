@@ -19,18 +19,15 @@ from opgen.plan.planner import Plan, Specialised, make_plan, specialise
 from opgen.plan.program import Program
 from opgen.plan.terms import Buffer
 
-# An array's shape and dtype, and then for a chunk each axis's (start, total).
-ArraySignature = tuple[Any, ...]
+ArraySignature = tuple[Any, ...]  # an array's shape and dtype
 Strides = tuple[int, ...] | None
 
 _WORD, _REAL = struct.Struct("Q"), struct.Struct("d")
 
 
 def array_type(signature: ArraySignature) -> ArrayType:
-    shape, dtype, *window = signature
-    return ArrayType(
-        tuple(Dim(size, *part) for size, part in zip(shape, window or [()] * 64)), dtype
-    )
+    shape, dtype = signature
+    return ArrayType(tuple(map(Dim, shape)), dtype)
 
 
 class Call:
@@ -111,7 +108,7 @@ class Call:
 
         buffers = {}
         for node, steps in strides.items():
-            shape, dtype, *_ = self._given[node]
+            shape, dtype = self._given[node]
             steps = in_elements(steps, dtype)
             buffers[node] = Buffer(node.param[0], shape, dtype, steps, node not in misaligned)
         given = [

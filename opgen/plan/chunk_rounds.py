@@ -6,86 +6,120 @@ chunks, that total is an input of later rounds.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from opgen.ir import build, meta
+from opgen.ir import build, derive, meta
 from opgen.ir.graph import Graph, Output
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.rewrite import Rewriter
-from opgen.ir.structural import Role, role
-from opgen.plan.chunking import Axes, Chunks
+from opgen.ir.structural import structure
+from opgen.plan.chunking import Axes
+
+# For chunks that need not know where they lie. It still keeps one of length 1 from broadcasting.
+_ANYWHERE = meta.literal((0, 0), Kind.AXES)
 
 
 class RoundResult(NamedTuple):
     node: Node
     dtype: str
     output: int | None  # its place among the function's outputs; None for part of a total
+    over: set[int]  # the families over whose chunks it has yet to be combined
 
 
 class Round(NamedTuple):
-    graph: Graph  # takes the function's parameters, then `totals`
+    graph: Graph  # takes the function's parameters, then `totals`, then `windows`
     families: list[int]  # it runs once for each combination of their chunks
     totals: list[Node]
+    windows: list[int]  # for each of these families, the chunk's start and the whole length
     reads: set[Node]  # the inputs and totals whose values it needs
-    positional: bool  # whether a chunk's values depend on where it lies
     results: list[RoundResult]
 
 
-def rounds(axes: Axes, chunks: Mapping[int, Chunks]) -> list[Round]:
-    """In an order in which each total is complete before it is read."""
-    chunked = [family for family, sizes in chunks.items() if len(sizes) > 1]
-    crossing = {node for node in axes.live if axes.reduced(node).intersection(chunked)}
+def rounds(axes: Axes, chunked: Sequence[int], partial_sums: bool = False) -> list[Round]:
+    """In an order in which each total is complete before it is read.
+
+    With `partial_sums`, an output that is only a sum across chunks is given in parts too.
+    """
+    crossing = {node: over for node in axes.live if (over := axes.reduced(node) & {*chunked})}
     level: dict[Node, int] = {}  # how many totals, one after another, a value waits for
     for node in axes.live:
         waits = [level[arg] for arg in axes.operands(node)]
         level[node] = max(waits, default=0) + (node in crossing)
 
-    groups: dict[tuple[int, tuple[int, ...]], list[RoundResult]] = {}
+    def left_to_sum(output: Node) -> set[int]:
+        node = output
+        while node.kind is Kind.REAL and len(operands := axes.operands(node)) == 1:
+            if not (op.is_linear() if (op := structure(node)) else node.op == "select"):
+                break
+            if node in crossing:
+                return set() if crossing[node] & axes.families(output) else crossing[node]
+            (node,) = operands
+        return set()
 
-    def add(result: RoundResult, when: int, families: set[int]) -> None:
-        key = when, tuple(family for family in chunked if family in families)
-        groups.setdefault(key, []).append(result)
-
-    for node in axes.live:
-        if node in crossing:
-            dtype = axes.specialised.real if node.kind is Kind.REAL else "int64"
-            families = axes.families(node) | axes.reduced(node)
-            add(RoundResult(node, dtype, None), level[node] - 1, families)
-    for at, (node, found) in enumerate(zip(axes.program.outputs, axes.specialised.outputs)):
-        if found:
-            add(RoundResult(node, found[1], at), level[node], axes.families(node))
-    return [
-        _round(axes, crossing, list(key[1]), groups[key])
-        for key in sorted(groups, key=lambda key: key[0])
+    results = [
+        RoundResult(node, found[1], at, left_to_sum(node) if partial_sums else set())
+        for at, (node, found) in enumerate(zip(axes.program.outputs, axes.specialised.outputs))
+        if found
     ]
+    made: list[Round] = []
+    for when in reversed(range(max(level.values(), default=0) + 1)):
+        groups: dict[tuple[int, ...], list[RoundResult]] = {}
+        for each in results:
+            if level[each.node] - bool(each.over) == when:
+                families = axes.families(each.node) | each.over
+                groups.setdefault(tuple(f for f in chunked if f in families), []).append(each)
+        complete = {node for node in crossing if level[node] <= when}
+        made[:0] = [_round(axes, chunked, complete, *group) for group in groups.items()]
+        read = {node for each in made for node in each.totals}
+        results += [
+            RoundResult(n, axes.specialised.real if n.kind is Kind.REAL else "int64", None, over)
+            for n, over in crossing.items()
+            if n in read and level[n] == when
+        ]
+    return made
 
 
 def _round(
-    axes: Axes, crossing: set[Node], families: list[int], results: Sequence[RoundResult]
+    axes: Axes,
+    chunked: Sequence[int],
+    complete: set[Node],
+    families: Sequence[int],
+    results: list[RoundResult],
 ) -> Round:
     graph = axes.program.graph
-    roots = [each.node.args[0] if each.output is None else each.node for each in results]
-    needed = walk(roots, lambda node: () if node in crossing else axes.operands(node))
-    totals = [node for node in needed if node in crossing]
-    taken = {node.param[0] for node in graph.parameters}
-    names = (name for at in range(len(taken) + len(totals)) if (name := f"total{at}") not in taken)
-    inputs = [build.array_input(name, node.kind) for node, name in zip(totals, names)]
-    rewriter = Rewriter({n: build.broadcast(given, n.shape) for n, given in zip(totals, inputs)})
-    outputs = []
-    for at, (node, dtype, output) in enumerate(results):
-        name = f"partial{at}" if output is None else graph.outputs[output].name
-        outputs.append(Output(name, build.typed(rewriter(node), meta.dtype(dtype))))
-    # The checks are of the whole arrays, and have passed.
-    made = Graph(
-        graph.name,
-        (*graph.parameters, *inputs),
-        graph.seeds,
-        tuple(outputs),
-        (),
-        {},
-        graph.built_in,
+    needed = walk((r.node for r in results), lambda n: () if n in complete else axes.operands(n))
+    totals = [node for node in needed if node in complete]
+
+    def name(stem: str, at: int) -> str:
+        return derive.unused_name(f"{stem}{at}", graph.parameters)
+
+    placed = axes.numbered() | axes.measured()
+    windows = {
+        family: meta.attribute(name("window", at), Kind.AXES)
+        for at, family in enumerate(chunked)
+        if family in placed
+    }
+    rewriter = Rewriter({})
+    for node in graph.inputs:
+        shape = node.shape
+        for at, axis in enumerate(axes.shape(node)):
+            if axis.family in chunked:
+                place = windows.get(axis.family, _ANYWHERE)
+                shape = meta.host("window", Kind.SHAPE, shape, place, param=at)
+        rewriter.done[node] = build.broadcast(node, shape)
+    inputs = [build.array_input(name("total", at), node.kind) for at, node in enumerate(totals)]
+    for node, given in zip(totals, inputs):
+        rewriter.done[node] = build.broadcast(given, rewriter(node.shape))
+    outputs = tuple(
+        Output(
+            f"partial{at}" if output is None else graph.outputs[output].name,
+            build.typed(rewriter(node), meta.dtype(dtype)),
+        )
+        for at, (node, dtype, output, _) in enumerate(results)
     )
+    parameters = (*graph.parameters, *inputs, *windows.values())
+    # The checks are of the whole arrays, and have passed.
+    made = graph._replace(parameters=parameters, outputs=outputs, checks=(), names={})
     reads = {*totals, *(node for node in needed if node.op == "input")}
-    positional = any(role(node) is Role.SOURCE for node in needed)
-    return Round(made, families, totals, reads, positional, list(results))
+    return Round(made, list(families), totals, list(windows), reads, results)

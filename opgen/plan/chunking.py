@@ -1,6 +1,7 @@
-"""Decides how a call on chunked arrays is cut into chunks. It knows nothing of Dask.
+"""Decides how a call on chunked arrays is cut into chunks.
 
-Axes that broadcasting lines up are one family, and share their chunks.
+It serves Dask's arrays and PyTorch's DTensors, and knows nothing of either. Axes that broadcasting
+lines up are one family, and share their chunks.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from itertools import accumulate, pairwise
 from opgen.ir.index_maps import IndexMap, Reduced, Sliced
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.shapes import Dim, Shape
-from opgen.ir.structural import structure
+from opgen.ir.structural import Role, role, structure
 from opgen.plan.call import Call
 
 Chunks = tuple[int, ...]
@@ -56,6 +57,15 @@ class Axes:
             return set()
         source = self.shape(node.args[0])
         return {source[at].family for at in reduced.over if source[at] != 1}
+
+    def numbered(self) -> set[int]:
+        """Families along which a value, such as a draw, depends on its position."""
+        return {f for node in self.live if role(node) is Role.SOURCE for f in self.families(node)}
+
+    def measured(self) -> set[int]:
+        """Families whose length the call reads."""
+        sizes = [map(self.evaluate, node.args) for node in self._hosts if node.op == "size"]
+        return {shape[at].family for shape, along in sizes for at in along}
 
     def indivisible(self) -> set[int]:
         """Families whose elements meet those at other positions, other than in a reduction."""

@@ -120,6 +120,8 @@ class Program:
                 found[node.args[0]] = None
             elif node.kind in (Kind.AXES, Kind.ORDER) and node.op != "attr":
                 found |= dict.fromkeys(a for a in node.args if a.kind in (Kind.INT, Kind.AXES))
+            elif node.op == "window":
+                found[node.args[1]] = None
             elif node.kind is Kind.SHAPE:
                 found |= dict.fromkeys(a for a in node.args if a.host and a.kind is Kind.INT)
             elif op := structure(node):

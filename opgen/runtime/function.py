@@ -199,13 +199,11 @@ class Function:
         backend: str | None = None,
         seed: Any = None,
         *,
-        windows: Mapping[int, Sequence[tuple[int, int]]] | None = None,
         learn: Callable[[Trail], None] | None = None,
     ) -> list[Any]:
         """One result for each output.
 
-        `seed` is None, an int, or `Seeds`. `windows` marks some arguments as chunks of larger
-        arrays, with each axis's start and whole length. `learn` is told how the call ran.
+        `seed` is None, an int, or `Seeds`. `learn` is told how the call ran.
         """
         function = self._without_zeros(arguments) if self.zeros else self
         if trace := tracing.get():
@@ -217,7 +215,7 @@ class Function:
         interceptor: Interceptor | None = registry.interceptor_of(arguments, out)
         if interceptor:
             return interceptor(function, arguments, out, backend, seed)
-        return function.execute(arguments, out, backend, seed, windows, learn)
+        return function.execute(arguments, out, backend, seed, learn)
 
     def execute(
         self,
@@ -225,13 +223,10 @@ class Function:
         out: Any = None,
         backend: str | None = None,
         seed: Any = None,
-        windows: Mapping[int, Sequence[tuple[int, int]]] | None = None,
         learn: Callable[[Trail], None] | None = None,
     ) -> list[Any]:
         """`run`, for host and device arrays only, with no cotangent None."""
         signatures, arrays, on_device = self.bind(arguments)
-        for at, window in (windows or {}).items():
-            signatures[at] = (*signatures[at], *window)
         call, specialised = self.prepare(signatures)
         targets = overlap.unpack(self.name, out, len(self.graph.outputs))
         if out is not None:

@@ -19,7 +19,8 @@ class Handler(NamedTuple):
     name: str  # in `module`, of what handles them
 
 
-# These take over whole calls: see `Interceptor` in runtime/function.py. The first that fits serves.
+# These take over whole calls: see `Interceptor` in runtime/function.py. They are also given the
+# call's `Learn`, or None. The first that fits serves.
 interceptors: list[Handler] = []
 # These give the `View` of a device array: see runtime/views.py.
 readers = [Handler("pycuda.gpuarray", "GPUArray", "opgen.runtime.cuda.gpuarrays", "read")]

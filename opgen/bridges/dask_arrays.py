@@ -27,7 +27,7 @@ _NO_BLOCKS = np.empty(0, object)
 
 
 def intercept(
-    function: Function, arguments: Sequence[Any], out: Any, backend: str | None, seed: Any
+    function: Function, arguments: Sequence[Any], out: Any, backend: str | None, seed: Any, _: Any
 ) -> list[Any]:
     """One Dask array for each output, or None where that is absent."""
     if out is not None:

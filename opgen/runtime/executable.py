@@ -162,6 +162,9 @@ def run(
     """Has the executor launch the kernels. `streams` is an `OpgenStreams`."""
     library, slots = loader.load(), slots_of(request, ready, addresses)
     plan, device = ready.executable.encoded.data, ready.executable.device
-    if status := library.opgen_run(plan, device, slots.buffer_info()[0], streams):
+    library.opgen_borrow_threads(request.lender and request.lender.threads)
+    status = library.opgen_run(plan, device, slots.buffer_info()[0], streams)
+    library.opgen_borrow_threads(None)
+    if status:
         error = MemoryError if status == loader.NO_MEMORY else RuntimeError
         raise error(f"{request.call.name}: {library.opgen_error().decode(errors='replace')}")

@@ -10,7 +10,7 @@ import enum
 import functools
 import math
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,6 +58,10 @@ class Trail(NamedTuple):
     waits: bool = False
 
 
+# Takes how a call ran, or a *detour*: a function to hand the like of it to, with its arguments.
+Learn = Callable[[Trail | Callable[..., Any]], None]
+
+
 @functools.cache
 def _dispatcher_type() -> Any:
     extension = loader.extension()
@@ -72,8 +76,10 @@ def _varying(node: Node) -> Varying:
     return Varying.SCALARS if node.host else Varying.NUMBERS
 
 
-def _as_given(used: Any, given: Any) -> bool:
+def _as_given(request: Request, used: Any, given: Any) -> bool:
     """Whether an array went to the kernels as it came. The dispatcher converts none."""
+    if request.lender and (owner := request.lender.owner(used)) is not None:
+        return owner is given and (type(used) is View or is_plain(used))
     if type(used) is View:
         return used is given or used.array is given
     return used is given and (used is None or (type(used) is np.ndarray and is_plain(used)))
@@ -96,11 +102,18 @@ def _layouts(trail: Trail) -> tuple[Layout | None, ...]:
     return (*[None] * len(request.arrays), *outputs, *temporaries)
 
 
+def _no_route(*arguments: Any) -> Any:
+    return NotImplemented
+
+
 class FastPath:
     """`call(*arguments, out, backend, seed)` follows a route that it has learnt, or calls `slow`.
 
     Given `parameters`, the arguments are a graph's own, and so its ints may vary too, but for
-    those given to the `keyed` ones.
+    those given to the `keyed` ones. Routes on tensors also depend on what `settings` returns.
+
+    `direct` takes the same arguments from a bridge that has seen to all but the kernels. Where it
+    has no route, it returns NotImplemented.
     """
 
     def __init__(
@@ -108,8 +121,11 @@ class FastPath:
         slow: Callable[..., Any],
         parameters: Sequence[Node] = (),
         keyed: Collection[Node] = (),
+        settings: Callable[[], Hashable] | None = None,
     ) -> None:
         self.call = self._slow = slow
+        self.direct: Callable[..., Any] = _no_route
+        self._settings = settings
         self._varying = bytes(Varying.FLOATS if n in keyed else _varying(n) for n in parameters)
         self._dispatcher: Any = None
 
@@ -118,6 +134,16 @@ class FastPath:
             return at < len(self._varying) and self._varying[at] != Varying.FLOATS
         return type(operands[at]) is not bool
 
+    def remember(self, arguments: Sequence[Any], route: Any, direct: bool = False) -> None:
+        """`route` is a detour, or the parts of `new_route` in native/python/route.c."""
+        if not loader.loaded_extension():
+            return
+        dispatcher = self._dispatcher = self._dispatcher or _dispatcher_type()(
+            self._slow, self._varying, self._settings
+        )
+        dispatcher.remember(tuple(arguments), direct, route)
+        self.call, self.direct = dispatcher, dispatcher.direct
+
     def learn(
         self,
         arguments: Sequence[Any],
@@ -125,11 +151,14 @@ class FastPath:
         positions: Mapping[Node, int],
         outputs: int | Sequence[int],
         fresh_seeds: bool,
+        direct: bool = False,
     ) -> None:
         """`positions` finds parameters among `arguments`; `outputs` picks one result or a tuple."""
         request, ready, leader, empty, waits = trail
+        as_given, lender = functools.partial(_as_given, request), request.lender
+        fresh_seeds = fresh_seeds and not lender  # a bridge has its own generator
         for node, used in request.arrays.items():
-            if node not in positions or not _as_given(used, arguments[positions[node]]):
+            if node not in positions or not as_given(used, arguments[positions[node]]):
                 return
         out_at = len(arguments) - len(_ENDING)
         out = arguments[out_at]
@@ -141,7 +170,7 @@ class FastPath:
             ready.evaluated
             and len(slots) <= MOST_WORDS
             and all(_is_read_alike(node, value) for node, value in others)
-            and (out is None or all(map(_as_given, request.out, operands[out_at:])))
+            and (out is None or all(map(as_given, request.out, operands[out_at:])))
         ):
             return
         sources = [positions[node] for node in request.arrays]
@@ -150,7 +179,7 @@ class FastPath:
         for slot, (view, at) in enumerate(zip(buffers, sources)):
             if type(view) is View:
                 slots[slot] = view.pointer
-                if view is not operands[at]:
+                if view is not operands[at] and not (lender and lender.owner(view) is not None):
                     _readers[type(view.array)] = device_arrays.reader_of(view.array.__class__)
 
         plan, encoded = executable.plan, executable.encoded
@@ -171,9 +200,5 @@ class FastPath:
             *(*sources, *[-1] * len(plan.temporaries), *results),
             *(word for number in numbers for word in number),
         ]
-        dispatcher = self._dispatcher = self._dispatcher or _dispatcher_type()(
-            self._slow, self._varying
-        )
         route = encoded.data, executable.device, pack(wiring), slots.tobytes(), _layouts(trail)
-        dispatcher.remember(tuple(arguments), request.call.name, *route, empty)
-        self.call = dispatcher
+        self.remember(arguments, (request.call.name, *route, empty), direct)

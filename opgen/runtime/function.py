@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,8 +21,8 @@ from opgen.plan.planner import Specialised
 from opgen.plan.program import Program
 from opgen.runtime import backends, binding, device_arrays, fast_path, habits, overlap
 from opgen.runtime.binding import Habit, Parameter
-from opgen.runtime.fast_path import FastPath, Trail
-from opgen.runtime.request import Request
+from opgen.runtime.fast_path import FastPath, Learn, Trail
+from opgen.runtime.request import Lender, Request
 from opgen.runtime.seeds import Seeds, next_seed
 from opgen.runtime.views import View
 
@@ -177,13 +177,17 @@ class Function:
     def _enter(self, *args: Any) -> Any:
         """A public call, as a generated module makes it."""
         *arguments, out, backend, seed = args
+        results = self.run(arguments, out, backend, seed, learn=partial(self.learn, args))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def learn(
+        self, args: Sequence[Any], way: Trail | Callable[..., Any], direct: bool = False
+    ) -> None:
+        """Teaches `entry` the call that has these arguments."""
+        if not isinstance(way, Trail):
+            return self.entry.remember(args, way)
         outputs = 0 if len(self.graph.outputs) == 1 else range(len(self.graph.outputs))
-
-        def learn(trail: Trail) -> None:
-            self.entry.learn(args, trail, self._positions, outputs, not self.redraws)
-
-        results = self.run(arguments, out, backend, seed, learn=learn)
-        return results[0] if outputs == 0 else tuple(results)
+        self.entry.learn(args, way, self._positions, outputs, not self.redraws, direct)
 
     def call(
         self, arguments: Sequence[Any], out: Any, backend: str | None, seed: Any
@@ -199,7 +203,8 @@ class Function:
         backend: str | None = None,
         seed: Any = None,
         *,
-        learn: Callable[[Trail], None] | None = None,
+        learn: Learn | None = None,
+        lender: Lender | None = None,
     ) -> list[Any]:
         """One result for each output.
 
@@ -212,10 +217,10 @@ class Function:
             value = habits.warn_if_misread(self.name, parameter, arguments[at], arguments[0])
             if value is not arguments[at]:  # a route would answer the next such call in silence
                 arguments, learn = [*arguments[:at], value, *arguments[at + 1 :]], None
-        interceptor: Interceptor | None = registry.interceptor_of(arguments, out)
+        interceptor: Callable[..., list[Any]] | None = registry.interceptor_of(arguments, out)
         if interceptor:
-            return interceptor(function, arguments, out, backend, seed)
-        return function.execute(arguments, out, backend, seed, learn)
+            return interceptor(function, arguments, out, backend, seed, learn)
+        return function.execute(arguments, out, backend, seed, learn, lender)
 
     def execute(
         self,
@@ -223,7 +228,8 @@ class Function:
         out: Any = None,
         backend: str | None = None,
         seed: Any = None,
-        learn: Callable[[Trail], None] | None = None,
+        learn: Learn | None = None,
+        lender: Lender | None = None,
     ) -> list[Any]:
         """`run`, for host and device arrays only, with no cotangent None."""
         signatures, arrays, on_device = self.bind(arguments)
@@ -236,7 +242,7 @@ class Function:
         drawn = self.seeds(seed, specialised.draws)
         seeds = dict(zip(self.graph.seeds, drawn)) if drawn else {}
         request = Request(
-            call, specialised, self.code, arrays, targets, seeds, self._executables, _copy
+            call, specialised, self.code, arrays, targets, seeds, self._executables, _copy, lender
         )
         results, trail = backends.run(request, backend)
         if learn and trail:

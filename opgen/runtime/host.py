@@ -62,6 +62,8 @@ def run(request: Request, device: Device) -> tuple[list[Any], Ready]:
         ready = executable.find(request, device, (*arrays.values(), *out))
     extension = loader.loaded_extension()
     empty = _poisoned if device is not CPU else extension.empty if extension else Layout.on_host
+    if request.lender and device is CPU:
+        empty = request.lender.empty
     address = extension.address if extension else _address
     made = [
         layout and empty(layout) if given is None else given

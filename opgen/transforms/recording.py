@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,10 +59,15 @@ def _kind(leaf: Any) -> object:
     return (type(leaf), leaf) if isinstance(leaf, _PLAIN) or of_torch or op_of(leaf) else None
 
 
-def _torch_settings() -> Hashable:
+@cache
+def _ambient() -> Callable[[], Hashable]:
     from opgen.transforms.pytorch.calls import ambient
 
-    return ambient()
+    return ambient
+
+
+def torch_settings() -> Hashable:
+    return _ambient()()
 
 
 class Arguments:
@@ -71,7 +77,7 @@ class Arguments:
         self.given, self.structure = trees.flatten((args, kwargs))
         self.leaves = [np.asarray(leaf) if type(leaf) is list else leaf for leaf in self.given]
         kinds = tuple(map(_kind, self.given))
-        self.key: Hashable = self.structure, kinds, "torch" in sys.modules and _torch_settings()
+        self.key: Hashable = self.structure, kinds, "torch" in sys.modules and torch_settings()
         # Objects of which nothing can be assumed. `key` does not tell them apart.
         self.unknown = [leaf for leaf, kind in zip(self.leaves, kinds) if kind is None]
         if keys := tuple(self.structure.all_keys()):

@@ -17,7 +17,7 @@ from opgen.runtime.fast_path import FastPath, Trail
 from opgen.runtime.function import Function
 from opgen.transforms import trees
 from opgen.transforms.diagnostics import SourceLine, give_warnings
-from opgen.transforms.recording import Arguments, Recording
+from opgen.transforms.recording import Arguments, Recording, torch_settings
 from opgen.transforms.trace import Feed, Origin, Pin, Trace, is_array
 from opgen.transforms.watching import guards, purity
 from opgen.transforms.watching.watch import History, Watch
@@ -61,7 +61,12 @@ class Entry:
     def replayable(self) -> bool:
         """Whether the dispatcher alone can answer later calls, and give the result its form."""
         plain = self.structure in (trees.LEAF, trees.flat_tuple(len(self.fixed)))
-        return not self.fleeting and plain and set(self.fixed) == {...}
+        return not (self.fleeting or self.contiguous) and plain and set(self.fixed) == {...}
+
+    def replay(self, count: int, *args: Any) -> Any:
+        """Answers a call of a tether's fast path, which has `count` arguments before the tail."""
+        found = self.function.entry.call(*self.arguments(args, args[count:]), *args[-3:])
+        return found if self.structure == trees.LEAF or type(found) is tuple else (found,)
 
     def rebuild(self, results: Sequence[Any]) -> Any:
         outputs = (each.contiguous() for each in results) if self.contiguous else iter(results)
@@ -93,7 +98,7 @@ class Tether:
         self.hold = partial(guards.hold, self.guards)
         self.arrays = watch.arrays if watch else kept.facts
         self.tail = (*self.arrays, None, backend, None)
-        self.fast = FastPath(lambda *_: MISSED)
+        self.fast = FastPath(lambda *_: MISSED, settings=torch_settings)
         self.unused = True  # its fast path has answered no call yet
         self.cycle: Tether | None = None  # see `recent.py`
 
@@ -103,7 +108,9 @@ class Tether:
                 return entry
         return None
 
-    def learn(self, entry: Entry, args: Sequence[Any], trail: Trail) -> None:
+    def learn(self, entry: Entry, args: Sequence[Any], trail: Trail | Callable[..., Any]) -> None:
+        if not isinstance(trail, Trail):  # a detour takes the arguments of the trace's function
+            return self.fast.remember((*args, *self.tail), partial(entry.replay, len(args)))
         positions: dict[Node, int] = {}
         for node, (source, what) in zip(entry.function.graph.parameters, entry.feeds):
             if source is not Origin.CONSTANT:

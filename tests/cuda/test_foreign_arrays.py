@@ -238,14 +238,14 @@ def test_the_bridge_to_pytorch_hands_over_views_of_its_tensors():
     """The stand-in's kernels run on the host, so CPU tensors can play CUDA's."""
     import torch
 
-    from opgen.bridges.pytorch import memory
+    from opgen.bridges.pytorch import memory, native
 
     stream, read = side_stream(), memory._view
 
     def on_device(tensor):
-        return tensor if tensor is None else read(tensor)._replace(device=0, stream=stream)
+        return read(tensor)._replace(device=0, stream=stream)
 
-    memory._readable = memory._writable = on_device
+    memory._lend, native.connect = on_device, lambda _: False  # C would see that they are not
     for dtype in (torch.float32, torch.bfloat16) * 2:
         x = torch.tensor(X - 300, dtype=dtype).T.requires_grad_()
         with driver_does(launches=3, syncs=0, events=0, allocations=0):

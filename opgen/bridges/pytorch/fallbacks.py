@@ -50,6 +50,11 @@ def forward_level() -> int:
     return 0
 
 
+def profiling() -> bool:
+    """Nothing public tells, so the profiler sees only the calls that autograd records."""
+    return False
+
+
 def unpack_dual(tensor: Tensor, level: int) -> Any:
     return forward_ad.unpack_dual(tensor, level=level)  # type: ignore[no-untyped-call]
 

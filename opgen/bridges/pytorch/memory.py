@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from opgen.bridges.pytorch import private
+from opgen.bridges.pytorch import native, private
 from opgen.ir import dtypes
+from opgen.runtime.fast_path import Learn
 from opgen.runtime.function import Function
+from opgen.runtime.native import loader
 from opgen.runtime.seeds import Seeds
 from opgen.runtime.views import DEFAULT_STREAM, ArrayLibrary, Layout, Made, View, ghost
+
+_UNSEEN = nullcontext()
 
 # Whether a tensor's memory holds its values: it is not fake, wrapped, sparse, negated lazily...
 is_plain: Callable[[Tensor], bool] = private.is_plain
@@ -57,10 +61,14 @@ def _view(tensor: Tensor) -> View:
     return View(tensor, LIBRARY, tensor.data_ptr(), *layout, True, device, stream)
 
 
-def _empty(gpu: object, like: View, layout: Layout) -> Made:
+def _allocate(layout: Layout, device: Any) -> Tensor:
     shape, dtype, strides, _ = layout
     steps = [stride // dtype.itemsize for stride in strides]
-    tensor = torch.empty_strided(shape, steps, dtype=_torch_dtype(dtype), device=like.array.device)
+    return torch.empty_strided(shape, steps, dtype=_torch_dtype(dtype), device=device)
+
+
+def _empty(gpu: object, like: View, layout: Layout) -> Made:
+    tensor = _allocate(layout, like.array.device)
     return tensor, tensor.data_ptr(), like.stream
 
 
@@ -80,75 +88,81 @@ def _torch_dtype(dtype: np.dtype[Any]) -> Any:
 LIBRARY = ArrayLibrary(_empty, serves_temporaries=True)
 
 
-class _Exporter:
-    """Lends NumPy a tensor's memory.
-
-    `Tensor.numpy` would forbid resizing that storage ever after, which sharded training relies on,
-    and `Tensor.__dlpack__` costs more than a small kernel.
-    """
-
-    __slots__ = ("tensor",)
-    tensor: Tensor
-
-    def __dlpack__(self, **_: Any) -> Any:
-        return to_dlpack(self.tensor)
-
-
-def _readable(tensor: Tensor) -> Any:
-    if tensor.is_cuda:
-        return _view(tensor)
-    exporter: Any = _Exporter()
-    if tensor.dtype is torch.bfloat16:
-        exporter.tensor = tensor.view(torch.int16)
-        return np.from_dlpack(exporter).view(dtypes.to_numpy("bfloat16"))
-    exporter.tensor = tensor
-    return np.from_dlpack(exporter)
-
-
-def _writable(tensor: Tensor | None) -> Any:
-    if tensor is None:
-        return None
+def _lend(tensor: Tensor) -> Any:
+    """`Tensor.numpy` would forbid resizing the storage ever after, which sharding relies on."""
     return _view(tensor) if tensor.is_cuda else ghost(_view(tensor))
 
 
+class _Loan:
+    """The `Lender` of a call that has no route: what stands for each of its tensors."""
+
+    def __init__(self) -> None:
+        self.threads = native.threads()
+        self._lent: dict[int, tuple[Any, Tensor]] = {}
+
+    def lend(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        array = _lend(value)
+        self._lent[id(array)] = array, value
+        return array
+
+    def owner(self, array: Any) -> Tensor | None:
+        return self._lent.get(id(array), (None, None))[1]
+
+    def empty(self, layout: Layout) -> Any:
+        return self.lend(_allocate(layout, "cpu"))
+
+    def take_back(self, result: Any) -> Any:
+        return as_tensor(result) if (owner := self.owner(result)) is None else owner
+
+
 def as_tensor(array: Any) -> Any:
+    """A copy of an ndarray that owns its storage, and so can be resized."""
     if type(array) is not np.ndarray:
         return array
     if array.dtype.kind == "V":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).clone()
+    return torch.from_numpy(array).clone()
 
 
-def _run(
-    function: Function,
-    arguments: Sequence[Any],
-    out: Any,
-    backend: str | None,
-    seeds: Sequence[int],
-) -> Sequence[Any]:
-    arrays = list(arguments)
-    for at, value in enumerate(arguments):
+def _run_in_python(function: Function, args: Sequence[Any], learn: Learn | None) -> Any:
+    *arguments, out, backend, seeds = args
+    for parameter, value in zip(function.parameters, arguments):
         if isinstance(value, Tensor):
-            require_memory(function.name, function.parameters[at].name, value)
-            arrays[at] = _readable(value)
-    return function.call(arrays, out, backend, Seeds(seeds))
+            require_memory(function.name, parameter.name, value)
+    loan = _Loan()
+
+    def teach(trail: Any) -> None:
+        if (extension := loader.loaded_extension()) and native.connect(extension):
+            learn(trail) if learn else function.learn(args, trail, direct=True)
+
+    arrays, targets = list(map(loan.lend, arguments)), out and tuple(map(loan.lend, out))
+    has_tensors = any(isinstance(value, Tensor) for value in (*arguments, *(out or ())))
+    found = function.run(
+        arrays, targets, backend, seeds, learn=teach if has_tensors else None, lender=loan
+    )
+    private.bump_versions([each for each in out or () if each is not None])
+    return tuple(map(loan.take_back, found))
 
 
 def compute(
-    function: Function, arguments: Sequence[Any], backend: str | None, seeds: Sequence[int]
-) -> list[Any]:
-    """One tensor or None for each output. Every tensor given is plain."""
-    return list(map(as_tensor, _run(function, arguments, None, backend, seeds)))
-
-
-def compute_into(
     function: Function,
     arguments: Sequence[Any],
-    targets: Sequence[Tensor | None],
     backend: str | None,
     seeds: Sequence[int],
+    out: tuple[Tensor | None, ...] | None = None,
+    learn: Learn | None = None,
 ) -> list[Any]:
-    """`compute`, with a tensor or None to write each output to."""
-    found = _run(function, arguments, tuple(map(_writable, targets)), backend, seeds)
-    torch.autograd.graph.increment_version([each for each in targets if each is not None])
-    return [as_tensor(made) if given is None else given for made, given in zip(found, targets)]
+    """One tensor or None for each output. Every tensor given is plain.
+
+    `learn` is given only if nothing else is left to do, for this call or for the like of it.
+    """
+    args = *arguments, out, backend, Seeds(seeds)
+    profiling = private.profiling()
+    with private.profiled(f"opgen::{function.name}") if profiling else _UNSEEN:
+        learn = None if profiling else learn
+        found = NotImplemented if learn else function.entry.direct(*args)
+        if found is NotImplemented:
+            found = _run_in_python(function, args, learn)
+    return list(map(as_tensor, found if type(found) is tuple else (found,)))

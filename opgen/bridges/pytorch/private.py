@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from functools import partial, reduce
 from importlib import import_module
+from operator import getitem, or_
 from typing import Any, NamedTuple
 
 # Names that are only compared. DYNAMO is in `sys.modules` once anything can be compiling.
@@ -20,6 +21,11 @@ MODULE_TABLES = "_parameters", "_buffers", "_modules"
 PURE_MODULES = frozenset({"torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._tensor"})
 PURE_NAMES = {"torch._C": "TensorBase _log_api_usage_once _get_tracing_state"}
 
+# C++ names: of `THPVariable_Wrap(at::TensorBase&&)`, and of `raw_local_dispatch_key_set` in c10.
+WRAP_SYMBOL = "_Z16THPVariable_WrapON2at10TensorBaseE"
+THREAD_KEYS_SYMBOL = "_ZN3c104impl26raw_local_dispatch_key_setE"
+
+_CALLING = "calling through C"
 _TRACING = "tracing a function on tensors"
 _COMPILING = "running under torch.compile, torch.export or a tensor subclass"
 
@@ -36,21 +42,29 @@ def _look_up(path: str) -> Any:
     return reduce(getattr, attributes.split("."), found)
 
 
+def _keys(*names: str) -> int:
+    key, keys = _look_up("torch._C:DispatchKey"), _look_up("torch._C:DispatchKeySet")
+    return int(reduce(or_, (keys(getattr(key, name)) for name in names)).raw_repr())
+
+
+def _plain_keys() -> list[int]:
+    """The dispatch keys of a tensor on each device, made in inference mode and outside it."""
+    return [
+        _keys(device, f"Autocast{device}", *tracking)
+        for device in ("CPU", "CUDA")
+        for tracking in ((), ("ADInplaceOrView", f"Autograd{device}"))
+    ]
+
+
 def _is_plain() -> Callable[[Any], bool]:
-    keys_of, key, keys = (
-        _look_up(f"torch._C:{name}") for name in ("_dispatch_keys", "DispatchKey", "DispatchKeySet")
-    )
-    types, plain = (_look_up("torch:Tensor"), _look_up("torch.nn:Parameter")), set()
-    for device in ("CPU", "CUDA"):
-        inference = keys(getattr(key, device)) | keys(getattr(key, f"Autocast{device}"))
-        tracked = keys(key.ADInplaceOrView) | keys(getattr(key, f"Autograd{device}"))
-        plain |= {inference.raw_repr(), (inference | tracked).raw_repr()}
+    keys_of, plain = _look_up("torch._C:_dispatch_keys"), set(_plain_keys())
+    types = _look_up("torch:Tensor"), _look_up("torch.nn:Parameter")
     return lambda tensor: type(tensor) in types and keys_of(tensor).raw_repr() in plain
 
 
-def _forward_level() -> Callable[[], int]:
-    _look_up("torch.autograd.forward_ad:_current_level")
-    return partial(getattr, sys.modules["torch.autograd.forward_ad"], "_current_level")
+def _variable(module: str, name: str) -> Callable[[], Any]:
+    _look_up(f"{module}:{name}")
+    return partial(getitem, vars(sys.modules[module]), name)
 
 
 def _is_vmapping() -> Callable[[], bool]:
@@ -64,7 +78,14 @@ _NAMES = {
     "is_plain": _Name(_is_plain, "is_plain"),
     "transforming": _Name("torch._C:_are_functorch_transforms_active", "transforming"),
     "dispatch_modes": _Name("torch._C:_len_torch_dispatch_stack", "dispatch_modes"),
-    "forward_level": _Name(_forward_level, "forward_level"),  # negative outside forward mode
+    "forward_level": _Name(  # negative outside forward mode
+        partial(_variable, "torch.autograd.forward_ad", "_current_level"), "forward_level"
+    ),
+    "profiling": _Name(
+        partial(_variable, "torch.autograd.profiler", "_is_profiler_enabled"), "profiling"
+    ),
+    "profiled": _Name("torch._C._profiler:_RecordFunctionFast", "torch.profiler:record_function"),
+    "bump_versions": _Name("torch._C:_increment_version", "torch.autograd.graph:increment_version"),
     "unpack_dual": _Name("torch:_unpack_dual", "unpack_dual"),
     "may_autocast": _Name("torch._C:_is_any_autocast_enabled", "may_autocast"),
     "jit_tracing": _Name("torch._C:_get_tracing_state", "torch.jit:is_tracing"),
@@ -73,6 +94,11 @@ _NAMES = {
     "unwrap_dead": _Name("torch._functorch.utils:unwrap_dead_wrappers", "unwrap_dead"),
     # Unlike the public one, it imports Dynamo only when the function is called.
     "disable_dynamo": _Name("torch._compile:_disable_dynamo", "torch.compiler:disable"),
+    # The C dispatcher. Without these, calls go through Python.
+    "library": _Name("torch._C:__file__", needed_for=_CALLING),  # its symbols and those of libtorch
+    "dispatch_keys": _Name("torch._C:_dispatch_keys", needed_for=_CALLING),
+    "plain_keys": _Name(_plain_keys, needed_for=_CALLING),
+    "inference_key": _Name(partial(_keys, "ADInplaceOrView"), needed_for=_CALLING),
     # Operators and compiled code.
     "below_autograd": _Name("torch._C:_AutoDispatchBelowAutograd", needed_for=_COMPILING),
     "detect_fake_mode": _Name("torch._guards:detect_fake_mode", needed_for=_COMPILING),
@@ -128,6 +154,7 @@ def _attribute(name: str, feature: str, owner: object) -> Any:
 
 schema_of = partial(_attribute, "_schema", _TRACING)
 base_of = partial(_attribute, "_base", _TRACING)
+address_of = partial(_attribute, "_cdata", _CALLING)
 storage_identity = partial(_attribute, "_cdata", _TRACING)
 
 

@@ -6,20 +6,21 @@ Every rule here calls another function through `apply`, so that rules compose to
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from opgen import registry
 from opgen.bridges.pytorch import memory, operators, private, rules, shapes
 from opgen.bridges.pytorch.memory import is_plain
 from opgen.bridges.pytorch.operators import seed_values
 from opgen.bridges.pytorch.rules import Outline, Saving
 from opgen.runtime import binding, overlap
+from opgen.runtime.fast_path import Learn
 from opgen.runtime.function import Function
+from opgen.runtime.seeds import Seeds
 
 _SEED_LIMIT = 2**63 - 1
 _MUTABLE = (Tensor, np.ndarray, list)
@@ -38,20 +39,34 @@ class _Drawn(NamedTuple):
 
 
 def intercept(
-    function: Function, arguments: Sequence[Any], out: Any, backend: str | None, seed: Any
+    function: Function,
+    arguments: Sequence[Any],
+    out: Any,
+    backend: str | None,
+    seed: Any,
+    learn: Learn | None = None,
 ) -> list[Any]:
-    """One tensor for each output, or None where that is absent."""
+    """One tensor for each output, or None where that is absent.
+
+    A call that the C dispatcher has learnt does not come here. So all that is asked on the way to
+    `learn` must be in its key: see `add_tensor` and `add_situation` in native/python/key.c.
+    """
     if torch.compiler.is_dynamo_compiling():  # without `to_torch`, the call is a graph break
-        return _uncompiled(function, arguments, out, backend, seed)  # type: ignore[no-any-return]
+        return _uncompiled(function, arguments, out, backend, seed, learn)  # type: ignore[no-any-return]
     given, arguments = arguments, _checked(function, arguments)
-    if arguments is not given and not registry.interceptor_of(arguments, out):
-        return function.run(arguments, out, backend, seed)  # the only tensors were attributes
+    if arguments is not given:
+        return list(function.call(arguments, out, backend, seed))
     seeds = _seeds(function, arguments, seed) if function.graph.seeds else ()
+    if type(seed) is _Drawn:
+        learn = None
+    elif seed is None and type(seeds) is list and learn:
+        learn(partial(_call_with_new_seeds, function))
+        return list(function.call(arguments, out, backend, Seeds(seeds)))
     if out is None:
         if function.autocast is not function and is_autocasting(arguments):
             function = function.autocast
-        return apply(function, arguments, backend, seeds)
-    return _write(function, arguments, out, backend, seeds)
+        return apply(function, arguments, backend, seeds, learn)
+    return _write(function, arguments, out, backend, seeds, learn)
 
 
 _uncompiled: Any = private.disable_dynamo(intercept)
@@ -117,6 +132,11 @@ def draw_seeds(function: Function, arguments: Sequence[Any]) -> _Drawn:
     return _Drawn(_seeds(function, arguments, None) if function.graph.seeds else ())
 
 
+def _call_with_new_seeds(function: Function, *args: Any) -> Any:
+    drawn = torch.randint(_SEED_LIMIT, (len(function.graph.seeds),), device="cpu")
+    return function.entry.call(*args[:-1], Seeds(drawn.tolist()))
+
+
 def _seeds(function: Function, arguments: Sequence[Any], seed: Any) -> TorchSeeds:
     """Without a seed, those of torch's CPU generator, which checkpointing saves and restores."""
     count = len(function.graph.seeds)
@@ -139,7 +159,11 @@ def _seeds(function: Function, arguments: Sequence[Any], seed: Any) -> TorchSeed
 
 
 def apply(
-    function: Function, arguments: Sequence[Any], backend: str | None, seeds: TorchSeeds
+    function: Function,
+    arguments: Sequence[Any],
+    backend: str | None,
+    seeds: TorchSeeds,
+    learn: Learn | None = None,
 ) -> list[Any]:
     """Runs a checked call, and tells whatever is differentiating or batching it."""
     if private.transforming():
@@ -152,13 +176,13 @@ def apply(
     if not plain or isinstance(seeds, Tensor):
         # What a transform has saved outlives it in wrappers that only get in the way.
         seeds, *arguments = private.unwrap_dead((seeds, *arguments))
-        plain = _all_plain([seeds, *arguments])
+        plain, learn = _all_plain([seeds, *arguments]), None
     # A traced graph enters forward mode without telling `forward_ad`.
     recorded = tracked and torch.is_grad_enabled()
     if recorded or private.forward_level() >= 0 or not plain:
         keeper = rules.keeper(function, arguments) if recorded and function.reduces else function
         return list(_record(function, backend, seeds, *arguments, keeper, plain))
-    return memory.compute(function, arguments, backend, seed_values(seeds))
+    return memory.compute(function, arguments, backend, seed_values(seeds), None, learn)
 
 
 def _all_plain(values: Sequence[Any]) -> bool:
@@ -176,7 +200,12 @@ def _run(
 
 
 def _write(
-    function: Function, arguments: Sequence[Any], out: Any, backend: str | None, seeds: TorchSeeds
+    function: Function,
+    arguments: Sequence[Any],
+    out: Any,
+    backend: str | None,
+    seeds: TorchSeeds,
+    learn: Learn | None,
 ) -> list[Any]:
     name = function.name
     targets = overlap.unpack(name, out, len(function.graph.outputs))
@@ -197,7 +226,9 @@ def _write(
     if len({tensor.device for tensor in (*given, *(each for each in tensors if each.ndim))}) > 1:
         raise ValueError(f"{name}: `out` must be on the device of the inputs")
     if given and not private.transforming() and _all_plain([seeds, *tensors]):
-        return memory.compute_into(function, arguments, targets, backend, seed_values(seeds))
+        return memory.compute(
+            function, arguments, backend, seed_values(seeds), tuple(targets), learn
+        )
     results = apply(function, arguments, backend, seeds)
     for target, result in zip(targets, results):
         if target is not None and (result is None or _type_of(target) != _type_of(result)):

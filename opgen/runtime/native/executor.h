@@ -62,6 +62,14 @@ typedef struct {
   void* streams[];
 } OpgenStreams;
 
+// Another library's threads. The functions are those of PyTorch's stable ABI.
+typedef struct {
+  int32_t (*count)(uint32_t* threads);
+  int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain,
+                          void (*body)(int64_t begin, int64_t end, void* context), void* context);
+  int64_t process;          // in any other, such as a forked child, only their count is taken
+} OpgenThreads;
+
 // Computes one of evaluate.c's library functions. NULL stands for the C library's.
 typedef double (*OpgenMath)(int instruction, double x, double y);
 
@@ -78,7 +86,11 @@ EXPORT int opgen_run(const OpgenPlan* plan, const OpgenDevice* device, uint64_t*
 
 EXPORT const char* opgen_error(void);
 
-EXPORT void opgen_set_threads(int count);
+// Sets the size of the executor's own pool. If the user has `chosen` it, it limits borrowed ones.
+EXPORT void opgen_set_threads(int count, bool chosen);
+
+// Makes this thread's later runs on the CPU use these threads, or with NULL the executor's own.
+EXPORT void opgen_borrow_threads(const OpgenThreads* threads);
 
 static inline int64_t slot_count(const OpgenPlan* plan) {
   return plan->buffer_count + plan->argument_count + plan->step_count;

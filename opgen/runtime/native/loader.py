@@ -22,7 +22,7 @@ NO_MEMORY = 2  # a status of `opgen_run`
 _SOURCES = Path(__file__).parent
 # Each list is compiled as one unit, in this order, so that the headers are parsed once.
 EXECUTOR_FILES = ("executor.h", "errors.c", "evaluate.c", "pool.c", "cuda.c", "executor.c")
-_ADAPTER = ("allocator", "ufuncs", "key", "route", "dispatcher", "module")
+_ADAPTER = ("allocator", "ufuncs", "torch", "key", "route", "dispatcher", "module")
 _EXTENSION_FILES = ("python/prelude.c", *EXECUTOR_FILES, *(f"python/{n}.c" for n in _ADAPTER))
 _FLAGS = (
     *("-std=gnu11", "-O1", "-DNDEBUG", "-fno-strict-aliasing", "-ffp-contract=off"),
@@ -157,7 +157,8 @@ def _load_executor(compiler: Compiler) -> ctypes.CDLL:
         ) from error
     library.opgen_run.argtypes = [ctypes.c_void_p] * 4
     library.opgen_error.restype = ctypes.c_char_p
-    library.opgen_set_threads.restype = None
+    library.opgen_set_threads.restype = library.opgen_borrow_threads.restype = None
+    library.opgen_borrow_threads.argtypes = [ctypes.c_void_p]
     threads.attach_pool(library.opgen_set_threads)
     return library
 

@@ -3,6 +3,8 @@
 // One job runs at a time. Its caller opens a gate, invites workers and starts on the tasks
 // itself. When none are left it shuts the gate and waits only for the workers that got in, so a
 // worker that is slow to wake delays nobody.
+//
+// A caller may borrow another library's threads, which then take the seats of the workers.
 
 #include <fenv.h>
 #include <pthread.h>
@@ -11,6 +13,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 enum {
   MAX_THREADS = 512,
@@ -49,7 +52,7 @@ typedef struct {
 } Seat;
 
 static struct {
-  atomic_int thread_limit;
+  atomic_int thread_limit, borrowing_limit;
   atomic_bool busy;
   atomic_int caller_cpu;
   // The holder of `busy` writes these, and only while the gate is shut and empty.
@@ -68,6 +71,7 @@ typedef struct {
 } Scratch;
 
 static pthread_key_t scratch_key;
+static _Thread_local const OpgenThreads* borrowed;
 
 // Returns this thread's scratch, which it keeps until it ends, or NULL when memory runs out.
 static char* thread_scratch(int64_t bytes) {
@@ -137,7 +141,6 @@ static void invite_helpers(int seat) {
 
 // Runs the seat's own share of the tasks, then what is left of the others'.
 static void take_part(int seat, char* scratch) {
-  invite_helpers(seat);
   for (int step = 0; step < pool.threads; step++) {
     Seat* share = &pool.seats[(seat + step) % pool.threads];
     int64_t begin = atomic_load(&share->next_task);
@@ -208,6 +211,7 @@ static void* worker_main(void* argument) {
     if (scratch) {
       // If the caller flushes denormals, all must, or results would depend on who ran a task.
       fesetenv(&pool.float_environment);
+      invite_helpers(seat);
       take_part(seat, scratch);
     }
     leave_gate();
@@ -242,13 +246,7 @@ static void hire_workers(int wanted) {
   pthread_sigmask(SIG_SETMASK, &previous, NULL);
 }
 
-static void run_on_pool(const Job* job, int threads, char* scratch) {
-#ifdef __linux__
-  atomic_store_explicit(&pool.caller_cpu, sched_getcpu(), memory_order_relaxed);
-#endif
-  if (pool.workers < threads - 1) hire_workers(threads - 1);
-  if (pool.workers < threads - 1) threads = pool.workers + 1;
-
+static void share_out(const Job* job, int threads) {
   int64_t share = job->tasks / threads, extra = job->tasks % threads, begin = 0;
   for (int seat = 0; seat < threads; seat++) {
     atomic_store_explicit(&pool.seats[seat].next_task, begin, memory_order_relaxed);
@@ -259,10 +257,40 @@ static void run_on_pool(const Job* job, int threads, char* scratch) {
   pool.threads = threads;
   pool.shortest_run = share / 32 + 1;
   fegetenv(&pool.float_environment);
+}
 
+static void run_on_pool(const Job* job, int threads, char* scratch) {
+#ifdef __linux__
+  atomic_store_explicit(&pool.caller_cpu, sched_getcpu(), memory_order_relaxed);
+#endif
+  if (pool.workers < threads - 1) hire_workers(threads - 1);
+  share_out(job, pool.workers < threads - 1 ? pool.workers + 1 : threads);
   atomic_store(&pool.gate, GATE_OPEN);
+  invite_helpers(0);
   take_part(0, scratch);
   shut_gate_and_wait();
+}
+
+// One seat is enough for a borrowed thread that is given several, since it helps all the others.
+static void take_seat(int64_t seat, int64_t end, void* unused) {
+  char* scratch = thread_scratch(pool.job.scratch_bytes);
+  fenv_t own;
+  fegetenv(&own);
+  fesetenv(&pool.float_environment);
+  if (scratch) take_part((int)seat, scratch);
+  fesetenv(&own);
+}
+
+static void run_on_borrowed(const Job* job, int threads, char* scratch) {
+  share_out(job, threads);
+  borrowed->parallel_for(0, threads, 1, take_seat, NULL);
+  take_part(0, scratch);  // Nothing is left, unless that has failed.
+}
+
+static int thread_limit(void) {
+  uint32_t count, most = atomic_load(&pool.borrowing_limit);
+  if (!borrowed || borrowed->count(&count)) return atomic_load(&pool.thread_limit);
+  return count < most ? count : most;
 }
 
 // Runs every task of the job once. Returns false, having run none, when memory runs out.
@@ -271,11 +299,12 @@ static bool run_job(const Job* job, bool parallel) {
   char* scratch = NULL;
   if (job->scratch_bytes > 0 && !(scratch = thread_scratch(job->scratch_bytes))) return false;
 
-  int threads = parallel ? atomic_load(&pool.thread_limit) : 1;
+  int threads = parallel ? thread_limit() : 1;
   if (threads > job->tasks) threads = (int)job->tasks;
   // A caller that finds the pool busy works alone: the cores are taken anyway.
   if (threads > 1 && !atomic_exchange(&pool.busy, true)) {
-    run_on_pool(job, threads, scratch);
+    bool lent = borrowed && borrowed->process == getpid();
+    (lent ? run_on_borrowed : run_on_pool)(job, threads, scratch);
     atomic_store(&pool.busy, false);
   } else {
     job->kernel(job->words, 0, job->tasks, scratch);
@@ -283,9 +312,13 @@ static bool run_job(const Job* job, bool parallel) {
   return true;
 }
 
-void opgen_set_threads(int count) {
-  atomic_store(&pool.thread_limit, count < MAX_THREADS ? count : MAX_THREADS);
+void opgen_set_threads(int count, bool chosen) {
+  if (count > MAX_THREADS) count = MAX_THREADS;
+  atomic_store(&pool.thread_limit, count);
+  atomic_store(&pool.borrowing_limit, chosen ? count : MAX_THREADS);
 }
+
+void opgen_borrow_threads(const OpgenThreads* threads) { borrowed = threads; }
 
 // A forked child has no workers, and no job, whatever its parent was doing.
 static void reset_pool(void) {

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from opgen.runtime.native.quota import cpu_quota
 
 _count: int | None = None
-_resize_pool: Callable[[int], object] | None = None
+_resize_pool: Callable[[int, bool], object] | None = None
 
 
 def set_num_threads(n: int) -> None:
@@ -21,7 +21,7 @@ def set_num_threads(n: int) -> None:
         raise ValueError(f"the number of threads must be in [1, 2**31), not {n}")
     _count = n
     if _resize_pool is not None:
-        _resize_pool(n)
+        _resize_pool(n, True)
 
 
 def get_num_threads() -> int:
@@ -32,11 +32,12 @@ def get_num_threads() -> int:
     return _count or _default_count()
 
 
-def attach_pool(resize: Callable[[int], object]) -> None:
-    """Tell `resize` the number of threads, now and whenever it changes."""
-    global _resize_pool
-    _resize_pool = resize
-    set_num_threads(get_num_threads())
+def attach_pool(resize: Callable[[int, bool], object]) -> None:
+    """Tell `resize` the number of threads and whether it was set for opgen, now and on a change."""
+    global _count, _resize_pool
+    chosen = bool(_count or os.environ.get("OPGEN_NUM_THREADS", "").strip().isdecimal())
+    _count, _resize_pool = get_num_threads(), resize
+    resize(_count, chosen)
 
 
 def _default_count() -> int:

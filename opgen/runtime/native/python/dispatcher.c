@@ -8,6 +8,7 @@ typedef struct {
   vectorcallfunc vectorcall;
   PyObject* fallback;
   PyObject* varying;
+  PyObject* settings;  // as in `add_situation`
   int clock_hand;
   Route* routes[MAX_ROUTES];
   Route* buckets[1 << BUCKET_BITS];
@@ -26,8 +27,9 @@ static inline bool has_key(const Route* route, const Reading* call) {
 // algorithm, so that a stream of one-off calls leaves the hot routes alone.
 static Route** choose_place(Dispatcher* dispatcher, const Reading* call) {
   for (Route* route = *bucket_of(dispatcher, call->hash); route; route = route->next) {
-    uint64_t slots[slot_count(route->plan) + 1];
-    if (!has_key(route, call) || !take_numbers(route, call, slots)) continue;
+    if (!has_key(route, call)) continue;
+    uint64_t slots[route->detour ? 1 : slot_count(route->plan) + 1];
+    if (!route->detour && !take_numbers(route, call, slots)) continue;
     Route** place = dispatcher->routes;
     while (*place != route) place++;
     return place;
@@ -60,16 +62,38 @@ static bool interrupted(void) {
   return false;
 }
 
-// Not inlined, so that the reading is off the stack while the fallback runs.
+// A call is `direct` if a bridge has seen to all but its kernels.
+static inline bool read_for(Dispatcher* dispatcher, Reading* call, PyObject* const* args,
+                            Py_ssize_t count, bool direct) {
+  return read_call(call, args, count, dispatcher->varying) &&
+         (direct || add_situation(call, args[count - SEED_FROM_END], dispatcher->settings));
+}
+
+// A detour's function may keep the numbers that it is given. Nor must it be compiled, as it would
+// be while torch.compile evaluates Python's frames.
+static inline bool may_detour(const Reading* call) {
+  return !call->has_tensor_numbers &&
+         _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == _PyEval_EvalFrameDefault;
+}
+
+// Returns whether it has run the call. If not, `results` is a detour's function or NULL.
+// Not inlined, so that the reading is off the stack while that function or the fallback runs.
 __attribute__((noinline)) static bool answer(Dispatcher* dispatcher, PyObject* const* args,
-                                             Py_ssize_t count, PyObject** results) {
+                                             Py_ssize_t count, bool direct, PyObject** results) {
+  if (PyList_GET_SIZE(shared.suspensions) > 0) return false;
   Reading call;
   bool answered = false;
-  if (read_call(&call, args, count, dispatcher->varying)) {
+  if (read_for(dispatcher, &call, args, count, direct)) {
     for (Route* route = *bucket_of(dispatcher, call.hash); route; route = route->next) {
-      answered = has_key(route, &call) &&
-                 try_route(route, &call, args[count - SEED_FROM_END], results);
-      if (answered) break;
+      if (!has_key(route, &call)) continue;
+      if (route->detour) {
+        route->recently_used = true;
+        if (may_detour(&call)) *results = Py_NewRef(route->detour);
+        break;
+      }
+      if (!try_route(route, &call, args[count - SEED_FROM_END], results)) continue;
+      answered = *results || PyErr_Occurred();
+      break;
     }
   } else {
     answered = interrupted();
@@ -82,22 +106,32 @@ static PyObject* dispatcher_call(PyObject* self, PyObject* const* args, size_t f
                                  PyObject* keywords) {
   Dispatcher* dispatcher = (Dispatcher*)self;
   PyObject* results = NULL;
-  if (!keywords && PyList_GET_SIZE(shared.suspensions) == 0 &&
-      answer(dispatcher, args, PyVectorcall_NARGS(flagged_count), &results)) {
+  if (!keywords && answer(dispatcher, args, PyVectorcall_NARGS(flagged_count), false, &results)) {
     return results;
   }
-  return PyObject_Vectorcall(dispatcher->fallback, args, flagged_count, keywords);
+  PyObject* function = results ? results : Py_NewRef(dispatcher->fallback);
+  results = PyObject_Vectorcall(function, args, flagged_count, keywords);
+  Py_DECREF(function);
+  return results;
 }
 
-// Takes the parts of `new_route`. Nothing is remembered of a call that has no key.
-static PyObject* dispatcher_remember(PyObject* self, PyObject* parts) {
+static PyObject* dispatcher_direct(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  PyObject* results = NULL;
+  if (answer((Dispatcher*)self, args, count, true, &results)) return results;
+  Py_XDECREF(results);
+  Py_RETURN_NOTIMPLEMENTED;
+}
+
+// Takes a call's arguments, whether it is direct, and the parts of `new_route`. Nothing is
+// remembered of a call that has no key.
+static PyObject* dispatcher_remember(PyObject* self, PyObject* given) {
   Dispatcher* dispatcher = (Dispatcher*)self;
-  PyObject* args = PyTuple_GetItem(parts, 0);
-  Py_ssize_t count = args ? PyTuple_Size(args) : -1;
-  if (count < 0) return NULL;
+  PyObject *args, *parts;
+  int direct;
+  if (!PyArg_ParseTuple(given, "O!pO", &PyTuple_Type, &args, &direct, &parts)) return NULL;
   Reading call;
   bool failed;
-  if (read_call(&call, PySequence_Fast_ITEMS(args), count, dispatcher->varying)) {
+  if (read_for(dispatcher, &call, PySequence_Fast_ITEMS(args), PyTuple_GET_SIZE(args), direct)) {
     Route* route = new_route(&call, parts);
     failed = !route;
     if (route) {
@@ -111,19 +145,24 @@ static PyObject* dispatcher_remember(PyObject* self, PyObject* parts) {
 }
 
 static PyObject* dispatcher_new(PyTypeObject* type, PyObject* args, PyObject* keywords) {
-  PyObject *fallback, *varying;
-  if (!PyArg_ParseTuple(args, "OS", &fallback, &varying)) return NULL;
+  PyObject *fallback, *varying, *settings;
+  if (!PyArg_ParseTuple(args, "OSO", &fallback, &varying, &settings)) return NULL;
   Dispatcher* dispatcher = (Dispatcher*)type->tp_alloc(type, 0);
   if (!dispatcher) return NULL;
   dispatcher->vectorcall = dispatcher_call;
   dispatcher->fallback = Py_NewRef(fallback);
   dispatcher->varying = Py_NewRef(varying);
+  dispatcher->settings = Py_NewRef(settings);
   return (PyObject*)dispatcher;
 }
 
-// A route holds nothing of its function, so no cycle passes through one.
+// Of a route's parts, only a detour's function can lead back here.
 static int dispatcher_traverse(PyObject* self, visitproc visit, void* arg) {
-  Py_VISIT(((Dispatcher*)self)->fallback);
+  Dispatcher* dispatcher = (Dispatcher*)self;
+  Py_VISIT(dispatcher->fallback);
+  for (int index = 0; index < MAX_ROUTES; index++) {
+    if (dispatcher->routes[index]) Py_VISIT(dispatcher->routes[index]->detour);
+  }
   return 0;
 }
 
@@ -141,10 +180,12 @@ static void dispatcher_dealloc(PyObject* self) {
   }
   Py_DecRef(dispatcher->fallback);
   Py_DecRef(dispatcher->varying);
+  Py_DecRef(dispatcher->settings);
   Py_TYPE(self)->tp_free(self);
 }
 
 static PyMethodDef dispatcher_methods[] = {
+    {"direct", (PyCFunction)dispatcher_direct, METH_FASTCALL},
     {"remember", dispatcher_remember, METH_VARARGS},
     {NULL},
 };

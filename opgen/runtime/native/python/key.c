@@ -9,7 +9,7 @@ enum { DEVICE_ALIGNMENT = 16 };
 
 enum {
   KIND_NONE, KIND_BOOL, KIND_INT, KIND_TEXT, KIND_TUPLE, KIND_LIST, KIND_ARRAY, KIND_VIEW,
-  KIND_ANY_INT, KIND_ANY_FLOAT, KIND_OUT, KIND_OVERLAP,
+  KIND_ANY_INT, KIND_ANY_FLOAT, KIND_OUT, KIND_OVERLAP, KIND_TENSOR, KIND_SITUATION, KIND_TRACKED,
 };
 
 // Which numbers may change between calls, at one position: `Varying` in fast_path.py.
@@ -43,6 +43,8 @@ typedef struct {
   PyObject* array;
   PyObject* view;  // of a device array; the reading owns it
   bool writable;
+  void* stream;    // on a GPU; NULL if it is ready on all
+  int device;      // of a tensor; -1 is the CPU
   int ndim;
   int64_t item_bytes;
   const uint64_t* axes;  // in the key: a size and a stride for each
@@ -53,6 +55,9 @@ typedef struct {
   uint64_t hash;
   uint64_t words[MAX_KEY_WORDS];
   int count, view_count;
+  int first_target;             // the operand of the first entry of `out=`
+  const Operand* last_tensor;   // or NULL
+  bool has_tensor_numbers;      // whether a tensor stands for an attribute
   void* context;  // that the driver named for any of the device arrays
   Operand operands[MAX_KEY_WORDS];
 } Reading;
@@ -99,6 +104,7 @@ static bool add_view(Reading* call, Operand* operand, PyObject* view) {
   call->view_count++;
   *operand = (Operand){KIND_VIEW, {PyLong_AsUnsignedLongLongMask(fields[VIEW_POINTER])},
                        fields[VIEW_ARRAY], view, fields[VIEW_WRITABLE] == Py_True};
+  if (fields[VIEW_STREAM] != Py_None) operand->stream = PyLong_AsVoidPtr(fields[VIEW_STREAM]);
   if (!PyTuple_Check(shape) || !PyTuple_Check(strides) || !PyArray_DescrCheck(fields[VIEW_DTYPE]) ||
       PyTuple_GET_SIZE(shape) != PyTuple_GET_SIZE(strides)) {
     return false;
@@ -154,8 +160,55 @@ static inline bool add_number(Reading* call, Operand* operand, int kind, Word va
   return add_field(call, kind, 0, 0);
 }
 
+// A 0-d CPU tensor in an attribute's place has the key of the number that it holds.
+static bool add_tensor_number(Reading* call, Operand* operand, PyObject* value, const Tensor* it) {
+  if (it->ndim || it->device >= 0 || requires_grad(value)) return false;
+  call->has_tensor_numbers = true;
+  union { float single; int32_t narrow; Word word; } item;
+  memcpy(&item, it->data, it->item_bytes);
+  int type = torch.dtypes[it->dtype]->type_num;
+  if (type == NPY_FLOAT32) item.word.real = item.single;
+  if (type == NPY_INT32) item.word.integer = item.narrow;
+  bool real = type == NPY_FLOAT32 || type == NPY_FLOAT64;
+  return (real || type == NPY_INT32 || type == NPY_INT64) &&
+         add_number(call, operand, real ? KIND_ANY_FLOAT : KIND_ANY_INT, item.word);
+}
+
+static bool find_stream(Operand* tensor, const Operand* earlier) {
+  if (earlier && earlier->device == tensor->device) return tensor->stream = earlier->stream;
+  PyObject* stream = PyObject_CallFunction(torch.current_stream, "i", tensor->device);
+  if (!stream) return false;
+  if (!(tensor->stream = PyLong_AsVoidPtr(stream))) tensor->stream = LEGACY_STREAM;
+  Py_DECREF(stream);
+  return !PyErr_Occurred();
+}
+
+static inline bool add_tensor(Reading* call, Operand* operand, PyObject* value, int varying) {
+  Tensor it;
+  if (!read_tensor(value, call->count > call->first_target, &it)) return false;
+  if (varying == VARYING_SCALARS) return add_tensor_number(call, operand, value, &it);
+  *operand = (Operand){KIND_TENSOR, {(uintptr_t)it.data}, value, NULL, true, NULL, it.device,
+                       it.ndim, it.item_bytes};
+  uint64_t misalignment = operand->value.bits & (it.device < 0 ? it.item_bytes : DEVICE_ALIGNMENT) - 1;
+  uint64_t detail = (uint64_t)(it.device + 1) << 32 | it.dtype << 24 | it.ndim << 2 |
+                    (Py_TYPE(value) == torch.tensor_type) << 1 | !misalignment;
+  uint64_t* words = add_field(call, KIND_TENSOR, detail, 2 * it.ndim + 1);
+  if (!words || (it.device >= 0 && !find_stream(operand, call->last_tensor))) return false;
+  for (int axis = 0; axis < it.ndim; axis++) {
+    words[2 * axis] = it.sizes[axis];
+    words[2 * axis + 1] = it.strides[axis] * it.item_bytes;
+  }
+  words[2 * it.ndim] = it.keys;
+  operand->axes = words;
+  call->last_tensor = operand;
+  return true;
+}
+
 static bool add_unusual(Reading* call, Operand* operand, PyObject* value, int varying) {
   PyTypeObject* type = Py_TYPE(value);
+  if (type == torch.tensor_type || type == torch.parameter_type) {
+    return add_tensor(call, operand, value, varying);
+  }
   if (type == &PyUnicode_Type) {
     Py_ssize_t size;
     const char* text = PyUnicode_AsUTF8AndSize(value, &size);
@@ -199,7 +252,7 @@ static inline bool add_operand(Reading* call, PyObject* value, int varying) {
 }
 
 static inline bool is_array(const Operand* operand) {
-  return operand->kind == KIND_ARRAY || operand->kind == KIND_VIEW;
+  return operand->kind == KIND_ARRAY || operand->kind == KIND_VIEW || operand->kind == KIND_TENSOR;
 }
 
 typedef struct {
@@ -234,13 +287,25 @@ static bool add_target(Reading* call, PyObject* value) {
   return true;
 }
 
+// Takes in the words from `first` on. The multiplier is odd and dense, so the top bits depend on all.
+static inline void extend_hash(Reading* call, size_t first) {
+  uint64_t hash = call->hash;
+  for (size_t index = first; index < call->length; index++) {
+    hash = ((hash << 5 | hash >> 59) ^ call->words[index]) * 0x517CC1B727220A95;
+  }
+  call->hash = hash;
+}
+
 // Returns whether the call has a key. If not, a reader of arrays may have raised an error.
 // The operands are the arguments before `out=`, and then its entries. `varying` has a byte for
 // each of the first arguments. Whatever the outcome, the caller must `release_reading`.
 static bool read_call(Reading* call, PyObject* const* args, Py_ssize_t count, PyObject* varying) {
   call->length = call->count = call->view_count = 0;
   call->context = NULL;
-  Py_ssize_t out_at = count - OUT_FROM_END, described = PyBytes_GET_SIZE(varying);
+  call->last_tensor = NULL;
+  call->has_tensor_numbers = false;
+  Py_ssize_t out_at = call->first_target = count - OUT_FROM_END;
+  Py_ssize_t described = PyBytes_GET_SIZE(varying);
   if (out_at < 0) return false;
   for (Py_ssize_t index = 0; index < out_at; index++) {
     int role = index < described ? PyBytes_AS_STRING(varying)[index] : VARYING_FLOATS;
@@ -261,14 +326,33 @@ static bool read_call(Reading* call, PyObject* const* args, Py_ssize_t count, Py
   if (setting && !add_text(call, PyBytes_AS_STRING(setting), PyBytes_GET_SIZE(setting))) {
     return false;
   }
-
-  // The multiplier is odd and dense, so the top bits depend on every word.
-  uint64_t hash = count;
-  for (size_t index = 0; index < call->length; index++) {
-    hash = ((hash << 5 | hash >> 59) ^ call->words[index]) * 0x517CC1B727220A95;
-  }
-  call->hash = hash;
+  call->hash = count;
+  extend_hash(call, 0);
   return true;
+}
+
+// Adds all else that decides what the bridge does with a call on tensors, or returns false if
+// something must see the call. `settings` is None, or returns more that the route depends on.
+static bool add_situation(Reading* call, PyObject* seed, PyObject* settings) {
+  if (!call->last_tensor && !call->has_tensor_numbers) return true;
+  const uint64_t* keys = thread_keys();
+  if (keys[0] & ~torch.facts.inference_key || ask(torch.forward_level) >= 0) return false;
+  size_t first = call->length;
+  bool records = torch.grad_mode();
+  int flags = ask(torch.profiling) << 3 | (seed == Py_None) << 2 | records << 1 | (keys[0] != 0);
+  uint64_t* words = add_field(call, KIND_SITUATION, flags, 2);
+  if (!words || PyErr_Occurred()) return false;
+  PyObject* more = settings == Py_None ? NULL : PyObject_CallNoArgs(settings);
+  words[0] = keys[1];
+  words[1] = more ? PyObject_Hash(more) : 0;
+  Py_XDECREF(more);
+  for (int at = 0; records && at < call->count && !PyErr_Occurred(); at++) {
+    const Operand* operand = call->operands + at;
+    if (operand->kind != KIND_TENSOR || !requires_grad(operand->array)) continue;
+    if (!add_field(call, KIND_TRACKED, at, 0)) return false;
+  }
+  extend_hash(call, first);
+  return !PyErr_Occurred();
 }
 
 static inline void release_reading(Reading* call) {

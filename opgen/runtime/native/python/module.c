@@ -53,6 +53,7 @@ static PyObject* module_pooled_bytes(PyObject* module, PyObject* unused) {
 
 static PyMethodDef module_functions[] = {
     {"connect", module_connect, METH_VARARGS},
+    {"connect_torch", module_connect_torch, METH_VARARGS},
     {"evaluate", module_evaluate, METH_VARARGS},
     {"empty", module_empty, METH_O},
     {"address", module_address, METH_O},

@@ -1,5 +1,6 @@
 // A route answers one kind of call: it takes the operands to a plan's slots, allocates the
 // results, and has the executor run the plan. `FastPath.learn` in fast_path.py describes them.
+// A detour is a route with no plan, which hands the call to a function of a bridge.
 
 typedef struct {
   int64_t seed_count;
@@ -19,14 +20,15 @@ typedef struct Route {
   struct Route* next;  // in its bucket
   Py_ssize_t holders;
   bool recently_used;
-  PyObject* parts;     // the arguments of `remember`, which own what the next six point to
+  PyObject* parts;     // the arguments of `remember`, which own what the next seven point to
+  PyObject* detour;    // NULL unless it is one
   PyObject* name;
   PyObject* layouts;   // for each buffer, None or what to allocate
   PyObject* empty;     // None on the host; else `ArrayLibrary.empty`, with its GPU given
   const OpgenPlan* plan;
   const OpgenDevice* device;
   const Wiring* wiring;
-  Allocation* allocations;  // `layouts`, for the host
+  Allocation* allocations;  // `layouts`, as read
   uint64_t* slots;          // as the last call left them: the same numbers need no evaluation
   uint64_t hash;
   size_t key_length;
@@ -40,26 +42,26 @@ static void release_route(Route* route) {
   PyMem_Free(route);
 }
 
-// `parts` is the call's arguments, and then name, plan, device, wiring, slots, layouts and empty.
+// `parts` is a detour's function, or a tuple of name, plan, device, wiring, slots, layouts and empty.
 static Route* new_route(const Reading* call, PyObject* parts) {
-  PyObject *args, *name, *plan, *device, *wiring, *slots, *layouts, *empty;
-  if (!PyArg_ParseTuple(parts, "OUSSSSO!O", &args, &name, &plan, &device, &wiring, &slots,
-                        &PyTuple_Type, &layouts, &empty)) {
+  PyObject *name, *plan, *device, *wiring, *slots = NULL, *layouts, *empty;
+  if (PyTuple_Check(parts) && !PyArg_ParseTuple(parts, "USSSSO!O", &name, &plan, &device, &wiring,
+                                                &slots, &PyTuple_Type, &layouts, &empty)) {
     return NULL;
   }
   size_t key_bytes = call->length * sizeof(uint64_t);
-  Route* route = PyMem_Malloc(sizeof(Route) + key_bytes + PyBytes_GET_SIZE(slots));
+  Route* route = PyMem_Malloc(sizeof(Route) + key_bytes + (slots ? PyBytes_GET_SIZE(slots) : 0));
   if (!route) return (Route*)PyErr_NoMemory();
-  // The arguments themselves must not be kept alive.
-  *route = (Route){.holders = 1, .parts = PyTuple_GetSlice(parts, 1, PY_SSIZE_T_MAX), .name = name,
-                   .layouts = layouts, .empty = empty, .plan = (void*)PyBytes_AS_STRING(plan),
-                   .device = (void*)PyBytes_AS_STRING(device),
-                   .wiring = (void*)PyBytes_AS_STRING(wiring), .slots = route->key + call->length,
-                   .hash = call->hash, .key_length = call->length};
-  if (!route->parts) return PyMem_Free(route), NULL;
+  *route = (Route){.holders = 1, .parts = Py_NewRef(parts), .detour = slots ? NULL : parts,
+                   .slots = route->key + call->length, .hash = call->hash,
+                   .key_length = call->length};
   memcpy(route->key, call->words, key_bytes);
+  if (route->detour) return route;
+  route->name = name, route->layouts = layouts, route->empty = empty;
+  route->plan = (void*)PyBytes_AS_STRING(plan);
+  route->device = (void*)PyBytes_AS_STRING(device);
+  route->wiring = (void*)PyBytes_AS_STRING(wiring);
   memcpy(route->slots, PyBytes_AS_STRING(slots), PyBytes_GET_SIZE(slots));
-  if (empty != Py_None) return route;
   route->allocations = PyMem_Calloc(PyTuple_GET_SIZE(layouts) + 1, sizeof(Allocation));
   bool valid = route->allocations || PyErr_NoMemory();
   for (Py_ssize_t index = 0; valid && index < PyTuple_GET_SIZE(layouts); index++) {
@@ -72,7 +74,8 @@ static Route* new_route(const Reading* call, PyObject* parts) {
 // Whether a new route's device arrays, whose addresses are in its slots, were aligned as those of
 // its key are. A library may lend other memory each time that an array is read.
 static bool planned_for(const Route* route, const Reading* call) {
-  for (int64_t index = 0; route->empty != Py_None && index < route->plan->buffer_count; index++) {
+  if (route->detour || route->empty == Py_None) return true;
+  for (int64_t index = 0; index < route->plan->buffer_count; index++) {
     int64_t source = route->wiring->data[index];
     if (source >= 0 && !(route->slots[index] % DEVICE_ALIGNMENT) !=
                            !(call->operands[source].value.bits % DEVICE_ALIGNMENT)) {
@@ -138,8 +141,7 @@ static inline bool take_seeds(const Wiring* wiring, PyObject* given, uint64_t* s
   return true;
 }
 
-static void add_stream(OpgenStreams* all, PyObject* handle) {
-  void* stream = handle == Py_None ? NULL : PyLong_AsVoidPtr(handle);
+static void add_stream(OpgenStreams* all, void* stream) {
   if (!stream && all->count == 0) stream = LEGACY_STREAM;
   for (int64_t index = 0; index < all->count; index++) {
     if (all->streams[index] == stream) return;
@@ -147,14 +149,16 @@ static void add_stream(OpgenStreams* all, PyObject* handle) {
   if (stream) all->streams[all->count++] = stream;
 }
 
-static PyObject* allocate_like_leader(const Route* route, const Reading* call, PyObject* layout,
+static PyObject* allocate_like_leader(const Route* route, const Reading* call, int64_t index,
                                       uint64_t* slot, OpgenStreams* streams) {
-  PyObject* given[] = {call->operands[route->wiring->leader].view, layout};
+  const Operand* leader = call->operands + route->wiring->leader;
+  if (!leader->view) return new_tensor(route->allocations + index, leader->device, slot);
+  PyObject* given[] = {leader->view, PyTuple_GET_ITEM(route->layouts, index)};
   PyObject *made = PyObject_Vectorcall(route->empty, given, 2, NULL), *array, *stream;
   if (!made) return NULL;
   if (PyArg_ParseTuple(made, "OKO", &array, slot, &stream)) {
     Py_INCREF(array);
-    add_stream(streams, stream);
+    add_stream(streams, stream == Py_None ? NULL : PyLong_AsVoidPtr(stream));
   } else {
     array = NULL;
   }
@@ -163,6 +167,7 @@ static PyObject* allocate_like_leader(const Route* route, const Reading* call, P
 }
 
 // Fills in the slots of the buffers, and `arrays` with a new reference or NULL for each.
+// It fails with no error set where `new_tensor` does.
 static inline bool take_buffers(const Route* route, const Reading* call, uint64_t* slots,
                                 PyObject** arrays, OpgenStreams* streams) {
   for (int64_t index = 0; index < route->plan->buffer_count; index++) {
@@ -173,11 +178,11 @@ static inline bool take_buffers(const Route* route, const Reading* call, uint64_
       const Operand* operand = call->operands + source;
       arrays[index] = Py_NewRef(operand->array);
       slots[index] = operand->value.bits;
-      if (streams) add_stream(streams, PyTuple_GET_ITEM(operand->view, VIEW_STREAM));
+      if (streams) add_stream(streams, operand->stream);
     } else if (layout == Py_None) {
       continue;
     } else if (streams) {
-      arrays[index] = allocate_like_leader(route, call, layout, slots + index, streams);
+      arrays[index] = allocate_like_leader(route, call, index, slots + index, streams);
       if (!arrays[index]) return false;
       if (slots[index] % DEVICE_ALIGNMENT) {
         PyErr_Format(PyExc_RuntimeError,
@@ -185,6 +190,8 @@ static inline bool take_buffers(const Route* route, const Reading* call, uint64_
                      route->name, DEVICE_ALIGNMENT);
         return false;
       }
+    } else if (call->last_tensor) {
+      if (!(arrays[index] = new_tensor(route->allocations + index, -1, slots + index))) return false;
     } else {
       if (!(arrays[index] = allocate(route->allocations + index))) return false;
       slots[index] = (uintptr_t)PyArray_DATA((PyArrayObject*)arrays[index]);
@@ -205,6 +212,20 @@ static inline PyObject* results_of(const Route* route, PyObject** arrays) {
   return results;
 }
 
+// Tells autograd that the tensors of `out=` change.
+static inline bool mark_written(const Reading* call) {
+  if (!call->last_tensor || call->last_tensor < call->operands + call->first_target) return true;
+  PyObject* written = PyList_New(0);
+  for (int at = call->first_target; written && at < call->count; at++) {
+    const Operand* target = call->operands + at;
+    if (target->kind == KIND_TENSOR && PyList_Append(written, target->array)) Py_CLEAR(written);
+  }
+  PyObject* done = written ? PyObject_CallOneArg(torch.increment_version, written) : NULL;
+  Py_XDECREF(written);
+  Py_XDECREF(done);
+  return done;
+}
+
 // On a GPU, the device's context is current: libraries allocate from the one that is.
 static PyObject* follow(const Route* route, const Reading* call, uint64_t* slots, bool draws) {
   const Wiring* wiring = route->wiring;
@@ -217,13 +238,15 @@ static PyObject* follow(const Route* route, const Reading* call, uint64_t* slots
   OpgenStreams* streams = route->empty == Py_None ? NULL : (OpgenStreams*)room;
   if (streams) {
     *streams = (OpgenStreams){wiring->waits, 0};
-    add_stream(streams, PyTuple_GET_ITEM(call->operands[wiring->leader].view, VIEW_STREAM));
+    add_stream(streams, call->operands[wiring->leader].stream);
   }
   PyObject *arrays[count + 1], *results = NULL;
   for (int64_t index = 0; index < count; index++) arrays[index] = NULL;
-  if (take_buffers(route, call, slots, arrays, streams)) {
+  if (take_buffers(route, call, slots, arrays, streams) && mark_written(call)) {
     PyThreadState* thread = wiring->releases_gil ? PyEval_SaveThread() : NULL;
+    if (thread && call->last_tensor) borrowed = torch.threads;
     int status = opgen_run(route->plan, route->device, slots, streams);
+    if (thread) borrowed = NULL;
     if (thread) PyEval_RestoreThread(thread);
     if (status == OPGEN_OK) {
       results = results_of(route, arrays);
@@ -237,7 +260,7 @@ static PyObject* follow(const Route* route, const Reading* call, uint64_t* slots
 }
 
 // Returns false, having done nothing, if the route does not serve this call. Otherwise `results`
-// is what the call returns, or NULL for an error.
+// is what the call returns, or NULL: for an error, or with none set, for the fallback to try again.
 static bool try_route(Route* route, const Reading* call, PyObject* seed, PyObject** results) {
   uint64_t slots[slot_count(route->plan) + 1];
   void* context = route->empty == Py_None ? NULL : route->device->handle;

@@ -134,13 +134,11 @@ template <typename T> OPGEN_INLINE const T* ahead(const T* p, i64 elements) {
   return reinterpret_cast<const T*>(u64(p) + u64(elements) * sizeof(T));
 }
 
-template <typename T> OPGEN_INLINE void prefetch(const T* p, i64 elements) {
-  __builtin_prefetch(ahead(p, elements), 0, 3);
-}
+constexpr int WRITE = 1;
 
 // Once for each cache line of a sweep's turn.
-template <typename T> OPGEN_INLINE void prefetch_line(const T* p, i64 j, int way) {
-  if (way * LANES * sizeof(T) % 64 == 0) prefetch(p, j);
+template <int PURPOSE = 0, typename T> OPGEN_INLINE void prefetch_line(const T* p, i64 j, int way) {
+  if (way * LANES * sizeof(T) % 64 == 0) __builtin_prefetch(ahead(p, j), PURPOSE, 3);
 }
 
 // Positions that are known to be below 2^31 need no carries. The ways of a turn share a broadcast.

@@ -31,7 +31,7 @@ def _numpy_backward(x, bias, dy, shape, x_shape, bias_shape, real):
 _op = link(
     __file__,
     format=2,
-    numpy={"e722bba6869a": _numpy_forward, "072d35d802d3": _numpy_backward},
+    numpy={"17261a36e41a": _numpy_forward, "d5265189231e": _numpy_backward},
     opdefs={
         "bias_gelu": {
             "name": "bias_gelu",

@@ -35,7 +35,7 @@ def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
 _op = link(
     __file__,
     format=2,
-    numpy={"c1bddb9d7550": _numpy_forward, "f24b3891c44e": _numpy_backward},
+    numpy={"cf92680d767f": _numpy_forward, "49732c9f0a40": _numpy_backward},
     opdefs={
         "geglu": {
             "name": "geglu",

@@ -43,7 +43,7 @@ def _numpy_backward(x, dy, x_shape, approximate_is_tanh, real):
 _op = link(
     __file__,
     format=2,
-    numpy={"4a1fe770a96a": _numpy_forward, "3afdabf08fcf": _numpy_backward},
+    numpy={"4adeebede803": _numpy_forward, "854067815eb0": _numpy_backward},
     opdefs={
         "gelu": {
             "name": "gelu",

@@ -5,21 +5,21 @@
 
 namespace opgen {
 
-// bias_gelu_forward, graph e722bba6869a
+// bias_gelu_forward, graph 17261a36e41a
 OPGEN_INLINE void bias_gelu_forward(Real x, Real bias, Real& y) {
   const Real low = maximum(x + bias, Real(-40));
-  const Real cdf = Real(0.5) * erfc(Real(-0.7071067811865476) * low);
+  const Real cdf = Real(0.5) * twice_normal_cdf(low);
   y = low * cdf;
 }
 
-// bias_gelu_backward, graph 072d35d802d3
+// bias_gelu_backward, graph d5265189231e
 template <typename Pass>
 OPGEN_INLINE void bias_gelu_backward(Pass pass, Real x, Real bias, Real dy) {
   const Real x_plus_bias = x + bias;
   const Real low = maximum(x_plus_bias, Real(-40));
-  const Real cdf = Real(0.5) * erfc(Real(-0.7071067811865476) * low);
-  const Real product = low * (Real(0.3989422804014327) * exp_nonpositive(Real(-0.5) * square(low)));
-  const Real dx_term = dy * where(x_plus_bias > Real(40), Real(1), cdf + product);
+  const Real cdf = Real(0.5) * twice_normal_cdf(low);
+  const Real total = cdf + low * (Real(0.3989422804014327) * gaussian(low));
+  const Real dx_term = dy * where(x_plus_bias > Real(40), Real(1), total);
   const Real dx = sum<1>(pass, dx_term);  // to the shape of x
   const Real dbias = sum<2>(pass, dx_term);  // to the shape of bias
   output<3>(pass, dx);

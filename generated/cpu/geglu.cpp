@@ -5,23 +5,23 @@
 
 namespace opgen {
 
-// geglu_forward, graph c1bddb9d7550
+// geglu_forward, graph cf92680d767f
 OPGEN_INLINE void geglu_forward(Real gate, Real up, Real& y) {
   const Real low = maximum(gate, Real(-40));
-  const Real cdf = Real(0.5) * erfc(Real(-0.7071067811865476) * low);
+  const Real cdf = Real(0.5) * twice_normal_cdf(low);
   const Real y_2 = low * cdf;
   y = y_2 * up;
 }
 
-// geglu_backward, graph f24b3891c44e
+// geglu_backward, graph 49732c9f0a40
 template <typename Pass>
 OPGEN_INLINE void geglu_backward(Pass pass, Real gate, Real up, Real dy) {
   const Real low = keep<1>(pass, maximum(gate, Real(-40)));
-  const Real cdf = keep<2>(pass, Real(0.5) * erfc(Real(-0.7071067811865476) * low));
+  const Real cdf = keep<2>(pass, Real(0.5) * twice_normal_cdf(low));
   const Real y = low * cdf;
   const Real sum_dy_times_up = sum<3>(pass, dy * up);  // to the shape of gate
-  const Real product = low * (Real(0.3989422804014327) * exp_nonpositive(Real(-0.5) * square(low)));
-  const Real dgate = sum_dy_times_up * where(gate > Real(40), Real(1), cdf + product);
+  const Real total = cdf + low * (Real(0.3989422804014327) * gaussian(low));
+  const Real dgate = sum_dy_times_up * where(gate > Real(40), Real(1), total);
   const Real dup = sum<4>(pass, dy * y);  // to the shape of up
   output<5>(pass, dgate);
   output<6>(pass, dup);

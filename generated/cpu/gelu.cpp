@@ -5,27 +5,25 @@
 
 namespace opgen {
 
-// gelu_forward, graph 4a1fe770a96a
+// gelu_forward, graph 4adeebede803
 //   approximate_is_tanh = approximate == 'tanh'
 OPGEN_INLINE void gelu_forward(Real x, bool approximate_is_tanh, Real& y) {
   const Real low = maximum(x, Real(-40));
   const Real inner = low * (Real(1.5957691216057308) + Real(0.07135481627260025) * square(low));
-  const Real product = Real(0.5) * erfc(Real(-0.7071067811865476) * low);
-  const Real cdf = approximate_is_tanh ? sigmoid(inner) : product;
+  const Real cdf = approximate_is_tanh ? sigmoid(inner) : Real(0.5) * twice_normal_cdf(low);
   y = low * cdf;
 }
 
-// gelu_backward, graph 3afdabf08fcf
+// gelu_backward, graph 854067815eb0
 //   approximate_is_tanh = approximate == 'tanh'
 OPGEN_INLINE void gelu_backward(Real x, Real dy, bool approximate_is_tanh, Real& dx) {
   const Real low = maximum(x, Real(-40));
   const Real square_low = square(low);
   const Real inner = low * (Real(1.5957691216057308) + Real(0.07135481627260025) * square_low);
-  const Real product = Real(0.5) * erfc(Real(-0.7071067811865476) * low);
-  const Real cdf = approximate_is_tanh ? sigmoid(inner) : product;
+  const Real cdf = approximate_is_tanh ? sigmoid(inner) : Real(0.5) * twice_normal_cdf(low);
   const Real total = Real(1.5957691216057308) + Real(0.2140644488178007) * square_low;
-  const Real product_2 = Real(0.3989422804014327) * exp_nonpositive(Real(-0.5) * square_low);
-  const Real pdf = approximate_is_tanh ? sigmoid_slope(inner) * total : product_2;
+  const Real product = Real(0.3989422804014327) * gaussian(low);
+  const Real pdf = approximate_is_tanh ? sigmoid_slope(inner) * total : product;
   dx = dy * where(x > Real(40), Real(1), cdf + low * pdf);
 }
 

@@ -6,7 +6,7 @@
 
 namespace opgen {
 
-// bias_gelu_forward, graph e722bba6869a
+// bias_gelu_forward, graph 17261a36e41a
 template <typename Real>
 __device__ void bias_gelu_forward(Real x, Real bias, Real& y) {
   const Real low = maximum(x + bias, Real(-40));
@@ -14,7 +14,7 @@ __device__ void bias_gelu_forward(Real x, Real bias, Real& y) {
   y = low * cdf;
 }
 
-// bias_gelu_backward, graph 072d35d802d3
+// bias_gelu_backward, graph d5265189231e
 template <typename Real, typename Pass>
 __device__ void bias_gelu_backward(Pass pass, Real x, Real bias, Real dy) {
   const Real x_plus_bias = x + bias;

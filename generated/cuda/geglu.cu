@@ -6,7 +6,7 @@
 
 namespace opgen {
 
-// geglu_forward, graph c1bddb9d7550
+// geglu_forward, graph cf92680d767f
 template <typename Real>
 __device__ void geglu_forward(Real gate, Real up, Real& y) {
   const Real low = maximum(gate, Real(-40));
@@ -15,7 +15,7 @@ __device__ void geglu_forward(Real gate, Real up, Real& y) {
   y = y_2 * up;
 }
 
-// geglu_backward, graph f24b3891c44e
+// geglu_backward, graph 49732c9f0a40
 template <typename Real, typename Pass>
 __device__ void geglu_backward(Pass pass, Real gate, Real up, Real dy) {
   const Real low = keep<1>(pass, maximum(gate, Real(-40)));

@@ -6,7 +6,7 @@
 
 namespace opgen {
 
-// gelu_forward, graph 4a1fe770a96a
+// gelu_forward, graph 4adeebede803
 //   approximate_is_tanh = approximate == 'tanh'
 template <typename Real>
 __device__ void gelu_forward(Real x, bool approximate_is_tanh, Real& y) {
@@ -17,7 +17,7 @@ __device__ void gelu_forward(Real x, bool approximate_is_tanh, Real& y) {
   y = low * cdf;
 }
 
-// gelu_backward, graph 3afdabf08fcf
+// gelu_backward, graph 854067815eb0
 //   approximate_is_tanh = approximate == 'tanh'
 template <typename Real>
 __device__ void gelu_backward(Real x, Real dy, bool approximate_is_tanh, Real& dx) {

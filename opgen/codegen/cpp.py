@@ -122,11 +122,14 @@ class _CppPrinter(Printer):
         super().__init__(program.names, Namer(reserved, cpp_spelling))
         self.cuda, self.flags = cuda, dict[Node, str]()
         self._divisions = cuda_divisions(program) if cuda else {}
+        self._whole = {} if cuda else program.whole
         # What is only reduced or joined is written in its hook, unless the author has named it.
         authored = {*map(unwrap, program.graph.names), *program.stage.results}
         self._inlined = program.stage.exits.keys() - self._cuts.keys() - authored
 
     def operands(self, node: Node) -> Sequence[Node]:
+        if node in self._whole:
+            return self._whole[node][1:]
         return operands(self._cuts[node].work if node in self._cuts else node)
 
     def is_named(self, node: Node) -> bool:
@@ -148,6 +151,8 @@ class _CppPrinter(Printer):
     def _pointwise(self, node: Node, operands: Sequence[Text]) -> Text:
         if node in self._divisions:
             return call(self._divisions[node], *operands)
+        if node in self._whole:
+            return call(self._whole[node][0], *operands)
         if not self.cuda and node.op == "exp" and never_positive(unwrap(node.args[0])):
             return call("exp_nonpositive", *operands)
         flag = [Text(self.flags[node.args[0]])] if node.op == "select" else []

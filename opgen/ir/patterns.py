@@ -68,6 +68,11 @@ def fill(pattern: Pattern, bindings: Bindings, apply: Callable[..., Node]) -> No
     return const(pattern)
 
 
+def match(text: str, node: Node) -> Bindings:
+    """The first way in which the node fits a formula, or nothing."""
+    return next(_match_each((parse(text),), (node,), {}), {})
+
+
 def match_args(
     op: str, parts: tuple[Pattern, ...], args: tuple[Node, ...], bindings: Bindings
 ) -> Iterator[Bindings]:

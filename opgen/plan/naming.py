@@ -22,7 +22,7 @@ _CPP_WORDS = """
     threadIdx blockIdx blockDim gridDim warpSize linux unix i386 errno stdin stdout stderr assert
     offsetof alloca math_errhandling
     Real Bool Int Scalar DType opgen cast saturate to_real to_int to_bool exp_nonpositive
-    divide_by_total cuts given wanted
+    divide_by_total twice_normal_cdf gaussian cuts given wanted
 """
 CPP_RESERVED = frozenset(_CPP_WORDS.split()) | frozenset(PRIMITIVES)
 # Any of these could be a macro of the compiler's or of CUDA's headers.

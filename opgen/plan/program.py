@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from opgen.caching import cached_property
 from opgen.hashing import blake2b
-from opgen.ir import derive
+from opgen.ir import derive, patterns
 from opgen.ir.graph import Graph
-from opgen.ir.node import Kind, Node, ancestors, arrays
+from opgen.ir.node import Kind, Node, ancestors, arrays, walk
 from opgen.ir.rewrite import Stripper
 from opgen.ir.structural import STRUCTURAL, Role, mixes, role, structure
 from opgen.plan.naming import Namer, cpp_spelling, describe, describe_by_use
@@ -23,6 +23,8 @@ _REVISION = 1
 SUFFIXES = {"cpu": ".cpp", "cuda": ".cu"}
 
 _LITERALS = ("const", "zero", "absent")
+# Functions of `x` that the CPU has in one piece, with no rounding of the argument.
+_WHOLE = {"twice_normal_cdf": "erfc(-0.7071067811865476 * x)", "gaussian": "exp(-0.5 * square(x))"}
 
 
 def unwrap(node: Node) -> Node:
@@ -190,6 +192,18 @@ class Program:
         return {node: CutPoint(number, node, work[node]) for number, node in enumerate(work, 1)}
 
     @cached_property
+    def whole(self) -> dict[Node, tuple[str, Node]]:
+        """The values that one of `_WHOLE` gives, with no cut inside: its name, and its argument."""
+        found = {}
+        for node in self.stage.body:
+            for name, text in _WHOLE.items():
+                if x := patterns.match(text, node).get("x"):
+                    inside = walk(node.args, lambda each: () if each is x else each.args)
+                    if self.stage.cuts.keys().isdisjoint(set(inside) - {x}):
+                        found[node] = name, unwrap(x)
+        return found
+
+    @cached_property
     def fingerprint(self) -> str:
         """Generated code that carries it has exactly the function that this program calls."""
         stage = self.stage
@@ -198,6 +212,8 @@ class Program:
         groups = [self.outputs, self.leaves]
         if stage.body:
             groups.append([*stage.values, *stage.flags, *stage.cuts, *stage.results])
+        if self.whole:
+            groups.append(list(self.whole))
         for group in groups:
             digest.update(b"".join(node.digest for node in group) + b";")
         return digest.hexdigest()

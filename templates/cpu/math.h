@@ -123,7 +123,7 @@ OPGEN_INLINE Real reduced_exp(Real r) { return fma(polynomial(r, EXP_P), r, Real
 OPGEN_INLINE Real reduced_expm1(Real r) { return fma(r * r, polynomial(r, EXPM1_P), r); }
 
 // exp(r) / HEADROOM_SCALE. It takes expm1's polynomial, which in float32 is one term longer,
-// because its callers add errors of their own.
+// because its users add errors of their own.
 OPGEN_INLINE Real lowered_exp(Real r) {
   constexpr double SCALE = 1 / HEADROOM_SCALE;
   return fma(fma(polynomial(r, EXPM1_P, SCALE), r, Real(SCALE)), r, Real(SCALE));
@@ -223,17 +223,49 @@ OPGEN_INLINE Real erf(Real x) {
   return copysign(fma(power, reduced, power - Real(1)), x);
 }
 
+namespace detail {
+
+constexpr double ROOT_HALF = 0.7071067811865476;
+
+// exp(-u^2), where u is |x|, or |x| / sqrt(2) if the square is HALVED.
+template <bool HALVED> struct Bell {
+  static constexpr double SCALE = 1 / HEADROOM_SCALE;
+  Real u, excess, power;
+
+  OPGEN_INLINE explicit Bell(Real x) {
+    Real a = at_most(abs(x), (SINGLE ? 11.25 : 28) / (HALVED ? ROOT_HALF : 1));
+    Real b = HALVED ? a * Real(0.5) : a;
+    Exponent exponent = nearest_exponent(a * b, -LOG2_E, HEADROOM);
+    // The square is reduced before it is rounded: exp would magnify that error by u^2.
+    Real r = fma(exponent.n, Real(-LN2[1]), exact_fma(-a, b, exponent.n * Real(-LN2[0])));
+    u = HALVED ? a * Real(ROOT_HALF) : a;
+    excess = reduced_expm1(r), power = from_bits(exponent.power);
+  }
+
+  OPGEN_INLINE Real value() const { return fma(excess, Real(SCALE), Real(SCALE)) * power; }
+
+  // erfc(u). P / Q is a small correction, so the rounding errors of both hardly count.
+  OPGEN_INLINE Real tail() const {
+    Real p = polynomial(u, ERFC_P), q = polynomial(u, ERFC_Q);
+    if constexpr (!HAS_FMA) p = p / q, q = Real(1);  // A second division spares three roundings.
+    return fma(excess, q, q) / fma(u, fma(q, Real(ROOT_PI), -p), q) * Real(SCALE) * power;
+  }
+};
+
+}  // namespace detail
+
 OPGEN_INLINE Real erfc(Real x) {
-  using namespace detail;
-  Real a = at_most(abs(x), SINGLE ? 11.25 : 28);
-  Exponent exponent = nearest_exponent(a * a, -LOG2_E, HEADROOM);
-  // The square is reduced before it is rounded: exp would magnify that error by a^2.
-  Real r = fma(exponent.n, Real(-LN2[1]), exact_fma(-a, a, exponent.n * Real(-LN2[0])));
-  // The ratio is a small correction, so that its rounding errors hardly count.
-  Real slope = Real(ROOT_PI) - polynomial(a, ERFC_P) / polynomial(a, ERFC_Q);
-  Real tail = lowered_exp(r) / fma(a, slope, Real(1)) * from_bits(exponent.power);
-  return by_sign(x, Real(2) - tail, tail);
+  Real tail = detail::Bell<false>(x).tail();
+  return detail::by_sign(x, Real(2) - tail, tail);
 }
+
+// erfc(-x / sqrt(2)) and exp(-x^2 / 2), which share one exponential.
+OPGEN_INLINE Real twice_normal_cdf(Real x) {
+  Real tail = detail::Bell<true>(x).tail();
+  return detail::by_sign(x, tail, Real(2) - tail);
+}
+
+OPGEN_INLINE Real gaussian(Real x) { return detail::Bell<true>(x).value(); }
 
 // ---- Logarithms
 

@@ -5,7 +5,7 @@ import pytest
 
 import opgen
 
-NEVER_POSITIVE = ["x - max(x, -1)", "-abs(x)", "-(x * x) / 2", "-0.5 * x**2", "minimum(x, 0)"]
+NEVER_POSITIVE = ["x - max(x, -1)", "-abs(x)", "-(x * x) / 2", "-0.25 * x**2", "minimum(x, 0)"]
 OTHERS = ["x - max(-x, -1)", "x - min(x, -1)", "max(x, -1) - x", "abs(x) / -2 * -3"]
 OTHERS += ["minimum(x, 99)", "-abs(x) * x", "-abs(x) * -abs(x)", "-abs(x) / (0 * x)"]
 

@@ -7,7 +7,7 @@ arrays arrives.
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ class Handler(NamedTuple):
 # These take over whole calls: see `Interceptor` in runtime/function.py. They are also given the
 # call's `Learn`, or None. The first that fits serves.
 interceptors: list[Handler] = []
+# These take the `Items` of a call of `op.each` that the dispatcher has not: see runtime/each.py.
+itemisers: list[Handler] = []
 # These give the `View` of a device array: see runtime/views.py.
 readers = [Handler("pycuda.gpuarray", "GPUArray", "opgen.runtime.cuda.gpuarrays", "read")]
 
@@ -31,7 +33,7 @@ _MOST_KINDS = 1024
 _found: dict[tuple[type, ...], Any] = {}
 
 
-def find(handlers: Sequence[Handler], kinds: Sequence[type]) -> Any:
+def find(handlers: Sequence[Handler], kinds: Collection[type]) -> Any:
     """What handles any of these types, or None."""
     for library, array, module, name in handlers:
         known = getattr(sys.modules.get(library), array, ())

@@ -19,6 +19,7 @@ registry.interceptors += [
     Handler("dask.array", "Array", "opgen.bridges.dask_arrays", "intercept"),
     Handler("torch", "Tensor", _TORCH, "intercept"),
 ]
+registry.itemisers.append(Handler("torch", "Tensor", "opgen.bridges.pytorch.lists", "run"))
 registry.readers.append(Handler("cupy", "ndarray", "opgen.bridges.cupy_arrays", "read"))
 
 

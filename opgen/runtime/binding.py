@@ -124,11 +124,16 @@ def attribute_value(op: str, parameter: Parameter, value: Any) -> Any:
 
 def given_attribute(op: str, parameter: Parameter, value: Any) -> Any:
     """`attribute_value`, where a 0-d array serves as its element, and a whole float as an int."""
+    if parameter.type == "axes" and isinstance(value, list | tuple):
+        return attribute_value(op, parameter, [_element(parameter, each) for each in value])
+    return attribute_value(op, parameter, _element(parameter, value))
+
+
+def _element(parameter: Parameter, value: Any) -> Any:
     if isinstance(value, np.ndarray) and not value.ndim:
         value = value[()]
-    if parameter.type in ("int", "axis", "axes") and _is_whole_float(value):
-        value = int(value)
-    return attribute_value(op, parameter, value)
+    whole = parameter.type in ("int", "axis", "axes") and _is_whole_float(value)
+    return int(value) if whole else value
 
 
 def _is_whole_float(value: Any) -> bool:

@@ -69,6 +69,11 @@ def _layout(buffer: Buffer) -> Layout:
     return Layout.of(buffer.shape, dtype, [step * dtype.itemsize for step in buffer.strides or ()])
 
 
+def _lists(request: Request, device: Device) -> bool:
+    """Whether it also needs the kernels that serve many calls in one launch."""
+    return request.rehearsal and device.head[0] is DeviceKind.CUDA
+
+
 def _compile(
     request: Request, device: Device, strides: Sequence[Strides], misaligned: Sequence[Node | int]
 ) -> Executable:
@@ -82,12 +87,15 @@ def _compile(
             "make the inputs contiguous, or fuse less"
         )
     encoded = encode(plan, call, request.specialised)
+    variants = [launch.variant for launch in plan.launches]
+    if _lists(request, device):
+        variants += [each._replace(listed=True) for each in variants]
     kernels = [
         device.kernel(code.key(each, target), partial(code.source, each, target), code.kernel_name)
-        for each in (launch.variant for launch in plan.launches)
+        for each in variants
     ]
     layouts = [_layout(each) if each else None for each in (*plan.outputs, *plan.temporaries)]
-    return Executable(plan, encoded, kernels, pack([*device.head, *kernels]), layouts)
+    return Executable(plan, encoded, kernels, pack([*device.head, *kernels, 0]), layouts)
 
 
 def _evaluate(request: Request, executable: Executable, again: bool = True) -> Ready:
@@ -125,7 +133,7 @@ def find(request: Request, device: Device, arrays: Sequence[Any]) -> Ready:
     """For a call on these arrays: the inputs, and then an array or None for each output."""
     call, strides = request.call, [None if each is None else each.strides for each in arrays]
     misaligned = _misaligned(request, arrays) if device.target == "cuda" else ()
-    key = device, misaligned, *strides
+    key = device, misaligned, _lists(request, device), *strides
 
     def make() -> Ready:
         build = partial(_compile, request, device, strides, misaligned)

@@ -43,6 +43,8 @@ class Interceptor(Protocol):
 
 
 tracing: ContextVar[Interceptor | None] = ContextVar("tracing", default=None)
+# What takes a call's request in place of its back end, and never returns: see each.py.
+rehearsing: ContextVar[Callable[..., None] | None] = ContextVar("rehearsing", default=None)
 
 
 @contextmanager
@@ -244,6 +246,8 @@ class Function:
         request = Request(
             call, specialised, self.code, arrays, targets, seeds, self._executables, _copy, lender
         )
+        if rehearse := rehearsing.get():
+            rehearse(request, backend, learn)
         results, trail = backends.run(request, backend)
         if learn and trail:
             learn(trail)

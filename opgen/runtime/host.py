@@ -60,6 +60,8 @@ def run(request: Request, device: Device) -> tuple[list[Any], Ready]:
     while writes and (nodes := executable.endangered(ready, arrays, out)):
         arrays |= {node: arrays[node].copy(order="K") for node in nodes}
         ready = executable.find(request, device, (*arrays.values(), *out))
+    if request.rehearsal:
+        return [], ready
     extension = loader.loaded_extension()
     empty = _poisoned if device is not CPU else extension.empty if extension else Layout.on_host
     if request.lender and device is CPU:

@@ -21,6 +21,7 @@ class LoadedOp:
 
     __name__: str
     __call__: Callable[..., Any]
+    each: Callable[..., Any]
     grad: LoadedOp
     _opgen: tuple[Op, str]
 

@@ -25,6 +25,8 @@ def _argument(request: Request, node: Node, types: dict[Kind, Any]) -> Any:
 
 def run(request: Request) -> list[Any]:
     request.check_out(request.out)
+    if request.rehearsal:
+        return []
     real = np.dtype(request.specialised.real).type
     types = {Kind.REAL: real, Kind.INT: np.int64, Kind.BOOL: np.bool_}
     program = request.call.program

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from opgen.caching import cached_property
@@ -16,6 +17,7 @@ from opgen.language import library
 from opgen.plan.program import FORMAT
 from opgen.runtime import habits
 from opgen.runtime.binding import Default, Parameter
+from opgen.runtime.each import each
 from opgen.runtime.function import Function, Gradient
 
 if TYPE_CHECKING:
@@ -35,8 +37,8 @@ class Op:
     def _attributes(self) -> list[Parameter]:
         operation = self.operation
         return [
-            Parameter(operation.attrs[each.name], each.type, each.choices)
-            for each in operation.definition.attrs
+            Parameter(operation.attrs[attr.name], attr.type, attr.choices)
+            for attr in operation.definition.attrs
         ]
 
     @cached_property
@@ -101,9 +103,9 @@ class Op:
     def publish(self, forward: Any, backward: Any = None) -> None:
         """Ties the op's public functions to it and to each other."""
         self.published = forward, backward
-        forward._opgen = self, "forward"
+        forward._opgen, forward.each = (self, "forward"), MethodType(each, forward)
         if backward is not None:
-            backward._opgen = self, "backward"
+            backward._opgen, backward.each = (self, "backward"), MethodType(each, backward)
             forward.grad = backward
 
 
@@ -111,7 +113,7 @@ def op_of(value: object) -> tuple[Op, str] | None:
     """The op behind a public function, and "forward" or "backward"."""
     found: tuple[Op, str] | None = getattr(value, "_opgen", None)
     # functools.wraps copies the attribute onto wrappers, which may do anything.
-    return found if found and any(value is each for each in found[0].published) else None
+    return found if found and any(value is own for own in found[0].published) else None
 
 
 def link(

@@ -7,6 +7,7 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from opgen.ir import dtypes
 
@@ -69,6 +70,27 @@ def check_outputs(
     for (first, one), (second, other) in combinations(present, 2):
         if np.shares_memory(one, other):
             raise ValueError(f"{op}: the `out` arrays for {first} and {second} overlap")
+
+
+def check_items(op: str, items: Sequence[tuple[Sequence[Array], Sequence[Array]]]) -> None:
+    """Each item has the arrays that it reads and those that it writes. Only reads may be shared."""
+    spans = [
+        (*byte_bounds(array), at, written, array)
+        for at, arrays in enumerate(items)
+        for written in (False, True)
+        for array in arrays[written]
+    ]
+    earlier: dict[bool, list[tuple[int, int, Array]]] = {False: [], True: []}
+    for first, end, at, written, array in sorted(spans, key=lambda span: span[0]):
+        for kind in (False, True) if written else (True,):
+            earlier[kind] = [each for each in earlier[kind] if each[0] > first]
+            for _, other_at, other in earlier[kind]:
+                if at != other_at and np.shares_memory(array, other):
+                    writer, victim = (at, other_at) if written else (other_at, at)
+                    raise ValueError(
+                        f"{op}: `out` of item {writer} overlaps item {victim}'s arrays"
+                    )
+        earlier[written].append((end, at, array))
 
 
 def must_copy(source: Array, target: Array, in_place: bool) -> bool:

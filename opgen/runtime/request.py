@@ -34,6 +34,7 @@ class Request(NamedTuple):
     memo: Memo[Any]  # the function's executables
     copy: Callable[[View, View], None]  # copies one device array to another, with a kernel
     lender: Lender | None = None
+    rehearsal: bool = False  # for `op.each`: it is checked and planned, but writes to no `out`
 
     def check_out(self, arrays: Sequence[overlap.Array | None]) -> None:
         names = [output.name for output in self.call.program.graph.outputs]

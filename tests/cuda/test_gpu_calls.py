@@ -351,3 +351,16 @@ def test_probe():
     for setting, name in (("", "PyCUDA"), ("nvrtc", "NVRTC"), ("pycuda", "PyCUDA")):
         os.environ["OPGEN_CUDA_COMPILER"] = setting
         assert probe("cuda").startswith(f"Stand-in GPU 0 (sm_99), Stand-in GPU 1 (sm_99); {name}")
+
+
+@on_standin()
+def test_a_list_takes_one_launch_for_each_variant():
+    _, gpuarray = start()
+    hosts = [np.arange(64 * size, dtype=kind) for size in range(1, 21) for kind in ("f4", "f8")]
+    arrays = [gpuarray.to_gpu(each) for each in hosts]
+    add(first := gpuarray.to_gpu(hosts[0]), first, out=first)  # a route without listed kernels
+    for _ in range(2):
+        with driver_does(launches=2, syncs=0):
+            add.each(arrays, arrays, out=arrays)
+    for array, host in zip(arrays, hosts):
+        assert_array_equal(array.get(), 4 * host)

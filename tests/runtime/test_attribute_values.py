@@ -24,6 +24,7 @@ def test_whole_floats_and_0_d_arrays(kind):
     for n, axis in [(3, 0), (3, 0), (4, 0), (4, 1)]:  # no route may keep an earlier value
         assert OP(X, kind(n), kind(0.5), 0, True).tolist() == expected(n, 0.5, 0)
         assert OP(X, n, 0.5, kind(axis), np.array(True)).tolist() == expected(n, 0.5, axis)
+    assert ops.softmax(X, (kind(0), 1)).sum() == pytest.approx(1)
     for wrong in (2.5, np.nan, np.inf):
         with pytest.raises(TypeError, match="`n` must be an integer"):
             OP(X, kind(wrong), 0.5, 0, True)

@@ -211,12 +211,7 @@ def _write(
     targets = overlap.unpack(name, out, len(function.graph.outputs))
     given = [target for target in targets if target is not None]
     for target in given:
-        if not isinstance(target, Tensor):
-            raise TypeError(f"{name}: `out` must hold tensors, not {type(target).__name__}")
-        if target.is_inference() and not torch.is_inference_mode_enabled():
-            raise RuntimeError(f"{name}: `out` is an inference tensor, and inference mode is off")
-        if is_plain(target):
-            memory.require_memory(name, "out", target)
+        check_target(name, target)
     tensors = [value for value in (*arguments, *given) if isinstance(value, Tensor)]
     if given and any(map(_is_differentiated, tensors)):
         raise RuntimeError(
@@ -230,6 +225,20 @@ def _write(
             function, arguments, backend, seed_values(seeds), tuple(targets), learn
         )
     results = apply(function, arguments, backend, seeds)
+    return deliver(name, results, targets)
+
+
+def check_target(name: str, target: Any) -> None:
+    if not isinstance(target, Tensor):
+        raise TypeError(f"{name}: `out` must hold tensors, not {type(target).__name__}")
+    if target.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(f"{name}: `out` is an inference tensor, and inference mode is off")
+    if is_plain(target):
+        memory.require_memory(name, "out", target)
+
+
+def deliver(name: str, results: Sequence[Any], targets: Sequence[Any]) -> list[Any]:
+    """Copies each result that has a target, once all are known to fit."""
     for target, result in zip(targets, results):
         if target is not None and (result is None or _type_of(target) != _type_of(result)):
             wanted = None if result is None else _type_of(result)
@@ -237,8 +246,8 @@ def _write(
     return [made if given is None else given.copy_(made) for made, given in zip(results, targets)]
 
 
-def _type_of(tensor: Tensor) -> tuple[tuple[int, ...], torch.dtype]:
-    return tuple(tensor.shape), tensor.dtype
+def _type_of(tensor: Tensor) -> tuple[tuple[int, ...], torch.dtype, torch.device]:
+    return tuple(tensor.shape), tensor.dtype, tensor.device
 
 
 def _is_differentiated(tensor: Tensor) -> bool:

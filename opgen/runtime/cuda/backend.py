@@ -118,12 +118,20 @@ def run(request: Request) -> tuple[list[Any], Trail | None]:
     library = leader.library if leader else _STAGED
     empty: Callable[..., Made] = functools.partial(library.empty, gpu)
     waits = any(view.library.blind for view in out if view)
+
+    def trail() -> Trail | None:
+        # The dispatcher uploads no host scalar, and finds the device by the arrays.
+        repeatable = ordinals and all(type(each) is View for each in request.arrays.values())
+        return Trail(request, ready, leader, empty, waits) if repeatable else None
+
     with gpu:
         inputs = {
             node: each if type(each) is View else _upload(gpu, leader, each)
             for node, each in request.arrays.items()
         }
         ready = _find(request, gpu, leader, inputs, out)
+        if request.rehearsal:
+            return [], trail()
         layouts = ready.executable.layouts
         if not library.serves_temporaries:
             layouts = layouts[: len(out)] + [None] * len(layouts[len(out) :])
@@ -146,6 +154,4 @@ def run(request: Request) -> tuple[list[Any], Trail | None]:
     made = [array for array, _, _ in buffers[len(inputs) :][: len(out)]]
     if leader is None:
         return deliver([each and each.get() for each in made], request.out), None
-    # The dispatcher uploads no host scalar, and finds the device by the arrays.
-    repeatable = ordinals and all(type(each) is View for each in request.arrays.values())
-    return made, Trail(request, ready, leader, empty, waits) if repeatable else None
+    return made, trail()

@@ -22,6 +22,7 @@ enum { DRIVER_OUT_OF_MEMORY = 2, EVENT_DISABLE_TIMING = 2 };
   X(cuMemFree_v2, uint64_t)                                                                   \
   X(cuMemAllocAsync, uint64_t*, size_t, void*)                                                \
   X(cuMemFreeAsync, uint64_t, void*)                                                          \
+  X(cuMemcpyHtoDAsync_v2, uint64_t, const void*, size_t, void*)                               \
   X(cuLaunchKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
     void*, void**, void**)
 

@@ -51,7 +51,8 @@ typedef struct {
   int64_t kind;
   void* handle;             // the CUDA context, or the simulator's `opgen_sim_launch`
   int64_t has_memory_pools;
-  void* kernels[];          // one for each launch
+  void* kernels[];          // one for each launch; then NULL, or for `opgen_run_each` on a GPU
+                            // their listed variants, which take a table of many calls' words
 } OpgenDevice;
 
 // The CUDA streams of one call. The kernels run on the first, after the work that the others hold
@@ -70,6 +71,14 @@ typedef struct {
   int64_t process;          // in any other, such as a forked child, only their count is taken
 } OpgenThreads;
 
+// The arguments of one `opgen_run`.
+typedef struct {
+  const OpgenPlan* plan;
+  const OpgenDevice* device;
+  uint64_t* slots;
+  const OpgenStreams* streams;
+} OpgenCall;
+
 // Computes one of evaluate.c's library functions. NULL stands for the C library's.
 typedef double (*OpgenMath)(int instruction, double x, double y);
 
@@ -83,6 +92,9 @@ EXPORT bool opgen_evaluate(const OpgenPlan* plan, uint64_t* slots, OpgenMath mat
 // only on a GPU. After a failure, `opgen_error` has this thread's message.
 EXPORT int opgen_run(const OpgenPlan* plan, const OpgenDevice* device, uint64_t* slots,
                      const OpgenStreams* streams);
+
+// Runs many calls on the CPU or on GPUs, in no order: none may write what another reads or writes.
+EXPORT int opgen_run_each(const OpgenCall* calls, int64_t count);
 
 EXPORT const char* opgen_error(void);
 

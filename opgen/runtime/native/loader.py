@@ -21,8 +21,11 @@ NO_MEMORY = 2  # a status of `opgen_run`
 
 _SOURCES = Path(__file__).parent
 # Each list is compiled as one unit, in this order, so that the headers are parsed once.
-EXECUTOR_FILES = ("executor.h", "errors.c", "evaluate.c", "pool.c", "cuda.c", "executor.c")
-_ADAPTER = ("allocator", "ufuncs", "torch", "key", "route", "dispatcher", "module")
+EXECUTOR_FILES = (
+    "executor.h",
+    *(f"{name}.c" for name in ("errors", "evaluate", "pool", "cuda", "executor", "together")),
+)
+_ADAPTER = ("allocator", "ufuncs", "torch", "key", "route", "dispatcher", "each", "module")
 _EXTENSION_FILES = ("python/prelude.c", *EXECUTOR_FILES, *(f"python/{n}.c" for n in _ADAPTER))
 _FLAGS = (
     *("-std=gnu11", "-O1", "-DNDEBUG", "-fno-strict-aliasing", "-ffp-contract=off"),

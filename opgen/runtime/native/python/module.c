@@ -55,6 +55,7 @@ static PyMethodDef module_functions[] = {
     {"connect", module_connect, METH_VARARGS},
     {"connect_torch", module_connect_torch, METH_VARARGS},
     {"evaluate", module_evaluate, METH_VARARGS},
+    {"each", module_each, METH_VARARGS},
     {"empty", module_empty, METH_O},
     {"address", module_address, METH_O},
     {"set_pool_limit", module_set_pool_limit, METH_O},

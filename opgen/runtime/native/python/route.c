@@ -212,57 +212,71 @@ static inline PyObject* results_of(const Route* route, PyObject** arrays) {
   return results;
 }
 
-// Tells autograd that the tensors of `out=` change.
-static inline bool mark_written(const Reading* call) {
-  if (!call->last_tensor || call->last_tensor < call->operands + call->first_target) return true;
-  PyObject* written = PyList_New(0);
-  for (int at = call->first_target; written && at < call->count; at++) {
-    const Operand* target = call->operands + at;
-    if (target->kind == KIND_TENSOR && PyList_Append(written, target->array)) Py_CLEAR(written);
+// Appends the tensors of `out=` to a list, which it makes if there is none yet.
+static inline bool list_written(const Reading* call, PyObject** list) {
+  for (int at = call->first_target; at < call->count; at++) {
+    if (call->operands[at].kind != KIND_TENSOR) continue;
+    if (!*list && !(*list = PyList_New(0))) return false;
+    if (PyList_Append(*list, call->operands[at].array)) return false;
   }
-  PyObject* done = written ? PyObject_CallOneArg(torch.increment_version, written) : NULL;
-  Py_XDECREF(written);
+  return true;
+}
+
+// Tells autograd that those tensors change.
+static inline bool mark_written(PyObject* list) {
+  PyObject* done = list ? PyObject_CallOneArg(torch.increment_version, list) : NULL;
   Py_XDECREF(done);
-  return done;
+  return done || !list;
+}
+
+// A seed that no launch reads is still drawn, to keep the sequence in step.
+static inline bool draw_seeds(const Route* route, uint64_t* slots) {
+  for (int64_t index = 0; index < route->wiring->seed_count; index++) {
+    if (!draw_seed(slots + route->plan->buffer_count + index)) return false;
+  }
+  return true;
+}
+
+// NULL on the host. `room` has three more words than the plan has buffers.
+static inline OpgenStreams* start_streams(const Route* route, const Reading* call, void* room) {
+  if (route->empty == Py_None) return NULL;
+  OpgenStreams* streams = room;
+  *streams = (OpgenStreams){route->wiring->waits, 0};
+  add_stream(streams, call->operands[route->wiring->leader].stream);
+  return streams;
+}
+
+static PyObject* raise_failure(const Route* route, int status) {
+  return PyErr_Format(status == OPGEN_NO_MEMORY ? PyExc_MemoryError : PyExc_RuntimeError, "%U: %s",
+                      route->name, opgen_error());
 }
 
 // On a GPU, the device's context is current: libraries allocate from the one that is.
 static PyObject* follow(const Route* route, const Reading* call, uint64_t* slots, bool draws) {
   const Wiring* wiring = route->wiring;
   int64_t count = route->plan->buffer_count;
-  // A seed that no launch reads is still drawn, to keep the sequence in step.
-  for (int64_t index = 0; draws && index < wiring->seed_count; index++) {
-    if (!draw_seed(slots + count + index)) return NULL;
-  }
+  if (draws && !draw_seeds(route, slots)) return NULL;
   int64_t room[count + 3];
-  OpgenStreams* streams = route->empty == Py_None ? NULL : (OpgenStreams*)room;
-  if (streams) {
-    *streams = (OpgenStreams){wiring->waits, 0};
-    add_stream(streams, call->operands[wiring->leader].stream);
-  }
-  PyObject *arrays[count + 1], *results = NULL;
+  OpgenStreams* streams = start_streams(route, call, room);
+  PyObject *arrays[count + 1], *results = NULL, *written = NULL;
   for (int64_t index = 0; index < count; index++) arrays[index] = NULL;
-  if (take_buffers(route, call, slots, arrays, streams) && mark_written(call)) {
+  if (take_buffers(route, call, slots, arrays, streams) && list_written(call, &written) &&
+      mark_written(written)) {
     PyThreadState* thread = wiring->releases_gil ? PyEval_SaveThread() : NULL;
     if (thread && call->last_tensor) borrowed = torch.threads;
     int status = opgen_run(route->plan, route->device, slots, streams);
     if (thread) borrowed = NULL;
     if (thread) PyEval_RestoreThread(thread);
-    if (status == OPGEN_OK) {
-      results = results_of(route, arrays);
-    } else {
-      PyErr_Format(status == OPGEN_NO_MEMORY ? PyExc_MemoryError : PyExc_RuntimeError, "%U: %s",
-                   route->name, opgen_error());
-    }
+    results = status ? raise_failure(route, status) : results_of(route, arrays);
   }
+  Py_XDECREF(written);
   for (int64_t index = 0; index < count; index++) Py_XDECREF(arrays[index]);
   return results;
 }
 
-// Returns false, having done nothing, if the route does not serve this call. Otherwise `results`
-// is what the call returns, or NULL: for an error, or with none set, for the fallback to try again.
-static bool try_route(Route* route, const Reading* call, PyObject* seed, PyObject** results) {
-  uint64_t slots[slot_count(route->plan) + 1];
+// Returns whether the route serves this call. If so, the caller holds the route until it releases
+// it, and on a GPU is in its context until it leaves that.
+static inline bool take_route(Route* route, const Reading* call, PyObject* seed, uint64_t* slots) {
   void* context = route->empty == Py_None ? NULL : route->device->handle;
   if (!take_numbers(route, call, slots) ||
       !take_seeds(route->wiring, seed, slots + route->plan->buffer_count) ||
@@ -271,8 +285,16 @@ static bool try_route(Route* route, const Reading* call, PyObject* seed, PyObjec
   }
   route->recently_used = true;
   route->holders++;  // Another thread may evict it meanwhile.
+  return true;
+}
+
+// Returns false, having done nothing, if the route does not serve this call. Otherwise `results`
+// is what the call returns, or NULL: for an error, or with none set, for the fallback to try again.
+static bool try_route(Route* route, const Reading* call, PyObject* seed, PyObject** results) {
+  uint64_t slots[slot_count(route->plan) + 1];
+  if (!take_route(route, call, seed, slots)) return false;
   *results = follow(route, call, slots, seed == Py_None);
-  if (context) leave_context();
+  if (route->empty != Py_None) leave_context();
   release_route(route);
   return true;
 }

@@ -1,0 +1,75 @@
+"""`op.each` on tensors, where the dispatcher has not answered at once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opgen.bridges.pytorch import private, tensors
+from opgen.runtime.each import Items
+from opgen.runtime.seeds import Seeds
+
+
+def run(items: Items, kinds: set[type]) -> list[Any]:
+    """Each item's results. `kinds` has the types of all the values."""
+    function = items.function
+    if (checked := tensors._checked(function, items.arguments)) is not items.arguments:
+        items.arguments = list(checked)  # with numbers for attributes
+        if found := items.together():
+            return found
+    given = [value for value in items.values() if isinstance(value, Tensor)]
+    if any(map(tensors._is_differentiated, given)):
+        raise RuntimeError(
+            f"{items.name} has no gradient, but an argument requires grad; "
+            "call it under torch.no_grad(), or call the op on each item"
+        )
+    if private.transforming() or not tensors._all_plain(given):
+        return _copied(items) if items.out else items.one_by_one()
+    count = len(function.graph.seeds)
+    if not count or function.redraws or items.seed is not None or np.ndarray in kinds:
+        return _profiled(items, given)
+    state = torch.get_rng_state()
+    drawn = torch.randint(tensors._SEED_LIMIT, (items.count, count), device="cpu")
+    items.seeds = list(map(Seeds, drawn.tolist()))
+    try:
+        return _profiled(items, given)
+    except Exception:
+        torch.set_rng_state(state)
+        raise
+
+
+def _profiled(items: Items, given: list[Tensor]) -> list[Any]:
+    """The profiler sees one call. While it is on, there are only direct routes."""
+    if not private.profiling():
+        return items.run()
+    _targets(items)
+    if not items.out and tensors.is_autocasting(given):
+        items.function = items.function.autocast
+    items.direct = True
+    with private.profiled(f"opgen::{items.name}"):
+        return items.run()
+
+
+def _targets(items: Items) -> list[Any]:
+    found = [target for *_, out, _, _ in items.calls() for target in out or ()]
+    for target in found:
+        if isinstance(target, Tensor):
+            tensors.check_target(items.name, target)
+    return found
+
+
+def _copied(items: Items) -> list[Any]:
+    """For tensors that may be written by other means than a kernel, and so cannot be rehearsed."""
+    targets, width = _targets(items), len(items.out)
+    given = [id(target) for target in targets if isinstance(target, Tensor)]
+    if len(set(given)) < sum(target is not None for target in targets):
+        raise ValueError(f"{items.name}: `out` must hold tensors, and none of them twice")
+    items.out = []
+    rows = items.one_by_one()
+    if width == 1:
+        return tensors.deliver(items.name, rows, targets)
+    found = tensors.deliver(items.name, [made for row in rows for made in row], targets)
+    return [found[at : at + width] for at in range(0, len(found), width)]

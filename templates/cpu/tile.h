@@ -129,6 +129,18 @@ template <typename T, typename V> OPGEN_INLINE void write(T* p, V value, int cou
   store(p, value, count);
 }
 
+// Whether it writes an array that it has just read, whose lines are then in the cache anyway. To
+// stream those out takes a third longer. Each list ends with nullptr.
+template <int N, int M>
+OPGEN_INLINE bool in_place(const void* const (&loads)[N], const void* const (&stores)[M]) {
+  for (int load = 0; load < N - 1; ++load) {
+    for (int store = 0; store < M - 1; ++store) {
+      if (loads[load] == stores[store]) return true;
+    }
+  }
+  return false;
+}
+
 // An address that may lie outside the array, as only a prefetch's may.
 template <typename T> OPGEN_INLINE const T* ahead(const T* p, i64 elements) {
   return reinterpret_cast<const T*>(u64(p) + u64(elements) * sizeof(T));

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opgen.bridges.pytorch import private
+from opgen.runtime import stored
 from opgen.runtime.op import op_of
 
 # Of ops. A transformed function holds its own operator, and the two are freed together.
@@ -55,7 +56,7 @@ def _register(op: Any, fused: bool) -> Any:
     """A composite operator: tracing it records those of `operators`, and their gradients."""
     import torch
 
-    from opgen.bridges.pytorch.operators import LIBRARY, operator_name
+    from opgen.bridges.pytorch.operators import LIBRARY
 
     def body(*args: Any, **kwargs: Any) -> Any:
         if not private.dispatch_modes():
@@ -71,7 +72,7 @@ def _register(op: Any, fused: bool) -> Any:
 
     # AOTAutograd's disk cache knows an operator only by its name. A hit from another process
     # could be of an older definition, and would call operators that nothing here has registered.
-    name = operator_name(getattr(op, "__name__", "fused"), secrets.token_hex(6))
+    name = f"op_{stored.label(getattr(op, '__name__', 'fused'))}_{secrets.token_hex(6)}"
     LIBRARY.define(f"{name}(...) -> ...", tags=[torch.Tag.pt2_compliant_tag])
     # PyTorch never drops what is registered with it, and `body` may hold a whole model.
     LIBRARY.impl(name, weakref.proxy(body), "CompositeImplicitAutograd")

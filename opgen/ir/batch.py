@@ -78,11 +78,11 @@ class Batcher(Rewriter):
                 varying = tuple(map(self._varies, args[count:]))
                 values = [self.full(value) for value in args[:count]]
                 arguments = [self.done[argument] for argument in args[count:]]
-                return build.call(_BatchedRule(rule, varying), values, arguments)[0].args[0]
+                return build.call(BatchedRule(rule, varying), values, arguments)[0].args[0]
         return rebuild(node, [arg if arg.host else self._lifted(arg) for arg in args])
 
 
-class _BatchedRule(NamedTuple):
+class BatchedRule(NamedTuple):
     """A written backward of one sample, applied to each."""
 
     rule: build.Rule

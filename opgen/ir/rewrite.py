@@ -78,7 +78,7 @@ class Rewriter:
         return {self.done[node]: name for node, name in names.items() if node in self.done}
 
 
-class _Repeat(NamedTuple):
+class Repeat(NamedTuple):
     """A written backward, for a further call of its op."""
 
     rule: build.Rule
@@ -113,7 +113,7 @@ class Inliner(Rewriter):
             self._calls[key] += 1
             if self._calls[key] == 1:
                 break
-            rule = _Repeat(rule, self._calls[key])
+            rule = Repeat(rule, self._calls[key])
             node = build.call(rule, node.args[:count], node.args[count:])[0].args[0]
         return node
 

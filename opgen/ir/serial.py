@@ -1,65 +1,233 @@
-"""A graph as bytes, for another process that runs the same opgen.
+"""A graph as plain data, which JSON can hold, and back. Exported programs store it.
 
-Nodes are listed flat, since pickle would recurse through a deep graph, and are interned again as
-they are read. Written backwards do not travel: strip the graph first, as `Program` does.
+Nodes are rows of `[op, parameter, arguments]`, numbered on from the graph's parameters and seeds.
+Reading trusts nothing: a row must fit its op's signature, and goes through the op's constructor.
+No name of a value travels, so none can reach generated code.
 """
 
 from __future__ import annotations
 
-import io
-import pickle
+import json
+import re
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from opgen.ir import build
-from opgen.ir.graph import Graph
-from opgen.ir.node import Node, intern, walk
+from opgen.ir import build, dtypes, meta
+from opgen.ir.batch import BatchedRule
+from opgen.ir.graph import Check, Graph, Output
+from opgen.ir.node import Kind, Node, walk
+from opgen.ir.primitives import PRIMITIVES
+from opgen.ir.rewrite import Repeat, rebuild
+
+MOST_NODES = 200_000
+_MOST_ARGUMENTS, _MOST_AXES, _MOST_WRAPPERS = 4096, 64, 256
+_COUNTS = range(2**32)
+
+# A letter for each `Kind`, in capitals for an array. ABSENT, which fits many places, is "n".
+_LETTERS = "birtasodec"
+_CLASSES = {ord("#"): "[birnBIR]", ord("@"): "[ain]", ord("."): "[^C]"}
+
+# For each op: a pattern of its arguments, the letter of its result where no constructor knows
+# that, and the values of its parameter. Stored graphs hold these, so they may only be added to.
+_SIGNATURES: dict[str, tuple[str, str, Container[Any]]] = {
+    op: (pattern.translate(_CLASSES), result, values[0] if values else [None])
+    for ops, pattern, result, *values in [
+        *((name, "#" * len(row.derivatives), "") for name, row in PRIMITIVES.items()),
+        ("zero absent", "", "r"),
+        ("select", "b..", ""),
+        ("to_real to_int to_bool stop_gradient", "#", ""),
+        ("surrogate", "##", ""),
+        ("cast saturate typed", "#d", ""),
+        ("threshold", "[rn]", "r", ["up", "down", "exact"]),
+        ("is_none", ".", ""),
+        ("shape_of dtype_of", "[BIR]", ""),
+        ("promote", "d*", ""),
+        ("dtype_or", "dd", ""),
+        ("broadcast_shapes", "s*", ""),
+        ("batch_shape", "s+", "s"),
+        ("sample_shape", "s", "s"),
+        ("join_shapes", "ss", "s"),
+        ("reduced kept", "sa", "s"),
+        ("rearranged", "so", "s"),
+        ("laid", "sso", "s"),
+        ("sized", "sai", "s"),
+        ("window", "sa", "s", range(_MOST_AXES)),
+        ("piece_shape", "sa", "s", range(1, _MOST_ARGUMENTS)),
+        ("concat_shape", "abs+", "s"),
+        ("fits", "ss", "b"),
+        ("ndim", "s", "i"),
+        ("size", "sa", "i"),
+        ("axis_number", "@", "i"),
+        ("axes axis", "@s", "a"),
+        ("axes_tuple", "@*", "a"),
+        ("batch_axes", "a", "a"),
+        ("along_order", "@ss", "o"),
+        ("expand_order", "@s", "o"),
+        ("squeeze_order", "as", "o"),
+        ("move_order", "iis", "o"),
+        ("inverse_order batch_order", "os", "o"),
+        ("skip_draws", "e", "", _COUNTS),
+        ("broadcast sum_to", "#s", ""),
+        ("reduce", "#a", "", ["sum", "max", "min"]),
+        ("rearrange", "#o", ""),
+        ("piece", "#abs+", "", _COUNTS),
+        ("concat", "ab#+", ""),
+        ("index", "sa", ""),
+        ("uniform", "es", "", _COUNTS),
+        ("result", "C", "", _COUNTS),
+    ]
+    for op in ops.split()
+}
+_ERRORS: dict[str, type[Exception]] = {"ValueError": ValueError, "TypeError": TypeError}
 
 
-def _parts(node: Node) -> tuple[Node, ...]:
-    """An input's shape and dtype are made from it, and any other array's are made before it."""
-    if node.host or node.op == "input":
-        return node.args
-    return (*node.args, node.shape, node.dtype)
+def _letter(node: Node) -> str:
+    letter = "n" if node is meta.ABSENT else _LETTERS[node.kind]
+    return letter if node.host else letter.upper()
+
+
+def to_data(graph: Graph, rule_data: Callable[[Any], Any] | None = None) -> dict[str, Any]:
+    """`rule_data` describes a written backward. Without it, the graph must have been stripped."""
+    numbers = {node: at for at, node in enumerate((*graph.parameters, *graph.seeds))}
+    rows, rules = [], dict[Any, int]()
+
+    def parameter(node: Node) -> Any:
+        if node.op == "call":
+            (rule, count), wrappers = node.param, []
+            while isinstance(rule, Repeat | BatchedRule):
+                rule, wrapper = rule
+                wrappers.append(wrapper)
+            return [rules.setdefault(rule, len(rules)), count, *reversed(wrappers)]
+        if node.op == "const":
+            return [_LETTERS[node.kind], node.param]
+        return None if node.op == "dtype_of" else node.param
+
+    def number(root: Node) -> int:
+        for node in walk([root], lambda node: [arg for arg in node.args if arg not in numbers]):
+            if node not in numbers:
+                rows.append([node.op, parameter(node), [numbers[arg] for arg in node.args]])
+                numbers[node] = len(numbers)
+        return numbers[root]
+
+    outputs = [[number(each.value), number(each.present)] for each in graph.outputs]
+    checks = [
+        [number(condition), op, text, [[k, number(v)] for k, v in values], hint, error.__name__]
+        for condition, op, text, values, hint, error in graph.checks
+    ]
+    if rules and not rule_data:
+        raise ValueError(f"{graph.name} still holds a written backward")
+    return {
+        "name": graph.name,
+        "parameters": [[_letter(node), bool(node.param[1])] for node in graph.parameters],
+        "seeds": len(graph.seeds),
+        "built_in": [numbers[node] for node in graph.built_in if node in numbers],
+        "rules": [rule_data(rule) for rule in rules] if rule_data else [],
+        "nodes": rows,
+        "outputs": outputs,
+        "checks": checks,
+    }
+
+
+def require(condition: object, what: str) -> None:
+    if not condition:
+        raise ValueError(what)
+
+
+def is_among(value: object, values: Container[Any]) -> bool:
+    """A `range` would be searched element by element for anything but an int."""
+    return (type(value) is int or type(values) is not range) and value in values
+
+
+def _text(value: Any) -> str:
+    require(type(value) is str, "a text is no string")
+    return str(value)
+
+
+def _constant(letter: str, value: Any) -> Node:
+    kind = Kind(_LETTERS.index(letter))
+    if kind.numeric:
+        return meta.const({"b": bool, "i": int, "r": float}[letter](value))
+    if kind in (Kind.AXES, Kind.ORDER):
+        axes = [axis for axis in value if axis is not None or kind is Kind.AXES]
+        fine = len(value) <= _MOST_AXES and all(type(axis) is int for axis in axes)
+        value = tuple(value)
+    else:
+        fine = type(value) is str and (
+            kind is Kind.TEXT or (letter == "d" and value in dtypes.KINDS)
+        )
+    require(fine, "a constant is not of its kind")
+    return meta.literal(value, kind)
+
+
+def _call(parameter: Sequence[Any], args: Sequence[Node], rules: Sequence[build.Rule]) -> Node:
+    at, count, *wrappers = parameter
+    fine = is_among(count, range(1, len(args) + 1)) and len(wrappers) <= _MOST_WRAPPERS
+    require(fine and all(arg.kind.numeric for arg in args[:count]), "a `call` is malformed")
+    rule = rules[at]
+    for each in wrappers:
+        rule = Repeat(rule, each) if type(each) is int else BatchedRule(rule, (*map(bool, each),))
+    return build.call(rule, args[:count], args[count:])[0].args[0]
+
+
+def _node(op: str, parameter: Any, args: tuple[Node, ...], rules: Sequence[build.Rule]) -> Node:
+    if op == "const":
+        return _constant(*parameter)
+    if op == "call":
+        return _call(parameter, args, rules)
+    if op == "is_choice":
+        pattern, result, fits = "[tdn]", "b", type(parameter) is str
+    else:
+        require(op in _SIGNATURES, f"the operation {op!r:.40} is unknown")
+        pattern, result, values = _SIGNATURES[op]
+        fits = is_among(parameter, values)
+    letters = "".join(map(_letter, args))
+    require(fits and re.fullmatch(pattern, letters), f"a `{op}` has operands of the wrong kind")
+    like = Node()
+    like.op, like.args, like.param, like.kind = op, args, parameter, Kind(_LETTERS.index(result))
+    return rebuild(like, args)
+
+
+def from_data(data: Any, read_rule: Callable[[Any], build.Rule] = lambda rule: rule) -> Graph:
+    """Raises for anything that `to_data` could not have given, though not always ValueError."""
+    given, rows, seeds = data["parameters"], data["nodes"], data["seeds"]
+    lists = given, range(seeds), data["rules"], data["outputs"], *(row[2] for row in rows)
+    small = max(len(rows), len(data["checks"])) <= MOST_NODES
+    require(small and max(map(len, lists)) <= _MOST_ARGUMENTS, "it is too large")
+    nodes = []
+    for at, (letter, optional) in enumerate(given):
+        require(letter in [*"BIRbirtae"], "a parameter is of no known kind")
+        make = build.array_input if letter.isupper() else meta.attribute
+        nodes.append(make(f"arg{at}", Kind(_LETTERS.index(letter.lower())), bool(optional)))
+    nodes += [meta.attribute(f"seed{at}", Kind.SEED) for at in range(seeds)]
+    parameters, streams = tuple(nodes[: len(given)]), tuple(nodes[len(given) :])
+    rules = list(map(read_rule, data["rules"]))
+
+    def node(at: Any, letters: str = "") -> Node:
+        require(is_among(at, range(len(nodes))), "it refers to a node that it lacks")
+        require(not letters or _letter(nodes[at]) in letters, "a node is of the wrong kind")
+        return nodes[at]
+
+    for op, parameter, args in rows:
+        nodes.append(_node(op, parameter, tuple(map(node, args)), rules))
+    outputs = tuple(
+        Output(f"result{at}", node(value, "birnBIR"), node(present, "b"))
+        for at, (value, present) in enumerate(data["outputs"])
+    )
+    checks = tuple(
+        Check(
+            *(node(condition, "b"), _text(op), _text(text)),
+            *(tuple((_text(label), node(at)) for label, at in values), _text(hint), _ERRORS[error]),
+        )
+        for condition, op, text, values, hint, error in data["checks"]
+    )
+    name, built_in = _text(data["name"]), tuple(map(node, data["built_in"]))
+    require(name and outputs, "it has no name or no result")
+    return Graph(name, parameters, streams, outputs, checks, {}, built_in)
 
 
 def dumps(graph: Graph) -> bytes:
-    numbers: dict[Node, int] = {}
-
-    class Writer(pickle.Pickler):
-        def persistent_id(self, value: Any) -> int | None:
-            if not isinstance(value, Node):
-                return None
-            for node in walk([value], lambda node: [p for p in _parts(node) if p not in numbers]):
-                numbers.setdefault(node, len(numbers))
-            return numbers[value]
-
-    body = io.BytesIO()
-    Writer(body).dump(graph)
-    if any(node.op == "call" for node in numbers):
-        raise ValueError(f"{graph.name} still holds a written backward")
-    rows = [
-        (node.op, node.param, node.kind, node.host, [numbers[part] for part in _parts(node)])
-        for node in numbers
-    ]
-    return pickle.dumps((rows, body.getvalue()))
+    return json.dumps(to_data(graph)).encode()
 
 
 def loads(data: bytes) -> Graph:
-    """Like any pickle, `data` must be trusted."""
-    rows, body = pickle.loads(data)
-    nodes: list[Node] = []
-    for op, param, kind, host, numbers in rows:
-        parts = [nodes[number] for number in numbers]
-        if host:
-            nodes.append(intern(op, parts, param, kind))
-        elif op == "input":
-            nodes.append(build.array_input(param[0], kind, param[1]))
-        else:
-            nodes.append(intern(op, parts[:-2], param, kind, lambda _, p=parts: (p[-2], p[-1])))  # type: ignore[misc]
-
-    class Reader(pickle.Unpickler):
-        def persistent_load(self, number: Any) -> Node:
-            return nodes[int(number)]
-
-    graph: Graph = Reader(io.BytesIO(body)).load()
-    return graph
+    return from_data(json.loads(data))

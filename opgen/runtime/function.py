@@ -140,7 +140,10 @@ class Function:
         def make() -> Gradient:
             wiring = derive.pullback(self.graph, wanted)
             zeros = dict.fromkeys(wiring.cotangents, meta.ZERO)
-            function = Function(wiring.graph, self.parameters, zeros=zeros, redraws=True)
+            prefix = f"{self.prefix}_grad"
+            function = Function(
+                wiring.graph, self.parameters, prefix=prefix, zeros=zeros, redraws=True
+            )
             return Gradient(function, wiring)
 
         return self._gradients.get(tuple(wanted), make)

@@ -33,11 +33,6 @@ def test_a_deep_graph_runs_in_a_fresh_process():
     assert float(done.stdout) == pytest.approx(expected, rel=1e-12)
 
 
-def test_nodes_come_back_interned():
-    graph = op_of(ops.cross_entropy)[0].backward.program.graph
-    assert serial.loads(serial.dumps(graph)) == graph
-
-
 def test_a_written_backward_is_refused():
     with pytest.raises(ValueError, match="written backward"):
         serial.dumps(op_of(ops.sigmoid)[0].forward.graph)

@@ -72,7 +72,8 @@ def test_opcheck_of_the_operators_in_a_captured_graph():
     x, w = randn(3, 5), randn(5)
     graph = make_fx(lambda x, w: ops.rms_norm(x, w), tracing_mode="symbolic")(x, w)
     (node,) = (node for node in graph.graph.nodes if "opgen" in str(node.target))
-    assert set(torch.library.opcheck(node.target, (x, w, 1e-6, -1)).values()) == {"SUCCESS"}
+    operands = *node.args[:2], [x, w], []
+    assert set(torch.library.opcheck(node.target, operands).values()) == {"SUCCESS"}
     agree(graph, lambda x, w: F.rms_norm(x, (7,), w, 1e-6), randn(4, 7), randn(7))
 
 

@@ -1,15 +1,14 @@
 """Calls as operators of PyTorch's dispatcher, which is how tracers and tensor subclasses see them.
 
-Any function gets one when it is first traced, a gradient of any order too, so none is opaque to
-autograd. An operator's name is a digest of all that it does: a redefined op cannot be mistaken for
-the old one, in this process or in Inductor's cache.
+One operator serves every function, a gradient of any order too. Its first argument is the function
+as text, so a captured graph, and any cache that goes by that graph, holds all that it does.
+Exported programs store these operators' names, their schema and both of their texts.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
-from hashlib import blake2b
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,9 @@ import torch
 from torch import Tensor
 
 from opgen.bridges.pytorch import memory, private, shapes
-from opgen.runtime import binding
+from opgen.bridges.pytorch.shapes import Deferred
+from opgen.ir.serial import require
+from opgen.runtime import backends, binding, stored
 from opgen.runtime.function import Function
 
 # `tensors.apply`, which takes a function, its arguments, a back end and seeds.
@@ -25,12 +26,9 @@ Apply = Callable[[Function, Sequence[Any], str | None, Any], list[Any]]
 
 LIBRARY: Any = torch.library.Library("opgen", "FRAGMENT")  # type: ignore[no-untyped-call]
 
-# Never dropped: compiled code finds its operators by name.
-_operators: dict[str, Any] = {}
-
-
-def operator_name(name: str, suffix: str) -> str:
-    return f"{re.sub('[^A-Za-z0-9_]', '_', name)}_{suffix}"
+_SCHEMA = "(str function, str wiring, Tensor[] tensors, SymInt[] ints) -> Tensor[]"
+# Where the wiring says that an argument is: in `tensors`, in `ints`, or in the wiring itself.
+_TENSOR, _DEFERRED, _INT, _FIXED = "tensor", "number in tensor", "int", "fixed"
 
 
 def seed_values(seeds: Sequence[int] | Tensor) -> Sequence[int]:
@@ -38,56 +36,24 @@ def seed_values(seeds: Sequence[int] | Tensor) -> Sequence[int]:
     return [seed % 2**64 for seed in seeds.tolist()] if isinstance(seeds, Tensor) else seeds
 
 
-def _seed_tensor(seeds: Sequence[Any] | Tensor) -> Tensor:
-    if isinstance(seeds, Tensor):
-        return seeds
-    halves = [half for seed in seeds for half in (seed // 2**32, seed % 2**32)]
-    joined: Tensor = torch.ops.opgen.join_seeds(halves)
-    return joined
-
-
-def _join_seeds(halves: Sequence[int]) -> Tensor:
-    return torch.from_numpy(np.array(halves, ">u4").view(">i8").astype(np.int64))
-
-
-# Seeds cross into a graph in halves, since its ints are int64. Being opaque, this operator makes
-# compiled code cut them up in Python.
-LIBRARY.define("join_seeds(SymInt[] halves) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
-LIBRARY.impl("join_seeds", _join_seeds, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "opgen::join_seeds",
-    lambda halves: torch.empty(len(halves) // 2, dtype=torch.int64, device="cpu"),
-    lib=LIBRARY,
-)
-
-
 def _normalised(function: Function, parameter: binding.Parameter, value: Any) -> Any:
-    """A tensor, a symbolic int, or a plain Python value."""
-    if isinstance(value, torch.SymFloat):  # operators cannot take one
-        value = float(value)
-    elif isinstance(value, torch.SymBool):
+    """A tensor, a symbolic or deferred number, or a plain Python value."""
+    if isinstance(value, torch.SymBool):
         value = bool(value)
     if isinstance(value, Tensor) and (value.is_nested or value.layout is not torch.strided):
         kind = "nested" if value.is_nested else str(value.layout).removeprefix("torch.")
         raise TypeError(f"{function.name}: `{parameter.name}` must be a dense tensor, not {kind}")
-    if value is None or isinstance(value, Tensor):
+    if value is None or isinstance(value, Tensor | Deferred):
         return value
-    if isinstance(value, torch.SymInt) and parameter.type in ("array", "int", "float"):
-        return value
+    if isinstance(value, torch.SymInt | torch.SymFloat):
+        if parameter.type in ("array", "int", "float"):
+            return value
+        value = int(value) if isinstance(value, torch.SymInt) else float(value)
     if parameter.node.host:
         return binding.given_attribute(function.name, parameter, value)
     if binding.is_python_number(value):
         return binding.scalar_value(function.name, parameter, value)
     return memory.as_tensor(np.array(binding.host_array(function.name, parameter, value)))
-
-
-def _schema_type(value: Any) -> str | None:
-    """None for a value that is built into the operator."""
-    if isinstance(value, Tensor):
-        return "Tensor"
-    if isinstance(value, torch.SymInt) or (type(value) is int and value < 2**63):
-        return "SymInt"
-    return "float" if type(value) is float else None
 
 
 def _laid_out(tensor: Tensor, order: tuple[int, ...] | None) -> Tensor:
@@ -100,76 +66,108 @@ def _laid_out(tensor: Tensor, order: tuple[int, ...] | None) -> Tensor:
     return permuted.contiguous().permute([order.index(axis) for axis in range(len(order))])
 
 
-class _Operator:
-    """One function with some arguments fixed. It takes the others, and then any seeds."""
+class _Site:
+    """What an operator's two texts say. Seeds follow the arguments: a tensor, or two ints each."""
 
-    def __init__(
-        self,
-        function: Function,
-        fixed: Sequence[Any],
-        passed: dict[int, str],
-        orders: Sequence[tuple[int, ...]],
-        backend: str | None,
-        apply: Apply,
-    ) -> None:
-        self._function, self._fixed, self._passed = function, fixed, passed
-        self._orders = [None if list(order) == sorted(order) else order for order in orders]
-        self._backend, self._apply = backend, apply
+    def __init__(self, function: str, wiring: str) -> None:
+        self.function = stored.function_of(function)
+        with stored.reading(wiring) as data:
+            self._places = [(place, value) for place, value in data["arguments"]]
+            self.orders = [None if o == sorted(o) else tuple(o) for o in data["orders"]]
+            self._backend = data["backend"]
+            backends.check_name(self.function.name, self._backend)
+            places = [place for place, _ in self._places]
+            self._counts = places.count(_TENSOR) + places.count(_DEFERRED), places.count(_INT)
+            known = sum(self._counts) + places.count(_FIXED)
+            require(known == len(places) == len(self.function.parameters), "its wiring is amiss")
 
-    def register(self, name: str) -> Any:
-        parameters = [f"{kind} arg{at}" for at, kind in self._passed.items()]
-        parameters += ["Tensor seeds"] * bool(self._function.graph.seeds)
-        results = ", ".join(["Tensor"] * len(self._orders))
-        LIBRARY.define(
-            f"{name}({', '.join(parameters)}) -> ({results})", tags=[torch.Tag.pt2_compliant_tag]
-        )
-        for key in ("CPU", "CUDA"):
-            LIBRARY.impl(name, self._compute, key)
-        for key in ("Autograd", "FuncTorchDynamicLayerFrontMode"):
-            LIBRARY.impl(name, self._differentiate, key)
-        torch.library.register_fake(f"opgen::{name}", self._describe, lib=LIBRARY)
-        return getattr(torch.ops.opgen, name).default
+    def _unpack(self, tensors: Sequence[Tensor], ints: Sequence[Any]) -> tuple[list[Any], Any]:
+        count = len(self.function.graph.seeds)
+        drawn, halves = tensors[self._counts[0] :], ints[self._counts[1] :]
+        extra = len(tensors) - self._counts[0], len(ints) - self._counts[1]
+        if extra != (0, 2 * count) and (extra != (1, 0) or drawn[0].shape != (count,)):
+            raise ValueError(f"{self.function.name}: its operator is given the wrong operands")
+        arguments, others, numbers = [], iter(tensors), iter(ints)
+        for place, value in self._places:
+            if place != _FIXED:
+                value = next(numbers if place == _INT else others)
+            if place == _DEFERRED:
+                real = memory.is_plain(value) and not private.dispatch_modes()
+                value = value.item() if real else Deferred(value)
+            arguments.append(value)
+        if drawn:
+            return arguments, drawn[0]
+        return arguments, [high * 2**32 + low for high, low in zip(halves[::2], halves[1::2])]
 
-    def _unpack(self, given: Sequence[Any]) -> tuple[list[Any], Any]:
-        arguments = list(self._fixed)
-        for at, value in zip(self._passed, given):
-            arguments[at] = value
-        return arguments, given[-1] if self._function.graph.seeds else ()
-
-    def _pack(self, results: Sequence[Tensor | None]) -> Any:
+    def _pack(self, results: Sequence[Any]) -> Any:
         present = [result for result in results if result is not None]
-        laid = tuple(map(_laid_out, present, self._orders))
-        return laid[0] if len(laid) == 1 else laid
+        if len(present) != len(self.orders):
+            raise ValueError(f"{self.function.name}: its operator expects other results")
+        return zip(present, self.orders)
 
-    def _compute(self, *given: Any) -> Any:
-        arguments, seeds = self._unpack(given)
-        return self._pack(
-            memory.compute(self._function, arguments, self._backend, seed_values(seeds))
-        )
+    def run(self, apply: Apply, *operands: Any) -> list[Tensor]:
+        arguments, seeds = self._unpack(*operands)
+        results = apply(self.function, arguments, self._backend, seeds)
+        return [_laid_out(*pair) for pair in self._pack(results)]
 
-    def _differentiate(self, *given: Any) -> Any:
-        """A captured graph can be differentiated like the code that it came from."""
-        arguments, seeds = self._unpack(given)
-        return self._pack(self._apply(self._function, arguments, self._backend, seeds))
-
-    def _describe(self, *given: Any) -> Any:
-        arguments, _ = self._unpack(given)
+    def describe(self, *operands: Any) -> list[Tensor]:
+        arguments, _ = self._unpack(*operands)
         devices = (v.device for v in arguments if isinstance(v, Tensor) and not v.is_cpu)
         device = next(devices, "cpu")
-        types = filter(None, shapes.result_types(self._function, arguments))
-        results = tuple(
+        return [
             torch.empty_permuted(shape, order or [*range(len(shape))], dtype=dtype, device=device)
-            for (shape, dtype), order in zip(types, self._orders)
-        )
-        return results[0] if len(results) == 1 else results
+            for (shape, dtype), order in self._pack(shapes.result_types(self.function, arguments))
+        ]
 
 
-def _digest(function: Function, details: object) -> str:
-    graph = function.graph
-    nodes = [*graph.parameters, *graph.seeds, *(check.condition for check in graph.checks)]
-    nodes += [node for output in graph.outputs for node in (output.value, output.present)]
-    text = ascii((len(graph.parameters), len(graph.outputs), details)).encode()
-    return blake2b(text + b"".join(node.digest for node in nodes), digest_size=8).hexdigest()
+_site = lru_cache(maxsize=4096)(_Site)
+
+
+def _run(apply: Apply, function: str, wiring: str, *operands: Any) -> list[Tensor]:
+    return _site(function, wiring).run(apply, *operands)
+
+
+def _describe(function: str, wiring: str, *operands: Any) -> list[Tensor]:
+    return _site(function, wiring).describe(*operands)
+
+
+def _compute(function: Function, arguments: Sequence[Any], backend: str | None, seeds: Any) -> Any:
+    return memory.compute(function, arguments, backend, seed_values(seeds))
+
+
+@cache
+def _without_lists(takes: int, gives: int) -> Any:
+    name, operands = f"call_{takes}_{gives}", "".join(f", Tensor t{at}" for at in range(takes))
+    LIBRARY.define(
+        f"{name}(str f, str w, int[] ints{operands}) -> ({', '.join(['Tensor'] * gives)})"
+    )
+
+    def body(function: str, wiring: str, ints: list[int], *tensors: Tensor) -> Any:
+        results = torch.ops.opgen.call(function, wiring, tensors, ints)
+        return results[0] if gives == 1 else tuple(results)
+
+    LIBRARY.impl(name, body, "CompositeImplicitAutograd")
+    return getattr(torch.ops.opgen, name)
+
+
+def _looped(function: str, wiring: str, tensors: list[Tensor], ints: list[int]) -> list[Tensor]:
+    """The older vmap, of `is_grads_batched`, loops over an operator unless that has tensor lists."""
+    count = len(_site(function, wiring).orders)
+    results = _without_lists(len(tensors), count)(function, wiring, ints, *tensors)
+    return [results] if count == 1 else list(results)
+
+
+def register(apply: Apply) -> None:
+    """Through `apply`, a captured graph can be differentiated like the code that it came from."""
+    # A CUDA graph would replay the seeds, and any other number that the host reads from a tensor.
+    for name, tags in (("call", []), ("call_uncaptured", [torch.Tag.cudagraph_unsafe])):
+        LIBRARY.define(name + _SCHEMA, tags=[torch.Tag.pt2_compliant_tag, *tags])
+        for key in ("CPU", "CUDA"):
+            LIBRARY.impl(name, partial(_run, _compute), key)
+        for key in ("Autograd", "FuncTorchDynamicLayerFrontMode"):
+            LIBRARY.impl(name, partial(_run, apply), key)
+        LIBRARY.impl(name, _looped, "Batched")
+        torch.library.register_fake(f"opgen::{name}", _describe, lib=LIBRARY)
 
 
 def _refuse_closed_over(function: Function, arguments: Sequence[Any]) -> None:
@@ -186,26 +184,38 @@ def _refuse_closed_over(function: Function, arguments: Sequence[Any]) -> None:
 
 
 def dispatch(
-    function: Function, arguments: Sequence[Any], backend: str | None, seeds: Any, apply: Apply
+    function: Function, arguments: Sequence[Any], backend: str | None, seeds: Any
 ) -> list[Any]:
     """Runs a call as an operator, below autograd. One tensor or None for each output."""
     _refuse_closed_over(function, arguments)
+    backends.check_name(function.name, backend)
     arguments = [_normalised(function, *pair) for pair in zip(function.parameters, arguments)]
-    tensors = [value for value in arguments if isinstance(value, Tensor)]
     types = shapes.result_types(function, arguments)
     if not any(types):
         return [None] * len(types)
-    orders = [shapes.axis_order(found[0], tensors) for found in types if found]
-    kinds = list(map(_schema_type, arguments))
-    passed = {at: kind for at, kind in enumerate(kinds) if kind}
-    fixed = [None if kind else value for value, kind in zip(arguments, kinds)]
-    name = operator_name(function.name, _digest(function, (fixed, passed, orders, backend)))
-    if name not in _operators:
-        _operators[name] = _Operator(function, fixed, passed, orders, backend, apply).register(name)
-    given = [arguments[at] for at in passed]
-    if function.graph.seeds:
-        given.append(_seed_tensor(seeds))
+    arrays = [value for value in arguments if isinstance(value, Tensor)]
+    places, tensors, ints = list[tuple[str, Any]](), [], []
+    for value in arguments:
+        if isinstance(value, torch.SymFloat):
+            # No operator may take one. PyTorch finds this product, and uses the float's own tensor.
+            value = Deferred(torch.ones((), dtype=torch.float64, device="cpu") * value)
+        if isinstance(value, Tensor | Deferred):
+            places.append((_TENSOR if isinstance(value, Tensor) else _DEFERRED, None))
+            tensors.append(value if isinstance(value, Tensor) else value.tensor)
+        elif isinstance(value, torch.SymInt):
+            places.append((_INT, None))
+            ints.append(value)
+        else:
+            places.append((_FIXED, value))
+    if isinstance(seeds, Tensor):
+        tensors.append(seeds)
+    else:  # in halves, since a graph's ints are int64
+        ints += [half for seed in seeds for half in (seed // 2**32, seed % 2**32)]
+    orders = [shapes.axis_order(found[0], arrays) for found in types if found]
+    wiring = stored.packed("wiring", {"arguments": places, "orders": orders, "backend": backend})
+    on_host = sum(each.is_cpu for each in tensors)
+    unsafe = function.graph.seeds or len(tensors) > len(arrays) or 0 < on_host < len(tensors)
+    operator = torch.ops.opgen.call_uncaptured if unsafe else torch.ops.opgen.call
     with private.below_autograd():
-        made = _operators[name](*given)
-    results = iter([made] if len(orders) == 1 else made)
+        results = iter(operator.default(stored.text_of(function), wiring, tensors, ints))
     return [found and next(results) for found in types]

@@ -185,6 +185,9 @@ def apply(
     return memory.compute(function, arguments, backend, seed_values(seeds), None, learn)
 
 
+operators.register(apply)
+
+
 def _all_plain(values: Sequence[Any]) -> bool:
     return not private.dispatch_modes() and all(
         is_plain(v) for v in values if isinstance(v, Tensor)
@@ -196,7 +199,7 @@ def _run(
 ) -> list[Any]:
     if plain:
         return memory.compute(function, arguments, backend, seed_values(seeds))
-    return operators.dispatch(function, arguments, backend, seeds, apply)
+    return operators.dispatch(function, arguments, backend, seeds)
 
 
 def _write(

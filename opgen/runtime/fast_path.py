@@ -123,7 +123,7 @@ class FastPath:
         keyed: Collection[Node] = (),
         settings: Callable[[], Hashable] | None = None,
     ) -> None:
-        self.call = self._slow = slow
+        self.call = self.slow = slow
         self.direct: Callable[..., Any] = _no_route
         self._settings = settings
         self._varying = bytes(Varying.FLOATS if n in keyed else _varying(n) for n in parameters)
@@ -139,7 +139,7 @@ class FastPath:
         if not loader.loaded_extension():
             return
         dispatcher = self._dispatcher = self._dispatcher or _dispatcher_type()(
-            self._slow, self._varying, self._settings
+            self.slow, self._varying, self._settings
         )
         dispatcher.remember(tuple(arguments), direct, route)
         self.call, self.direct = dispatcher, dispatcher.direct

@@ -6,17 +6,18 @@ Every rule here calls another function through `apply`, so that rules compose to
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from opgen.bridges.pytorch import memory, operators, private, rules, shapes
+from opgen.bridges.pytorch import memory, operators, private, recipes, rules, shapes
 from opgen.bridges.pytorch.memory import is_plain
 from opgen.bridges.pytorch.operators import seed_values
-from opgen.bridges.pytorch.rules import Outline, Saving
+from opgen.bridges.pytorch.recipes import Drawn as _Drawn
+from opgen.bridges.pytorch.recipes import Recipe
 from opgen.runtime import binding, overlap
 from opgen.runtime.fast_path import Learn
 from opgen.runtime.function import Function
@@ -26,16 +27,8 @@ _SEED_LIMIT = 2**63 - 1
 _MUTABLE = (Tensor, np.ndarray, list)
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 
-_plan_backward = lru_cache(maxsize=1024)(rules.plan_backward)
-
 # Seeds are a sequence of ints, or a tensor where a tracer or `vmap` has to follow them.
 TorchSeeds = Any
-
-
-class _Drawn(NamedTuple):
-    """Takes a forward call's seeds through `Function.run`."""
-
-    seeds: TorchSeeds
 
 
 def intercept(
@@ -56,7 +49,7 @@ def intercept(
     given, arguments = arguments, _checked(function, arguments)
     if arguments is not given:
         return list(function.call(arguments, out, backend, seed))
-    seeds = _seeds(function, arguments, seed) if function.graph.seeds else ()
+    seeds = _seeds(function, arguments, seed) if function.graph.seeds else Seeds()
     if type(seed) is _Drawn:
         learn = None
     elif seed is None and type(seeds) is list and learn:
@@ -167,7 +160,8 @@ def apply(
 ) -> list[Any]:
     """Runs a checked call, and tells whatever is differentiating or batching it."""
     if private.transforming():
-        return list(_Transformed.apply(function, backend, seeds, *arguments))  # type: ignore[no-untyped-call]
+        transformed = recipes.named(_Transformed, function.name)
+        return list(transformed.apply(function, *arguments, None, backend, seeds))
     tracked, plain = False, not private.dispatch_modes()
     for value in arguments:
         if isinstance(value, Tensor):
@@ -178,10 +172,17 @@ def apply(
         seeds, *arguments = private.unwrap_dead((seeds, *arguments))
         plain, learn = _all_plain([seeds, *arguments]), None
     # A traced graph enters forward mode without telling `forward_ad`.
-    recorded = tracked and torch.is_grad_enabled()
+    recording = torch.is_grad_enabled()
+    recorded = tracked and recording
     if recorded or private.forward_level() >= 0 or not plain:
         keeper = rules.keeper(function, arguments) if recorded and function.reduces else function
-        return list(_record(function, backend, seeds, *arguments, keeper, plain))
+        args = *arguments, None, backend, seeds
+        needed = [recording and isinstance(v, Tensor) and v.requires_grad for v in arguments]
+        recipe = Recipe(function, keeper, args, needed)
+        results = list(recipes.recorder(_Recorded, function.name)((recipe, plain), *args))
+        if learn and recorded and not any(isinstance(v, np.ndarray | list) for v in arguments):
+            learn(recipes.detour(recipe, args))
+        return results
     return memory.compute(function, arguments, backend, seed_values(seeds), None, learn)
 
 
@@ -259,87 +260,34 @@ def _is_differentiated(tensor: Tensor) -> bool:
     return private.forward_level() >= 0 and private.unpack_dual(tensor, 0)[1] is not None
 
 
-# The autograd functions take the function, the back end and the seeds, and then its arguments.
-_SEEDS, _FIRST = 2, 3
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any, keeper: Any = None) -> None:
-    """Saves what the gradient reads. `ctx.values` is the inputs and results, less the tensors."""
-    function, values = inputs[0], [*inputs, *output]
-    ctx.set_materialize_grads(False)
-    ctx.first_result = first_result = len(inputs)
-    needed = ctx.needs_input_grad[_FIRST:first_result]
-    ctx.primals = [at for at, value in enumerate(inputs) if isinstance(value, Tensor)]
-    ctx.save_for_forward(*[inputs[at] for at in ctx.primals])  # released when the call returns
-    ctx.values = kept = [None if isinstance(value, Tensor) else value for value in values]
-    ctx.plan = plan = _plan_backward(keeper or function, needed) if True in needed else None
-    if type(plan) is not Saving:
-        return
-    for at in plan.outlined:
-        if isinstance(values[_FIRST + at], Tensor):
-            kept[_FIRST + at] = Outline.of(values[_FIRST + at])
-    for at in plan.inputs:  # no version counter would tell that one of these has changed
-        if isinstance(kept[_FIRST + at], np.ndarray | list):
-            array = binding.host_array(function.name, function.parameters[at], kept[_FIRST + at])
-            kept[_FIRST + at] = array.copy()
-    ctx.shaping = {at: Outline.of(output[at]) for at in plan.shaping}
-    read = [_SEEDS, *[_FIRST + at for at in plan.inputs]]
-    read += [first_result + at for at in plan.outputs]
-    ctx.saved = [at for at in read if isinstance(values[at], Tensor)]
-    ctx.save_for_backward(*[values[at] for at in ctx.saved])
-
-
-def _recalled(ctx: Any, positions: Sequence[int]) -> list[Any]:
-    values: list[Any] = [value.zeros() if type(value) is Outline else value for value in ctx.values]
-    for at, tensor in zip(positions, ctx.saved_tensors):
-        values[at] = tensor
-    return values
-
-
-def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-    gradients: list[Any] = [None] * len(ctx.needs_input_grad)
-    plan = ctx.plan
-    if plan is None or all(cotangent is None for cotangent in cotangents):
-        return tuple(gradients)
-    if type(plan) is not Saving:
-        raise type(plan)(*plan.args)
-    values = _recalled(ctx, ctx.saved)
-    function, backend, seeds, *arguments = values[: ctx.first_result]
-    given = list(cotangents)
-    for at, outline in ctx.shaping.items():
-        if given[at] is None:
-            given[at] = outline.zeros()
-    gradient = plan.gradient
-    arguments = gradient.arguments(function, arguments, values[ctx.first_result :], given)
-    found = gradient.function.run(arguments, None, backend, _Drawn(seeds))
-    for at, value in zip(gradient.wiring.targets, found):
-        gradients[_FIRST + at] = value
-    return tuple(gradients)
+def _remember(ctx: Any, recipe: Recipe, args: Sequence[Any], results: Sequence[Any]) -> None:
+    """Saves for both modes. `ctx.others` is the arguments, less the tensors."""
+    ctx.primals = [at for at, value in enumerate(args) if isinstance(value, Tensor)]
+    ctx.save_for_forward(*[args[at] for at in ctx.primals])  # released when the call returns
+    ctx.others = [None if isinstance(value, Tensor) else value for value in args]
+    recipe.save(ctx, recipe.with_copies(args), tuple(results))
 
 
 def _jvp(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
-    function, backend, seeds, *arguments = _recalled(ctx, ctx.primals)[: ctx.first_result]
-    derived, arguments, floats = rules.pushforward(function, arguments, tangents[_FIRST:])
+    function, primals = ctx.recipe.function, dict(zip(ctx.primals, ctx.saved_tensors))
+    *arguments, _, backend, seeds = (primals.get(*each) for each in enumerate(ctx.others))
+    derived, arguments, floats = rules.pushforward(function, arguments, tangents[1:])
     found = dict(zip(floats, apply(derived, arguments, backend, seeds))) if floats else {}
     return tuple(found.get(at) for at in range(len(function.graph.outputs)))
 
 
-class Opgen(torch.autograd.Function):
-    """Takes, last of all, the function's `rules.keeper` and whether the tensors are plain."""
+class _Recorded(torch.autograd.Function):
+    """Its own argument is a recipe, and whether the tensors are plain."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Any, ...]:
-        function, backend, seeds, *arguments, keeper, plain = inputs
-        results = _run(keeper, arguments, backend, seeds, plain)
-        _remember(ctx, inputs[:-2], results, keeper)
-        return tuple(results[: len(function.graph.outputs)])
+    def forward(ctx: Any, own: tuple[Recipe, bool], *args: Any) -> tuple[Any, ...]:
+        (recipe, plain), (*arguments, _, backend, seeds) = own, args
+        results = _run(recipe.keeper, arguments, backend, seeds, plain)
+        _remember(ctx, recipe, args, results)
+        return tuple(results[: len(recipe.function.graph.outputs)])
 
-    backward = staticmethod(_backward)
+    backward = staticmethod(recipes.backward)
     jvp = staticmethod(_jvp)
-
-
-# `Function.apply` first looks for transforms and dead wrappers, as `apply` has done.
-_record: Any = super(torch.autograd.Function, Opgen).apply
 
 
 class _Transformed(torch.autograd.Function):
@@ -347,23 +295,28 @@ class _Transformed(torch.autograd.Function):
 
     @staticmethod
     def forward(*inputs: Any) -> tuple[Any, ...]:
-        function, backend, seeds, *arguments = inputs
+        function, *arguments, _, backend, seeds = inputs
         return tuple(_run(function, arguments, backend, seeds, _all_plain(inputs)))
 
-    setup_context = staticmethod(_remember)
-    backward = staticmethod(_backward)
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        function, *args = inputs
+        needed = ctx.needs_input_grad[1 : len(args) - 2]
+        _remember(ctx, Recipe(function, function, args, needed), args, output)
+
+    backward = staticmethod(recipes.backward)
     jvp = staticmethod(_jvp)
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[Any], *inputs: Any) -> tuple[tuple[Any, ...], int]:
-        function, backend, seeds, *arguments = inputs
+        function, *arguments, _, backend, seeds = inputs
         # Seeds are batched by just the `vmap`s that the forward call drew under, so a gradient
         # redraws the same numbers even where more of them, such as jacrev's, surround it.
-        in_axes = [axis if isinstance(v, Tensor) else None for v, axis in zip(inputs, in_dims)]
-        seed_axis = in_axes[_SEEDS]
+        axes = [axis if isinstance(v, Tensor) else None for v, axis in zip(inputs, in_dims)]
+        _, *in_axes, _, _, seed_axis = axes
         if seed_axis is not None:
             seeds = seeds.select(seed_axis, 0)
         derived, arguments = rules.batched(
-            function, arguments, in_axes[_FIRST:], info.batch_size, seed_axis is None
+            function, arguments, in_axes, info.batch_size, seed_axis is None
         )
         return tuple(apply(derived, arguments, backend, seeds)), 0

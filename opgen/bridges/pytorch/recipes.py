@@ -1,0 +1,150 @@
+"""What autograd saves of a call, and how its backward calls the gradient with that.
+
+All of it is worked out once for calls that are alike, which then cost a few lines of Python.
+An autograd function takes one argument of its own, and then `args`: those of a public call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opgen.bridges.pytorch import rules
+from opgen.bridges.pytorch.rules import Outline, Saving
+from opgen.ir.node import Kind, ancestors
+from opgen.runtime import binding
+from opgen.runtime.function import Function
+from opgen.runtime.seeds import Seeds
+
+_plan_backward = lru_cache(maxsize=1024)(rules.plan_backward)
+
+
+class Drawn(NamedTuple):
+    """Takes a forward call's seeds through `Function.run`: ints, symbols or a tensor."""
+
+    seeds: Any
+
+
+def _picker(places: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
+class Recipe:
+    """`keeper` runs in the place of `function`. `needed` tells which arguments get a gradient."""
+
+    def __init__(
+        self, function: Function, keeper: Function, args: Sequence[Any], needed: Sequence[bool]
+    ) -> None:
+        self.function, self.keeper, self.forward = function, keeper, keeper.entry
+        count, first_result = len(function.graph.outputs), len(args)
+        self.returned = slice(count) if count > 1 else 0
+        self.no_gradients = (None,) * (1 + first_result)
+        self.zeros: list[Tensor] | None = None  # for the outlines, once they serve many calls
+        self.plan = plan = _plan_backward(keeper, tuple(needed)) if True in needed else None
+        self.saved = self.kept = _picker([])
+        self.shaping: list[int] = []
+        self.outlines: list[Outline] = []
+        if type(plan) is not Saving:
+            return
+        tensors = {at for at, value in enumerate(args) if isinstance(value, Tensor)}
+        results = range(first_result, first_result + len(keeper.graph.outputs))
+        cotangents = range(results.stop, results.stop + count)
+        saved = [at for at in (first_result - 1, *plan.inputs) if at in tensors]
+        saved += [results[at] for at in plan.outputs]
+        kept = [at for at in range(first_result) if at not in tensors]
+        outlined = [at for at in plan.outlined if at in tensors]
+        self.saved, self.kept = _picker(saved), _picker(kept)
+        self.outlines = [Outline.of(args[at]) for at in outlined]
+        if sum(output.value.kind is Kind.REAL for output in function.graph.outputs) > 1:
+            self.shaping = plan.shaping
+
+        gradient, at_hand = plan.gradient, [*saved, *kept, *cotangents, *outlined]
+        taken = gradient.arguments(function, range(first_result), results, cotangents)
+        self.backward, self.has_plain_seeds = gradient.function.entry, type(args[-1]) is Seeds
+        self.arguments = _picker([*map(at_hand.index, [*taken, *range(first_result)[-3:]])])
+        places = {1 + at: index for index, at in enumerate(gradient.wiring.targets)}
+        self.gradients = _picker([places.get(at, -1) for at in range(1 + len(needed))] + [-1] * 3)
+
+    def with_copies(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        """No version counter would tell that a NumPy array or a list has changed."""
+        function, copied = self.function, list(args)
+        for at in self.plan.inputs if type(self.plan) is Saving else ():
+            if isinstance(args[at], np.ndarray | list):
+                array = binding.host_array(function.name, function.parameters[at], args[at])
+                copied[at] = array.copy()
+        return tuple(copied)
+
+    def save(self, ctx: Any, args: tuple[Any, ...], results: tuple[Any, ...]) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*self.saved(args + results))
+        ctx.recipe, ctx.kept = self, self.kept(args)
+        if self.shaping:
+            ctx.shaping = {at: Outline.of(results[at]) for at in self.shaping}
+
+
+def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+    recipe: Recipe = ctx.recipe
+    if recipe.plan is None or (cotangents[0] is None and all(c is None for c in cotangents)):
+        return recipe.no_gradients
+    if type(recipe.plan) is not Saving:
+        raise type(recipe.plan)(*recipe.plan.args)
+    for at in recipe.shaping:
+        if cotangents[at] is None:
+            cotangents = (*cotangents[:at], ctx.shaping[at].zeros(), *cotangents[at + 1 :])
+    zeros = [each.zeros() for each in recipe.outlines] if recipe.zeros is None else recipe.zeros
+    args = recipe.arguments((*ctx.saved_tensors, *ctx.kept, *cotangents, *zeros))
+    found = recipe.backward.call(*args if recipe.has_plain_seeds else (*args[:-1], Drawn(args[-1])))
+    return recipe.gradients((*found, None) if type(found) is tuple else (found, None))
+
+
+class _Repeated(torch.autograd.Function):
+    """For the calls that the C dispatcher has recognised: plain tensors, in reverse mode only."""
+
+    @staticmethod
+    def forward(ctx: Any, recipe: Recipe, *args: Any) -> Any:
+        found = recipe.forward.call(*args)
+        results = found if type(found) is tuple else (found,)
+        recipe.save(ctx, args, results)
+        return results[recipe.returned]
+
+    backward = staticmethod(backward)
+
+
+@lru_cache(maxsize=1024)
+def named(base: type, name: str) -> Any:
+    """The profiler and `grad_fn` go by the name of the class."""
+    return type(name, (base,), {})
+
+
+def recorder(base: type, name: str) -> Any:
+    """`Function.apply`, less its search for transforms and dead wrappers."""
+    return super(torch.autograd.Function, named(base, name)).apply  # type: ignore[misc]
+
+
+def detour(recipe: Recipe, args: tuple[Any, ...]) -> Callable[..., Any]:
+    """What records every call that has the same key as this one."""
+    function = recipe.function
+    recipe.zeros = [each.zeros() for each in recipe.outlines]
+    record = partial(recorder(_Repeated, function.name), recipe)
+    if recipe.keeper is function:
+        return record
+    # The key leaves out the numbers, but a keeper is chosen for the branches that they take.
+    switching = set(ancestors(function.program.switches))
+    places = [at for at, node in enumerate(function.graph.parameters) if node in switching]
+    numbers = _picker(
+        [at for at in places if type(args[at]) in (int, float) or isinstance(args[at], np.number)]
+    )
+    chosen_for = numbers(args)
+
+    def record_if_alike(*given: Any) -> Any:
+        return (record if numbers(given) == chosen_for else function.entry.slow)(*given)
+
+    return record_if_alike if chosen_for else record

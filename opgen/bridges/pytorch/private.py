@@ -163,3 +163,9 @@ def bypass_dispatcher(packet: Any, body: Callable[..., Any]) -> None:
     for each in (packet, packet.default):
         _attribute("_op", "opgen.to_torch", each)
         each._op = body
+
+
+def call_backward_directly(function: Any) -> None:
+    """Spares an autograd function's nodes their search for its `backward` on each call."""
+    if node := getattr(function, "_backward_cls", None):
+        node.apply = function.backward

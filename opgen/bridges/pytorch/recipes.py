@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opgen.bridges.pytorch import rules
+from opgen.bridges.pytorch import private, rules
 from opgen.bridges.pytorch.rules import Outline, Saving
 from opgen.ir.node import Kind, ancestors
 from opgen.runtime import binding
@@ -47,7 +47,7 @@ class Recipe:
         count, first_result = len(function.graph.outputs), len(args)
         self.returned = slice(count) if count > 1 else 0
         self.no_gradients = (None,) * (1 + first_result)
-        self.zeros: list[Tensor] | None = None  # for the outlines, once they serve many calls
+        self.zeros: tuple[Tensor, ...] | None = None  # for the outlines, once they serve many calls
         self.plan = plan = _plan_backward(keeper, tuple(needed)) if True in needed else None
         self.saved = self.kept = _picker([])
         self.shaping: list[int] = []
@@ -68,7 +68,7 @@ class Recipe:
 
         gradient, at_hand = plan.gradient, [*saved, *kept, *cotangents, *outlined]
         taken = gradient.arguments(function, range(first_result), results, cotangents)
-        self.backward, self.has_plain_seeds = gradient.function.entry, type(args[-1]) is Seeds
+        self.backward = gradient.function.entry
         self.arguments = _picker([*map(at_hand.index, [*taken, *range(first_result)[-3:]])])
         places = {1 + at: index for index, at in enumerate(gradient.wiring.targets)}
         self.gradients = _picker([places.get(at, -1) for at in range(1 + len(needed))] + [-1] * 3)
@@ -83,26 +83,34 @@ class Recipe:
         return tuple(copied)
 
     def save(self, ctx: Any, args: tuple[Any, ...], results: tuple[Any, ...]) -> None:
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*self.saved(args + results))
+        # The attributes behind `set_materialize_grads` and `save_for_backward`.
+        ctx.materialize_grads, ctx.to_save = False, self.saved(args + results)
         ctx.recipe, ctx.kept = self, self.kept(args)
         if self.shaping:
             ctx.shaping = {at: Outline.of(results[at]) for at in self.shaping}
 
+    def gather(self, ctx: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        """The arguments of the gradient's call, in the general case."""
+        if isinstance(self.plan, Exception):
+            raise type(self.plan)(*self.plan.args)
+        given = list(cotangents)
+        for at in self.shaping:
+            given[at] = ctx.shaping[at].zeros() if given[at] is None else given[at]
+        zeros = self.zeros or [each.zeros() for each in self.outlines]
+        *args, seeds = self.arguments((*ctx.saved_tensors, *ctx.kept, *given, *zeros))
+        return *args, Drawn(seeds) if self.zeros is None else seeds
+
 
 def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
     recipe: Recipe = ctx.recipe
-    if recipe.plan is None or (cotangents[0] is None and all(c is None for c in cotangents)):
-        return recipe.no_gradients
-    if type(recipe.plan) is not Saving:
-        raise type(recipe.plan)(*recipe.plan.args)
-    for at in recipe.shaping:
-        if cotangents[at] is None:
-            cotangents = (*cotangents[:at], ctx.shaping[at].zeros(), *cotangents[at + 1 :])
-    zeros = [each.zeros() for each in recipe.outlines] if recipe.zeros is None else recipe.zeros
-    args = recipe.arguments((*ctx.saved_tensors, *ctx.kept, *cotangents, *zeros))
-    found = recipe.backward.call(*args if recipe.has_plain_seeds else (*args[:-1], Drawn(args[-1])))
-    return recipe.gradients((*found, None) if type(found) is tuple else (found, None))
+    if recipe.zeros is None or cotangents[0] is None or recipe.shaping:
+        if recipe.plan is None or all(each is None for each in cotangents):
+            return recipe.no_gradients
+        args = recipe.gather(ctx, cotangents)
+    else:
+        args = recipe.arguments(ctx.saved_tensors + ctx.kept + cotangents + recipe.zeros)
+    found = recipe.backward.call(*args)
+    return recipe.gradients(found + (None,) if type(found) is tuple else (found, None))  # noqa: RUF005
 
 
 class _Repeated(torch.autograd.Function):
@@ -121,7 +129,9 @@ class _Repeated(torch.autograd.Function):
 @lru_cache(maxsize=1024)
 def named(base: type, name: str) -> Any:
     """The profiler and `grad_fn` go by the name of the class."""
-    return type(name, (base,), {})
+    made = type(name, (base,), {})
+    private.call_backward_directly(made)
+    return made
 
 
 def recorder(base: type, name: str) -> Any:
@@ -132,7 +142,8 @@ def recorder(base: type, name: str) -> Any:
 def detour(recipe: Recipe, args: tuple[Any, ...]) -> Callable[..., Any]:
     """What records every call that has the same key as this one."""
     function = recipe.function
-    recipe.zeros = [each.zeros() for each in recipe.outlines]
+    if type(recipe.plan) is Saving:
+        recipe.zeros = tuple(each.zeros() for each in recipe.outlines)
     record = partial(recorder(_Repeated, function.name), recipe)
     if recipe.keeper is function:
         return record

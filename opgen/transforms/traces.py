@@ -63,9 +63,14 @@ class Entry:
         plain = self.structure in (trees.LEAF, trees.flat_tuple(len(self.fixed)))
         return not (self.fleeting or self.contiguous) and plain and set(self.fixed) == {...}
 
+    @property
+    def has_constant_arrays(self) -> bool:
+        return any(source is Origin.CONSTANT and is_array(what) for source, what in self.feeds)
+
     def replay(self, count: int, *args: Any) -> Any:
         """Answers a call of a tether's fast path, which has `count` arguments before the tail."""
-        found = self.function.entry.call(*self.arguments(args, args[count:]), *args[-3:])
+        arguments, backend = self.arguments(args, args[count:]), args[-2] or self.backend
+        found = self.function.entry.call(*arguments, None, backend, None)
         return found if self.structure == trees.LEAF or type(found) is tuple else (found,)
 
     def rebuild(self, results: Sequence[Any]) -> Any:
@@ -109,7 +114,8 @@ class Tether:
         return None
 
     def learn(self, entry: Entry, args: Sequence[Any], trail: Trail | Callable[..., Any]) -> None:
-        if not isinstance(trail, Trail):  # a detour takes the arguments of the trace's function
+        if not isinstance(trail, Trail) or (trail.request.lender and entry.has_constant_arrays):
+            # The trace's function has its own routes and detours, and takes other arguments.
             return self.fast.remember((*args, *self.tail), partial(entry.replay, len(args)))
         positions: dict[Node, int] = {}
         for node, (source, what) in zip(entry.function.graph.parameters, entry.feeds):

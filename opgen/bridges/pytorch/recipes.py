@@ -20,7 +20,6 @@ from opgen.bridges.pytorch.rules import Outline, Saving
 from opgen.ir.node import Kind, ancestors
 from opgen.runtime import binding
 from opgen.runtime.function import Function
-from opgen.runtime.seeds import Seeds
 
 _plan_backward = lru_cache(maxsize=1024)(rules.plan_backward)
 

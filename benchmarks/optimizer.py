@@ -25,10 +25,10 @@ OPTIMIZERS = {
 }
 
 
-def table(device: Host, rounds: int) -> common.Table:
+def table(device: Host, rounds: int, small: bool = False) -> common.Table:
     """The optimizers share their parameters and gradients, and each has its own state."""
     rows, data = [], {}
-    for title, shapes in SHAPES.items():
+    for title, shapes in list(SHAPES.items())[: 1 if small else None]:
         params = [torch.randn(shape, device=device.torch_device) for shape in shapes]
         for param in params:
             param.requires_grad_().grad = torch.randn_like(param)
@@ -44,12 +44,13 @@ def table(device: Host, rounds: int) -> common.Table:
 
 
 def measure(options: argparse.Namespace) -> common.Table:
-    return table(common.host(options, options.device), options.rounds)
+    return table(common.host(options, options.device), options.rounds, options.small)
 
 
 def parser() -> argparse.ArgumentParser:
     found = common.parser(__doc__)
     found.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    found.add_argument("--small", action="store_true", help="leave out the model, which takes 5 GB")
     return found
 
 

@@ -47,15 +47,14 @@ class AdamW(torch.optim.Optimizer):
             # Items share their attributes, and a parameter that has missed a step lags behind.
             by_step = defaultdict(list)
             for param in group["params"]:
-                if param.grad is None:
+                if (grad := param.grad) is None:
                     continue
                 if not (state := self.state[param]):
                     zeros = torch.zeros_like(param)
                     state.update(step=0, exp_avg=zeros, exp_avg_sq=zeros.clone())
-                by_step[state["step"] + 1].append((param, state))
-            for step, pairs in by_step.items():
-                params, states = zip(*pairs)
-                grads = [param.grad for param in params]
+                by_step[state["step"] + 1].append((param, grad, state))
+            for step, rows in by_step.items():
+                params, grads, states = zip(*rows)
                 moments = [[state[name] for state in states] for name in ("exp_avg", "exp_avg_sq")]
                 # A 0-d tensor serves as a number on the CPU only, and `lr` may be on a GPU.
                 numbers = float(group["lr"]), *group["betas"], group["eps"], group["weight_decay"]

@@ -1,8 +1,6 @@
 """`op.each` on tensors, and the optimizer that is built on it."""
 
 import copy
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -10,7 +8,6 @@ from opgen import ops
 
 pytestmark = pytest.mark.peers
 torch = pytest.importorskip("torch")
-sys.path.append(str(Path(__file__).parents[2] / "examples"))
 F = torch.nn.functional
 
 
@@ -114,7 +111,7 @@ def test_captured_compiled_and_batched_code_writes_once():
 
 
 def test_the_optimizer_follows_pytorchs_and_swaps_states_with_it():
-    from optimizer import AdamW
+    from examples.optimizer import AdamW
 
     def train(kinds):
         params = [x.requires_grad_() for x in tensors((4, 5), 5, (), 7, dtype=torch.float64)]

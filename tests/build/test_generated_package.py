@@ -114,6 +114,7 @@ def test_a_package_of_format_1_loads_and_is_regenerated_if_it_must_be(backend, o
     package = old_package(edit)
     assert package.scaled(X, backend=backend).tolist() == [2, 6]
     assert package.scaled_grad(X, X, loss=0.25, backend=backend).tolist() == [0, 8]
+    assert np.array_equal(package.scaled.each([X, X], backend=backend), [[2, 6]] * 2)
 
 
 def test_an_old_function_without_cuts_still_runs(backend, old_package):

@@ -67,3 +67,27 @@ def test_two_streams_share_the_table_and_a_graph_does_without(library):
             assert [library.get(y)[-1] for y in ys] == [2 * len(each) + 5 for each in hosts]
     cuda("cuCtxSynchronize")
     assert [library.get(x)[-1] for x in xs] == [8 * len(each) + 7 for each in hosts]
+
+
+@among(["torch"])
+def test_the_optimizer_on_two_kinds_of_device_in_a_launch_for_each_variant(library):
+    torch = library.module
+    from examples.optimizer import AdamW
+
+    found = []
+    for kind in (torch.optim.AdamW, AdamW):
+        params = [*put(library, [(64 * size,) for size in range(1, 41)]), torch.ones(5)]
+        for param in params:
+            param.requires_grad_().grad = param.detach().cos()
+        optimizer = kind(params, lr=0.1)
+        optimizer.step()
+        version = params[0]._version
+        with torch.profiler.profile() as profile:
+            optimizer.step()
+            torch.cuda.synchronize()
+        optimizer.step()
+        found.append(params)
+    torch.testing.assert_close(*found)
+    assert params[0]._version == version + 2
+    # Where the profiler cannot see the GPU, it reports no kernel.
+    assert sum("adamw_forward_kernel" in event.name for event in profile.events()) <= 3

@@ -9,6 +9,7 @@ import pytest
 
 import opgen
 from benchmarks import sass
+from opgen.codegen.code import Code
 from opgen.language import library
 from opgen.runtime.cuda.nvcc import Nvcc, find_nvcc
 from opgen.runtime.op import op_of
@@ -98,6 +99,20 @@ def check(names, dtype, arch, folder):
 @pytest.mark.parametrize("part", range(4))
 def test_every_op_in_float32(part, arch, tmp_path):
     check(NAMES[part::4], "float32", arch, tmp_path)
+
+
+def test_kernels_that_serve_lists_keep_their_arguments_in_registers(tmp_path, monkeypatch):
+    plain = Code.sources
+
+    def listed(code, variants, *others):
+        return plain(code, [each._replace(listed=True) for each in variants], *others)
+
+    monkeypatch.setattr(Code, "sources", listed)
+    sources = [*kernels("adamw", "float32"), *kernels("rms_norm", "bfloat16")]
+    usage, code = machine_code(sources, "sm_90", tmp_path)
+    assert all("opgen::Listed<" in source for source in sources)
+    assert set(re.findall(r"STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", usage)) == {("0", "0")}
+    assert re.search(r"STG?\.E\.128", code[0])
 
 
 def test_the_headline_ops_in_bfloat16(tmp_path):

@@ -115,11 +115,14 @@ def test_nothing_wrong_is_timed(device):
         pytest.param("fused --sizes=4K --peers=torch", "chain backward", marks=pytest.mark.peers),
         pytest.param("memory --sizes=1M", "4.0 MiB", marks=pytest.mark.exhaustive),
         pytest.param("startup", "empty cache", marks=pytest.mark.exhaustive),
+        pytest.param(
+            "optimizer --small", "fused=True", marks=[pytest.mark.peers, pytest.mark.exhaustive]
+        ),
         pytest.param("overhead", "Its pullback", marks=pytest.mark.exhaustive),
     ],
 )
 def test_each_table_runs(arguments, expected, tmp_path):
-    if "torch" in arguments:
+    if "torch" in arguments or "optimizer" in arguments:
         pytest.importorskip("torch")
     path = tmp_path / "figures.json"
     text = python("-m", *f"benchmarks.{arguments}".split(), "--rounds=1", f"--json={path}")

@@ -1,0 +1,1 @@
+"""Programs to read and run. Some benchmarks import them."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -18,7 +19,7 @@ SHAPES = {
     "420 small tensors": [(64,), (256,), (768,), (16, 64), (3072,), (64, 64)] * 70,
     "SmolLM2-135M's 272 tensors": [(49152, 576), *_LAYER * 30, (576,)],
 }
-OPTIMIZERS = {
+OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "opgen": AdamW,
     "`fused=True`": partial(torch.optim.AdamW, fused=True),
     "`foreach=True`": partial(torch.optim.AdamW, foreach=True),

@@ -52,10 +52,13 @@ class AdamW(torch.optim.Optimizer):
                 if not (state := self.state[param]):
                     zeros = torch.zeros_like(param)
                     state.update(step=0, exp_avg=zeros, exp_avg_sq=zeros.clone())
-                by_step[state["step"] + 1].append((param, grad, state))
+                tensors = [param, grad, state["exp_avg"], state["exp_avg_sq"]]
+                # The rule is pointwise, so DTensors that are cut alike need only this rank's part.
+                if hasattr(param, "placements") and len({t.placements for t in tensors}) == 1:
+                    tensors = [t.to_local() for t in tensors]
+                by_step[state["step"] + 1].append((state, *tensors))
             for step, rows in by_step.items():
-                params, grads, states = zip(*rows)
-                moments = [[state[name] for state in states] for name in ("exp_avg", "exp_avg_sq")]
+                states, params, grads, *moments = zip(*rows)
                 # A 0-d tensor serves as a number on the CPU only, and `lr` may be on a GPU.
                 numbers = float(group["lr"]), *group["betas"], group["eps"], group["weight_decay"]
                 ops.adamw.each(params, grads, *moments, step, *numbers, out=(params, *moments))

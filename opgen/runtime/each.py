@@ -29,7 +29,7 @@ class _Stopped(BaseException):
     """Carries what a call knew at the point where it was stopped."""
 
 
-def _stop(*known: Any) -> NoReturn:
+def _stop(*known: Any, **_: Any) -> NoReturn:
     raise _Stopped(*known)
 
 

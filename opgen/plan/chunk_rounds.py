@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from opgen.ir import build, derive, meta
 from opgen.ir.graph import Graph, Output
-from opgen.ir.node import Kind, Node, walk
+from opgen.ir.node import Kind, Node, ancestors, walk
 from opgen.ir.rewrite import Rewriter
 from opgen.ir.structural import structure
 from opgen.plan.chunking import Axes
@@ -119,7 +119,8 @@ def _round(
         for at, (node, dtype, output, _) in enumerate(results)
     )
     parameters = (*graph.parameters, *inputs, *windows.values())
-    # The checks are of the whole arrays, and have passed.
-    made = graph._replace(parameters=parameters, outputs=outputs, checks=(), names={})
+    # The checks of the whole arrays have passed, but compiled code may get other numbers later.
+    checks = tuple(c for c in graph.checks if all(n.host for n in ancestors([c.condition])))
+    made = graph._replace(parameters=parameters, outputs=outputs, checks=checks, names={})
     reads = {*totals, *(node for node in needed if node.op == "input")}
     return Round(made, list(families), totals, list(windows), reads, results)

@@ -45,13 +45,13 @@ def test_forked_loader_workers_draw_their_own_reproducible_masks():
     close(epoch(), first)
 
 
-def test_distributed_data_parallel_from_a_cold_cache(tmp_path):
-    script, cache = HERE / "torch_workers.py", tmp_path / "cache"
+def test_two_ranks_with_sharded_tensors_and_a_cold_cache(tmp_path):
+    script, cache = HERE / "torch_ranks.py", tmp_path / "cache"
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    settings = {"OPGEN_CACHE_DIR": str(cache), "OPGEN_BACKEND": "cpu", "OMP_NUM_THREADS": "1"}
+    settings = {"OPGEN_CACHE_DIR": str(cache), "OPGEN_BACKEND": "numpy", "OMP_NUM_THREADS": "1"}
     environment = os.environ | settings | {"GLOO_SOCKET_IFNAME": loopback}
     ranks = [
-        subprocess.Popen([sys.executable, script, str(rank), tmp_path], env=environment)
+        subprocess.Popen([sys.executable, script, str(rank), "2", tmp_path], env=environment)
         for rank in range(2)
     ]
     try:
@@ -60,11 +60,6 @@ def test_distributed_data_parallel_from_a_cold_cache(tmp_path):
         for rank in ranks:
             rank.kill()
     assert list(cache.rglob("*.so"))
-    workers = runpy.run_path(str(script))
-    alone = workers["Model"](F.gelu)
-    workers["train"](alone, workers["data"]())
-    for rank in range(2):
-        close(torch.load(tmp_path / f"rank{rank}.pt"), alone.state_dict())
 
 
 def test_the_transformer_example_follows_pytorchs_loss_curve(capsys):

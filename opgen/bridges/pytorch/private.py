@@ -99,6 +99,8 @@ _NAMES = {
     "dispatch_keys": _Name("torch._C:_dispatch_keys", needed_for=_CALLING),
     "plain_keys": _Name(_plain_keys, needed_for=_CALLING),
     "inference_key": _Name(partial(_keys, "ADInplaceOrView"), needed_for=_CALLING),
+    # DTensors. `bool()` is False, so without it a plain tensor among them is always refused.
+    "replicating": _Name("torch._C:_get_dtensor_allow_implicit_replication", "builtins:bool"),
     # Operators and compiled code.
     "below_autograd": _Name("torch._C:_AutoDispatchBelowAutograd", needed_for=_COMPILING),
     "detect_fake_mode": _Name("torch._guards:detect_fake_mode", needed_for=_COMPILING),

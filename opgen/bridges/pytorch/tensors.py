@@ -5,8 +5,10 @@ Every rule here calls another function through `apply`, so that rules compose to
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -171,6 +173,8 @@ def apply(
         # What a transform has saved outlives it in wrappers that only get in the way.
         seeds, *arguments = private.unwrap_dead((seeds, *arguments))
         plain, learn = _all_plain([seeds, *arguments]), None
+        if sharded := _sharded(arguments):
+            arguments = sharded.distributed(function, arguments)
     # A traced graph enters forward mode without telling `forward_ad`.
     recording = torch.is_grad_enabled()
     recorded = tracked and recording
@@ -195,11 +199,20 @@ def _all_plain(values: Sequence[Any]) -> bool:
     )
 
 
+def _sharded(arguments: Sequence[Any]) -> Any:
+    """The module for DTensors, if there is one among the arguments."""
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    found = any(isinstance(value, kind) for value in arguments)
+    return found and import_module("opgen.bridges.pytorch.sharded")
+
+
 def _run(
     function: Function, arguments: Sequence[Any], backend: str | None, seeds: Any, plain: bool
 ) -> list[Any]:
     if plain:
         return memory.compute(function, arguments, backend, seed_values(seeds))
+    if sharded := _sharded(arguments):
+        return list(sharded.run(function, arguments, backend, seeds))
     return operators.dispatch(function, arguments, backend, seeds)
 
 
@@ -228,6 +241,8 @@ def _write(
         return memory.compute(
             function, arguments, backend, seed_values(seeds), tuple(targets), learn
         )
+    if given and (sharded := _sharded(arguments)):
+        return deliver(name, sharded.run(function, arguments, backend, seeds, targets), targets)
     results = apply(function, arguments, backend, seeds)
     return deliver(name, results, targets)
 

@@ -54,6 +54,8 @@ class Items:
         self.function, self.name = function, f"{function.name}.each"
         self.arguments, self.backend, self.seed = list(arguments), backend, seed
         outputs = function.graph.outputs
+        if len(outputs) == 1 and isinstance(out, tuple) and len(out) != 1:
+            out = list(out)
         self.out = [] if out is None else overlap.unpack(self.name, out, len(outputs))
         given = [
             (f"`{p.name}`", v) for p, v in zip(function.parameters, arguments) if not p.node.host

@@ -80,7 +80,7 @@ def spoiled(xs):
     yield [xs[0], None, xs[1]], ValueError, "`out` of item 2 overlaps item 1"
     yield [xs[2], None, None], ValueError, "`out` of item 0 overlaps item 2"
     yield xs[0], ValueError, "overlaps item"
-    yield xs[:2], ValueError, "`x` has 3, `out` for y has 2"
+    yield tuple(xs[:2]), ValueError, "`x` has 3, `out` for y has 2"
 
 
 def test_nothing_is_written_unless_every_item_is_valid(backend):
@@ -147,6 +147,10 @@ def test_lists_that_are_empty_or_missing():
 def test_it_is_traced_and_pickled():
     xs = arrays([3, 4])
     expected = [np.maximum(x, 0) for x in xs]
-    assert_same(opgen.fuse(lambda *xs: ops.relu.each(xs), backend="numpy")(*xs), expected)
+    traces = []
+    fused = opgen.fuse(lambda *xs: traces.append(1) or ops.relu.each(xs), backend="numpy")
+    for _ in range(4):
+        assert_same(fused(*xs), expected)
+    assert len(traces) < 3
     assert_same(pickle.loads(pickle.dumps(ops.relu.each))(xs), expected)
     assert len(pickle.loads(pickle.dumps(AXPY.each))(xs, xs, backend="numpy")) == 2

@@ -54,6 +54,7 @@ _PURE_NAMES = {
     "collections": "OrderedDict defaultdict deque",
     "types": "GenericAlias SimpleNamespace",
     "_warnings": "warn",
+    "opgen.runtime.each": "each",
     "numpy": """arange array asanyarray asarray ascontiguousarray dtype errstate eye finfo full
         iinfo isscalar issubdtype ndarray ones promote_types zeros""",
     "torch": """Size Tensor device dtype finfo get_autocast_dtype iinfo is_autocast_enabled

@@ -148,9 +148,14 @@ def test_it_is_traced_and_pickled():
     xs = arrays([3, 4])
     expected = [np.maximum(x, 0) for x in xs]
     traces = []
-    fused = opgen.fuse(lambda *xs: traces.append(1) or ops.relu.each(xs), backend="numpy")
+
+    def both(a, b):
+        traces.append(1)
+        return ops.relu.each([a, b])
+
+    fused = opgen.fuse(both, backend="numpy")
     for _ in range(4):
         assert_same(fused(*xs), expected)
-    assert len(traces) < 3
+    assert len(traces) == 1
     assert_same(pickle.loads(pickle.dumps(ops.relu.each))(xs), expected)
     assert len(pickle.loads(pickle.dumps(AXPY.each))(xs, xs, backend="numpy")) == 2

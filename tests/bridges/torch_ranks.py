@@ -23,6 +23,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.testing import assert_close
 
 import opgen
+from examples.optimizer import AdamW
 from opgen import ops
 
 torch.manual_seed(0)
@@ -208,6 +209,17 @@ def in_place(mesh):
     same(p.full_tensor(), X.abs())
 
 
+def lists(mesh):
+    xs = [spread(X, mesh, [placed]) for placed in (Shard(0), Shard(1))]
+    ops.softmax.each(xs, out=xs)
+    same(whole(xs), [X.softmax(-1)] * 2)
+    for placed in (Shard(0), Partial()):  # the optimizer works on shards only in the first case
+        ours, theirs = spread(X, mesh, [Shard(0)]), X.clone()
+        ours.grad, theirs.grad = spread(DY, mesh, [placed]), DY
+        AdamW([ours], lr=0.1).step(), torch.optim.AdamW([theirs], lr=0.1).step()
+        same(ours.full_tensor(), theirs)
+
+
 class Norm(nn.RMSNorm):
     def forward(self, x):
         return ops.rms_norm(x, self.weight, self.eps, backend="cpu")
@@ -294,7 +306,7 @@ def compiled(mesh):
 CHECKS = [
     *(data_parallel, fsdp, sequence_parallel, fsdp_over_sequence_parallel, placements),
     *(two_dimensions, communication, half_sums, seeds, second_order, plain_tensors, bad_calls),
-    *(in_place, compiled),
+    *(in_place, lists, compiled),
 ]
 
 

@@ -118,11 +118,12 @@ def test_nothing_wrong_is_timed(device):
         pytest.param(
             "optimizer --small", "fused=True", marks=[pytest.mark.peers, pytest.mark.exhaustive]
         ),
+        pytest.param("tensors", "torch.softmax", marks=[pytest.mark.exhaustive, pytest.mark.peers]),
         pytest.param("overhead", "Its pullback", marks=pytest.mark.exhaustive),
     ],
 )
 def test_each_table_runs(arguments, expected, tmp_path):
-    if "torch" in arguments or "optimizer" in arguments:
+    if "torch" in arguments + expected or "optimizer" in arguments:
         pytest.importorskip("torch")
     path = tmp_path / "figures.json"
     text = python("-m", *f"benchmarks.{arguments}".split(), "--rounds=1", f"--json={path}")

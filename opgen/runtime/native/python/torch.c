@@ -165,7 +165,8 @@ static PyObject* new_tensor(const Allocation* layout, int32_t device, uint64_t* 
     return NULL;
   }
   torch.get_mutable_data_ptr(handle, &data);
-  if (device < 0 && layout->recycled) recycle_into(handle, &data);
+  // The profiler counts only the memory of PyTorch's allocator.
+  if (device < 0 && layout->recycled && !ask(torch.profiling)) recycle_into(handle, &data);
   *address = (uintptr_t)data;
   PyObject* tensor = torch.wrap(handle);
   torch.delete_tensor_object(handle);

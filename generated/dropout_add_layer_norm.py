@@ -42,8 +42,8 @@ def _numpy_forward(
     mean_total = sum_total / n
     shifted = total - mean_total
     sum_shifted = nm.reduce_sum(shifted, axes)
-    mean_shifted = sum_shifted / n
-    centred = shifted - mean_shifted
+    rest = sum_shifted / n
+    centred = shifted - rest
     square_centred = np.square(centred)
     sum_square_centred = nm.reduce_sum(square_centred, axes)
     variance = sum_square_centred / n + eps
@@ -71,9 +71,8 @@ def _numpy_backward(
     training,
     axes,
     n,
-    eps,
-    flag,
     shape_3,
+    flag,
     order,
     no_weight,
     shape_4,
@@ -82,6 +81,7 @@ def _numpy_backward(
     flag_2,
     shape_6,
     flag_3,
+    eps,
     flag_4,
     flag_5,
     flag_6,
@@ -130,12 +130,8 @@ def _numpy_backward(
     mean_total = sum_total / n
     shifted = total - mean_total
     sum_shifted = nm.reduce_sum(shifted, axes)
-    mean_shifted = sum_shifted / n
-    centred = shifted - mean_shifted
-    square_centred = np.square(centred)
-    sum_square_centred = nm.reduce_sum(square_centred, axes)
-    variance = sum_square_centred / n + eps
-    rstd = nm.rsqrt(variance)
+    rest = sum_shifted / n
+    centred = shifted - rest
     if flag and flag_10 and flag_2 and flag_4 and flag_5 and flag_8 and flag_9:
         dy_times_centred = dy_2 * centred
         sum_dy_times_centred = nm.reduce_sum(np.broadcast_to(dy_times_centred, shape_3), axes)
@@ -155,22 +151,30 @@ def _numpy_backward(
     if flag_10 and flag_4 and flag_5 and flag_8 and flag_9:
         choice_2 = (sum_dy_times_centred if flag else real(0)) + choice if flag_2 else real(0)
         drstd = choice_2 + (sum_dnormal_times_centred if flag_3 else real(0))
+    square_centred = np.square(centred)
+    sum_square_centred = nm.reduce_sum(square_centred, axes)
+    variance = sum_square_centred / n + eps
+    rstd = nm.rsqrt(variance)
+    if flag_10 and flag_4 and flag_5 and flag_8 and flag_9:
         dvariance = -0.5 * drstd * rstd / variance
         factor = 2 * (dvariance / n)
+    if flag and flag_10 and flag_5 and flag_8 and flag_9:
+        dcentred = dy_2 * rstd
     if flag_10 and flag_5 and flag_8 and flag_9:
-        choice_3 = factor * centred if flag_4 else real(0)
-        dcentred = (dy_2 * rstd if flag else real(0)) + choice_3
-    if flag_10 and flag_5 and flag_6 and flag_7 and flag_8 and flag_9:
+        total_2 = (factor * centred if flag_4 else real(0)) + (dcentred if flag else real(0))
+    if flag and flag_10 and flag_5 and flag_6 and flag_7 and flag_8 and flag_9:
         minus_dcentred = -dcentred
         sum_minus_dcentred = nm.reduce_sum(np.broadcast_to(minus_dcentred, shape_3), axes)
+    if flag_10 and flag_5 and flag_6 and flag_7 and flag_8 and flag_9:
+        choice_3 = 2 * -dvariance * (rest - rest) if flag_4 else real(0)
     if flag_10 and flag_9 and not no_bias:
         dcentred_2 = dnormal_2 * rstd
     if flag_10 and flag_6 and flag_7 and flag_8 and flag_9 and not no_bias:
         minus_dcentred_2 = -dcentred_2
         sum_minus_dcentred_2 = nm.sum_to(np.broadcast_to(minus_dcentred_2, shape_4), shape_5)
     if flag_10 and flag_6 and flag_7 and flag_8 and flag_9:
-        choice_4 = real(0) if no_bias else sum_minus_dcentred_2
-        total_2 = (sum_minus_dcentred if flag_5 else real(0)) + choice_4
+        choice_4 = choice_3 + (sum_minus_dcentred if flag else real(0)) if flag_5 else real(0)
+        total_3 = choice_4 + (real(0) if no_bias else sum_minus_dcentred_2)
     if flag_10 and flag_3:
         dcentred_3 = dnormal * rstd
     if flag_10 and flag_3 and flag_7 and flag_8 and flag_9:
@@ -178,22 +182,23 @@ def _numpy_backward(
         sum_minus_dcentred_3 = nm.sum_to(np.broadcast_to(minus_dcentred_3, shape_6), shape_5)
     if flag_10 and flag_7 and flag_8 and flag_9:
         choice_5 = sum_minus_dcentred_3 if flag_3 else real(0)
+        drest = (total_3 if flag_6 else real(0)) + choice_5
     if flag_10 and flag_8 and flag_9:
-        offset = ((total_2 if flag_6 else real(0)) + choice_5) / n if flag_7 else real(0)
-        dshifted = (dcentred if flag_5 else real(0)) + offset
+        offset = drest / n if flag_7 else real(0)
+        dshifted = (total_2 if flag_5 else real(0)) + offset
         choice_6 = np.where(keep, dshifted / one_minus_p, 0) if training else dshifted
         sum_choice = nm.sum_to(np.broadcast_to(choice_6, shape_3), x_shape)
     if flag_10 and flag_9 and not no_bias:
         choice_2_2 = np.where(keep, dcentred_2 / one_minus_p, 0) if training else dcentred_2
         sum_choice_2 = nm.sum_to(np.broadcast_to(choice_2_2, shape_4), x_shape)
     if flag_10 and flag_9:
-        total_3 = (sum_choice if flag_8 else real(0)) + (real(0) if no_bias else sum_choice_2)
+        total_4 = (sum_choice if flag_8 else real(0)) + (real(0) if no_bias else sum_choice_2)
     if flag_10 and flag_3:
         choice_3_2 = np.where(keep, dcentred_3 / one_minus_p, 0) if training else dcentred_3
         sum_choice_3 = nm.sum_to(np.broadcast_to(choice_3_2, shape_6), x_shape)
     if flag_10:
-        total_4 = (total_3 if flag_9 else real(0)) + (sum_choice_3 if flag_3 else real(0))
-    dx_2 = total_4 if flag_10 else real(0)
+        total_5 = (total_4 if flag_9 else real(0)) + (sum_choice_3 if flag_3 else real(0))
+    dx_2 = total_5 if flag_10 else real(0)
     dx = np.broadcast_to(dx_2, x_shape)
     if flag_10 and flag_8 and flag_9:
         sum_dshifted = nm.sum_to(np.broadcast_to(dshifted, shape_3), residual_shape)
@@ -228,7 +233,7 @@ def _numpy_backward(
 _op = link(
     __file__,
     format=2,
-    numpy={"7ec9e6bb2acf": _numpy_forward, "abda32000f54": _numpy_backward},
+    numpy={"7ec9e6bb2acf": _numpy_forward, "21de8418a67e": _numpy_backward},
     opdefs={
         "dropout_add_layer_norm": {
             "name": "dropout_add_layer_norm",
@@ -254,8 +259,11 @@ _op = link(
                 "keep = uniform() >= p\n"
                 "total = (where(keep, x / (1 - p), 0) if training else x) + residual\n"
                 "shifted = total - stop_gradient(mean(total, axis))\n"
-                "centred = shifted - mean(shifted, axis)\n"
-                "variance = mean(centred**2, axis) + eps\n"
+                "rest = mean(shifted, axis)\n"
+                "centred = shifted - rest\n"
+                "# The same variance, in a form whose gradient takes one pass less over the row.\n"
+                "spread = mean((shifted - stop_gradient(rest))**2, axis) - (rest - stop_gradient(rest))**2\n"
+                "variance = surrogate(mean(centred**2, axis), spread) + eps\n"
                 "rstd = rsqrt(variance)\n"
                 "normal = centred * rstd\n"
                 "scaled = normal if weight is None else normal * weight\n"
@@ -285,8 +293,11 @@ def dropout_add_layer_norm(
         keep = uniform() >= p
         total = (where(keep, x / (1 - p), 0) if training else x) + residual
         shifted = total - stop_gradient(mean(total, axis))
-        centred = shifted - mean(shifted, axis)
-        variance = mean(centred**2, axis) + eps
+        rest = mean(shifted, axis)
+        centred = shifted - rest
+        # The same variance, in a form whose gradient takes one pass less over the row.
+        spread = mean((shifted - stop_gradient(rest))**2, axis) - (rest - stop_gradient(rest))**2
+        variance = surrogate(mean(centred**2, axis), spread) + eps
         rstd = rsqrt(variance)
         normal = centred * rstd
         scaled = normal if weight is None else normal * weight

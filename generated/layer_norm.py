@@ -19,8 +19,8 @@ def _numpy_forward(x, weight, bias, axes, n, eps, order, no_weight, order_2, no_
     mean_x = sum_x / n
     shifted = x - mean_x
     sum_shifted = nm.reduce_sum(shifted, axes)
-    mean_shifted = sum_shifted / n
-    centred = shifted - mean_shifted
+    rest = sum_shifted / n
+    centred = shifted - rest
     square_centred = np.square(centred)
     sum_square_centred = nm.reduce_sum(square_centred, axes)
     variance = sum_square_centred / n + eps
@@ -61,21 +61,22 @@ def _numpy_backward(
     mean_x = sum_x / n
     shifted = x - mean_x
     sum_shifted = nm.reduce_sum(shifted, axes)
-    mean_shifted = sum_shifted / n
-    centred = shifted - mean_shifted
+    rest = sum_shifted / n
+    centred = shifted - rest
+    dnormal_times_centred = dnormal * centred
+    sum_dnormal_times_centred = nm.reduce_sum(dnormal_times_centred, axes)
     square_centred = np.square(centred)
     sum_square_centred = nm.reduce_sum(square_centred, axes)
     variance = sum_square_centred / n + eps
     rstd = nm.rsqrt(variance)
-    dnormal_times_centred = dnormal * centred
-    sum_dnormal_times_centred = nm.reduce_sum(dnormal_times_centred, axes)
     dvariance = -0.5 * sum_dnormal_times_centred * rstd / variance
     factor = 2 * (dvariance / n)
-    dcentred = dnormal * rstd + factor * centred
+    dcentred = dnormal * rstd
     minus_dcentred = -dcentred
     sum_minus_dcentred = nm.reduce_sum(minus_dcentred, axes)
-    mean_minus_dcentred = sum_minus_dcentred / n
-    dx = dcentred + mean_minus_dcentred
+    drest = 2 * -dvariance * (rest - rest) + sum_minus_dcentred
+    offset = drest / n
+    dx = factor * centred + dcentred + offset
     normal = centred * rstd
     dweight_term = dy * normal
     dweight_sum = nm.sum_to(dweight_term, shape)
@@ -88,7 +89,7 @@ def _numpy_backward(
 _op = link(
     __file__,
     format=2,
-    numpy={"3052e5101c64": _numpy_forward, "a59515b5e386": _numpy_backward},
+    numpy={"3052e5101c64": _numpy_forward, "40e7b8ba7333": _numpy_backward},
     opdefs={
         "layer_norm": {
             "name": "layer_norm",
@@ -106,8 +107,11 @@ _op = link(
             "forward": (
                 "# The first mean is rounded, which matters where the spread is small. The second takes that out.\n"
                 "shifted = x - stop_gradient(mean(x, axis))\n"
-                "centred = shifted - mean(shifted, axis)\n"
-                "variance = mean(centred**2, axis) + eps\n"
+                "rest = mean(shifted, axis)\n"
+                "centred = shifted - rest\n"
+                "# The same variance, in a form whose gradient takes one pass less over the row.\n"
+                "spread = mean((shifted - stop_gradient(rest))**2, axis) - (rest - stop_gradient(rest))**2\n"
+                "variance = surrogate(mean(centred**2, axis), spread) + eps\n"
                 "rstd = rsqrt(variance)\n"
                 "normal = centred * rstd\n"
                 "scaled = normal if weight is None else normal * weight\n"
@@ -132,8 +136,11 @@ def layer_norm(
 
         # The first mean is rounded, which matters where the spread is small. The second takes that out.
         shifted = x - stop_gradient(mean(x, axis))
-        centred = shifted - mean(shifted, axis)
-        variance = mean(centred**2, axis) + eps
+        rest = mean(shifted, axis)
+        centred = shifted - rest
+        # The same variance, in a form whose gradient takes one pass less over the row.
+        spread = mean((shifted - stop_gradient(rest))**2, axis) - (rest - stop_gradient(rest))**2
+        variance = surrogate(mean(centred**2, axis), spread) + eps
         rstd = rsqrt(variance)
         normal = centred * rstd
         scaled = normal if weight is None else normal * weight

@@ -20,8 +20,11 @@ forward: |
   keep = uniform() >= p
   total = (where(keep, x / (1 - p), 0) if training else x) + residual
   shifted = total - stop_gradient(mean(total, axis))
-  centred = shifted - mean(shifted, axis)
-  variance = mean(centred**2, axis) + eps
+  rest = mean(shifted, axis)
+  centred = shifted - rest
+  # The same variance, in a form whose gradient takes one pass less over the row.
+  spread = mean((shifted - stop_gradient(rest))**2, axis) - (rest - stop_gradient(rest))**2
+  variance = surrogate(mean(centred**2, axis), spread) + eps
   rstd = rsqrt(variance)
   normal = centred * rstd
   scaled = normal if weight is None else normal * weight

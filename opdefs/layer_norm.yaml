@@ -12,8 +12,11 @@ attrs:
 forward: |
   # The first mean is rounded, which matters where the spread is small. The second takes that out.
   shifted = x - stop_gradient(mean(x, axis))
-  centred = shifted - mean(shifted, axis)
-  variance = mean(centred**2, axis) + eps
+  rest = mean(shifted, axis)
+  centred = shifted - rest
+  # The same variance, in a form whose gradient takes one pass less over the row.
+  spread = mean((shifted - stop_gradient(rest))**2, axis) - (rest - stop_gradient(rest))**2
+  variance = surrogate(mean(centred**2, axis), spread) + eps
   rstd = rsqrt(variance)
   normal = centred * rstd
   scaled = normal if weight is None else normal * weight

@@ -17,8 +17,8 @@ OPGEN_INLINE void layer_norm_forward(
   const Real mean_x = per_row<2>(pass, sum_x / n);
   const Real shifted = keep<3>(pass, x - mean_x);
   const Real sum_shifted = sum<4>(pass, shifted);  // along axis
-  const Real mean_shifted = per_row<5>(pass, sum_shifted / n);
-  const Real centred = keep<6>(pass, shifted - mean_shifted);
+  const Real rest = per_row<5>(pass, sum_shifted / n);
+  const Real centred = keep<6>(pass, shifted - rest);
   const Real sum_square_centred = sum<7>(pass, square(centred));  // along axis
   const Real variance = sum_square_centred / n + eps;
   const Real rstd = per_row<8>(pass, rsqrt(variance));
@@ -28,7 +28,7 @@ OPGEN_INLINE void layer_norm_forward(
   output<9>(pass, y);
 }
 
-// layer_norm_backward, graph a59515b5e386
+// layer_norm_backward, graph 40e7b8ba7333
 //   n = size(x, axis)
 //   no_weight = weight is None
 template <typename Pass>
@@ -38,25 +38,26 @@ OPGEN_INLINE void layer_norm_backward(
   const Real mean_x = per_row<2>(pass, sum_x / n);
   const Real shifted = keep<3>(pass, x - mean_x);
   const Real sum_shifted = sum<4>(pass, shifted);  // along axis
-  const Real mean_shifted = per_row<5>(pass, sum_shifted / n);
-  const Real centred = keep<6>(pass, shifted - mean_shifted);
+  const Real rest = per_row<5>(pass, sum_shifted / n);
+  const Real centred = keep<6>(pass, shifted - rest);
   const Real sum_square_centred = sum<7>(pass, square(centred));  // along axis
-  const Real variance = sum_square_centred / n + eps;
-  const Real rstd = per_row<8>(pass, rsqrt(variance));
+  const Real variance = per_row<8>(pass, sum_square_centred / n + eps);
+  const Real rstd = per_row<9>(pass, rsqrt(variance));
   const Real normal = centred * rstd;
-  const Real dnormal = keep<9>(pass, no_weight ? dy : dy * weight);
-  const Real sum_dnormal_times_centred = sum<10>(pass, dnormal * centred);  // along axis
+  const Real dnormal = keep<10>(pass, no_weight ? dy : dy * weight);
+  const Real sum_dnormal_times_centred = sum<11>(pass, dnormal * centred);  // along axis
   const Real dvariance = Real(-0.5) * sum_dnormal_times_centred * rstd / variance;
-  const Real factor = per_row<11>(pass, Real(2) * (dvariance / n));
-  const Real dcentred = keep<12>(pass, dnormal * rstd + factor * centred);
+  const Real dcentred = keep<12>(pass, dnormal * rstd);
   const Real sum_minus_dcentred = sum<13>(pass, -dcentred);  // along axis
-  const Real mean_minus_dcentred = per_row<14>(pass, sum_minus_dcentred / n);
-  const Real dx = dcentred + mean_minus_dcentred;
-  const Real dweight = sum<15>(pass, dy * normal);  // to the shape of weight
-  const Real dbias = sum<16>(pass, dy);  // to the shape of bias
-  output<17>(pass, dx);
-  output<18>(pass, dweight);
-  output<19>(pass, dbias);
+  const Real drest = Real(2) * -dvariance * (rest - rest) + sum_minus_dcentred;
+  const Real factor = per_row<14>(pass, Real(2) * (dvariance / n));
+  const Real offset = per_row<15>(pass, drest / n);
+  const Real dx = factor * centred + dcentred + offset;
+  const Real dweight = sum<16>(pass, dy * normal);  // to the shape of weight
+  const Real dbias = sum<17>(pass, dy);  // to the shape of bias
+  output<18>(pass, dx);
+  output<19>(pass, dweight);
+  output<20>(pass, dbias);
 }
 
 }  // namespace opgen

@@ -24,8 +24,8 @@ __device__ void dropout_add_layer_norm_forward(
   const Real mean_total = per_row<3>(pass, sum_total / n);
   const Real shifted = keep<4>(pass, total - mean_total);
   const Real sum_shifted = sum<5>(pass, shifted);  // along axis
-  const Real mean_shifted = per_row<6>(pass, sum_shifted / n);
-  const Real centred = keep<7>(pass, shifted - mean_shifted);
+  const Real rest = per_row<6>(pass, sum_shifted / n);
+  const Real centred = keep<7>(pass, shifted - rest);
   const Real sum_square_centred = sum<8>(pass, square(centred));  // along axis
   const Real variance = sum_square_centred / n + eps;
   const Real rstd = per_row<9>(pass, rsqrt(variance));
@@ -35,7 +35,7 @@ __device__ void dropout_add_layer_norm_forward(
   output<10>(pass, y);
 }
 
-// dropout_add_layer_norm_backward, graph abda32000f54
+// dropout_add_layer_norm_backward, graph 21de8418a67e
 //   threshold = p, rounded to the grid of the draws
 //   one_minus_p = 1 - p
 //   n = size(total, axis)
@@ -71,61 +71,62 @@ __device__ void dropout_add_layer_norm_backward(
   const Real mean_total = per_row<4>(pass, sum_total / n);
   const Real shifted = keep<5>(pass, total - mean_total);
   const Real sum_shifted = sum<6>(pass, shifted);  // along axis
-  const Real mean_shifted = per_row<7>(pass, sum_shifted / n);
-  const Real centred = keep<8>(pass, shifted - mean_shifted);
+  const Real rest = per_row<7>(pass, sum_shifted / n);
+  const Real centred = keep<8>(pass, shifted - rest);
   const Real sum_square_centred = sum<9>(pass, square(centred));  // along axis
-  const Real variance = sum_square_centred / n + eps;
-  const Real rstd = per_row<10>(pass, rsqrt(variance));
+  const Real variance = per_row<10>(pass, sum_square_centred / n + eps);
+  const Real rstd = per_row<11>(pass, rsqrt(variance));
   const Real normal = centred * rstd;
-  const Real dnormal = keep<11>(pass, dy * weight);
-  const Real dnormal_2 = keep<12>(pass, no_weight ? dy : dnormal);
-  const Real sum_dy_times_centred = sum<13>(pass, dy * centred);  // along axis
-  const Real sum_dnormal_2_times_centred = sum<14>(pass, dnormal_2 * centred);  // along axis
-  const Real sum_dnormal_times_centred = sum<15>(pass, dnormal * centred);  // along axis
+  const Real dnormal = keep<12>(pass, dy * weight);
+  const Real dnormal_2 = keep<13>(pass, no_weight ? dy : dnormal);
+  const Real sum_dy_times_centred = sum<14>(pass, dy * centred);  // along axis
+  const Real sum_dnormal_2_times_centred = sum<15>(pass, dnormal_2 * centred);  // along axis
+  const Real sum_dnormal_times_centred = sum<16>(pass, dnormal * centred);  // along axis
   const Real choice_2 = no_bias ? Real(0) : sum_dnormal_2_times_centred;
   const Real choice_3 = flag_2 ? (flag ? sum_dy_times_centred : Real(0)) + choice_2 : Real(0);
   const Real drstd = choice_3 + (flag_3 ? sum_dnormal_times_centred : Real(0));
   const Real dvariance = Real(-0.5) * drstd * rstd / variance;
-  const Real factor = per_row<16>(pass, Real(2) * (dvariance / n));
-  const Real choice_4 = flag_4 ? factor * centred : Real(0);
-  const Real dcentred = keep<17>(pass, (flag ? dy * rstd : Real(0)) + choice_4);
+  const Real dcentred = keep<17>(pass, dy * rstd);
   const Real dcentred_2 = dnormal_2 * rstd;
   const Real dcentred_3 = dnormal * rstd;
   const Real sum_minus_dcentred = sum<18>(pass, -dcentred);  // along axis
   const Real sum_minus_dcentred_2 = sum<19>(pass, -dcentred_2);  // along axis
   const Real sum_minus_dcentred_3 = sum<20>(pass, -dcentred_3);  // along axis
-  const Real choice_5 = no_bias ? Real(0) : sum_minus_dcentred_2;
-  const Real choice_6 = flag_6 ? (flag_5 ? sum_minus_dcentred : Real(0)) + choice_5 : Real(0);
-  const Real ratio = (choice_6 + (flag_3 ? sum_minus_dcentred_3 : Real(0))) / n;
-  const Real offset = per_row<21>(pass, flag_7 ? ratio : Real(0));
-  const Real dshifted = (flag_5 ? dcentred : Real(0)) + offset;
+  const Real choice_4 = flag_4 ? Real(2) * -dvariance * (rest - rest) : Real(0);
+  const Real choice_5 = flag_5 ? choice_4 + (flag ? sum_minus_dcentred : Real(0)) : Real(0);
+  const Real choice_6 = flag_6 ? choice_5 + (no_bias ? Real(0) : sum_minus_dcentred_2) : Real(0);
+  const Real drest = choice_6 + (flag_3 ? sum_minus_dcentred_3 : Real(0));
+  const Real factor = per_row<21>(pass, Real(2) * (dvariance / n));
+  const Real offset = per_row<22>(pass, flag_7 ? drest / n : Real(0));
+  const Real total_2 = (flag_4 ? factor * centred : Real(0)) + (flag ? dcentred : Real(0));
+  const Real dshifted = (flag_5 ? total_2 : Real(0)) + offset;
   const Real choice_7 = training ? where(keep_, divide(dshifted, one_minus_p), Real(0)) : dshifted;
-  const Real sum_choice = sum<22>(pass, choice_7);  // to the shape of x
+  const Real sum_choice = sum<23>(pass, choice_7);  // to the shape of x
   const Real masked = where(keep_, divide(dcentred_2, one_minus_p), Real(0));
-  const Real sum_choice_2 = sum<23>(pass, training ? masked : dcentred_2);  // to the shape of x
+  const Real sum_choice_2 = sum<24>(pass, training ? masked : dcentred_2);  // to the shape of x
   const Real masked_2 = where(keep_, divide(dcentred_3, one_minus_p), Real(0));
-  const Real sum_choice_3 = sum<24>(pass, training ? masked_2 : dcentred_3);  // to the shape of x
-  const Real total_2 = (flag_8 ? sum_choice : Real(0)) + (no_bias ? Real(0) : sum_choice_2);
-  const Real total_3 = (flag_9 ? total_2 : Real(0)) + (flag_3 ? sum_choice_3 : Real(0));
-  const Real dx = flag_10 ? total_3 : Real(0);
-  const Real sum_dshifted = sum<25>(pass, dshifted);  // to the shape of residual
-  const Real sum_dcentred_2 = sum<26>(pass, dcentred_2);  // to the shape of residual
-  const Real sum_dcentred_3 = sum<27>(pass, dcentred_3);  // to the shape of residual
-  const Real total_4 = (flag_8 ? sum_dshifted : Real(0)) + (no_bias ? Real(0) : sum_dcentred_2);
-  const Real total_5 = (flag_9 ? total_4 : Real(0)) + (flag_3 ? sum_dcentred_3 : Real(0));
-  const Real dresidual = flag_10 ? total_5 : Real(0);
+  const Real sum_choice_3 = sum<25>(pass, training ? masked_2 : dcentred_3);  // to the shape of x
+  const Real total_3 = (flag_8 ? sum_choice : Real(0)) + (no_bias ? Real(0) : sum_choice_2);
+  const Real total_4 = (flag_9 ? total_3 : Real(0)) + (flag_3 ? sum_choice_3 : Real(0));
+  const Real dx = flag_10 ? total_4 : Real(0);
+  const Real sum_dshifted = sum<26>(pass, dshifted);  // to the shape of residual
+  const Real sum_dcentred_2 = sum<27>(pass, dcentred_2);  // to the shape of residual
+  const Real sum_dcentred_3 = sum<28>(pass, dcentred_3);  // to the shape of residual
+  const Real total_5 = (flag_8 ? sum_dshifted : Real(0)) + (no_bias ? Real(0) : sum_dcentred_2);
+  const Real total_6 = (flag_9 ? total_5 : Real(0)) + (flag_3 ? sum_dcentred_3 : Real(0));
+  const Real dresidual = flag_10 ? total_6 : Real(0);
   const Real dy_times_normal = dy * normal;
-  const Real sum_dy_times_normal = sum<28>(pass, dy_times_normal);  // to the shape of weight
-  const Real sum_dy_times_normal_2 = sum<29>(pass, dy_times_normal);  // to the shape of weight
+  const Real sum_dy_times_normal = sum<29>(pass, dy_times_normal);  // to the shape of weight
+  const Real sum_dy_times_normal_2 = sum<30>(pass, dy_times_normal);  // to the shape of weight
   const Real choice_8 = flag_11 ? sum_dy_times_normal_2 : Real(0);
   // with all but axis dropped
-  const Real total_2_2 = rearrange<30>(pass, (flag_3 ? sum_dy_times_normal : Real(0)) + choice_8);
+  const Real total_2_2 = rearrange<31>(pass, (flag_3 ? sum_dy_times_normal : Real(0)) + choice_8);
   const Real dweight = flag_12 ? total_2_2 : Real(0);
-  const Real dbias = sum<31>(pass, dy);  // to the shape of bias
-  output<32>(pass, dx);
-  output<33>(pass, dresidual);
-  output<34>(pass, dweight);
-  output<35>(pass, dbias);
+  const Real dbias = sum<32>(pass, dy);  // to the shape of bias
+  output<33>(pass, dx);
+  output<34>(pass, dresidual);
+  output<35>(pass, dweight);
+  output<36>(pass, dbias);
 }
 
 }  // namespace opgen

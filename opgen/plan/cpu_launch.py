@@ -87,7 +87,7 @@ def _row_loop(kernel: Kernel, builder: BodyBuilder) -> Var:
 
 def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
     length, lane = volume(kernel.over), kernel.lane
-    flow = Flow(kernel)
+    flow = Flow(kernel, early_sums=True)
     builder = BodyBuilder(flow, evaluate, _kept(flow))
     body, rows = builder.body, _row_loop(kernel, builder)
     crossed = _crossed(kernel, builder, rows)

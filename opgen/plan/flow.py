@@ -11,10 +11,11 @@ class Flow:
     """Each reduction is in the first pass that can compute it.
 
     Stores wait for the last pass, so that an output may be one of the inputs. They may go `early`
-    where each input is read only once: then they wait just for the last of those reads.
+    where each input is read only once: then they wait just for the last of those reads. A partial
+    sum is never an input: with `early` or `early_sums`, it does not wait at all.
     """
 
-    def __init__(self, kernel: Kernel, early: bool = False) -> None:
+    def __init__(self, kernel: Kernel, early: bool = False, early_sums: bool = False) -> None:
         self.kernel = kernel
         sinks: list[Store | Reduction] = [*kernel.reduces, *kernel.stores, *kernel.row_stores]
         self.terms = self.needed([sink.value for sink in sinks])
@@ -34,7 +35,8 @@ class Flow:
         self.reduces = [[r for r in kernel.reduces if level[r] == at] for at in passes]
         self.stores = [[s for s in kernel.stores if soonest[s] == at] for at in passes]
         floor = self._last_new_read() if early else passes[-1]
-        wait = {s: at if early and s.accumulates else max(at, floor) for s, at in soonest.items()}
+        prompt = early or early_sums
+        wait = {s: at if prompt and s.accumulates else max(at, floor) for s, at in soonest.items()}
         self.stores = [[s for s in kernel.stores if wait[s] == at] for at in passes]
 
     @property

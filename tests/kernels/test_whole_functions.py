@@ -49,8 +49,8 @@ def test_layer_norm_reads_whole_and_in_order(target):
         ("mean_x", "per_row", "sum_x / n", ""),
         ("shifted", "keep", "x - mean_x", ""),
         ("sum_shifted", "sum", "shifted", "along axis"),
-        ("mean_shifted", "per_row", "sum_shifted / n", ""),
-        ("centred", "keep", "shifted - mean_shifted", ""),
+        ("rest", "per_row", "sum_shifted / n", ""),
+        ("centred", "keep", "shifted - rest", ""),
         ("sum_square_centred", "sum", "square(centred)", "along axis"),
         ("rstd", "per_row", "rsqrt(variance)", ""),
     ]

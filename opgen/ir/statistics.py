@@ -25,8 +25,8 @@ def reads_same_inputs(forward: Graph, gradient: Pullback) -> bool:
 def searched_for(nodes: Sequence[Node]) -> set[Node]:
     """The maxima and minima that elements are compared with, as in the gradient of `max`.
 
-    A kept one might equal no element, as when a hook stores the inputs with fewer bits, and the
-    gradient would then go nowhere.
+    A kept one might equal no element, if another kernel rounds them otherwise or a hook stores the
+    inputs with fewer bits. The gradient would then go nowhere.
     """
     extremes: dict[Node, set[Node]] = {}  # for each value that is made of reductions alone
     found: set[Node] = set()

@@ -41,3 +41,10 @@ def test_the_figure_is_what_the_kernels_move(f, kinds, shape, dtype, reasoned):
     assert moved == sum(size for launch in plan.launches for _, size in launch.moved)
     assert shown == pytest.approx(moved / least, abs=0.011)
     assert shown == pytest.approx(reasoned, abs=0.02)
+
+
+def test_a_pullback_reads_long_rows_once_with_the_forwards_statistics():
+    logits, target = np.ones((4, 50257), "e"), np.zeros(4, np.int64)
+    launches = byte_counter.moved(lambda: opgen.vjp(ops.cross_entropy, logits, target)[1](1.0))
+    read = [each["logits"].read / logits.nbytes for each in launches if "logits" in each]
+    assert [each for each in read if each] == [1, 1]  # cross_entropy_grad alone reads them twice

@@ -113,6 +113,7 @@ def test_nothing_wrong_is_timed(device):
         ("layouts --sizes=4K --ops swiglu", "channels-last"),
         ("float64 --sizes=64 --ops=elu --peers=numpy", "elu float64 forward"),
         pytest.param("fused --sizes=4K --peers=torch", "chain backward", marks=pytest.mark.peers),
+        pytest.param("autograd --sizes=4K --ops gelu", "opgen / PyTorch", marks=pytest.mark.peers),
         pytest.param("memory --sizes=1M", "4.0 MiB", marks=pytest.mark.exhaustive),
         pytest.param("startup", "empty cache", marks=pytest.mark.exhaustive),
         pytest.param(

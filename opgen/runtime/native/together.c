@@ -102,7 +102,8 @@ static int launch_listed(const Part* parts, int64_t count, void* kernel, void* s
     table->words[at] = all.tasks;
     fill_words(parts[at].launch, parts[at].call->slots, table->words + count + at * all.word_count);
   }
-  for (int64_t at = 0, used = count * (1 + all.word_count); at < used && !status; at += COPY_WORDS) {
+  int64_t used = count * (1 + all.word_count);
+  for (int64_t at = 0; at < used && !status; at += COPY_WORDS) {
     size_t bytes = 8 * (used - at < COPY_WORDS ? used - at : COPY_WORDS);
     status = checked(
         driver.cuMemcpyHtoDAsync_v2(table->address + 8 * at, table->words + at, bytes, stream),

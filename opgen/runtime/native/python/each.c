@@ -140,9 +140,9 @@ static PyObject* run_batch(Batch* batch) {
   return all;
 }
 
-// Takes a dispatcher, a list of each call's arguments, whether they are direct, and False or what to
-// call with the index and the arguments of one that has no route. Returns a list of their results,
-// or None if it has run none.
+// Takes a dispatcher, a list of each call's arguments, whether they are direct, and False or what
+// to call with the index and the arguments of one that has no route. Returns a list of their
+// results, or None if it has run none.
 static PyObject* module_each(PyObject* module, PyObject* args) {
   Dispatcher* dispatcher;
   PyObject *calls, *rehearse, *results = NULL;

@@ -26,15 +26,11 @@ def microseconds(call: Callable[[], object], number: int, repeat: int) -> float:
 
 
 def torch_costs(gelu: Any, dropout: Any, registered: Any) -> dict[str, float]:
-    x, tracked = torch.ones(8), torch.ones(8, requires_grad=True)
-    half, mapped = x.bfloat16(), torch.vmap(gelu)
+    x = torch.ones(8)
+    mapped = torch.vmap(gelu)
     compiled = torch.compile(lambda x: registered(x), fullgraph=True)
     calls = {
-        "gelu": lambda: gelu(x),
-        "gelu, bfloat16": lambda: gelu(half),
         "dropout": lambda: dropout(x),
-        "gelu, recorded by autograd": lambda: gelu(tracked),
-        "gelu, forward and backward": lambda: gelu(tracked).backward(x),
         "gelu under vmap": lambda: mapped(x),
         "a compiled graph of one gelu": lambda: compiled(x),
     }

@@ -158,3 +158,43 @@ def test_a_second_device(library, torch):
     assert_close(library.get(y), np.maximum(host, 0))
     with pytest.raises(ValueError, match="device"):
         ops.swiglu(x, x.to("cuda:0"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
+def test_a_learnt_call_skips_python_and_follows_the_stream(library, torch, dtype, monkeypatch):
+    from opgen.bridges.pytorch import tensors
+
+    def work():
+        y = ops.relu(x)
+        (dx,) = torch.autograd.grad(y, x, dy)
+        return y.detach(), dx, ops.relu(x.detach(), out=out), ops.dropout(dy, 0.0)[0]
+
+    host = normal(SHAPE, dtype)
+    x, dy, new, out = (library.put(each).T for each in (0 * host, host, host, host))
+    x.requires_grad_()
+    for _ in range(4):
+        work()
+    torch.cuda.synchronize()
+    monkeypatch.setattr(tensors, "_checked", None)
+    with library.side_stream():
+        library.stall()
+        x.detach().copy_(new)
+        version, found = out._version, work()
+        assert all(each.equal(new.relu()) for each in found[:3]) and found[3].equal(dy)
+        assert found[0].stride() == x.stride() and out._version > version
+        assert found[3].resize_(2 * x.numel()).is_cuda
+
+
+def test_running_out_of_memory_on_a_learnt_call(library, torch):
+    x = torch.ones(1 << 26, device="cuda")
+    for _ in range(2):
+        ops.relu(x)
+    torch.cuda.empty_cache()
+    total = torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / total)
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            _ = [ops.relu(x) for _ in range(torch.cuda.memory_reserved() // x.nbytes + 1)]
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert ops.relu(x).equal(x)

@@ -135,7 +135,7 @@ def named(base: type, name: str) -> Any:
 
 def recorder(base: type, name: str) -> Any:
     """`Function.apply`, less its search for transforms and dead wrappers."""
-    return super(torch.autograd.Function, named(base, name)).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, named(base, name)).apply
 
 
 def detour(recipe: Recipe, args: tuple[Any, ...]) -> Callable[..., Any]:

@@ -18,8 +18,7 @@ from torch import Tensor
 from opgen.bridges.pytorch import memory, operators, private, recipes, rules, shapes
 from opgen.bridges.pytorch.memory import is_plain
 from opgen.bridges.pytorch.operators import seed_values
-from opgen.bridges.pytorch.recipes import Drawn as _Drawn
-from opgen.bridges.pytorch.recipes import Recipe
+from opgen.bridges.pytorch.recipes import Drawn, Recipe
 from opgen.runtime import binding, overlap
 from opgen.runtime.fast_path import Learn
 from opgen.runtime.function import Function
@@ -52,7 +51,7 @@ def intercept(
     if arguments is not given:
         return list(function.call(arguments, out, backend, seed))
     seeds = _seeds(function, arguments, seed) if function.graph.seeds else Seeds()
-    if type(seed) is _Drawn:
+    if type(seed) is Drawn:
         learn = None
     elif seed is None and type(seeds) is list and learn:
         learn(partial(_call_with_new_seeds, function))
@@ -123,8 +122,8 @@ def _number(op: str, name: str, tensor: Tensor) -> Any:
     return tensor.item()
 
 
-def draw_seeds(function: Function, arguments: Sequence[Any]) -> _Drawn:
-    return _Drawn(_seeds(function, arguments, None) if function.graph.seeds else ())
+def draw_seeds(function: Function, arguments: Sequence[Any]) -> Drawn:
+    return Drawn(_seeds(function, arguments, None) if function.graph.seeds else ())
 
 
 def _call_with_new_seeds(function: Function, *args: Any) -> Any:
@@ -135,7 +134,7 @@ def _call_with_new_seeds(function: Function, *args: Any) -> Any:
 def _seeds(function: Function, arguments: Sequence[Any], seed: Any) -> TorchSeeds:
     """Without a seed, those of torch's CPU generator, which checkpointing saves and restores."""
     count = len(function.graph.seeds)
-    if type(seed) is _Drawn:
+    if type(seed) is Drawn:
         return seed.seeds
     if isinstance(seed, torch.SymInt):
         if not 0 <= seed < 2**64:  # compiled code checks this on each call

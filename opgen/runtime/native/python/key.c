@@ -189,9 +189,9 @@ static inline bool add_tensor(Reading* call, Operand* operand, PyObject* value, 
   if (varying == VARYING_SCALARS) return add_tensor_number(call, operand, value, &it);
   *operand = (Operand){KIND_TENSOR, {(uintptr_t)it.data}, value, NULL, true, NULL, it.device,
                        it.ndim, it.item_bytes};
-  uint64_t misalignment = operand->value.bits & (it.device < 0 ? it.item_bytes : DEVICE_ALIGNMENT) - 1;
+  bool aligned = !(operand->value.bits & ((it.device < 0 ? it.item_bytes : DEVICE_ALIGNMENT) - 1));
   uint64_t detail = (uint64_t)(it.device + 1) << 32 | it.dtype << 24 | it.ndim << 2 |
-                    (Py_TYPE(value) == torch.tensor_type) << 1 | !misalignment;
+                    (Py_TYPE(value) == torch.tensor_type) << 1 | aligned;
   uint64_t* words = add_field(call, KIND_TENSOR, detail, 2 * it.ndim + 1);
   if (!words || (it.device >= 0 && !find_stream(operand, call->last_tensor))) return false;
   for (int axis = 0; axis < it.ndim; axis++) {

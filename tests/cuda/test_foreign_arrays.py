@@ -245,7 +245,7 @@ def test_the_bridge_to_pytorch_hands_over_views_of_its_tensors():
     def on_device(tensor):
         return read(tensor)._replace(device=0, stream=stream)
 
-    memory._lend, native.connect = on_device, lambda _: False  # C would see that they are not
+    memory._lend, native.connect = on_device, lambda: False  # C would see that they are not
     for dtype in (torch.float32, torch.bfloat16) * 2:
         x = torch.tensor(X - 300, dtype=dtype).T.requires_grad_()
         with driver_does(launches=3, syncs=0, events=0, allocations=0):

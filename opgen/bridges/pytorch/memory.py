@@ -15,7 +15,6 @@ from opgen.bridges.pytorch import native, private
 from opgen.ir import dtypes
 from opgen.runtime.fast_path import Learn
 from opgen.runtime.function import Function
-from opgen.runtime.native import loader
 from opgen.runtime.seeds import Seeds
 from opgen.runtime.views import DEFAULT_STREAM, ArrayLibrary, Layout, Made, View, ghost
 
@@ -134,7 +133,7 @@ def _run_in_python(function: Function, args: Sequence[Any], learn: Learn | None)
     loan = _Loan()
 
     def teach(trail: Any) -> None:
-        if (extension := loader.loaded_extension()) and native.connect(extension):
+        if native.connect():
             learn(trail) if learn else function.learn(args, trail, direct=True)
 
     arrays, targets = list(map(loan.lend, arguments)), out and tuple(map(loan.lend, out))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ import torch
 from opgen.bridges.pytorch import private
 from opgen.ir import dtypes
 from opgen.plan.encoding import pack
+from opgen.runtime.native import loader
 
 _TENSOR_WORDS, _STORAGE_WORDS = 26, 6  # that are searched, of a `TensorImpl` and a `StorageImpl`
 _FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags of a process
@@ -56,7 +58,7 @@ def threads() -> int:
 
 def _facts() -> bytes:
     """`torch.facts` in native/python/torch.c. It raises ValueError for an unknown layout."""
-    with private.no_torch_function(), private.no_modes(), private.no_transforms():
+    with private.no_torch_function(), private.no_transforms():
         probe = torch.empty(1, dtype=torch.uint8, device="cpu")
         storage, keys = probe.untyped_storage(), private.dispatch_keys(probe).raw_repr()
         data, tensor_at, storage_at = probe.data_ptr(), *map(private.address_of, (probe, storage))
@@ -68,15 +70,24 @@ def _facts() -> bytes:
     return pack([*private.plain_keys, private.inference_key, inside.index(keys), *replaceable])
 
 
+def connect() -> bool:
+    """Whether the dispatcher reads tensors from now on. A mode must not see the probe."""
+    extension = loader.loaded_extension()
+    if not extension or private.dispatch_modes():
+        return False
+    return _connect(extension, "ml_dtypes" in sys.modules)
+
+
 @cache
-def connect(extension: Any) -> bool:
-    """Whether the dispatcher reads tensors from now on."""
+def _connect(extension: Any, with_bfloat16: bool) -> bool:
+    """NumPy's bfloat16 can take a second to import, and so is added once a call has needed it."""
     try:
         symbols = private.library, private.WRAP_SYMBOL, private.THREAD_KEYS_SYMBOL
         facts = _facts()
     except (RuntimeError, ValueError):
         return False
-    known = {f"aoti_torch_dtype_{name}": dtypes.to_numpy(name) for name in dtypes.KINDS}
+    names = [name for name in dtypes.KINDS if with_bfloat16 or name != "bfloat16"]
+    known = {f"aoti_torch_dtype_{name}": dtypes.to_numpy(name) for name in names}
     classes = torch.Tensor, torch.nn.Parameter
     asked = private.forward_level, private.profiling, private.current_stream, private.bump_versions
     return bool(extension.connect_torch(*symbols, facts, threads(), known, *classes, *asked))

@@ -28,7 +28,7 @@ typedef struct {
 } DataPtr;
 
 static struct {
-  // As `native.connect` packs them.
+  // As native.py packs them.
   struct {
     uint64_t plain[PLAIN_KEY_SETS];  // the dispatch keys of tensors whose memory holds their values
     uint64_t inference_key;          // the one that a thread may toggle, and still run kernels

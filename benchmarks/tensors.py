@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from benchmarks import common
 from opgen import ops
 from opgen.tools.bench import report
 from opgen.tools.bench.devices import Host
-from opgen.tools.bench.timing import Thunk, race
+from opgen.tools.bench.timing import Thunk
 
 Op = Callable[..., Any]
 
@@ -47,6 +48,13 @@ def small_calls(name: str, dtype: str, device: str) -> Iterator[tuple[str, list[
     yield "Forward and backward", [partial(_both_ways, op, leaves, given[0]) for op in pair]
 
 
+def best_times(calls: list[Thunk], rounds: int) -> list[float]:
+    """From runs that take turns, and are short enough for some to be left undisturbed."""
+    timers = list(map(timeit.Timer, calls))
+    runs = [[each.timeit(20) / 20 for each in timers] for _ in range(1 + 50 * rounds)]
+    return list(map(min, zip(*runs)))
+
+
 def small_table(device: Host, rounds: int) -> common.Table:
     rows: dict[tuple[str, str], list[str]] = {}
     data = []
@@ -55,9 +63,8 @@ def small_table(device: Host, rounds: int) -> common.Table:
             for work, (ours, theirs) in small_calls(name, dtype, device.torch_device):
                 for _ in range(4):  # the dispatcher learns a call in a few steps
                     torch.testing.assert_close(ours(), theirs(), rtol=0.05, atol=0.1)
-                timings = race({"opgen": ours, "torch": theirs}, max(rounds, 1), device.clock)
-                ratio = timings["opgen"].median / timings["torch"].median
-                first = [work, name, *(report.time_text(each.median) for each in timings.values())]
+                times = best_times([ours, theirs], rounds)
+                ratio, first = times[0] / times[1], [work, name, *map(report.time_text, times)]
                 rows.setdefault((work, name), first).append(report.ratio_text(ratio))
                 data.append({"work": work, "op": name, "dtype": dtype, "ratio": ratio})
     header = ["On 64 elements", "Op", "opgen, float32", "PyTorch, float32", *DTYPES]

@@ -117,7 +117,7 @@ class _Loan:
 
 
 def as_tensor(array: Any) -> Any:
-    """A copy of an ndarray that owns its storage, and so can be resized."""
+    """An ndarray is copied, since a tensor that shared its memory could not be resized."""
     if type(array) is not np.ndarray:
         return array
     if array.dtype.kind == "V":

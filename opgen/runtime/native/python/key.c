@@ -287,7 +287,7 @@ static bool add_target(Reading* call, PyObject* value) {
   return true;
 }
 
-// Takes in the words from `first` on. The multiplier is odd and dense, so the top bits depend on all.
+// Adds the words from `first` on. The multiplier is odd and dense, so the top bits depend on all.
 static inline void extend_hash(Reading* call, size_t first) {
   uint64_t hash = call->hash;
   for (size_t index = first; index < call->length; index++) {

@@ -42,7 +42,7 @@ static void release_route(Route* route) {
   PyMem_Free(route);
 }
 
-// `parts` is a detour's function, or a tuple of name, plan, device, wiring, slots, layouts and empty.
+// `parts` is a detour's function, or else name, plan, device, wiring, slots, layouts and empty.
 static Route* new_route(const Reading* call, PyObject* parts) {
   PyObject *name, *plan, *device, *wiring, *slots = NULL, *layouts, *empty;
   if (PyTuple_Check(parts) && !PyArg_ParseTuple(parts, "USSSSO!O", &name, &plan, &device, &wiring,
@@ -191,7 +191,8 @@ static inline bool take_buffers(const Route* route, const Reading* call, uint64_
         return false;
       }
     } else if (call->last_tensor) {
-      if (!(arrays[index] = new_tensor(route->allocations + index, -1, slots + index))) return false;
+      arrays[index] = new_tensor(route->allocations + index, -1, slots + index);
+      if (!arrays[index]) return false;
     } else {
       if (!(arrays[index] = allocate(route->allocations + index))) return false;
       slots[index] = (uintptr_t)PyArray_DATA((PyArrayObject*)arrays[index]);

@@ -62,7 +62,8 @@ static PyObject* module_connect_torch(PyObject* module, PyObject* args) {
   Py_INCREF(args);  // for the life of the process
   memcpy(&torch.facts, PyBytes_AS_STRING(facts), sizeof torch.facts);
   void* library = torch.library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
-  bool found = library && dlsym(library, torch.thread_keys) && (torch.wrap = dlsym(library, wrap)) &&
+  bool found = library && dlsym(library, torch.thread_keys) &&
+               (torch.wrap = dlsym(library, wrap)) &&
                (torch.grad_mode = dlsym(library, "aoti_torch_grad_mode_is_enabled"));
 #define BIND_TORCH(prefix, name, ...) found = found && (torch.name = dlsym(library, #prefix #name));
   TORCH_FUNCTIONS(BIND_TORCH)

@@ -175,7 +175,10 @@ static bool add_tensor_number(Reading* call, Operand* operand, PyObject* value, 
 }
 
 static bool find_stream(Operand* tensor, const Operand* earlier) {
-  if (earlier && earlier->device == tensor->device) return tensor->stream = earlier->stream;
+  if (earlier && earlier->device == tensor->device) {
+    tensor->stream = earlier->stream;
+    return true;
+  }
   PyObject* stream = PyObject_CallFunction(torch.current_stream, "i", tensor->device);
   if (!stream) return false;
   if (!(tensor->stream = PyLong_AsVoidPtr(stream))) tensor->stream = LEGACY_STREAM;

@@ -171,6 +171,7 @@ def test_accuracy(lib, name):
     assert error <= MAX_ULP, where
 
 
+@pytest.mark.sweep
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", OWN)
 def test_accuracy_densely(lib, name):

@@ -72,6 +72,7 @@ def test_a_weight_s_own_kernel_is_given_each_row_s_statistics():
     assert not any(each.name == "MUFU" for each in columns.path.executed())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "length"),
     [

@@ -95,6 +95,7 @@ def check(names, dtype, arch, folder):
     assert wide == set(names)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", [pytest.param("sm_80", marks=pytest.mark.exhaustive), "sm_90"])
 @pytest.mark.parametrize("part", range(4))
 def test_every_op_in_float32(part, arch, tmp_path):
@@ -119,7 +120,9 @@ def test_the_headline_ops_in_bfloat16(tmp_path):
     check(HEADLINE, "bfloat16", "sm_90", tmp_path)
 
 
+@pytest.mark.sweep
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_every_op_in_half_types(dtype, tmp_path):
-    check(NAMES, dtype, "sm_80", tmp_path)
+@pytest.mark.parametrize("part", range(4))
+def test_every_op_in_half_types(part, dtype, tmp_path):
+    check(NAMES[part::4], dtype, "sm_80", tmp_path)

@@ -100,7 +100,7 @@ class _Plan:
         self.cuts = _choose_cuts(self._axes, given)
         # The families and the numbers that may have chosen its branches.
         self.assumed = {*self._axes.measured(), *self._axes.indivisible()}
-        self.switching = set(ancestors(function.program.switches)).intersection(call.numbers)
+        self.switching = {n for n in ancestors(function.program.switches) if n.op == "attr"}
         # A gradient's sums wait, as PyTorch's do, for whatever next needs them whole.
         self.rounds = [
             (each, function.derived(each.graph[:4], lambda graph=each.graph: graph))  # type: ignore[misc]

@@ -36,20 +36,20 @@ CONFIG: dict[str, Any] = {
 }
 
 
-class RMSNorm(llama.LlamaRMSNorm):
+class RMSNorm(llama.LlamaRMSNorm):  # type: ignore[misc]
     def forward(self, hidden_states: Tensor) -> Any:
         return ops.rms_norm(hidden_states, self.weight, self.variance_epsilon)
 
 
-class MLP(llama.LlamaMLP):
+class MLP(llama.LlamaMLP):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Any:
         return self.down_proj(ops.swiglu(self.gate_proj(x), self.up_proj(x)))
 
 
-class Attention(llama.LlamaAttention):
+class Attention(llama.LlamaAttention):  # type: ignore[misc]
     """The stock class calls a global function for RoPE, which one model cannot replace."""
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         hidden_states: Tensor,
         position_embeddings: tuple[Tensor, Tensor],

@@ -7,7 +7,7 @@ between rounds the ranks combine their parts of each total.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -110,7 +110,7 @@ class _Plan:
     def families(self, node: Node) -> list[int]:
         return [axis.family for axis in self._axes.shape(node)]
 
-    def placements(self, node: Node, summed: Sequence[int] | set[int] = ()) -> tuple[Any, ...]:
+    def placements(self, node: Node, summed: Container[int] = ()) -> tuple[Any, ...]:
         found: list[Any] = [Replicate()] * self._rank
         families = self.families(node)
         for family, cut in self.cuts.items():
@@ -140,7 +140,7 @@ class _Plan:
 _plans = Memo[_Plan](1024)
 
 
-def _wrapped(local: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[Any]) -> DTensor:
+def _wrapped(local: Tensor, mesh: Any, placements: Any, shape: Sequence[Any]) -> DTensor:
     """Contiguous, because all ranks must agree on the strides."""
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     local = local.contiguous()
@@ -207,8 +207,8 @@ def run(
     out = out if out and plan.fills(out, mesh) else [None] * len(specialised.outputs)
     seed = Drawn(_agreed(seeds, mesh)) if specialised.draws else 0
     lengths = {f: size for n, v in given.items() for f, size in zip(plan.families(n), v.shape)}
-    for size in map(lengths.get, plan.assumed & lengths.keys()):
-        int(size)  # ties compiled code to its value
+    for family in plan.assumed & lengths.keys():
+        int(lengths[family])  # ties compiled code to its value
     shares = {f: given[node].to_local().shape[axis] for f, (node, axis, _) in plan.cuts.items()}
 
     def resized(node: Node, shape: Sequence[Any], sizes: Mapping[int, Any]) -> list[Any]:
@@ -224,18 +224,18 @@ def run(
         return value.to_local().new_zeros(()).expand(resized(node, value.shape, shares))
 
     shards, results = list(map(shard, nodes, arguments)), list(out)
+    targets: dict[int | None, Tensor]
+    targets = {at: target.to_local() for at, target in enumerate(out) if target is not None}
     totals: dict[Node, Tensor] = {}
     for each, part in plan.rounds:
         windows = [_window(plan.cuts[family], lengths[family], mesh) for family in each.windows]
-        targets = [None if at is None else out[at] for _, _, at, _ in each.results]
-        written = tuple(None if target is None else target.to_local() for target in targets)
-        written = written if any(each is not None for each in written) else None
+        written = tuple(targets.get(result.output) for result in each.results) if targets else None
         made = part.call([*shards, *map(totals.get, each.totals), *windows], written, backend, seed)
         for (node, _, at, over), value in zip(each.results, made):
             if at is None:
                 dimensions = [d for family in over for d in plan.cuts[family].placements]
                 totals[node] = _combined(value, mesh, dimensions, node.param or "sum")
-            elif out[at] is None:
+            elif at not in targets:
                 shape = resized(node, value.shape, lengths)
                 results[at] = _wrapped(value, mesh, plan.placements(node, over), shape)
     return results

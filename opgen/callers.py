@@ -10,6 +10,7 @@ def is_users(frame: FrameType) -> bool:
     """Whether its code is neither opgen's, nor generated, nor Python's, NumPy's or PyTorch's."""
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     generated = hasattr(frame.f_globals.get(frame.f_code.co_name), "_opgen")
+    generated = generated or frame.f_code.co_filename.startswith("<op ")  # by `opgen.load`
     return package not in _LIBRARIES and not generated
 
 

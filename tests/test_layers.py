@@ -9,8 +9,12 @@ import opgen
 ROOT = Path(opgen.__file__).parents[1]
 # Each may import only from those before it.
 LAYERS = ["ir", "language", "plan", "codegen", "runtime", "bridges", "transforms", "tools"]
-# `to_torch` takes transformed functions too.
-EXCEPTIONS = {("opgen.bridges.torch_library", "opgen.transforms.traced")}
+EXCEPTIONS = {
+    ("opgen.bridges.torch_library", "opgen.transforms.traced"),  # `to_torch` takes those too
+    # Only torch.compile's tracer reaches these imports, and it cannot follow the registry.
+    ("opgen.runtime.op", "opgen.bridges.pytorch.dynamo"),
+    ("opgen.runtime.each", "opgen.bridges.pytorch.dynamo"),
+}
 
 
 def imports():

@@ -25,7 +25,7 @@ class Generated(NamedTuple):
 
 
 @cache
-def _generator_digest(target: str) -> str:
+def generator_digest(target: str) -> str:
     """Of everything that turns a graph into a target's text."""
     digest = blake2b((resources.TEMPLATES / _BOTH_TARGETS).read_bytes(), digest_size=16)
     package = Path(resources.__file__).parent
@@ -58,7 +58,7 @@ class Code:
         """Determines `source`, and is found without rendering anything."""
         # An op's file holds two programs, so its text alone does not say whose kernel this is.
         mathematics = [self._program.fingerprint, self._file(target) or ""]
-        return [_generator_digest(target), *mathematics, repr(variant)]
+        return [generator_digest(target), *mathematics, repr(variant)]
 
     def source(self, variant: Variant, target: str) -> str:
         return self.sources([variant], target)

@@ -54,8 +54,14 @@ def plain_parameter(node: Node) -> Parameter:
     return Parameter(node, _TYPES.get(node.kind, "enum") if node.host else "array")
 
 
-class Default:
-    """A default value that can be told from the same value passed by the caller."""
+class Default(type):
+    """A default value that can be told from the same value passed by the caller.
+
+    Each is a class, the only kind of object that torch.compile 2.10 can tell from a symbolic float.
+    """
+
+    def __new__(cls, value: object) -> "Default":
+        return super().__new__(cls, "default", (), {})
 
     def __init__(self, value: object) -> None:
         self.value = value

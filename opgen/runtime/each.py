@@ -154,7 +154,9 @@ def each(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     every item before it writes any. Item i draws as the i-th of as many plain calls would.
     """
     if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(each)(op, *args, **kwargs)  # a graph break
+        from opgen.bridges.pytorch.dynamo import call_op
+
+        return call_op(*op._opgen, True, args, kwargs)
     try:
         with intercepted(_stop):  # The op's own signature sorts the arguments.
             op(*args, **kwargs)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,19 +10,30 @@ from typing import Any
 from opgen.caching import Memo
 from opgen.language import folder, library
 from opgen.language.operation import Operation
-from opgen.runtime.op import Op
+from opgen.runtime.op import Op, show_dynamo
 
 _restored = Memo["LoadedOp"]()
 
 
-class LoadedOp:
-    """Stands for a generated function. Unlike one, it pickles whole, for processes that lack it."""
+class LoadedOp(staticmethod):  # type: ignore[type-arg]
+    """Stands for a generated function. Unlike one, it pickles whole, for processes that lack it.
+
+    Its base calls the function with no frame in between.
+    """
 
     __name__: str
-    __call__: Callable[..., Any]
     each: Callable[..., Any]
     grad: LoadedOp
     _opgen: tuple[Op, str]
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self.function = function
+
+    def __get__(self, instance: object = None, owner: type | None = None) -> LoadedOp:
+        return self
+
+    __func__ = property(__get__)  # type: ignore[assignment]
 
     def __reduce__(self) -> tuple[Any, ...]:
         op, direction = self._opgen
@@ -33,12 +43,11 @@ class LoadedOp:
         return f"<opgen op {self.__name__}>"
 
 
-def _wrap(function: Callable[..., Any]) -> LoadedOp:
-    # A class of its own makes the function its `__call__`, with no frame in between.
-    members = {"__call__": staticmethod(function), "__doc__": function.__doc__}
-    wrapper: LoadedOp = type(function.__name__, (LoadedOp,), members)()
-    functools.update_wrapper(wrapper, function)
-    return wrapper
+def _call(op: LoadedOp, /, *args: Any, **kwargs: Any) -> Any:
+    return op.function(*args, **kwargs)
+
+
+show_dynamo(LoadedOp, "__call__", _call)
 
 
 def from_operation(operation: Operation) -> LoadedOp:
@@ -48,8 +57,9 @@ def from_operation(operation: Operation) -> LoadedOp:
     source, op_name = python_module.api_source(operation)
     namespace: dict[str, Any] = {"__name__": "opgen", op_name: op}
     exec(compile(source, f"<op {operation.name}>", "exec"), namespace)
-    forward = _wrap(namespace[operation.name])
-    backward = _wrap(namespace[f"{operation.name}_grad"]) if operation.differentiable else None
+    del namespace["__name__"]  # Dynamo would look for the functions' globals in that module
+    forward = LoadedOp(namespace[operation.name])
+    backward = LoadedOp(namespace[f"{operation.name}_grad"]) if operation.differentiable else None
     op.publish(forward, backward)
     return forward
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
@@ -23,11 +24,14 @@ from opgen.runtime.function import Function, Gradient
 if TYPE_CHECKING:
     from opgen.language.operation import Operation
 
+_DIRECTIONS = "forward", "backward"
+
 
 class Op:
     def __init__(self, load: Callable[[], Operation], generated: Generated | None = None) -> None:
         self._load, self._generated = load, generated
         self.published: tuple[Any, ...] = ()
+        self._forward_stand_in, self._backward_stand_in = (_StandIn(self, d) for d in _DIRECTIONS)
 
     @cached_property
     def operation(self) -> Operation:
@@ -107,6 +111,34 @@ class Op:
         if backward is not None:
             backward._opgen, backward.each = (self, "backward"), MethodType(each, backward)
             forward.grad = backward
+
+
+def show_dynamo(kind: type, name: str, method: Callable[..., Any]) -> None:
+    """Gives a class a special method that only Dynamo, the tracer of torch.compile, runs.
+
+    Dynamo looks in the class's dict, while Python takes notice only of an assignment. So eager
+    calls cost no more, and nothing of PyTorch has to be imported first.
+    """
+    gc.get_referents(vars(kind))[0][name] = method
+
+
+class _StandIn:
+    """What Dynamo finds in the place of an op's function."""
+
+    def __init__(self, op: Op, direction: str) -> None:
+        self.op, self.direction, self.entry = op, direction, self
+
+    def call(self, *args: Any) -> Any:
+        from opgen.bridges.pytorch.dynamo import call_op
+
+        return call_op(self.op, self.direction, False, args, {})
+
+
+def _attribute(op: Op, name: str) -> Any:
+    return super(Op, op).__getattribute__(f"_{name}_stand_in" if name in _DIRECTIONS else name)
+
+
+show_dynamo(Op, "__getattribute__", _attribute)
 
 
 def op_of(value: object) -> tuple[Op, str] | None:

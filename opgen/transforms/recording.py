@@ -154,11 +154,14 @@ def record(
 def _contents(value: Any) -> object:
     if not is_array(value):
         return repr(value)
-    return describe(value), value.tobytes() if isinstance(value, np.ndarray) else object()
+    return describe(value), value.tobytes() if isinstance(value, np.ndarray) else id(value)
 
 
 def outline(body: Body, parameters: Sequence[str], args: Any, kwargs: Any) -> object:
-    """Equal for two runs only if code that keeps the first one's graph may stand for the second."""
+    """Equal for two runs only if code that keeps the first one's graph may stand for the second.
+
+    Tensors are told apart by `id`, so the caller must keep the first run's alive.
+    """
     trace, call = Trace({}, lifts=False), Arguments(args, kwargs)
     try:
         function, feeds, *others = record(trace, body, "", parameters, call)

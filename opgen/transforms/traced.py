@@ -26,7 +26,7 @@ _RETIRED = ("_state", "_side_effects", "_warned", "_lifts", "_first_integers", "
 _of_arguments = Recent(4096)
 
 
-class Traced:
+class Traced(metaclass=private.MethodLike):
     """`body` applies the transform to `function` inside a trace."""
 
     __wrapped__: Callable[..., Any]
@@ -58,7 +58,12 @@ class Traced:
         return f"<opgen {self._name}>"
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+        if instance is None:
+            return self
+        traced = (
+            private.DYNAMO in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+        )
+        return (functools.partial if traced else MethodType)(self, instance)  # it knows no methods
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
@@ -91,8 +96,9 @@ class Traced:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if private.DYNAMO in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-            # A graph break. Dynamo would otherwise compile the tracer itself, piece by piece.
-            return sys.modules["torch"].compiler.disable(Traced.__call__)(self, *args, **kwargs)
+            from opgen.transforms.pytorch.compiled import call_fused
+
+            return call_fused(self, args, kwargs)
         tether = self._tether
         if tether is None or kwargs or tracing.get() or not tether.hold():
             return self._run(args, kwargs)
@@ -107,15 +113,13 @@ class Traced:
     def _run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], tether: Tether | None = None
     ) -> Any:
-        backend = self._backend
-        if "backend" in kwargs and "backend" not in self._parameters:
-            backend = kwargs.pop("backend") or backend
+        backend = self.backend_of(kwargs)
         if isinstance(trace := tracing.get(), Trace):
             trace.use_backend(backend)
             return self._body(trace, args, kwargs)
         call = Arguments(args, kwargs)
         direct = not call.unknown and not kwargs and backend == self._backend
-        entry, arguments, tether = self._lookup(call, False, tether)
+        entry, arguments, tether, _ = self.find(call, False, tether)
         backend = one_backend(backend, entry.backend)
         flat = len(args) == len(call.leaves) and all(map(operator.is_, args, call.leaves))
         if direct and flat and tether and entry.replayable:
@@ -130,22 +134,15 @@ class Traced:
 
         With `watch`, a new trace is watched even if that has been in vain so far.
         """
-        return self._lookup(Arguments(args, kwargs), watch)[:2]
+        return self.find(Arguments(args, kwargs), watch)[:2]
 
-    def assumptions(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], examples: Any
-    ) -> Callable[[], bool] | str:
-        """For code that keeps a call's graph and copies of its NumPy arrays: a test that both still
-        hold, or why there can be none. `examples` is the same arguments, with real arrays."""
-        entry, _ = self.lookup(args, kwargs, watch=True)
-        if self._tether is None or Arguments(args, kwargs).unknown:
-            return entry.fleeting or "it takes an object that may change"
-        if self._frozen:
-            return self._tether.assumptions(self.__wrapped__, bool)
-        first = outline(self._body, self._parameters, *examples)
-        return self._tether.assumptions(
-            self.__wrapped__, lambda: first == outline(self._body, self._parameters, *examples)
-        )
+    def backend_of(self, kwargs: dict[str, Any]) -> str | None:
+        """Takes `backend=` out of a call's keywords, unless it is meant for the function."""
+        ours = "backend" in kwargs and "backend" not in self._parameters
+        return (ours and kwargs.pop("backend")) or self._backend
+
+    def outline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        return outline(self._body, self._parameters, args, kwargs)
 
     @cached_property
     def _parameters(self) -> list[str]:
@@ -160,10 +157,13 @@ class Traced:
             tether = self._tether = self._traces.attach(self.__wrapped__)
         return tether
 
-    def _lookup(
+    def find(
         self, call: Arguments, watch: bool, tether: Tether | None = None
-    ) -> tuple[Entry, list[Any], Tether | None]:
-        """A `tether` that is given has just been found to hold."""
+    ) -> tuple[Entry, list[Any], Tether | None, object]:
+        """As `lookup`, and the trace's tether, and the function that was watched for it.
+
+        A `tether` that is given has just been found to hold.
+        """
 
         def run(trace: Trace) -> Recording:
             return record(trace, self._body, self._name, self._parameters, call)
@@ -179,11 +179,11 @@ class Traced:
             tether = tether or self._attached()
         if tether and (entry := tether.entry(call)):
             traces.reused()
-            return entry, entry.arguments(call.leaves, tether.arrays), tether
+            return entry, entry.arguments(call.leaves, tether.arrays), tether, watched
         entry, arrays, tether = traces.trace(watched, run, call, tether, watch)
         if traces is self._traces:
             self._tether = tether
-        return entry, entry.arguments(call.leaves, arrays), tether
+        return entry, entry.arguments(call.leaves, arrays), tether, watched
 
 
 def is_frozen(function: object) -> bool:

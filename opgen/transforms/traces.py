@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from opgen.caching import Memo
 from opgen.ir.node import Node
 from opgen.runtime.fast_path import FastPath, Trail
@@ -52,6 +50,7 @@ class Entry:
     fixed: list[Any]  # for each leaf of the result: itself, or `...` for the graph's next output
     contiguous: bool
     fleeting: str | None = None  # why it serves no later call
+    pins: tuple[Pin, ...] = ()  # what it has read of the arguments
 
     def arguments(self, leaves: Sequence[Any], closed_over: Sequence[Any]) -> list[Any]:
         pools = {Origin.ARGUMENT: leaves, Origin.CLOSED_OVER: closed_over}
@@ -86,7 +85,8 @@ class Stock(NamedTuple):
     history: History | None  # None for a frozen function
     facts: list[Any]  # for a frozen function, its arrays
 
-    def adding(self, call: Arguments, pins: tuple[Pin, ...], entry: Entry) -> Stock:
+    def adding(self, call: Arguments, entry: Entry) -> Stock:
+        pins = entry.pins
         count = sum(len(each) for by_pins in self.entries.values() for each in by_pins.values())
         entries = self.entries if count < _MOST_ENTRIES else {}
         by_pins = entries.get(call.key, {})
@@ -123,26 +123,6 @@ class Tether:
                 positions[node] = what + len(args) * (source is Origin.CLOSED_OVER)
         outputs = 0 if entry.structure == trees.LEAF else range(len(entry.fixed))
         self.fast.learn((*args, *self.tail), trail, positions, outputs, True)
-
-    def assumptions(self, function: object, agrees: Callable[[], bool]) -> Callable[[], bool] | str:
-        """`agrees` traces again, to tell whether a change has left the graph as it was."""
-        history = self.kept.history
-        if history is None:
-            arrays = (each for each in self.arrays if isinstance(each, np.ndarray))
-            return partial(
-                guards.hold, [guards.same_bytes(each, each.tobytes()) for each in arrays]
-            )
-        latest = Watch.replayed(function, history, all_arrays=True)
-        facts, same = latest.facts, True
-
-        def hold() -> bool:
-            nonlocal latest, same
-            if not latest.hold():
-                latest = Watch.replayed(function, history, all_arrays=True)
-                same = not latest.unknown and latest.facts == facts
-            return same or agrees()
-
-        return latest.unknown or hold
 
 
 def _classes(call: Arguments) -> list[type]:
@@ -237,7 +217,7 @@ class Traces:
         self._lifts |= bool(tether and call.key in tether.kept.entries)  # a pin has changed
         worthwhile = self._is_worth_watching(function)
         if call.unknown or not (worthwhile or insist or self._frozen):
-            entry, _ = self._record(record, call, None)
+            entry = self._record(record, call, None)
             if call.unknown:
                 entry.fleeting = f"it takes an object of type {type(call.unknown[0]).__name__}"
             else:
@@ -248,7 +228,7 @@ class Traces:
 
         kept = tether.kept if tether else Stock({}, None, [])
         watch = Watch(function, kept.history or History(), _classes(call))
-        entry, pins = self._record(record, call, watch)
+        entry = self._record(record, call, watch)
         if self._kin and not self._kin.first:
             self._kin.first = watch.history, _numbers(watch)
         if self._frozen:
@@ -266,14 +246,13 @@ class Traces:
         self._waste(_IN_VAIN if entry.fleeting else 1)
         self._lifts |= bool(entry.fleeting)
         if not entry.fleeting:
-            kept = kept.adding(call, pins, entry)
+            kept = kept.adding(call, entry)
         self._kept = kept
         return entry, arrays, self._tether(kept, None if self._frozen else watch)
 
     def _record(
         self, record: Callable[[Trace], Recording], call: Arguments, watch: Watch | None
-    ) -> tuple[Entry, tuple[Pin, ...]]:
-        """A trace, and what it has read of the arguments."""
+    ) -> Entry:
         trace = Trace(watch.positions if watch else {}, self._lifts)
         with watch.running() if watch else nullcontext():
             entry = Entry(*record(trace), trace.fleeting)
@@ -282,6 +261,6 @@ class Traces:
         if not self._frozen or any(getattr(each, "grad_fn", None) for each in made):
             entry.fleeting = entry.fleeting or trace.unwatched
         give_warnings(trace.warnings, self.warned)
-        pins = tuple(sorted(trace.pins, key=repr))
+        entry.pins = tuple(sorted(trace.pins, key=repr))
         trace.start(faithful=True)  # it is part of a cycle, and would keep its arrays alive
-        return entry, pins
+        return entry

@@ -1,8 +1,11 @@
-"""`opgen.to_torch` under opcheck, torch.compile, torch.export and autocast."""
+"""Ops and fused functions under torch.compile, and `opgen.to_torch` under opcheck."""
 
 import array
 import contextlib
+import functools
 import pickle
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -78,7 +81,7 @@ def test_opcheck_of_the_operators_in_a_captured_graph():
 
 
 def test_inductor_compiles_one_graph_for_all_sizes():
-    norm, glu, loss = map(to_torch, (ops.rms_norm, ops.glu, ops.cross_entropy))
+    norm, glu, loss = ops.rms_norm, to_torch(ops.glu), ops.cross_entropy
 
     def ours(x, w, target):
         return loss(glu(norm(x.t(), w)) * 2, target)
@@ -93,10 +96,8 @@ def test_inductor_compiles_one_graph_for_all_sizes():
 
 
 def test_ints_and_seeds_stay_symbolic():
-    adamw, dropout = to_torch(ops.adamw), to_torch(ops.dropout)
-
     def step(x, count):
-        return adamw(x, x, x, x, count)[0], dropout(x, seed=count)[1]
+        return ops.adamw(x, x, x, x, count)[0], ops.dropout(x, seed=count)[1]
 
     function, graphs = compiled(step)
     for count in (2, 3, 4):
@@ -107,14 +108,123 @@ def test_ints_and_seeds_stay_symbolic():
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_symbolic_seed_has_the_whole_range_and_no_more(backend):
-    dropout, x = to_torch(ops.dropout), torch.ones(200)
-    function, graphs = compiled(lambda x, seed: dropout(x, seed=seed)[1], backend)
+    x = torch.ones(200)
+    function, graphs = compiled(lambda x, seed: ops.dropout(x, seed=seed)[1], backend)
     for seed in (5, 2**63 + 5, 2**64 - 1, 2**32):
         assert function(x, seed).tolist() == ops.dropout(x.numpy(), seed=seed)[1].tolist()
     assert len(graphs) == 1
     for seed in (-3, 2**64):
         with pytest.raises(Exception, match="`seed` must be in"):
             function(x, seed)
+
+
+def stepped(x, lr):
+    state = [x.detach().clone() for _ in range(3)]
+    ops.adamw(state[0], x.detach(), *state[1:], step=3, lr=lr, out=tuple(state))
+    return state[0] * x
+
+
+CHANGING_FLOATS = {
+    "attribute": lambda x, v: ops.elu(x, alpha=v),
+    "computed": lambda x, v: ops.layer_norm(x, eps=1 - v / 2),
+    "respelt": lambda x, v: ops.dropout(x, p=v, seed=1)[0],
+    "in a branch": lambda x, v: ops.cross_entropy(x, torch.arange(3), label_smoothing=v),
+    "input": lambda x, v: ops.mse_loss(x, v),
+    "fused": lambda x, v: scaled_gelu(x, x, scale=v)[0],
+    "out": stepped,
+}
+
+
+@pytest.mark.parametrize("name", CHANGING_FLOATS)
+def test_a_changing_float_does_not_recompile(name):
+    f = CHANGING_FLOATS[name]
+    function, graphs = compiled(f, "inductor" if name == "attribute" else "aot_eager")
+    for value in (0.25, 0.0, 0.7):
+        agree(function, f, torch.rand(3, 5, requires_grad=True), value)
+    assert len(graphs) == 1
+
+
+def test_a_changing_float_is_checked_and_may_be_a_tensor():
+    function, graphs = compiled(lambda x, p: ops.dropout(x, p=p, seed=1)[0])
+    for p in torch.tensor([0.25, 0.5]):
+        agree(function, lambda x, p: ops.dropout(x, p=float(p), seed=1)[0], randn(50), p.clone())
+    assert len(graphs) == 1
+    for p in (1.5, torch.tensor(1.5)):
+        with pytest.raises(ValueError, match="0 <= p <= 1"):
+            function(randn(50), p)
+
+
+def test_a_float_that_chooses_a_shape_or_an_axis_is_guarded():
+    head = "inputs: [x]\noutputs: [y]\nattrs: {a: {type: float}}\n"
+    op = opgen.loads(head + "forward: y = x if a < 1 else sum(x)")
+    function, _ = compiled(lambda x, a: torch.ones(op(x, a).shape))
+    assert [function(torch.ones(3), a).shape for a in (0.5, 1.5, 0.7)] == [(3,), (), (3,)]
+    with pytest.raises(Exception, match="decides the type"):
+        function(torch.ones(3), torch.tensor(0.5))
+    fused = opgen.fuse(lambda x, axis, pair: ops.softmax(x, axis=axis) * ops.relu(pair))
+    function, x = compiled(lambda x, a, b: fused(x, a, [b, b]))[0], torch.randn(2, 2).double()
+    for axis, factor in ((0.0, 2.5), (1.0, 2.5), (1.0, 3.5)):
+        close(function(x, axis, factor), x.softmax(int(axis)) * factor)
+
+
+@pytest.mark.parametrize("package", ["format_1", "format_2", "released_21558ea"])
+def test_ops_of_older_packages_compile(package, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "build" / "data")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    module = __import__(package)
+    op = module.scaled if package == "format_1" else functools.partial(module.gated, seed=5)
+    agree(compiled(op)[0], op, randn(3, 4))
+
+
+def test_every_way_to_call_an_op_compiles_once():
+    own = opgen.loads("{name: triple, inputs: [x], outputs: [y], forward: y = 3 * x}")
+
+    @functools.wraps(ops.relu)
+    def wrapper(x):
+        return ops.relu(x) + 1
+
+    def ours(x):
+        listed = sum(ops.tanh.each([x.detach(), -2 * x.detach()]))
+        return own(x) + own.grad(x, x) + ops.relu_grad(x, x) + wrapper(x) + listed
+
+    def theirs(x):
+        return 6 * x + 2 * F.relu(x) + 1 + (x.tanh() - (2 * x).tanh()).detach()
+
+    function, graphs = compiled(ours)
+    for size in (3, 4):
+        agree(function, theirs, randn(size))
+        ours(randn(size))  # which teaches the dispatcher, and must not upset a guard
+    assert len(graphs) == 1
+
+
+def test_numpy_arrays_alone_are_a_graph_break():
+    x = np.linspace(-1, 1, 4)
+    for op in (ops.relu, opgen.fuse(lambda x: np.maximum(x, 0))):
+        found = torch.compile(lambda x, op=op: op(x) + 1, backend="aot_eager")(x)
+        np.testing.assert_array_equal(found, np.maximum(x, 0) + 1)
+
+
+def test_the_backward_takes_the_forwards_statistics():
+    def saved_by(function):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda each: sizes.append(each.numel()) or each, lambda each: each
+        ):
+            function(randn(16, 256))
+        return sorted(sizes)
+
+    function = compiled(lambda x: ops.layer_norm(x))[0]
+    assert saved_by(function) == saved_by(ops.layer_norm) != [16 * 256]
+    for rows in (16, 2, 40):
+        agree(function, lambda x: F.layer_norm(x, (256,)), randn(rows, 256))
+
+
+def test_the_profiler_names_the_op_in_compiled_code():
+    function, x = compiled(ops.softsign)[0], randn(4)
+    function(x).sum().backward()
+    with torch.profiler.profile() as profile:
+        function(x).sum().backward()
+    assert {"opgen::softsign", "opgen::softsign_grad"} <= {each.name for each in profile.events()}
 
 
 def test_a_model_that_holds_an_operator_pickles():
@@ -129,21 +239,19 @@ def test_a_size_that_chooses_a_shape_is_guarded():
     text = (
         "{name: shrink, inputs: [x], outputs: [y], forward: 'y = x if size(x, 0) < 4 else sum(x)'}"
     )
-    op = to_torch(opgen.loads(text))
+    op = opgen.loads(text)
     function, _ = compiled(lambda x: torch.ones(op(x).shape))
     assert [function(torch.ones(size)).shape for size in (3, 5, 2)] == [(3,), (), (2,)]
 
 
 def test_sizes_that_depend_on_data():
-    gelu = to_torch(ops.gelu)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        function, _ = compiled(lambda x: gelu(x[x > 0]).sum())
+        function, _ = compiled(lambda x: ops.gelu(x[x > 0]).sum())
         agree(function, lambda x: F.gelu(x[x > 0]).sum(), randn(20))
 
 
 def test_checks_run_on_every_call():
-    glu = to_torch(ops.glu)
-    function, _ = compiled(lambda x: glu(x))
+    function, _ = compiled(ops.glu)
     function(torch.ones(3, 8))
     with pytest.raises(ValueError, match="does not split"):
         function(torch.ones(3, 9))
@@ -158,25 +266,15 @@ def test_a_fused_function_compiles():
 
 
 def test_a_fused_function_that_reads_numbers_in_python_is_guarded():
-    op = to_torch(opgen.fuse(lambda x, count: x * len(range(count)) * len(range(x.shape[0]))))
+    op = opgen.fuse(lambda x, count: x * len(range(count)) * len(range(x.shape[0])))
     function, _ = compiled(lambda x, count: op(x, count))
     for size, count in ((3, 5), (4, 5), (4, 6)):
         close(function(torch.ones(size), count), torch.full((size,), float(size * count)))
 
 
-def test_closed_over_arrays():
-    table, weight = np.arange(4, dtype=np.float32), randn(4)
-    constant = to_torch(opgen.fuse(lambda x: x * table))
-    agree(compiled(lambda x: constant(x))[0], lambda x: x * torch.arange(4), randn(4))
-    learnt = to_torch(opgen.fuse(lambda x: x * weight))
-    with pytest.raises(Exception, match="pass it as an argument"):
-        compiled(lambda x: learnt(x))[0](randn(4))
-
-
 def test_out_compiles():
-    relu = to_torch(ops.relu)
     x, out = torch.randn(5), torch.empty(5)
-    compiled(lambda x, out: relu(x, out=out))[0](x, out)
+    compiled(lambda x, out: ops.relu(x, out=out))[0](x, out)
     close(out, F.relu(x))
 
 
@@ -242,7 +340,7 @@ def test_redefining_an_op():
     function, x = torch.compile(cell, fullgraph=True, backend="aot_eager"), randn(3)
     for factor in (2, 3):
         text = f"{{name: α, inputs: [x], outputs: [y], forward: y = {factor} * x}}"
-        op = to_torch(opgen.loads(text))
+        op = opgen.loads(text)
         agree(function, lambda x, factor=factor: factor * x, x)
 
 
@@ -261,7 +359,7 @@ redrawn = opgen.loads(
 def test_compiled_draws_follow_the_generator_and_survive_checkpoints(backend):
     from torch.utils.checkpoint import checkpoint
 
-    drop, dropout = to_torch(redrawn), to_torch(ops.dropout)
+    drop, dropout = redrawn, ops.dropout
 
     def twice(x):
         first = checkpoint(lambda x: drop(x) * dropout(x)[0], x, use_reentrant=False)
@@ -278,27 +376,11 @@ def test_compiled_draws_follow_the_generator_and_survive_checkpoints(backend):
     close(function(x), results)
 
 
-def test_a_plain_op_is_a_graph_break():
-    function = torch.compile(lambda x: ops.gelu(x * 2) + 1, backend="aot_eager")
-    for size in (3, 4):
-        agree(function, lambda x: F.gelu(x * 2) + 1, randn(size))
-
-
-def test_export():
-    class Module(torch.nn.Module):
-        def forward(self, x):
-            return ops.gelu(x) + 1
-
-    shapes = {"x": {0: torch.export.Dim("rows")}}
-    program = torch.export.export(Module(), (torch.randn(3, 5),), dynamic_shapes=shapes)
-    agree(program.module(), lambda x: F.gelu(x) + 1, randn(7, 5))
-
-
 class Scaled(torch.nn.Module):
     def __init__(self, frozen=False):
         super().__init__()
         self.table = np.ones(2, np.float32)
-        self.operator = to_torch(opgen.fuse(self.scale, frozen=frozen))
+        self.operator = opgen.fuse(self.scale, frozen=frozen)
 
     def scale(self, x):
         return x * self.table * (2 if self.training else -1)
@@ -330,3 +412,77 @@ def test_a_function_that_cannot_be_watched_is_a_graph_break_or_warns():
     with pytest.warns(opgen.TraceWarning, match="of type array") as given:
         compiled(lambda x: op(x))[0](x)
     assert [each.filename for each in given if each.category is opgen.TraceWarning] == [__file__]
+
+
+class Gated(torch.nn.Module):
+    negate = opgen.loads("{inputs: [x], outputs: [y], forward: y = -x}")
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(4))
+        self.register_buffer("shift", torch.randn(4))
+        self.closure = opgen.fuse(lambda x: {"y": x * (1 + self.weight), "nothing": None})
+
+    @opgen.fuse
+    def method(self, x):
+        return F.silu(x) * self.weight + self.shift
+
+    def forward(self, x):
+        return self.method(self.closure(x)["y"]) + self.negate(self.weight)
+
+    def plain(self, x):
+        return F.silu(x * (1 + self.weight)) * self.weight + self.shift - self.weight
+
+
+def test_closed_over_parameters_are_followed_and_get_gradients():
+    module = Gated()
+    function, graphs = compiled(lambda x, _: module(x))
+    for rows in (2, 3, 5):
+        agree(function, lambda x, _: module.plain(x), randn(rows, 4), module.weight)
+        with torch.no_grad():
+            module.weight += 1
+        module.shift = torch.randn(4)
+    assert len(graphs) == 1
+    module.weight = torch.nn.Parameter(torch.randn(4))
+    module.shift = torch.randn(1)
+    agree(function, lambda x, _: module.plain(x), randn(3, 4), module.weight)
+
+
+SCALE = 1.0
+
+
+@pytest.mark.parametrize("place", ["attribute", "buffer", "item", "cell", "global"])
+def test_an_assignment_in_compiled_code_reaches_the_fused_function(place):
+    module, state, cell = torch.nn.Module(), {"scale": 1.0}, 1.0
+    module.scale = 1.0
+    module.register_buffer("kept", torch.ones(()))
+    fused = opgen.fuse(lambda x: x * module.scale * module.kept * state["scale"] * cell * SCALE)
+
+    def assigning(x, value):
+        nonlocal cell
+        global SCALE
+        if place == "attribute":
+            module.scale = value
+        elif place == "buffer":
+            module.kept = torch.full((), value)
+        elif place == "item":
+            state["scale"] = value
+        elif place == "cell":
+            cell = value
+        else:
+            SCALE = value
+        return fused(x)
+
+    function = torch.compile(assigning, backend="eager", dynamic=False)
+    for value in (2.0, 3.0, 1.0):
+        close(function(torch.ones(2), value), torch.full((2,), value))
+
+
+def test_transforms_made_in_compiled_code_do_not_exhaust_the_recompilations():
+    def step(x):
+        return opgen.grad(lambda x: x.sin())(x * 2) + opgen.jvp(ops.tanh, (x,), (x,))[0]
+
+    function, x = torch.compile(step, backend="eager"), torch.randn(3)
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        for _ in range(12):
+            close(function(x), (2 * x).cos() + x.tanh())

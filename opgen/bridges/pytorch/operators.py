@@ -7,6 +7,7 @@ Exported programs store these operators' names, their schema and both of their t
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -82,7 +83,7 @@ class _Site:
             require(known == len(places) == len(self.function.parameters), "its wiring is amiss")
 
     def _unpack(self, tensors: Sequence[Tensor], ints: Sequence[Any]) -> tuple[list[Any], Any]:
-        count = len(self.function.graph.seeds)
+        count, ints = len(self.function.graph.seeds), ints or ()  # AOTInductor gives None for []
         drawn, halves = tensors[self._counts[0] :], ints[self._counts[1] :]
         extra = len(tensors) - self._counts[0], len(ints) - self._counts[1]
         if extra != (0, 2 * count) and (extra != (1, 0) or drawn[0].shape != (count,)):
@@ -151,7 +152,7 @@ def _without_lists(takes: int, gives: int) -> Any:
 
 
 def _looped(function: str, wiring: str, tensors: list[Tensor], ints: list[int]) -> list[Tensor]:
-    """The older vmap, of `is_grads_batched`, loops over an operator unless that has tensor lists."""
+    """The older vmap, of `is_grads_batched`, loops only over operators without tensor lists."""
     count = len(_site(function, wiring).orders)
     results = _without_lists(len(tensors), count)(function, wiring, ints, *tensors)
     return [results] if count == 1 else list(results)
@@ -170,24 +171,22 @@ def register(apply: Apply) -> None:
         torch.library.register_fake(f"opgen::{name}", _describe, lib=LIBRARY)
 
 
-def _refuse_closed_over(function: Function, arguments: Sequence[Any]) -> None:
-    """A real tensor among fake ones would be neither differentiated nor seen to change."""
-    mode = private.detect_fake_mode(arguments)
-    if mode is None or mode.allow_non_fake_inputs:
-        return
-    for parameter, value in zip(function.parameters, arguments):
-        if isinstance(value, Tensor) and memory.is_plain(value):
-            raise TypeError(
-                f"{function.name}: torch.compile cannot see the tensor `{parameter.name}`, which "
-                "the function closes over; pass it as an argument"
-            )
+def composite(name: str, body: Callable[..., Any]) -> Any:
+    """An operator that only runs `body`, so that a tracer records the ones above."""
+    LIBRARY.define(f"{name}(...) -> ...", tags=[torch.Tag.pt2_compliant_tag])
+    # PyTorch never drops what is registered with it, and `body` may hold a whole model.
+    LIBRARY.impl(name, weakref.proxy(body), "CompositeImplicitAutograd")
+    packet = getattr(torch.ops.opgen, name)
+    # No schema can say "a tensor or a number", hold a 64-bit seed or describe a fused function's
+    # results, so calls go to the body without being boxed for the dispatcher.
+    private.bypass_dispatcher(packet, body)
+    return packet.default
 
 
 def dispatch(
     function: Function, arguments: Sequence[Any], backend: str | None, seeds: Any
 ) -> list[Any]:
     """Runs a call as an operator, below autograd. One tensor or None for each output."""
-    _refuse_closed_over(function, arguments)
     backends.check_name(function.name, backend)
     arguments = [_normalised(function, *pair) for pair in zip(function.parameters, arguments)]
     types = shapes.result_types(function, arguments)

@@ -26,6 +26,7 @@ WRAP_SYMBOL = "_Z16THPVariable_WrapON2at10TensorBaseE"
 THREAD_KEYS_SYMBOL = "_ZN3c104impl26raw_local_dispatch_key_setE"
 
 _CALLING = "calling through C"
+_BUILDER = "torch._dynamo.variables.builder"
 _TRACING = "tracing a function on tensors"
 _COMPILING = "running under torch.compile, torch.export or a tensor subclass"
 
@@ -103,15 +104,18 @@ _NAMES = {
     "replicating": _Name("torch._C:_get_dtensor_allow_implicit_replication", "builtins:bool"),
     # Operators and compiled code.
     "below_autograd": _Name("torch._C:_AutoDispatchBelowAutograd", needed_for=_COMPILING),
-    "detect_fake_mode": _Name("torch._guards:detect_fake_mode", needed_for=_COMPILING),
     "no_modes": _Name("torch.utils._python_dispatch:_disable_current_modes", needed_for=_COMPILING),
-    "tree_map_only": _Name("torch.utils._pytree:tree_map_only", needed_for=_COMPILING),
-    "current_node": _Name("torch._dynamo.utils:get_current_node", needed_for=_COMPILING),
-    "dynamo_thread": _Name("torch._dynamo.symbolic_convert:tls", needed_for=_COMPILING),
-    "install_guard": _Name("torch._dynamo.guards:install_guard", needed_for=_COMPILING),
-    "global_state": _Name("torch._dynamo.source:GlobalStateSource", needed_for=_COMPILING),
+    "comptime": _Name("torch._dynamo.comptime:comptime", needed_for=_COMPILING),
     "graph_break": _Name("torch._dynamo.exc:unimplemented", needed_for=_COMPILING),
-    "rename_node": _Name("torch.fx:Node._rename", needed_for=_COMPILING),
+    "sources": _Name("torch._dynamo:source", needed_for=_COMPILING),
+    "guards": _Name("torch._dynamo.guards:GuardBuilder", needed_for=_COMPILING),
+    "install_guard": _Name("torch._dynamo.guards:install_guard", needed_for=_COMPILING),
+    "variable": _Name("torch._dynamo.variables:VariableTracker", needed_for=_COMPILING),
+    "tensor_variable": _Name("torch._dynamo.variables:TensorVariable", needed_for=_COMPILING),
+    "builder": _Name(f"{_BUILDER}:VariableBuilder", needed_for=_COMPILING),
+    "builders_by_id": _Name(f"{_BUILDER}:VariableBuilder._id_dispatch", needed_for=_COMPILING),
+    "sourceless": _Name(f"{_BUILDER}:SourcelessBuilder", needed_for=_COMPILING),
+    "wrap_proxy": _Name(f"{_BUILDER}:wrap_fx_proxy", needed_for=_COMPILING),
     # Tracing.
     "no_torch_function": _Name("torch._C:DisableTorchFunction", needed_for=_TRACING),
     "no_subclass_function": _Name("torch._C:DisableTorchFunctionSubclass", needed_for=_TRACING),
@@ -163,7 +167,7 @@ storage_identity = partial(_attribute, "_cdata", _TRACING)
 def bypass_dispatcher(packet: Any, body: Callable[..., Any]) -> None:
     """Makes calls of an operator go straight to `body`, with their arguments as they are."""
     for each in (packet, packet.default):
-        _attribute("_op", "opgen.to_torch", each)
+        _attribute("_op", _COMPILING, each)
         each._op = body
 
 
@@ -171,3 +175,31 @@ def call_backward_directly(function: Any) -> None:
     """Spares an autograd function's nodes their search for its `backward` on each call."""
     if node := getattr(function, "_backward_cls", None):
         node.apply = function.backward
+
+
+def translator_of(context: Any) -> Any:
+    """Dynamo's state, from what `comptime` passes."""
+    name = "_i_will_not_complain_if_bc_breaks_InstructionTranslator"
+    return _attribute(name, _COMPILING, context)()
+
+
+def add_guard(builder: Any, guard: Any, holds: Callable[[Any], bool], reason: str) -> None:
+    """It is tested before any guard on a value."""
+    add = partial(builder.guard_manager.root.add_lambda_guard, holds, [reason])
+    try:
+        add(guard.user_stack)
+    except TypeError:  # torch 2.10 takes no stack
+        add()
+
+
+class MethodLike(type):
+    """The type of a class with a `__get__`. The Dynamo of torch 2.10 and 2.11 would run that even
+    for an object that an instance holds, and fail. It leaves alone one that is written in C."""
+
+    def __getattribute__(cls, name: str) -> Any:
+        caller = sys._getframe(1)
+        if name == "__get__" and "subobj_from_class" in caller.f_code.co_varnames:
+            found = caller.f_locals
+            if found.get("subobj_from_class") is not found.get("subobj"):
+                return staticmethod.__get__
+        return super().__getattribute__(name)

@@ -53,8 +53,11 @@ def keeper(function: Function, arguments: Sequence[Any]) -> Function:
 
     Any results beyond those of `function` are statistics: they are saved, and never returned.
     """
+    if torch.compiler.is_exporting():  # the program would compute them even for inference
+        return function
     needed = tuple([isinstance(value, Tensor) and value.requires_grad for value in arguments])
-    return _keepers(function, needed).choose(arguments, shapes.prepare)
+    # Hashing a symbolic float would tie compiled code to its value.
+    return _keepers(function, needed).choose(list(map(shapes.example, arguments)), shapes.prepare)
 
 
 def plan_backward(function: Function, needed: Sequence[bool]) -> Saving | NotDifferentiable:

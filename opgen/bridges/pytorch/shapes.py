@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +11,16 @@ import torch
 from torch import Tensor
 
 from opgen.bridges.pytorch.memory import dtype_name
-from opgen.ir.node import Kind, Node, ancestors, walk
+from opgen.ir.node import Kind, Node, ancestors
 from opgen.plan.call import Call
 from opgen.plan.planner import Specialised
 from opgen.runtime import binding
 from opgen.runtime.function import Function
 
 _UNKNOWN_SIZE = 5040  # stands in for one that depends on data; it splits into up to ten pieces
+_MOST_TESTS = 6
+
+Types = list[tuple[list[Any], torch.dtype] | None]
 
 
 class Deferred:
@@ -52,24 +57,54 @@ def prepare(function: Function, arguments: Sequence[Any]) -> tuple[Call, Special
     return function.prepare(signatures)
 
 
-def _identity(value: Any) -> Any:
-    """Equal for two dtypes, or for two shapes that stay equal whatever the symbols are."""
-    return [size == 1 or size.family for size in value] if type(value) is tuple else value
-
-
-def result_types(
-    function: Function, arguments: list[Any]
-) -> list[tuple[list[Any], torch.dtype] | None]:
+def result_types(function: Function, arguments: list[Any]) -> Types:
     """Each result's shape, in the arguments' symbols, and its dtype.
 
-    Shapes are evaluated on the examples, and each resulting axis is traced back to the axes that
-    it was made from. torch.compile never makes a size of 1 symbolic, so broadcasting is decided.
-    A symbolic float that has a say in the types is replaced, in `arguments`, by its value.
+    A symbolic float that has a say in those is replaced, in `arguments`, by its value.
     """
-    call, specialised = prepare(function, arguments)
-    evaluate, program = call.new_evaluator(), function.program
-    given = dict(zip(function.graph.parameters, arguments))
-    unknown = {node for node, value in given.items() if _is_unknown(value)}
+    call, _ = prepare(function, arguments)
+    graph, given = function.graph, dict(zip(function.graph.parameters, arguments))
+    unknown = {node for node, value in given.items() if node.host and _is_unknown(value)}
+    if not unknown:
+        return _types(call, given, {})
+    # The types are settled if they are the same however the tests of such numbers turn out.
+    following, tests, roots = set(unknown), [], _roots(call)
+    for node in ancestors(roots):
+        if node.op != "is_none" and not following.isdisjoint(node.args):
+            if node.kind is Kind.BOOL:
+                tests.append(node)
+            else:
+                following.add(node)
+    if len(tests) <= _MOST_TESTS and following.isdisjoint(roots):
+        with contextlib.suppress(TypeError, ValueError):
+            outcomes = itertools.product((False, True), repeat=len(tests))
+            found = [_types(call, given, dict(zip(tests, each))) for each in outcomes]
+            if len(set(map(str, found))) == 1:
+                return found[0]
+    for node in unknown.intersection(ancestors([*tests, *following.intersection(roots)])):
+        if type(given[node]) is Deferred:
+            raise TypeError(
+                f"{function.name}: `{node.param[0]}` decides the type of a result, so compiled "
+                "code needs a number for it, not a tensor"
+            )
+        arguments[graph.parameters.index(node)] = float(given[node])
+    return _types(call, given, {})
+
+
+def _roots(call: Call) -> list[Node]:
+    program = call.program
+    presence = [output.present for output in program.graph.outputs]
+    return [*(node.shape for node in program.outputs), *program.dtypes, *presence]
+
+
+def _types(call: Call, given: dict[Node, Any], assumed: dict[Node, bool]) -> Types:
+    """Shapes are evaluated on the examples, and each resulting axis is traced back to the axes that
+    it was made from. torch.compile never makes a size of 1 symbolic, so broadcasting is decided.
+    """
+    evaluate = call.new_evaluator()
+    for node, outcome in assumed.items():
+        evaluate.bind(node, outcome)
+    outputs = call.specialise(evaluate).outputs
     sizes = {
         id(axis): size
         for node, value in given.items()
@@ -80,20 +115,7 @@ def result_types(
     def symbolic(axis: int) -> Any:
         return sizes.get(id(axis), int(axis))
 
-    def needs(node: Node) -> Sequence[Node]:
-        if node.op != "select":
-            return () if node.op == "is_none" else node.args
-        if node.kind in (Kind.SHAPE, Kind.DTYPE) and not unknown.isdisjoint(
-            ancestors(node.args[:1])
-        ):
-            then, otherwise = (_identity(evaluate.or_none(branch)) for branch in node.args[1:])
-            if then is not None and then == otherwise:
-                return node.args[1:]
-        return node.args[0], evaluate.taken(node)
-
-    shapes = [node.shape for node, found in zip(program.outputs, specialised.outputs) if found]
-    roots = [*shapes, *program.dtypes, *(output.present for output in program.graph.outputs)]
-    for node in walk((root for root in roots if evaluate.or_none(root) is not None), needs):
+    for node in evaluate.sources(_roots(call)):
         if resized := evaluate.resized(node):
             at, sources, size = resized
             sizes[id(evaluate(node)[at])] = size([symbolic(source[at]) for source in sources])
@@ -104,16 +126,9 @@ def result_types(
                 int(symbolic(source[at]))
         elif isinstance(given.get(node), torch.SymInt):
             int(given[node])
-        elif node in unknown and node.host:
-            if type(given[node]) is Deferred:
-                raise TypeError(
-                    f"{function.name}: `{node.param[0]}` decides the type of a result, so compiled "
-                    "code needs a number for it, not a tensor"
-                )
-            arguments[function.graph.parameters.index(node)] = float(given[node])
     return [
         found and (list(map(symbolic, evaluate(node.shape))), getattr(torch, found[1]))
-        for node, found in zip(program.outputs, specialised.outputs)
+        for node, found in zip(call.program.outputs, outputs)
     ]
 
 

@@ -45,7 +45,7 @@ def intercept(
     A call that the C dispatcher has learnt does not come here. So all that is asked on the way to
     `learn` must be in its key: see `add_tensor` and `add_situation` in native/python/key.c.
     """
-    if torch.compiler.is_dynamo_compiling():  # without `to_torch`, the call is a graph break
+    if torch.compiler.is_dynamo_compiling():  # it has given up on the caller, and must not go on
         return _uncompiled(function, arguments, out, backend, seed, learn)  # type: ignore[no-any-return]
     given, arguments = arguments, _checked(function, arguments)
     if arguments is not given:
@@ -89,7 +89,8 @@ def _checked(function: Function, arguments: Sequence[Any]) -> Sequence[Any]:
         parameter = function.parameters[at]
         if parameter.node.host:
             value = _number(name, parameter.name, value) if isinstance(value, Tensor) else value
-            value = binding.given_attribute(name, parameter, value)
+            if type(value) is not shapes.Deferred or parameter.type not in ("int", "float"):
+                value = binding.given_attribute(name, parameter, getattr(value, "tensor", value))
             checked = [*checked[:at], value, *checked[at + 1 :]]
             continue
         if not isinstance(value, Tensor):
@@ -110,16 +111,18 @@ def _checked(function: Function, arguments: Sequence[Any]) -> Sequence[Any]:
 
 def _number(op: str, name: str, tensor: Tensor) -> Any:
     """The value of a 0-d CPU tensor that stands for an attribute. Any other stays as it is."""
-    if not is_plain(tensor):
+    plain = is_plain(tensor)
+    if plain:
+        memory.require_memory(op, name, tensor)
+    elif private.transforming() or not (private.dispatch_modes() or torch.compiler.is_compiling()):
         return tensor
-    memory.require_memory(op, name, tensor)
     if tensor.ndim or not tensor.is_cpu:
         return tensor
     if _is_differentiated(tensor):
         raise TypeError(
             f"{op}: `{name}` is an attribute, which has no gradient; detach it, or make it an input"
         )
-    return tensor.item()
+    return tensor.item() if plain else shapes.Deferred(tensor.detach().clone())
 
 
 def draw_seeds(function: Function, arguments: Sequence[Any]) -> Drawn:

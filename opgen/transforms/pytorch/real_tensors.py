@@ -17,7 +17,6 @@ from torch import Tensor
 
 from opgen.bridges.pytorch import private
 from opgen.bridges.pytorch.memory import is_plain
-from opgen.transforms.diagnostics import refuse
 from opgen.transforms.pytorch.arguments import leaves
 from opgen.transforms.pytorch.tensors import TensorTracer
 from opgen.transforms.tracer import Recorder, Storage
@@ -100,13 +99,6 @@ class RealTensors:
     def run(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given, writes = leaves((args, kwargs)), _writes(name, kwargs)
         tensors = [each for each in given if isinstance(each, Tensor)]
-        with private.no_torch_function():
-            fake = private.dispatch_modes() and private.detect_fake_mode()
-            if fake and not fake.allow_non_fake_inputs and any(map(is_plain, tensors)):
-                refuse(
-                    "torch.compile cannot see a tensor that this closes over",
-                    "pass it as an argument",
-                )
         with private.no_subclass_function():
             if writes:
                 self._preserve(tensors)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -88,6 +89,14 @@ class Watch:
 
     def hold(self) -> bool:
         return guards.hold(self.guards)
+
+    def reads(self, identity: int, names: Collection[str]) -> bool:
+        """Whether it may matter that an object changes: these attributes, or else its contents."""
+        if names and "cell_contents" not in names:
+            return any(type(fact) is str and fact in names for fact in self.facts)
+        reads = [read for read, _ in self.guards if type(read) is partial]
+        holders = [each for r in reads for each in (getattr(r.func, "__self__", None), *r.args)]
+        return identity in self._surroundings.found or identity in map(id, holders)
 
     def _note_arrays(self) -> None:
         for array in self.arrays[len(self._bytes) :]:

@@ -1,0 +1,150 @@
+"""What Dynamo, the tracer of torch.compile, finds in an op's place. Dynamo itself imports this.
+
+A call becomes one node of Dynamo's graph, which names what it calls by a digest. AOTAutograd keys
+its disk cache by that graph, and then runs the node on fake tensors like any other call.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+from torch import Tensor
+
+from opgen.bridges.pytorch import private, tensors  # noqa: F401 (it registers the operators)
+from opgen.bridges.pytorch.operators import composite
+from opgen.codegen.code import generator_digest
+from opgen.runtime import stored
+from opgen.runtime.function import Function
+
+# Calls a function while Dynamo traces, with its state at hand. Anywhere else it does nothing.
+comptime = private.comptime
+
+_MOST_OBJECTS = 4  # at one place in a function, before compiling it for each seems in vain
+
+_callables: dict[str, Callable[..., Any]] = {}
+
+
+def _invoke(key: str, /, *args: Any, **kwargs: Any) -> Any:
+    if not private.dispatch_modes():
+        _refuse_hidden_tangents([*args, *kwargs.values()])
+    return _callables[key](*args, **kwargs)
+
+
+_INVOKE = composite("invoke", _invoke)
+
+
+def _refuse_hidden_tangents(values: list[Any]) -> None:
+    """A graph that Dynamo runs as it is enters forward mode unseen, and tangents would be lost."""
+    if private.forward_level() >= 0 or private.transforming():
+        return
+    for value in values:
+        if type(value) is Tensor and private.unpack_dual(value, 0)[1] is not None:
+            raise RuntimeError(
+                'opgen cannot follow forward_ad under torch.compile(backend="eager"); '
+                "use another backend, or torch.func.jvp"
+            )
+
+
+class Frame:
+    """A function that Dynamo is in the middle of. Its values are Dynamo's variables."""
+
+    def __init__(self, context: Any) -> None:
+        self.translator = private.translator_of(context)
+        self.locals, self.output = self.translator.symbolic_locals, self.translator.output
+        root = self.output.root_tx
+        self.may_break = not (root.one_graph or root.error_on_graph_break or root.export)
+
+    def leave_out(self, why: str) -> NoReturn:
+        """A graph break: the call runs uncompiled, or under `fullgraph=True` is an error."""
+        raise private.graph_break(gb_type="opgen", context="", explanation=why, hints=[])
+
+    def identity(self, variable: Any) -> Any:
+        """The object itself, to which this ties the compiled code."""
+        variable = variable.realize()
+        if variable.source is None:
+            self.leave_out("an op or a transform must be made outside the compiled function")
+        value = variable.fn if hasattr(variable, "get_function") else variable.value
+        if self.may_break:
+            seen = self.output.frame_state.setdefault(f"opgen {variable.source}", set())
+            seen.add(id(value))
+            if len(seen) > _MOST_OBJECTS:
+                self.leave_out(f"{value!r} is one of many objects that have been here")
+        private.install_guard(variable.source.make_guard(private.guards.ID_MATCH))
+        return value
+
+    def has_tensors(self) -> bool:
+        """Among `args` and `kwargs`. In the graph, NumPy's arrays look like tensors too."""
+        found: list[Any] = []
+        private.variable.visit(found.append, [self.locals["args"], self.locals["kwargs"]])
+        return any(
+            isinstance(each, private.tensor_variable) and each.python_type() is not np.ndarray
+            for each in found
+        )
+
+    def add_inputs(self, function: Function, inputs: list[Tensor]) -> list[Any]:
+        """Compiled code will read them from this very list. Its name goes into the caches' keys."""
+        stem = f"opgen_{stored.digest(stored.text_of(function))}"
+        names = (f"{stem}_{number}" for number in itertools.count())
+        name = next(each for each in names if each not in self.output.global_scope)
+        self.output.install_global_unsafe(name, inputs)
+        item = partial(private.sources.GetItemSource, private.sources.GlobalSource(name))
+        return [private.builder(self.translator, item(at))(each) for at, each in enumerate(inputs)]
+
+    def add_call(
+        self, function: Function, detail: object, call: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """`function` and `detail` must say all that `call` does, in any process."""
+        identity = stored.text_of(function), detail, generator_digest("cpu")
+        key = f"{stored.label(function.name)}_{stored.digest(identity)}"
+        _callables.setdefault(key, call)
+        proxy = self.output.create_proxy("call_function", _INVOKE, (key, *args), kwargs)
+        return private.wrap_proxy(self.output.current_tx, proxy)
+
+
+def _target(op: Any, direction: str, listed: bool) -> Callable[..., Any]:
+    if listed:
+        each: Callable[..., Any] = op.published[direction == "backward"].each
+        return each
+    return lambda *args: getattr(op, direction).entry.call(*args)
+
+
+def _operand(variable: Any) -> Any:
+    """`dynamic=True` would make a symbol of a default such as `eps`, at a cost to each call."""
+    unread = not variable.is_realized() and variable.peek_type() is float
+    if unread and type(variable.source) is private.sources.DefaultsSource:
+        private.install_guard(variable.source.make_guard(private.guards.CONSTANT_MATCH))
+        return variable.peek_value()
+    return variable.as_proxy()
+
+
+def _add_op(context: Any) -> None:
+    frame = Frame(context)
+    direction, listed = (
+        frame.locals[name].as_python_constant() for name in ("direction", "listed")
+    )
+    try:
+        args = [_operand(each) for each in frame.locals["args"].items]
+        kwargs = frame.locals["kwargs"].as_proxy()
+    except NotImplementedError:
+        frame.leave_out("an op is given something that is no tensor, number or string")
+    if not frame.has_tensors():
+        frame.leave_out("an op is called on no tensor")
+    op = frame.identity(frame.locals["op"])
+    detail, call = (op.operation, listed), _target(op, direction, listed)
+    frame.locals["results"] = frame.add_call(getattr(op, direction), detail, call, args, kwargs)
+
+
+@private.disable_dynamo
+def _uncompiled(op: Any, direction: str, listed: bool, args: Any, kwargs: Any) -> Any:
+    return _target(op, direction, listed)(*args, **kwargs)
+
+
+def call_op(op: Any, direction: str, listed: bool, args: Any, kwargs: Any) -> Any:
+    """A call of a function's `entry`, or if `listed` one of `op.each`."""
+    results = ...
+    comptime(_add_op)
+    return _uncompiled(op, direction, listed, args, kwargs) if results is ... else results

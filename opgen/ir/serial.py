@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
+from opgen.hashing import blake2b
 from opgen.ir import build, dtypes, meta
 from opgen.ir.batch import BatchedRule
 from opgen.ir.graph import Check, Graph, Output
@@ -29,53 +30,55 @@ _CLASSES = {ord("#"): "[birnBIR]", ord("@"): "[ain]", ord("."): "[^C]"}
 
 # For each op: a pattern of its arguments, the letter of its result where no constructor knows
 # that, and the values of its parameter. Stored graphs hold these, so they may only be added to.
+_ROWS: list[tuple[Any, ...]] = [
+    *((name, "#" * len(row.derivatives), "") for name, row in PRIMITIVES.items()),
+    ("zero absent", "", "r"),
+    ("select", "b..", ""),
+    ("to_real to_int to_bool stop_gradient", "#", ""),
+    ("surrogate", "##", ""),
+    ("cast saturate typed", "#d", ""),
+    ("threshold", "[rn]", "r", ["up", "down", "exact"]),
+    ("is_none", ".", ""),
+    ("shape_of dtype_of", "[BIR]", ""),
+    ("is_choice", "d", "b", [*dtypes.KINDS]),
+    ("promote", "d*", ""),
+    ("dtype_or", "dd", ""),
+    ("broadcast_shapes", "s*", ""),
+    ("batch_shape", "s+", "s"),
+    ("sample_shape", "s", "s"),
+    ("join_shapes", "ss", "s"),
+    ("reduced kept", "sa", "s"),
+    ("rearranged", "so", "s"),
+    ("laid", "sso", "s"),
+    ("sized", "sai", "s"),
+    ("window", "sa", "s", range(_MOST_AXES)),
+    ("piece_shape", "sa", "s", range(1, _MOST_ARGUMENTS)),
+    ("concat_shape", "abs+", "s"),
+    ("fits", "ss", "b"),
+    ("ndim", "s", "i"),
+    ("size", "sa", "i"),
+    ("axis_number", "@", "i"),
+    ("axes axis", "@s", "a"),
+    ("axes_tuple", "@*", "a"),
+    ("batch_axes", "a", "a"),
+    ("along_order", "@ss", "o"),
+    ("expand_order", "@s", "o"),
+    ("squeeze_order", "as", "o"),
+    ("move_order", "iis", "o"),
+    ("inverse_order batch_order", "os", "o"),
+    ("skip_draws", "e", "", _COUNTS),
+    ("broadcast sum_to", "#s", ""),
+    ("reduce", "#a", "", ["sum", "max", "min"]),
+    ("rearrange", "#o", ""),
+    ("piece", "#abs+", "", _COUNTS),
+    ("concat", "ab#+", ""),
+    ("index", "sa", ""),
+    ("uniform", "es", "", _COUNTS),
+    ("result", "C", "", _COUNTS),
+]
 _SIGNATURES: dict[str, tuple[str, str, Container[Any]]] = {
     op: (pattern.translate(_CLASSES), result, values[0] if values else [None])
-    for ops, pattern, result, *values in [
-        *((name, "#" * len(row.derivatives), "") for name, row in PRIMITIVES.items()),
-        ("zero absent", "", "r"),
-        ("select", "b..", ""),
-        ("to_real to_int to_bool stop_gradient", "#", ""),
-        ("surrogate", "##", ""),
-        ("cast saturate typed", "#d", ""),
-        ("threshold", "[rn]", "r", ["up", "down", "exact"]),
-        ("is_none", ".", ""),
-        ("shape_of dtype_of", "[BIR]", ""),
-        ("promote", "d*", ""),
-        ("dtype_or", "dd", ""),
-        ("broadcast_shapes", "s*", ""),
-        ("batch_shape", "s+", "s"),
-        ("sample_shape", "s", "s"),
-        ("join_shapes", "ss", "s"),
-        ("reduced kept", "sa", "s"),
-        ("rearranged", "so", "s"),
-        ("laid", "sso", "s"),
-        ("sized", "sai", "s"),
-        ("window", "sa", "s", range(_MOST_AXES)),
-        ("piece_shape", "sa", "s", range(1, _MOST_ARGUMENTS)),
-        ("concat_shape", "abs+", "s"),
-        ("fits", "ss", "b"),
-        ("ndim", "s", "i"),
-        ("size", "sa", "i"),
-        ("axis_number", "@", "i"),
-        ("axes axis", "@s", "a"),
-        ("axes_tuple", "@*", "a"),
-        ("batch_axes", "a", "a"),
-        ("along_order", "@ss", "o"),
-        ("expand_order", "@s", "o"),
-        ("squeeze_order", "as", "o"),
-        ("move_order", "iis", "o"),
-        ("inverse_order batch_order", "os", "o"),
-        ("skip_draws", "e", "", _COUNTS),
-        ("broadcast sum_to", "#s", ""),
-        ("reduce", "#a", "", ["sum", "max", "min"]),
-        ("rearrange", "#o", ""),
-        ("piece", "#abs+", "", _COUNTS),
-        ("concat", "ab#+", ""),
-        ("index", "sa", ""),
-        ("uniform", "es", "", _COUNTS),
-        ("result", "C", "", _COUNTS),
-    ]
+    for ops, pattern, result, *values in _ROWS
     for op in ops.split()
 }
 _ERRORS: dict[str, type[Exception]] = {"ValueError": ValueError, "TypeError": TypeError}
@@ -133,7 +136,7 @@ def require(condition: object, what: str) -> None:
         raise ValueError(what)
 
 
-def is_among(value: object, values: Container[Any]) -> bool:
+def _is_among(value: object, values: Container[Any]) -> bool:
     """A `range` would be searched element by element for anything but an int."""
     return (type(value) is int or type(values) is not range) and value in values
 
@@ -143,25 +146,34 @@ def _text(value: Any) -> str:
     return str(value)
 
 
+class _Choice(str):
+    """A choice of an enum, which generated code names by a digest, even in its comments."""
+
+    def __repr__(self) -> str:
+        return f"choice_{blake2b(str.__repr__(self).encode(), digest_size=16).hexdigest()}"
+
+    def isidentifier(self) -> bool:
+        return False
+
+
 def _constant(letter: str, value: Any) -> Node:
     kind = Kind(_LETTERS.index(letter))
     if kind.numeric:
         return meta.const({"b": bool, "i": int, "r": float}[letter](value))
-    if kind in (Kind.AXES, Kind.ORDER):
-        axes = [axis for axis in value if axis is not None or kind is Kind.AXES]
-        fine = len(value) <= _MOST_AXES and all(type(axis) is int for axis in axes)
-        value = tuple(value)
-    else:
-        fine = type(value) is str and (
-            kind is Kind.TEXT or (letter == "d" and value in dtypes.KINDS)
-        )
-    require(fine, "a constant is not of its kind")
-    return meta.literal(value, kind)
+    if kind is Kind.TEXT:
+        return meta.literal(_Choice(_text(value)), kind)
+    if kind is Kind.DTYPE:
+        require(value in dtypes.KINDS, "a dtype is unknown")
+        return meta.dtype(value)
+    axes = [axis for axis in value if axis is not None or kind is Kind.AXES]
+    fine = len(value) <= _MOST_AXES and all(type(axis) is int for axis in axes)
+    require(fine and kind in (Kind.AXES, Kind.ORDER), "a constant is not of its kind")
+    return meta.literal(tuple(value), kind)
 
 
 def _call(parameter: Sequence[Any], args: Sequence[Node], rules: Sequence[build.Rule]) -> Node:
     at, count, *wrappers = parameter
-    fine = is_among(count, range(1, len(args) + 1)) and len(wrappers) <= _MOST_WRAPPERS
+    fine = _is_among(count, range(1, len(args) + 1)) and len(wrappers) <= _MOST_WRAPPERS
     require(fine and all(arg.kind.numeric for arg in args[:count]), "a `call` is malformed")
     rule = rules[at]
     for each in wrappers:
@@ -174,12 +186,12 @@ def _node(op: str, parameter: Any, args: tuple[Node, ...], rules: Sequence[build
         return _constant(*parameter)
     if op == "call":
         return _call(parameter, args, rules)
-    if op == "is_choice":
-        pattern, result, fits = "[tdn]", "b", type(parameter) is str
+    if op == "is_choice" and args[0].kind is not Kind.DTYPE:
+        pattern, result, fits, parameter = "[tn]", "b", True, _Choice(_text(parameter))
     else:
         require(op in _SIGNATURES, f"the operation {op!r:.40} is unknown")
         pattern, result, values = _SIGNATURES[op]
-        fits = is_among(parameter, values)
+        fits = _is_among(parameter, values)
     letters = "".join(map(_letter, args))
     require(fits and re.fullmatch(pattern, letters), f"a `{op}` has operands of the wrong kind")
     like = Node()
@@ -193,7 +205,7 @@ def from_data(data: Any, read_rule: Callable[[Any], build.Rule] = lambda rule: r
     lists = given, range(seeds), data["rules"], data["outputs"], *(row[2] for row in rows)
     small = max(len(rows), len(data["checks"])) <= MOST_NODES
     require(small and max(map(len, lists)) <= _MOST_ARGUMENTS, "it is too large")
-    nodes = []
+    nodes: list[Node] = []
     for at, (letter, optional) in enumerate(given):
         require(letter in [*"BIRbirtae"], "a parameter is of no known kind")
         make = build.array_input if letter.isupper() else meta.attribute
@@ -202,8 +214,8 @@ def from_data(data: Any, read_rule: Callable[[Any], build.Rule] = lambda rule: r
     parameters, streams = tuple(nodes[: len(given)]), tuple(nodes[len(given) :])
     rules = list(map(read_rule, data["rules"]))
 
-    def node(at: Any, letters: str = "") -> Node:
-        require(is_among(at, range(len(nodes))), "it refers to a node that it lacks")
+    def node(at: int, letters: str = "") -> Node:
+        require(_is_among(at, range(len(nodes))), "it refers to a node that it lacks")
         require(not letters or _letter(nodes[at]) in letters, "a node is of the wrong kind")
         return nodes[at]
 

@@ -156,7 +156,7 @@ def each(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
         from opgen.bridges.pytorch.dynamo import call_op
 
-        return call_op(*op._opgen, True, args, kwargs)
+        return call_op(op._opgen[0], op._opgen[1], True, args, kwargs)
     try:
         with intercepted(_stop):  # The op's own signature sorts the arguments.
             op(*args, **kwargs)

@@ -33,7 +33,7 @@ class LoadedOp(staticmethod):  # type: ignore[type-arg]
     def __get__(self, instance: object = None, owner: type | None = None) -> LoadedOp:
         return self
 
-    __func__ = property(__get__)  # type: ignore[assignment]
+    __func__ = property(__get__)
 
     def __reduce__(self) -> tuple[Any, ...]:
         op, direction = self._opgen

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
@@ -11,7 +11,7 @@ import numpy as np
 from opgen import registry
 from opgen.ir.graph import Check
 from opgen.ir.node import Kind, Node
-from opgen.runtime.function import Function, tracing
+from opgen.runtime.function import tracing
 from opgen.transforms.diagnostics import SourceLine, refuse, refuse_leak, users_line
 from opgen.transforms.numpy_code.value_types import NumpyTypes
 
@@ -28,9 +28,7 @@ _UNSHARED = (
 )
 
 
-def intercept(
-    function: Function, arguments: Sequence[Any], out: Any, backend: Any, seed: Any
-) -> NoReturn:
+def intercept(*_: Any) -> NoReturn:
     """Reached only when a tracer meets an op with no trace under way."""
     refuse_leak()
 

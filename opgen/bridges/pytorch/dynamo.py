@@ -138,7 +138,7 @@ def _add_op(context: Any) -> None:
     frame.locals["results"] = frame.add_call(getattr(op, direction), detail, call, args, kwargs)
 
 
-@private.disable_dynamo
+@private.disable_dynamo  # type: ignore[untyped-decorator]
 def _uncompiled(op: Any, direction: str, listed: bool, args: Any, kwargs: Any) -> Any:
     return _target(op, direction, listed)(*args, **kwargs)
 

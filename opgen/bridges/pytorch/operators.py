@@ -10,7 +10,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -197,7 +197,7 @@ def dispatch(
     for value in arguments:
         if isinstance(value, torch.SymFloat):
             # No operator may take one. PyTorch finds this product, and uses the float's own tensor.
-            value = Deferred(torch.ones((), dtype=torch.float64, device="cpu") * value)
+            value = Deferred(torch.ones((), dtype=torch.float64, device="cpu") * cast(float, value))
         if isinstance(value, Tensor | Deferred):
             places.append((_TENSOR if isinstance(value, Tensor) else _DEFERRED, None))
             tensors.append(value if isinstance(value, Tensor) else value.tensor)

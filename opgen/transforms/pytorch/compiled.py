@@ -25,7 +25,7 @@ from opgen.transforms.watching import guards
 from opgen.transforms.watching.watch import History, Watch
 
 
-@private.disable_dynamo
+@private.disable_dynamo  # type: ignore[untyped-decorator]
 def _uncompiled(fused: Any, args: Any, kwargs: Any) -> Any:
     return fused(*args, **kwargs)
 

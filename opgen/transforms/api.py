@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import sys
 import operator
 from collections.abc import Callable, Sequence
 from types import MethodType
@@ -139,6 +140,10 @@ def vjp(
 
     The keyword `frozen` is as for `fuse`, unless `f` takes it.
     """
+    if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+        # A graph break, which keeps Dynamo from tracing opgen's own code.
+        outputs, back = torch.compiler.disable(vjp)(f, *args, backend=backend, **kwargs)
+        return outputs, torch.compiler.disable(back)
     frozen = "frozen" in kwargs and not _names_frozen(f) and kwargs.pop("frozen")
     if isinstance(trace := tracing.get(), Trace):
         outputs, results, pull = _vjp_in_trace(trace, f, args, kwargs, backend)

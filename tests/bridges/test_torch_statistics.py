@@ -132,3 +132,12 @@ def test_a_maximum_is_found_again_in_inputs_that_a_hook_has_rounded():
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.float, torch.Tensor.double):
         y = opgen.fuse(lambda x: x.amax(-1))(x)
     close(gradient(y, x), gradient(x.amax(-1), x))
+
+
+def test_vjp_is_a_plain_graph_break(monkeypatch, recwarn):
+    monkeypatch.setenv("OPGEN_BACKEND", "numpy")
+    f = opgen.fuse(ops.softmax)
+    compiled = torch.compile(lambda x, dy: opgen.vjp(f, x * 2)[1](dy), backend="eager")
+    x = (randn() * 2).requires_grad_()
+    close(compiled(randn(), randn(seed=1)), (gradient(x.softmax(-1), x),))
+    assert not [each for each in recwarn if "Dynamo" in str(each.message)]

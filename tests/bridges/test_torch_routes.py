@@ -23,7 +23,7 @@ from torch.nn import functional  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from opgen.bridges.pytorch import tensors  # noqa: E402
+from opgen.bridges.pytorch import checks  # noqa: E402
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def learnt(monkeypatch):
         for _ in range(4):
             call()
         with monkeypatch.context() as patch:
-            patch.setattr(tensors, "_checked", None)
+            patch.setattr(checks, "check_arguments", None)
             return call()
 
     return repeat

@@ -162,7 +162,7 @@ def test_a_second_device(library, torch):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
 def test_a_learnt_call_skips_python_and_follows_the_stream(library, torch, dtype, monkeypatch):
-    from opgen.bridges.pytorch import tensors
+    from opgen.bridges.pytorch import checks
 
     def work():
         y = ops.relu(x)
@@ -175,7 +175,7 @@ def test_a_learnt_call_skips_python_and_follows_the_stream(library, torch, dtype
     for _ in range(4):
         work()
     torch.cuda.synchronize()
-    monkeypatch.setattr(tensors, "_checked", None)
+    monkeypatch.setattr(checks, "check_arguments", None)
     with library.side_stream():
         library.stall()
         x.detach().copy_(new)

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opgen.bridges.pytorch import private, tensors
+from opgen.bridges.pytorch import checks, private
+from opgen.bridges.pytorch.tensors import new_seeds
 from opgen.runtime.each import Items
 from opgen.runtime.seeds import Seeds
 
@@ -16,23 +17,23 @@ from opgen.runtime.seeds import Seeds
 def run(items: Items, kinds: set[type]) -> list[Any]:
     """Each item's results. `kinds` has the types of all the values."""
     function = items.function
-    if (checked := tensors._checked(function, items.arguments)) is not items.arguments:
+    if (checked := checks.check_arguments(function, items.arguments)) is not items.arguments:
         items.arguments = list(checked)  # with numbers for attributes
         if found := items.together():
             return found
     given = [value for value in items.values() if isinstance(value, Tensor)]
-    if any(map(tensors._is_differentiated, given)):
+    if any(map(checks.is_differentiated, given)):
         raise RuntimeError(
             f"{items.name} has no gradient, but an argument requires grad; "
             "call it under torch.no_grad(), or call the op on each item"
         )
-    if private.transforming() or not tensors._all_plain(given):
+    if private.transforming() or not checks.all_plain(given):
         return _copied(items) if items.out else items.one_by_one()
     count = len(function.graph.seeds)
     if not count or function.redraws or items.seed is not None or np.ndarray in kinds:
         return _profiled(items, given)
     state = torch.get_rng_state()
-    drawn = torch.randint(tensors._SEED_LIMIT, (items.count, count), device="cpu")
+    drawn = new_seeds(items.count, count)
     items.seeds = list(map(Seeds, drawn.tolist()))
     try:
         return _profiled(items, given)
@@ -46,7 +47,7 @@ def _profiled(items: Items, given: list[Tensor]) -> list[Any]:
     if not private.profiling():
         return items.run()
     _targets(items)
-    if not items.out and tensors.is_autocasting(given):
+    if not items.out and checks.is_autocasting(given):
         items.function = items.function.autocast
     items.direct = True
     with private.profiled(f"opgen::{items.name}"):
@@ -57,7 +58,7 @@ def _targets(items: Items) -> list[Any]:
     found = [target for *_, out, _, _ in items.calls() for target in out or ()]
     for target in found:
         if isinstance(target, Tensor):
-            tensors.check_target(items.name, target)
+            checks.check_target(items.name, target)
     return found
 
 
@@ -70,6 +71,6 @@ def _copied(items: Items) -> list[Any]:
     items.out = []
     rows = items.one_by_one()
     if width == 1:
-        return tensors.deliver(items.name, rows, targets)
-    found = tensors.deliver(items.name, [made for row in rows for made in row], targets)
+        return checks.deliver(items.name, rows, targets)
+    found = checks.deliver(items.name, [made for row in rows for made in row], targets)
     return [found[at : at + width] for at in range(0, len(found), width)]

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from opgen.bridges.pytorch import private
-from opgen.bridges.pytorch.tensors import autocasts_on
+from opgen.bridges.pytorch.checks import autocasts_on
 from opgen.ir import build
 from opgen.ir.node import Kind, Node, arrays, walk
 from opgen.ir.structural import Role, role

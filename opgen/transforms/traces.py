@@ -59,6 +59,8 @@ class Entry:
     @property
     def replayable(self) -> bool:
         """Whether the dispatcher alone can answer later calls, and give the result its form."""
+        if any(axis is None for _, axis in self.pins):  # its keys leave out the values of floats
+            return False
         plain = self.structure in (trees.LEAF, trees.flat_tuple(len(self.fixed)))
         return not (self.fleeting or self.contiguous) and plain and set(self.fixed) == {...}
 

@@ -269,6 +269,13 @@ def test_float_arguments_are_followed():
         assert_same(fused, f, randn(5), s)
 
 
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_float_that_pytorch_has_read_is_followed_after_repeated_calls(tracked):
+    fused, x = opgen.fuse(lambda x, s: F.leaky_relu(x, s)), randn(5).requires_grad_(tracked)
+    for slope in (0.25, 0.25, 0.25, -1.5):
+        torch.testing.assert_close(fused(x, slope), F.leaky_relu(x, slope))
+
+
 def test_a_result_is_contiguous_where_the_function_asks():
     def f(x):
         return x.exp().transpose(0, 1).contiguous()

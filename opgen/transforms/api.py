@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-import sys
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any

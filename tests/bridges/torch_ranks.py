@@ -290,17 +290,17 @@ def fsdp_over_sequence_parallel(mesh):
 
 
 def compiled(mesh):
-    dropout, rms_norm = map(opgen.to_torch, (ops.dropout, ops.rms_norm))
+    """The second number makes it a symbol, and the third takes another branch."""
 
-    def block(x, w):
-        return dropout(rms_norm(x * 2, w), seed=3)[0]
+    def block(x, target, smoothing):
+        return ops.cross_entropy(ops.dropout(x, seed=3)[0], target, label_smoothing=smoothing)
 
-    expected = with_gradients(block, [X.clone(), ROW.clone()])
-    for axis in (0, 1):
-        place = partial(spread, mesh=mesh, placements=[Shard(axis)])
-        given = [place(X), spread(ROW, mesh, [Replicate()])]
-        function = torch.compile(block, fullgraph=True, backend="aot_eager")
-        same(whole(with_gradients(function, given, place)), expected)
+    function = torch.compile(block, fullgraph=True, backend="aot_eager")
+    place = partial(spread, mesh=mesh, placements=[Shard(1)])
+    for smoothing in (0.1, 0.2, 0.0):
+        expected = with_gradients(partial(block, smoothing=smoothing), [X.clone(), TARGET])
+        given = [place(X), place(TARGET)]
+        same(whole(with_gradients(partial(function, smoothing=smoothing), given, place)), expected)
 
 
 CHECKS = [

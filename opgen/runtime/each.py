@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, repeat
 from types import MethodType
 from typing import Any, NoReturn
@@ -62,6 +62,14 @@ class Items:
         ]
         given += [(f"`out` for {each.name}", value) for each, value in zip(outputs, self.out)]
         self.lists = {name: value for name, value in given if isinstance(value, list | tuple)}
+        for name, value in given:  # NumPy would stack a ParameterList, for all items to share
+            if (
+                name not in self.lists
+                and isinstance(value, Iterable)
+                and not hasattr(value, "ndim")
+            ):
+                kind = type(value).__name__
+                raise TypeError(f"{self.name}: {name} must be a list or an array, not {kind}")
         if not self.lists:
             raise TypeError(f"{self.name} takes a list of arrays for at least one input")
         if len(lengths := set(map(len, self.lists.values()))) > 1:
@@ -166,8 +174,7 @@ def each(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     items = Items(getattr(owner, direction), *call)
     found = items.one_by_one() if tracing.get() else items.together()
     if found is None:
-        kinds = set(map(type, items.values()))
-        bridge = registry.find(registry.itemisers, kinds)
-        found = bridge(items, kinds) if bridge else items.run()
+        bridge = registry.find(registry.itemisers, set(map(type, items.values())))
+        found = bridge(items) if bridge else items.run()
     count = len(items.function.graph.outputs)
     return found if count == 1 else tuple([row[at] for row in found] for at in range(count))

@@ -70,13 +70,21 @@ def test_it_never_detaches_in_silence():
             call(*arguments)
 
 
-def test_items_draw_as_plain_calls_do():
+def test_a_parameter_list_is_not_stacked_and_shared():
+    xs = tensors(3, 3)
+    with torch.no_grad(), pytest.raises(TypeError, match="`target` must be a list or an array"):
+        ops.mse_loss.each(xs, torch.nn.ParameterList(xs))
+
+
+@pytest.mark.parametrize("others", [[], [2.0]])
+def test_items_draw_as_plain_calls_do(others):
     xs = tensors(200, 200, 300)
     for _ in range(2):
         torch.manual_seed(1)
         expected = [*(ops.dropout(x)[1] for x in xs), torch.rand(3)]
         torch.manual_seed(1)
-        torch.testing.assert_close([*ops.dropout.each(xs)[1], torch.rand(3)], expected)
+        masks = ops.dropout.each(others + xs)[1][len(others) :]
+        torch.testing.assert_close([*masks, torch.rand(3)], expected)
 
 
 def test_autocast_widens_losses():
@@ -102,7 +110,8 @@ def test_captured_compiled_and_batched_code_writes_once():
     def update(x, y):
         return ops.leaky_relu.each([x, y], 0.5, out=[x, y])
 
-    for function in (make_fx(update)(*tensors(4, 4)), torch.compile(update, backend="aot_eager")):
+    compiled = torch.compile(update, backend="aot_eager", fullgraph=True)
+    for function in (make_fx(update)(*tensors(4, 4)), compiled):
         xs = tensors(4, 4)
         function(*xs)
         torch.testing.assert_close(xs, [F.leaky_relu(x, 0.5) for x in tensors(4, 4)])

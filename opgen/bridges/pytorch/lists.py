@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,8 +13,8 @@ from opgen.runtime.each import Items
 from opgen.runtime.seeds import Seeds
 
 
-def run(items: Items, kinds: set[type]) -> list[Any]:
-    """Each item's results. `kinds` has the types of all the values."""
+def run(items: Items) -> list[Any]:
+    """Each item's results."""
     function = items.function
     if (checked := checks.check_arguments(function, items.arguments)) is not items.arguments:
         items.arguments = list(checked)  # with numbers for attributes
@@ -30,7 +29,7 @@ def run(items: Items, kinds: set[type]) -> list[Any]:
     if private.transforming() or not checks.all_plain(given):
         return _copied(items) if items.out else items.one_by_one()
     count = len(function.graph.seeds)
-    if not count or function.redraws or items.seed is not None or np.ndarray in kinds:
+    if not count or function.redraws or items.seed is not None or not _all_have_tensors(items):
         return _profiled(items, given)
     state = torch.get_rng_state()
     drawn = new_seeds(items.count, count)
@@ -40,6 +39,11 @@ def run(items: Items, kinds: set[type]) -> list[Any]:
     except Exception:
         torch.set_rng_state(state)
         raise
+
+
+def _all_have_tensors(items: Items) -> bool:
+    """An item that has none draws from opgen's generator, and not from PyTorch's."""
+    return all(any(isinstance(value, Tensor) for value in call) for call in items.calls())
 
 
 def _profiled(items: Items, given: list[Tensor]) -> list[Any]:

@@ -119,6 +119,19 @@ def test_captured_compiled_and_batched_code_writes_once():
     torch.testing.assert_close(xs, [F.leaky_relu(x, 0.5) for x in tensors((2, 4), (2, 3))])
 
 
+def test_a_compiled_training_step_does_not_recompile_for_the_optimizer():
+    from examples.optimizer import AdamW
+
+    (param,) = tensors(4)
+    param.grad, graphs, expected = torch.ones(4), [], param - 3e-3
+    optimizer = AdamW([param], weight_decay=0)
+    step = torch.compile(optimizer.step, backend=lambda graph, _: graphs.append(graph) or graph)
+    for _ in range(3):
+        step()
+    torch.testing.assert_close(param, expected)
+    assert len(graphs) <= 1
+
+
 def test_the_optimizer_follows_pytorchs_and_swaps_states_with_it():
     from examples.optimizer import AdamW
 

@@ -37,7 +37,8 @@ class AdamW(torch.optim.Optimizer):
         for each in filter(None, self.state.values()):
             each["step"] = int(each["step"])
 
-    @torch.compiler.disable  # Compiled, it would be slower, and would recompile for each step count.
+    # Compiled, it would lose its shared launches, and would recompile for each step count.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():

@@ -19,7 +19,7 @@ from opgen.transforms.recording import Arguments, Body, Recording, outline, reco
 from opgen.transforms.trace import Trace, one_backend
 from opgen.transforms.traces import MISSED, Entry, Tether, Traces
 
-_NOT_PICKLED = ("_tether", "_traces", "_finder", "_torch_operator")
+_NOT_PICKLED = ("_tether", "_traces", "_finder", "_torch_operator", "_compiled")
 # What pickles of earlier releases hold besides.
 _RETIRED = ("_state", "_side_effects", "_warned", "_lifts", "_first_integers", "_parameters")
 

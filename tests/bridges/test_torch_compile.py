@@ -3,8 +3,10 @@
 import array
 import contextlib
 import functools
+import gc
 import pickle
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -486,3 +488,23 @@ def test_transforms_made_in_compiled_code_do_not_exhaust_the_recompilations():
     with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
         for _ in range(12):
             close(function(x), (2 * x).cos() + x.tanh())
+
+
+def test_an_op_with_no_gradient_raises_only_when_one_reaches_it():
+    op = opgen.loads("{inputs: [x], outputs: [y], forward: y = 3 * x, backward: none}")
+    x = randn(3)
+    y = torch.compile(lambda x: op(x) + 1, backend="aot_eager")(x)
+    close(y, 3 * x + 1)
+    with pytest.raises(TypeError, match="has no gradient"):
+        y.sum().backward()
+
+
+def test_compiled_code_does_not_keep_a_model_alive():
+    module = Scaled()
+    module.table = torch.nn.Parameter(torch.ones(2))
+    torch.compile(module, fullgraph=True, backend="eager")(torch.ones(2))
+    alive = weakref.ref(module.table)
+    del module
+    gc.collect()
+    gc.collect()  # the first has only made Dynamo drop the code
+    assert alive() is None

@@ -12,9 +12,11 @@ from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.fx import Proxy
 
-from opgen.bridges.pytorch import private, tensors  # noqa: F401 (it registers the operators)
+from opgen.bridges.pytorch import private, rules, tensors  # noqa: F401 (it registers the operators)
 from opgen.bridges.pytorch.operators import composite
 from opgen.codegen.code import generator_digest
 from opgen.runtime import stored
@@ -47,6 +49,11 @@ def _refuse_hidden_tangents(values: list[Any]) -> None:
                 'opgen cannot follow forward_ad under torch.compile(backend="eager"); '
                 "use another backend, or torch.func.jvp"
             )
+
+
+def fake(proxy: Proxy) -> Any:
+    """The fake tensor or the symbol of a value in Dynamo's graph."""
+    return proxy.node.meta["example_value"]
 
 
 class Frame:
@@ -98,6 +105,11 @@ class Frame:
         self, function: Function, detail: object, call: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         """`function` and `detail` must say all that `call` does, in any process."""
+        needed = [isinstance(a, Proxy) and getattr(fake(a), "requires_grad", False) for a in args]
+        if self.may_break and torch.is_grad_enabled() and any(needed):
+            plan = rules.plan_backward(function, [*needed, *[False] * len(function.parameters)])
+            if isinstance(plan, Exception):  # which AOTAutograd would raise with no backward run
+                self.leave_out(str(plan))
         identity = stored.text_of(function), detail, generator_digest("cpu")
         key = f"{stored.label(function.name)}_{stored.digest(identity)}"
         _callables.setdefault(key, call)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from opgen.bridges.pytorch import memory, private
-from opgen.bridges.pytorch.dynamo import Frame, comptime
+from opgen.bridges.pytorch.dynamo import Frame, comptime, fake
 from opgen.bridges.pytorch.shapes import example
 from opgen.errors import TraceWarning
 from opgen.runtime.function import Function
@@ -70,7 +71,7 @@ class _Given:
     def _stand_in(self, leaf: Any) -> Any:
         if not isinstance(leaf, Proxy):
             return leaf
-        value = leaf.node.meta["example_value"]
+        value = fake(leaf)
         if isinstance(value, torch.SymFloat):
             self.floats.append(value := example(value) * 1)  # an object of its own
         elif not isinstance(value, Tensor):
@@ -86,7 +87,7 @@ class _Given:
         free -= {id(leaves[at]) for at in pinned}
         for value in self.floats:
             if id(value) not in free:
-                float(self.proxies[id(value)].node.meta["example_value"])
+                float(fake(self.proxies[id(value)]))
 
 
 class _Surroundings:
@@ -121,9 +122,15 @@ def _is_about_to_change(frame: Frame, watch: Watch) -> bool:
     )
 
 
-def _guard(frame: Frame, holds: Callable[[], bool], reason: str) -> None:
+def _guard(fused: Any, holds: Callable[[], bool], of_method: bool) -> None:
+    """Dynamo keeps guards for good, so `fused` owns the test, unless instances share `fused`."""
+    reason = f"what {fused!r} closes over is unchanged"
+    if not of_method:
+        vars(fused).setdefault("_compiled", []).append(holds)
+    found = (lambda: holds) if of_method else weakref.ref(holds)
+
     def install(builder: Any, guard: Any) -> None:
-        private.add_guard(builder, guard, lambda _: holds(), reason)
+        private.add_guard(builder, guard, lambda _: (found() or bool)(), reason)
 
     private.install_guard(private.sources.GlobalStateSource().make_guard(install))
 
@@ -172,7 +179,7 @@ def _add_fused(context: Any) -> None:
     if reason:
         _give_up(frame, f"{fused!r} is traced on every call, because {reason}", entry)
     else:
-        _guard(frame, holds, f"what {fused!r} closes over is unchanged")
+        _guard(fused, holds, watched is not fused.__wrapped__)
 
     inputs += [x if isinstance(x, Tensor) else memory.as_tensor(np.array(x)) for x in others]
     for each, variable in zip(others, frame.add_inputs(entry.function, inputs)):

@@ -72,64 +72,63 @@ class _Site:
 
     def __init__(self, function: str, wiring: str) -> None:
         self.function = stored.function_of(function)
+        self._seeds = len(self.function.graph.seeds)
         with stored.reading(wiring) as data:
-            self._places = [(place, value) for place, value in data["arguments"]]
+            places, self._fixed = zip(*data["arguments"], strict=True)
             self.orders = [None if o == sorted(o) else tuple(o) for o in data["orders"]]
             self._backend = data["backend"]
             backends.check_name(self.function.name, self._backend)
-            places = [place for place, _ in self._places]
-            self._counts = places.count(_TENSOR) + places.count(_DEFERRED), places.count(_INT)
-            known = sum(self._counts) + places.count(_FIXED)
-            require(known == len(places) == len(self.function.parameters), "its wiring is amiss")
+            known = {_TENSOR, _DEFERRED, _INT, _FIXED}.issuperset(places)
+            require(known and len(places) == len(self.function.parameters), "its wiring is amiss")
+        self._tensors, self._deferred, self._ints = (
+            [at for at, place in enumerate(places) if place in wanted]
+            for wanted in ((_TENSOR, _DEFERRED), (_DEFERRED,), (_INT,))
+        )
 
     def _unpack(self, tensors: Sequence[Tensor], ints: Sequence[Any]) -> tuple[list[Any], Any]:
-        count, ints = len(self.function.graph.seeds), ints or ()  # AOTInductor gives None for []
-        drawn, halves = tensors[self._counts[0] :], ints[self._counts[1] :]
-        extra = len(tensors) - self._counts[0], len(ints) - self._counts[1]
-        if extra != (0, 2 * count) and (extra != (1, 0) or drawn[0].shape != (count,)):
-            raise ValueError(f"{self.function.name}: its operator is given the wrong operands")
-        arguments, others, numbers = [], iter(tensors), iter(ints)
-        for place, value in self._places:
-            if place != _FIXED:
-                value = next(numbers if place == _INT else others)
-            if place == _DEFERRED:
-                real = memory.is_plain(value) and not private.dispatch_modes()
-                value = value.item() if real else Deferred(value)
-            arguments.append(value)
-        if drawn:
-            return arguments, drawn[0]
-        return arguments, [high * 2**32 + low for high, low in zip(halves[::2], halves[1::2])]
+        arguments, ints = list(self._fixed), ints or ()  # AOTInductor gives None for []
+        for at, tensor in zip(self._tensors, tensors):
+            arguments[at] = tensor
+        for at, number in zip(self._ints, ints):
+            arguments[at] = number
+        for at in self._deferred:
+            real = memory.is_plain(arguments[at]) and not private.dispatch_modes()
+            arguments[at] = arguments[at].item() if real else Deferred(arguments[at])
+        extra = len(tensors) - len(self._tensors), len(ints) - len(self._ints)
+        if extra == (0, 2 * self._seeds):
+            halves = range(len(self._ints), len(ints), 2)
+            return arguments, [ints[at] * 2**32 + ints[at + 1] for at in halves] if halves else ()
+        if extra == (1, 0) and tensors[-1].shape == (self._seeds,):
+            return arguments, tensors[-1]
+        raise ValueError(f"{self.function.name}: its operator is given the wrong operands")
 
-    def _pack(self, results: Sequence[Any]) -> Any:
+    def describe(self, tensors: Sequence[Tensor], ints: Sequence[Any]) -> list[Tensor]:
+        arguments, _ = self._unpack(tensors, ints)
+        devices = (v.device for v in arguments if isinstance(v, Tensor) and not v.is_cpu)
+        device, types = next(devices, "cpu"), shapes.result_types(self.function, arguments)
+        return [
+            torch.empty_permuted(shape, order or [*range(len(shape))], dtype=dtype, device=device)
+            for (shape, dtype), order in zip(filter(None, types), self.orders, strict=True)
+        ]
+
+    def run(self, apply: Apply, tensors: Sequence[Tensor], ints: Sequence[Any]) -> list[Tensor]:
+        arguments, seeds = self._unpack(tensors, ints)
+        results = apply(self.function, arguments, self._backend, seeds)
         present = [result for result in results if result is not None]
         if len(present) != len(self.orders):
             raise ValueError(f"{self.function.name}: its operator expects other results")
-        return zip(present, self.orders)
-
-    def run(self, apply: Apply, *operands: Any) -> list[Tensor]:
-        arguments, seeds = self._unpack(*operands)
-        results = apply(self.function, arguments, self._backend, seeds)
-        return [_laid_out(*pair) for pair in self._pack(results)]
-
-    def describe(self, *operands: Any) -> list[Tensor]:
-        arguments, _ = self._unpack(*operands)
-        devices = (v.device for v in arguments if isinstance(v, Tensor) and not v.is_cpu)
-        device = next(devices, "cpu")
-        return [
-            torch.empty_permuted(shape, order or [*range(len(shape))], dtype=dtype, device=device)
-            for (shape, dtype), order in self._pack(shapes.result_types(self.function, arguments))
-        ]
+        return list(map(_laid_out, present, self.orders))
 
 
 _site = lru_cache(maxsize=4096)(_Site)
 
 
-def _run(apply: Apply, function: str, wiring: str, *operands: Any) -> list[Tensor]:
-    return _site(function, wiring).run(apply, *operands)
+def _run(apply: Apply, function: str, wiring: str, tensors: Any, ints: Any) -> list[Tensor]:
+    return _site(function, wiring).run(apply, tensors, ints)
 
 
-def _describe(function: str, wiring: str, *operands: Any) -> list[Tensor]:
-    return _site(function, wiring).describe(*operands)
+def _describe(function: str, wiring: str, tensors: Any, ints: Any) -> list[Tensor]:
+    return _site(function, wiring).describe(tensors, ints)
 
 
 def _compute(function: Function, arguments: Sequence[Any], backend: str | None, seeds: Any) -> Any:

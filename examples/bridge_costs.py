@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-import opgen
 from opgen import ops
 
 CHUNKS = 50
@@ -25,10 +24,10 @@ def microseconds(call: Callable[[], object], number: int, repeat: int) -> float:
     return min(timeit.repeat(call, number=number, repeat=repeat)) / number * 1e6
 
 
-def torch_costs(gelu: Any, dropout: Any, registered: Any) -> dict[str, float]:
+def torch_costs(gelu: Any, dropout: Any) -> dict[str, float]:
     x = torch.ones(8)
     mapped = torch.vmap(gelu)
-    compiled = torch.compile(lambda x: registered(x), fullgraph=True)
+    compiled = torch.compile(lambda x: gelu(x), fullgraph=True)
     calls = {
         "dropout": lambda: dropout(x),
         "gelu under vmap": lambda: mapped(x),
@@ -57,8 +56,8 @@ def dask_dropout(x: Any) -> Any:
 
 
 def main() -> None:
-    ours = torch_costs(ops.gelu, ops.dropout, opgen.to_torch(ops.gelu))
-    theirs = torch_costs(functional.gelu, functional.dropout, functional.gelu)
+    ours = torch_costs(ops.gelu, ops.dropout)
+    theirs = torch_costs(functional.gelu, functional.dropout)
     ours |= dask_costs(ops.relu, lambda x: ops.dropout(x)[0])
     theirs |= dask_costs(lambda x: np.maximum(x, 0), dask_dropout)
     print(f"{'microseconds':32}{'opgen':>8}{'library':>10}")

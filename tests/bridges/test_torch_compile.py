@@ -128,7 +128,7 @@ def stepped(x, lr):
 
 CHANGING_FLOATS = {
     "attribute": lambda x, v: ops.elu(x, alpha=v),
-    "computed": lambda x, v: ops.layer_norm(x, eps=1 - v / 2),
+    "reduction": lambda x, v: ops.layer_norm(x, eps=v),
     "respelt": lambda x, v: ops.dropout(x, p=v, seed=1)[0],
     "in a branch": lambda x, v: ops.cross_entropy(x, torch.arange(3), label_smoothing=v),
     "input": lambda x, v: ops.mse_loss(x, v),

@@ -43,7 +43,13 @@ def _register(op: Any) -> Any:
 
     from opgen.bridges.pytorch.operators import composite
 
+    def plain(value: Any) -> Any:
+        kind = {torch.SymInt: int, torch.SymFloat: float}.get(type(value))
+        return kind(value) if kind else value
+
     def body(*args: Any, **kwargs: Any) -> Any:
+        if not op_of(op):  # it is Python code, which may do anything with a number
+            args, kwargs = tuple(map(plain, args)), {k: plain(v) for k, v in kwargs.items()}
         return op(*args, **kwargs)
 
     name = f"op_{stored.label(getattr(op, '__name__', 'fused'))}_{next(_numbers)}"

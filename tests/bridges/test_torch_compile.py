@@ -82,6 +82,13 @@ def test_opcheck_of_the_operators_in_a_captured_graph():
     agree(graph, lambda x, w: F.rms_norm(x, (7,), w, 1e-6), randn(4, 7), randn(7))
 
 
+def test_a_fused_operator_takes_a_symbolic_int():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    op, x = to_torch(opgen.fuse(lambda x, count: x * len(range(count)))), torch.ones(3)
+    close(make_fx(lambda x: op(x, x.shape[0]), tracing_mode="symbolic")(x)(x), 3 * x)
+
+
 def test_inductor_compiles_one_graph_for_all_sizes():
     norm, glu, loss = ops.rms_norm, to_torch(ops.glu), ops.cross_entropy
 

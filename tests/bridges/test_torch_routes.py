@@ -222,6 +222,13 @@ def test_a_number_that_chooses_another_branch(learnt):
         assert_close(*learnt(lambda s=smoothing: both(s)))
 
 
+def test_calls_are_still_learnt_after_a_compilation_has_failed(learnt):
+    x = normal(6).requires_grad_()
+    with pytest.raises(RuntimeError, match="broadcast"):
+        torch.compile(lambda x: x + x[:4], backend="eager", fullgraph=True)(x)
+    assert_close(learnt(lambda: ops.sigmoid(x)), x.sigmoid())
+
+
 def test_a_route_keeps_no_tensor_alive(learnt):
     x = normal(6).requires_grad_()
     alive = [weakref.ref(x), weakref.ref(learnt(lambda x=x: ops.sigmoid(x)))]

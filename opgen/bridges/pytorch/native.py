@@ -90,4 +90,5 @@ def _connect(extension: Any, with_bfloat16: bool) -> bool:
     known = {f"aoti_torch_dtype_{name}": dtypes.to_numpy(name) for name in names}
     classes = torch.Tensor, torch.nn.Parameter
     asked = private.forward_level, private.profiling, private.current_stream, private.bump_versions
-    return bool(extension.connect_torch(*symbols, facts, threads(), known, *classes, *asked))
+    given = *symbols, facts, threads(), known, *classes, *asked, private.frame_callback
+    return bool(extension.connect_torch(*given))

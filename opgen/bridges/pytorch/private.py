@@ -100,6 +100,10 @@ _NAMES = {
     "dispatch_keys": _Name("torch._C:_dispatch_keys", needed_for=_CALLING),
     "plain_keys": _Name(_plain_keys, needed_for=_CALLING),
     "inference_key": _Name(partial(_keys, "ADInplaceOrView"), needed_for=_CALLING),
+    # None unless Dynamo evaluates this thread's frames. `object()` says that it may.
+    "frame_callback": _Name(
+        "torch._C:_dynamo.eval_frame.get_eval_frame_callback", "builtins:object"
+    ),
     # DTensors. `bool()` is False, so without it a plain tensor among them is always refused.
     "replicating": _Name("torch._C:_get_dtensor_allow_implicit_replication", "builtins:bool"),
     # Operators and compiled code.

@@ -70,10 +70,16 @@ static inline bool read_for(Dispatcher* dispatcher, Reading* call, PyObject* con
 }
 
 // A detour's function may keep the numbers that it is given. Nor must it be compiled, as it would
-// be while torch.compile evaluates Python's frames.
+// be while torch.compile evaluates this thread's frames. Its hook outlives a failed compilation.
 static inline bool may_detour(const Reading* call) {
-  return !call->has_tensor_numbers &&
-         _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == _PyEval_EvalFrameDefault;
+  if (call->has_tensor_numbers) return false;
+  if (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == _PyEval_EvalFrameDefault) {
+    return true;
+  }
+  PyObject* callback = torch.frame_callback ? PyObject_CallNoArgs(torch.frame_callback) : NULL;
+  if (!callback) PyErr_Clear();
+  Py_XDECREF(callback);
+  return callback == Py_None;
 }
 
 // Returns whether it has run the call. If not, `results` is a detour's function or NULL.

@@ -38,7 +38,8 @@ static struct {
   } facts;
   PyTypeObject *tensor_type, *parameter_type;  // NULL until it is connected
   PyArray_Descr* dtypes[TENSOR_DTYPES];        // by PyTorch's number; NULL if kernels lack it
-  PyObject *forward_level, *profiling, *current_stream, *increment_version, *requires_grad;
+  PyObject *forward_level, *profiling, *current_stream, *increment_version, *frame_callback;
+  PyObject* requires_grad;
   const OpgenThreads* threads;
   void* library;
   const char* thread_keys;
@@ -52,10 +53,10 @@ static PyObject* module_connect_torch(PyObject* module, PyObject* args) {
   PyObject *facts, *dtypes;
   PyTypeObject *tensor_type, *parameter_type;
   const char *path, *wrap;
-  if (!PyArg_ParseTuple(args, "sssSKO!O!O!OOOO", &path, &wrap, &torch.thread_keys, &facts,
+  if (!PyArg_ParseTuple(args, "sssSKO!O!O!OOOOO", &path, &wrap, &torch.thread_keys, &facts,
                         &torch.threads, &PyDict_Type, &dtypes, &PyType_Type, &tensor_type,
                         &PyType_Type, &parameter_type, &torch.forward_level, &torch.profiling,
-                        &torch.current_stream, &torch.increment_version) ||
+                        &torch.current_stream, &torch.increment_version, &torch.frame_callback) ||
       !(torch.requires_grad = PyUnicode_InternFromString("requires_grad"))) {
     return NULL;
   }

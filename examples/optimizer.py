@@ -37,12 +37,16 @@ class AdamW(torch.optim.Optimizer):
         for each in filter(None, self.state.values()):
             each["step"] = int(each["step"])
 
-    # Compiled, it would lose its shared launches, and would recompile for each step count.
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
+        self._update()
+        return loss
+
+    # Compiled, it would lose its shared launches, and would recompile for each step count.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.no_grad()
+    def _update(self) -> None:
         if any(group.get("amsgrad") or group.get("maximize") for group in self.param_groups):
             raise ValueError("this AdamW has neither amsgrad nor maximize")
         for group in self.param_groups:
@@ -66,7 +70,6 @@ class AdamW(torch.optim.Optimizer):
                 ops.adamw.each(params, grads, *moments, step, *numbers, out=(params, *moments))
                 for state in states:
                     state["step"] = step
-        return loss
 
 
 def fit(make: Callable[..., torch.optim.Optimizer], device: str) -> float:

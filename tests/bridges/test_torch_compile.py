@@ -515,3 +515,16 @@ def test_compiled_code_does_not_keep_a_model_alive():
     gc.collect()
     gc.collect()  # the first has only made Dynamo drop the code
     assert alive() is None
+
+
+@pytest.mark.parametrize("read_first", [False, True])
+def test_a_closed_over_tensor_that_was_also_an_argument_stays_apart(read_first):
+    start = torch.full((2,), 2.0)
+    fused = opgen.fuse(lambda x: x * start)
+
+    def step(x, state):
+        return state + fused(x) if read_first else fused(x) + state
+
+    function = compiled(step, "eager")[0]
+    for state in (start, start + 5):
+        close(function(torch.ones(2), state), 2 + state)

@@ -26,6 +26,7 @@ from opgen.runtime.function import Function
 comptime = private.comptime
 
 _MOST_OBJECTS = 4  # at one place in a function, before compiling it for each seems in vain
+_INPUTS = "opgen_inputs_"  # how the names of the lists of `Frame.add_inputs` start
 
 _callables: dict[str, Callable[..., Any]] = {}
 
@@ -37,6 +38,13 @@ def _invoke(key: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 _INVOKE = composite("invoke", _invoke)
+
+
+def _is_added_input(source: Any) -> bool:
+    return getattr(getattr(source, "base", None), "global_name", "").startswith(_INPUTS)
+
+
+private.guard_aliases(_is_added_input)
 
 
 def _refuse_hidden_tangents(values: list[Any]) -> None:
@@ -94,7 +102,7 @@ class Frame:
 
     def add_inputs(self, function: Function, inputs: list[Tensor]) -> list[Any]:
         """Compiled code will read them from this very list. Its name goes into the caches' keys."""
-        stem = f"opgen_{stored.digest(stored.text_of(function))}"
+        stem = _INPUTS + stored.digest(stored.text_of(function))
         names = (f"{stem}_{number}" for number in itertools.count())
         name = next(each for each in names if each not in self.output.global_scope)
         self.output.install_global_unsafe(name, inputs)

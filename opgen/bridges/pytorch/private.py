@@ -118,6 +118,7 @@ _NAMES = {
     "tensor_variable": _Name("torch._dynamo.variables:TensorVariable", needed_for=_COMPILING),
     "builder": _Name(f"{_BUILDER}:VariableBuilder", needed_for=_COMPILING),
     "builders_by_id": _Name(f"{_BUILDER}:VariableBuilder._id_dispatch", needed_for=_COMPILING),
+    "alias_guard": _Name(f"{_BUILDER}:make_dupe_guard", needed_for=_COMPILING),
     "sourceless": _Name(f"{_BUILDER}:SourcelessBuilder", needed_for=_COMPILING),
     "wrap_proxy": _Name(f"{_BUILDER}:wrap_fx_proxy", needed_for=_COMPILING),
     # Tracing.
@@ -194,6 +195,18 @@ def add_guard(builder: Any, guard: Any, holds: Callable[[Any], bool], reason: st
         add(guard.user_stack)
     except TypeError:  # torch 2.10 takes no stack
         add()
+
+
+def guard_aliases(is_ours: Callable[[Any], bool]) -> None:
+    """Dynamo makes one input of a tensor that it meets twice, but does not guard on that if one
+    source is global and the other local. This makes it do so where either source is ours."""
+    usual, same = __getattr__("alias_guard"), __getattr__("guards").DUPLICATE_INPUT
+
+    def guard(source: Any, first: Any) -> Any:
+        ours = first and first != source and (is_ours(source) or is_ours(first))
+        return partial(same, source_b=first) if ours else usual(source, first)
+
+    vars(sys.modules[_BUILDER])["make_dupe_guard"] = guard
 
 
 class MethodLike(type):

@@ -60,10 +60,15 @@ class Traced(metaclass=private.MethodLike):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self
-        traced = (
-            private.DYNAMO in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
-        )
-        return (functools.partial if traced else MethodType)(self, instance)  # it knows no methods
+        if private.DYNAMO in sys.modules:
+            if sys.modules["torch"].compiler.is_dynamo_compiling():
+                return functools.partial(self, instance)  # it knows only methods of functions
+            if private.is_inspecting_forward():
+                return MethodType(self._as_function(), instance)
+        return MethodType(self, instance)
+
+    def _as_function(self) -> Callable[..., Any]:
+        return functools.wraps(self, updated=())(lambda *args, **kwargs: self(*args, **kwargs))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}

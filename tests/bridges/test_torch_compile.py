@@ -528,3 +528,16 @@ def test_a_closed_over_tensor_that_was_also_an_argument_stays_apart(read_first):
     function = compiled(step, "eager")[0]
     for state in (start, start + 5):
         close(function(torch.ones(2), state), 2 + state)
+
+
+class Fused(torch.nn.Linear):
+    @opgen.fuse
+    def forward(self, x):
+        return x * self.bias
+
+
+def test_a_module_whose_forward_is_fused_compiles_and_exports():
+    module, x = Fused(2, 2), randn(2)
+    function = compiled(module)[0]
+    agree(lambda x, _: function(x), torch.mul, x, module.bias)
+    close(torch.export.export(module, (x,)).module()(x), x * module.bias)

@@ -27,6 +27,7 @@ THREAD_KEYS_SYMBOL = "_ZN3c104impl26raw_local_dispatch_key_setE"
 
 _CALLING = "calling through C"
 _BUILDER = "torch._dynamo.variables.builder"
+_INSPECTORS = "torch._dynamo.eval_frame", "torch._export.non_strict_utils"
 _TRACING = "tracing a function on tensors"
 _COMPILING = "running under torch.compile, torch.export or a tensor subclass"
 
@@ -207,6 +208,12 @@ def guard_aliases(is_ours: Callable[[Any], bool]) -> None:
         return partial(same, source_b=first) if ours else usual(source, first)
 
     vars(sys.modules[_BUILDER])["make_dupe_guard"] = guard
+
+
+def is_inspecting_forward() -> bool:
+    """Whether the caller's caller is torch.compile or torch.export, which read a method's code."""
+    caller = sys._getframe(1).f_back
+    return bool(caller and caller.f_globals.get("__name__") in _INSPECTORS)
 
 
 class MethodLike(type):

@@ -541,3 +541,14 @@ def test_a_module_whose_forward_is_fused_compiles_and_exports():
     function = compiled(module)[0]
     agree(lambda x, _: function(x), torch.mul, x, module.bias)
     close(torch.export.export(module, (x,)).module()(x), x * module.bias)
+
+
+def test_functional_call_reaches_the_fused_function():
+    module = Fused(2, 2)
+
+    def step(x, bias):
+        return torch.func.functional_call(module, {"bias": bias}, (x,))
+
+    function = torch.compile(step, backend="eager")
+    for _ in range(2):
+        agree(function, torch.mul, randn(2), randn(2))

@@ -115,10 +115,11 @@ class _Surroundings:
 def _is_about_to_change(frame: Frame, watch: Watch) -> bool:
     """Dynamo puts off a function's assignments until it returns, so a trace would miss them."""
     effects = frame.output.side_effects
+    swapped = effects.ignore_mutation_on_these_variables  # by `torch.func.functional_call`
     return any(
         watch.reads(identity, effects.store_attr_mutations.get(variable, ()))
         for identity, variable in effects.id_to_variable.items()
-        if variable.source and effects.is_modified(variable)
+        if variable.source and (effects.is_modified(variable) or variable in swapped)
     )
 
 

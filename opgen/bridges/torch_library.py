@@ -43,6 +43,8 @@ def _register(op: Any) -> Any:
 
     from opgen.bridges.pytorch.operators import composite
 
+    private.break_graph("call opgen.to_torch outside the compiled function")
+
     def plain(value: Any) -> Any:
         kind = {torch.SymInt: int, torch.SymFloat: float}.get(type(value))
         return kind(value) if kind else value

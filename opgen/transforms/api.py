@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
+from opgen.bridges.pytorch import private
 from opgen.runtime.function import tracing
 from opgen.transforms import rules, trees
 from opgen.transforms.pullback import Pull, holding_arrays, run_for_vjp
@@ -28,6 +29,7 @@ def _traced(
     backend: str | None,
     frozen: bool,
 ) -> Traced:
+    private.break_graph(f"call opgen.{rule.__name__} outside the compiled function")
     return Traced(f, functools.partial(rule, f, *options), rule.__name__, backend, frozen)
 
 
@@ -126,6 +128,7 @@ def jvp(
         raise TypeError(
             "jvp: primals and tangents must be tuples, with one entry for each argument"
         )
+    private.break_graph("opgen.jvp cannot be compiled; use torch.func.jvp")
     outputs, pushed = _reused(f, rules.jvp, backend, frozen)(tuple(primals), tuple(tangents))
     return outputs, pushed
 
@@ -141,7 +144,8 @@ def vjp(
     The keyword `frozen` is as for `fuse`, unless `f` takes it.
     """
     if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
-        # A graph break, which keeps Dynamo from tracing opgen's own code.
+        private.break_graph("opgen.vjp cannot be compiled; use torch.func.vjp")
+        # This keeps Dynamo from tracing opgen's own code.
         outputs, back = torch.compiler.disable(vjp)(f, *args, backend=backend, **kwargs)
         return outputs, torch.compiler.disable(back)
     frozen = "frozen" in kwargs and not _names_frozen(f) and kwargs.pop("frozen")

@@ -552,3 +552,17 @@ def test_functional_call_reaches_the_fused_function():
     function = torch.compile(step, backend="eager")
     for _ in range(2):
         agree(function, torch.mul, randn(2), randn(2))
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda x: opgen.fuse(ops.relu)(x), "call opgen.fuse outside"),
+        (lambda x: to_torch(Gated.negate)(x), "call opgen.to_torch outside"),
+        (lambda x: opgen.jvp(ops.relu, (x,), (x,)), "use torch.func.jvp"),
+        (lambda x: opgen.vjp(ops.relu, x)[0], "use torch.func.vjp"),
+    ],
+)
+def test_what_cannot_be_in_a_full_graph_names_the_cause(step, message):
+    with pytest.raises(Exception, match=message):
+        compiled(step)[0](torch.ones(2))

@@ -210,6 +210,12 @@ def guard_aliases(is_ours: Callable[[Any], bool]) -> None:
     vars(sys.modules[_BUILDER])["make_dupe_guard"] = guard
 
 
+def break_graph(why: str) -> None:
+    """Under torch.compile, a graph break that names its cause. Anywhere else, nothing."""
+    if DYNAMO in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+        sys.modules[DYNAMO].graph_break(msg=why)
+
+
 def is_inspecting_forward() -> bool:
     """Whether the caller's caller is torch.compile or torch.export, which read a method's code."""
     caller = sys._getframe(1).f_back

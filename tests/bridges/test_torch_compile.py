@@ -460,18 +460,27 @@ def test_closed_over_parameters_are_followed_and_get_gradients():
 SCALE = 1.0
 
 
-@pytest.mark.parametrize("place", ["attribute", "buffer", "item", "cell", "global"])
+@pytest.mark.parametrize("place", ["attribute", "new", "buffer", "item", "array", "cell", "global"])
 def test_an_assignment_in_compiled_code_reaches_the_fused_function(place):
     module, state, cell = torch.nn.Module(), {"scale": 1.0}, 1.0
     module.scale = 1.0
     module.register_buffer("kept", torch.ones(()))
-    fused = opgen.fuse(lambda x: x * module.scale * module.kept * state["scale"] * cell * SCALE)
+    table = np.ones(2, np.float32)
+
+    @opgen.fuse
+    def fused(x):
+        x = x * module.scale * module.kept * getattr(module, "new", 1.0)
+        return x * state["scale"] * table * cell * SCALE
 
     def assigning(x, value):
         nonlocal cell
         global SCALE
         if place == "attribute":
             module.scale = value
+        elif place == "new":
+            module.new = value
+        elif place == "array":
+            table[:] = value
         elif place == "buffer":
             module.kept = torch.full((), value)
         elif place == "item":
@@ -483,7 +492,7 @@ def test_an_assignment_in_compiled_code_reaches_the_fused_function(place):
         return fused(x)
 
     function = torch.compile(assigning, backend="eager", dynamic=False)
-    for value in (2.0, 3.0, 1.0):
+    for value in (2.0, 1.0):
         close(function(torch.ones(2), value), torch.full((2,), value))
 
 
@@ -541,6 +550,14 @@ def test_a_module_whose_forward_is_fused_compiles_and_exports():
     function = compiled(module)[0]
     agree(lambda x, _: function(x), torch.mul, x, module.bias)
     close(torch.export.export(module, (x,)).module()(x), x * module.bias)
+
+
+def test_a_list_of_objects_is_a_graph_break():
+    fused, layers = opgen.fuse(lambda x, layers: x * layers[0].bias), []
+    function = torch.compile(lambda x: fused(x, layers), backend="eager")
+    for _ in range(2):
+        layers[:] = [Fused(2, 2)]
+        close(function(torch.ones(2)), layers[0].bias)
 
 
 def test_functional_call_reaches_the_fused_function():

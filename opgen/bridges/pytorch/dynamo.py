@@ -82,7 +82,10 @@ class Frame:
         variable = variable.realize()
         if variable.source is None:
             self.leave_out("an op or a transform must be made outside the compiled function")
-        value = variable.fn if hasattr(variable, "get_function") else variable.value
+        try:
+            value = variable.fn if hasattr(variable, "get_function") else variable.value
+        except (AttributeError, NotImplementedError):
+            self.leave_out("a list, tuple or dict holds something that is no tensor or number")
         if self.may_break:
             seen = self.output.frame_state.setdefault(f"opgen {variable.source}", set())
             seen.add(id(value))
@@ -99,6 +102,12 @@ class Frame:
             isinstance(each, private.tensor_variable) and each.python_type() is not np.ndarray
             for each in found
         )
+
+    def has_written_numpy(self) -> bool:
+        """Whether the graph so far writes to a NumPy array that it is given."""
+        inputs = self.output.input_source_to_var.values()
+        arrays = (each for each in inputs if each.python_type() is np.ndarray)
+        return any(private.version_of(fake(each.as_proxy())) for each in arrays)
 
     def add_inputs(self, function: Function, inputs: list[Tensor]) -> list[Any]:
         """Compiled code will read them from this very list. Its name goes into the caches' keys."""

@@ -166,6 +166,7 @@ def _attribute(name: str, feature: str, owner: object) -> Any:
 
 schema_of = partial(_attribute, "_schema", _TRACING)
 base_of = partial(_attribute, "_base", _TRACING)
+version_of = partial(_attribute, "_version", _COMPILING)
 address_of = partial(_attribute, "_cdata", _CALLING)
 storage_identity = partial(_attribute, "_cdata", _TRACING)
 

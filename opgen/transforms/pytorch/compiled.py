@@ -114,6 +114,8 @@ class _Surroundings:
 
 def _is_about_to_change(frame: Frame, watch: Watch) -> bool:
     """Dynamo puts off a function's assignments until it returns, so a trace would miss them."""
+    if any(isinstance(each, np.ndarray) for each in watch.arrays) and frame.has_written_numpy():
+        return True
     effects = frame.output.side_effects
     swapped = effects.ignore_mutation_on_these_variables  # by `torch.func.functional_call`
     return any(

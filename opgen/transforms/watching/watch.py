@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -92,9 +93,11 @@ class Watch:
 
     def reads(self, identity: int, names: Collection[str]) -> bool:
         """Whether it may matter that an object changes: these attributes, or else its contents."""
-        if names and "cell_contents" not in names:
-            return any(type(fact) is str and fact in names for fact in self.facts)
         reads = [read for read, _ in self.guards if type(read) is partial]
+        if names and "cell_contents" not in names:
+            absent = (each for read in reads for each in read.args if type(each) is set)
+            new = identity in self._surroundings.found and not set(names).isdisjoint(chain(*absent))
+            return new or any(type(fact) is str and fact in names for fact in self.facts)
         holders = [each for r in reads for each in (getattr(r.func, "__self__", None), *r.args)]
         return identity in self._surroundings.found or identity in map(id, holders)
 

@@ -10,7 +10,10 @@ from pathlib import Path
 from benchmarks.common import ROOT
 from opgen.tools.bench.devices import installed
 
-TABLES = ("cpu_set", "layouts", "float64", "fused", "memory", "startup", "overhead")
+TABLES = (
+    *("cpu_set", "layouts", "float64", "fused", "memory", "startup", "overhead"),
+    *("tensors", "autograd", "optimizer"),
+)
 
 
 def main() -> None:

@@ -69,7 +69,7 @@ class CpuModel:
         return max(clamp(length // 8, 32, 256), self.TASK // columns)
 
     def blocks(self, rows: Var, work: Work) -> Cut | None:
-        return cut(rows, clamp(rows.size // (2 * self.TASKS), 32, 128))
+        return cut(rows, clamp(rows.size // (2 * self.TASKS), 16, 128))
 
 
 class GpuModel:

@@ -39,7 +39,7 @@ Liger's figures are of liger-kernel {liger} and Triton {triton}, for {processors
 The work differs:
 
 - Its backward kernels are given the forward's statistics, or softmax's result, which opgen's
-  compute again.
+  `<op>_grad` computes again.
 - Its cross_entropy computes the gradient in the forward. The backward row has that kernel, which
   gives the loss too; the forward row has it compiled for the loss alone.
 - It leaves the last sums of losses and of weights' gradients to PyTorch. Those are not counted.

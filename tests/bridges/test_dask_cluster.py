@@ -1,5 +1,8 @@
 """Ops on two worker processes that have never seen them."""
 
+import os
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -26,6 +29,7 @@ forward: |
 @pytest.fixture(scope="module")
 def client():
     with (
+        mock.patch.dict(os.environ),  # Dask sets OMP_NUM_THREADS, which later tests would inherit
         distributed.LocalCluster(
             n_workers=2,
             threads_per_worker=1,

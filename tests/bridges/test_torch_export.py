@@ -35,7 +35,9 @@ def test_artifacts_load_and_caches_hit_in_a_second_process(tmp_path):
         inductor_configs={"aot_inductor.compile_wrapper_opt_level": "O0"},
     )
     environment = os.environ | {"PYTHONPATH": str(Path(opgen.__file__).parents[1])}
-    command = [sys.executable, artifacts.__file__, tmp_path, repr(slope)]
+    # The caches' keys hold the number of threads, which an earlier test may have set.
+    threads = str(torch.get_num_threads())
+    command = [sys.executable, artifacts.__file__, tmp_path, repr(slope), threads]
     subprocess.run(command, env=environment, check=True, timeout=600)
 
 

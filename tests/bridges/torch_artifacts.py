@@ -76,9 +76,10 @@ def cache_hits(slope):
     return counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"]
 
 
-def main(folder, slope):
+def main(folder, slope, threads):
     import opgen.torch  # noqa: F401
 
+    torch.set_num_threads(int(threads))
     for path in Path(folder, "plain.pt2"), Path(folder, "strict.pt2"), FROZEN:
         check(torch.export.load(path).module())
     check(torch._inductor.aoti_load_package(f"{folder}/compiled.pt2"), differentiable=False)

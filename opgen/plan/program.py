@@ -131,6 +131,11 @@ class Program:
         return [node for node in found if not is_literal(node)]
 
     @cached_property
+    def switching(self) -> set[Node]:
+        """The attributes that `switches` follow from."""
+        return {node for node in ancestors(self.switches) if node.op == "attr"}
+
+    @cached_property
     def row_level(self) -> set[Node]:
         """The reductions, and what is made of nothing but those and host values."""
         found: set[Node] = set()

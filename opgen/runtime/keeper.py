@@ -8,7 +8,7 @@ from typing import Any
 
 from opgen.caching import Memo, cached_property
 from opgen.ir import statistics
-from opgen.ir.node import Node, ancestors, walk
+from opgen.ir.node import Node, walk
 from opgen.plan.call import Call
 from opgen.plan.naming import describe
 from opgen.plan.planner import Specialised
@@ -52,9 +52,8 @@ class Keepers:
     def __init__(self, function: Function, wanted: Sequence[bool]) -> None:
         self._function, self._wanted = function, wanted
         parameters = function.graph.parameters
-        switching = set(ancestors(function.program.switches))
         self._arrays = [at for at, node in enumerate(parameters) if not node.host]
-        self._switches = [at for at, n in enumerate(parameters) if n.host and n in switching]
+        self._switches = [at for at, n in enumerate(parameters) if n in function.program.switching]
         self._chosen, self._keepers = Memo[Function](), Memo[Keeper]()
 
     def choose(self, arguments: Sequence[Any], prepare: Prepare) -> Function:

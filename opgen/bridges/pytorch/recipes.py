@@ -17,7 +17,7 @@ from torch import Tensor
 
 from opgen.bridges.pytorch import private, rules
 from opgen.bridges.pytorch.rules import Outline, Saving
-from opgen.ir.node import Kind, ancestors
+from opgen.ir.node import Kind
 from opgen.runtime import binding
 from opgen.runtime.function import Function
 
@@ -147,7 +147,7 @@ def detour(recipe: Recipe, args: tuple[Any, ...]) -> Callable[..., Any]:
     if recipe.keeper is function:
         return record
     # The key leaves out the numbers, but a keeper is chosen for the branches that they take.
-    switching = set(ancestors(function.program.switches))
+    switching = function.program.switching
     places = [at for at, node in enumerate(function.graph.parameters) if node in switching]
     numbers = _picker(
         [at for at in places if type(args[at]) in (int, float) or isinstance(args[at], np.number)]

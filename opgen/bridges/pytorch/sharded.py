@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from opgen.bridges.pytorch import memory, private, shapes
 from opgen.bridges.pytorch.recipes import Drawn
 from opgen.caching import Memo
-from opgen.ir.node import Node, ancestors
+from opgen.ir.node import Node
 from opgen.plan.call import Call
 from opgen.plan.chunk_rounds import rounds
 from opgen.plan.chunking import Axes
@@ -98,9 +98,8 @@ class _Plan:
     ) -> None:
         self._axes, self._rank = Axes(call), rank
         self.cuts = _choose_cuts(self._axes, given)
-        # The families and the numbers that may have chosen its branches.
+        # The families that may have chosen its branches.
         self.assumed = {*self._axes.measured(), *self._axes.indivisible()}
-        self.switching = {n for n in ancestors(function.program.switches) if n.op == "attr"}
         # A gradient's sums wait, as PyTorch's do, for whatever next needs them whole.
         self.rounds = [
             (each, function.derived(each.graph[:4], lambda graph=each.graph: graph))  # type: ignore[misc]
@@ -216,7 +215,7 @@ def run(
 
     def shard(node: Node, value: Any) -> Any:
         if node not in given:
-            return _tied(function, node, value) if node in plan.switching else value
+            return _tied(function, node, value) if node in function.program.switching else value
         if value.placements == (wanted := plan.placements(node)):
             return value.to_local()
         if any(node in each.reads for each, _ in plan.rounds):

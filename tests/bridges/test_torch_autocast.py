@@ -1,5 +1,9 @@
 """The opdef key `autocast`, against PyTorch's own losses."""
 
+import importlib
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -145,3 +149,16 @@ def test_a_users_op_rounds_nothing_to_half(text, plain):
     expected = plain(x.float())
     close(found, expected)
     close(*(torch.autograd.grad(each.sum() * 1e-4, x) for each in (found, expected)))
+
+
+@pytest.mark.parametrize(
+    ("package", "dtype"), [("format_2", torch.float16), ("format_3", torch.float32)]
+)
+def test_a_released_package_keeps_its_type_under_autocast(package, dtype, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "build" / "data")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    x = logits()[:, :4]
+    a, b = x.float().chunk(2, -1)
+    with half():
+        y = importlib.import_module(package).gated(x, p=0.0)
+    close(y, ((a - a.mean(-1, keepdim=True)) * b).to(dtype))

@@ -122,7 +122,7 @@ def test_an_old_function_without_cuts_still_runs(backend, old_package):
     assert package.scaled(X, backend=backend).tolist() == [4, 12]
 
 
-@pytest.mark.parametrize("name", ["released_21558ea", "format_2"])
+@pytest.mark.parametrize("name", ["released_21558ea", "format_2", "format_3"])
 def test_the_package_and_the_pickles_of_a_release_keep_their_results(name, backend, monkeypatch):
     folder = Path(__file__).parent / "data"
     monkeypatch.syspath_prepend(folder)

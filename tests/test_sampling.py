@@ -36,7 +36,7 @@ def test_the_cases_that_are_collected(setting, fewest, most, tmp_path):
     listing = subprocess.check_output(
         [sys.executable, "-m", "pytest", "--collect-only", "-q", "--disable-warnings"],
         cwd=tmp_path,
-        env=os.environ | {"OPGEN_TEST_SAMPLE": setting},
+        env=os.environ | {"OPGEN_TEST_SAMPLE": setting, "PYTEST_ADDOPTS": ""},
         text=True,
     )
     counts = Counter(line.partition("::")[2].partition("[")[0] for line in listing.splitlines())

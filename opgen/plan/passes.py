@@ -26,7 +26,7 @@ from opgen.plan.terms import (
 _TYPES = TYPES | {Kind.DTYPE: "DType"}
 # What the templates add to the names of operands, and then of values.
 _SUFFIXES = (
-    *("_at", "_in", "_out", "_step", "_draws", "_held", "_next"),
+    *("_at", "_in", "_out", "_step", "_draws", "_held", "_next", "_claim"),
     *("_acc", "_kept", "_result", "_terms", "_new", "_old"),
 )
 _DRIVER_WORDS = """
@@ -34,7 +34,7 @@ _DRIVER_WORDS = """
     Params Index Walk Tile Spot Pack Total Totals Sum Max Min Draws Argument Half BFloat16
     read write sweep splat gather scatter load store iota prefetch item uniform locate min max
     streaming stream_fence team load_one LANES STRIP transpose pitch
-    start ahead prefetch_line WRITE small_iota
+    start ahead prefetch_line Claim small_iota
     run rows segments steps pack share Full lesser i64 u64
     b round Loops Held Lanes RowTotal ColumnTotals RowTeams ColumnTeams teams store_one uint4
 """
@@ -255,5 +255,5 @@ def _with_prefetches(passes: tuple[Pass, ...]) -> tuple[Pass, ...]:
         return passes
     reads = dict.fromkeys(op for each in passes for op in each.reads)
     streams = tuple(op for op in reads if (op.role, op.mode, op.per_row) == ("load", "unit", True))
-    longest = max(passes[1:], key=lambda each: each.cost)
+    longest = max(passes, key=lambda each: each.cost)
     return tuple(each._replace(prefetches=streams) if each is longest else each for each in passes)

@@ -146,12 +146,25 @@ template <typename T> OPGEN_INLINE const T* ahead(const T* p, i64 elements) {
   return reinterpret_cast<const T*>(u64(p) + u64(elements) * sizeof(T));
 }
 
-constexpr int WRITE = 1;
-
 // Once for each cache line of a sweep's turn.
 template <int PURPOSE = 0, typename T> OPGEN_INLINE void prefetch_line(const T* p, i64 j, int way) {
   if (way * LANES * sizeof(T) % 64 == 0) __builtin_prefetch(ahead(p, j), PURPOSE, 3);
 }
+
+// Fetches the lines of a result, ready for writing. Lines that will be streamed must stay out of the
+// cache, and GCC lifts a prefetch out of an `if`. So these then aim at one spot on the stack.
+template <typename T> struct Claim {
+  static constexpr int WRITE = 1;
+  const T* const start;
+  const i64 moving;
+
+  OPGEN_INLINE Claim(T* result, bool streaming)
+      : start(streaming ? static_cast<T*>(__builtin_frame_address(0)) : result), moving(streaming ? 0 : -1) {}
+
+  OPGEN_INLINE void line(i64 j, int way) const {
+    prefetch_line<WRITE>(start, ((j - way * LANES) & moving) + way * LANES, way);
+  }
+};
 
 // Positions that are known to be below 2^31 need no carries. The ways of a turn share a broadcast.
 OPGEN_INLINE Int small_iota(i64 first, i64 step, [[maybe_unused]] int way) {

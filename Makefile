@@ -52,8 +52,11 @@ bench: $(VENV)/.peers
 # With `make -j`, the long steps overlap, and one pip at a time writes to each venv.
 setup-all: $(VENV)/.lint $(VENV)/.pycuda $(VENV)/.oldest
 
-$(VENV)/.base: pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+# Two `venv` commands race to make $(VENV), and the loser fails, so every step waits for this one.
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(PIP) install -e .
 	$(BIN)/python -m compileall -q opgen generated
 	touch $@
@@ -70,7 +73,7 @@ $(VENV)/.peers: $(VENV)/.test
 	touch $@
 
 # PyPI has only a CUDA build of it, which takes 7 GB.
-$(VENV)/.oldest: pyproject.toml
+$(VENV)/.oldest: pyproject.toml | $(BIN)/python
 	$(PYTHON) -m venv $(VENV)/oldest
 	$(VENV)/oldest/bin/python -m pip --disable-pip-version-check --quiet install --no-compile \
 	    --no-cache-dir torch==2.10.0 pytest-xdist -e .

@@ -13,6 +13,7 @@ from opgen.plan.schedule import Kernel
 from opgen.plan.terms import Term, Var, ceil_div, cut, volume
 
 _STRIP = 1024  # as in cpu/tile.h: the widest tile of columns, and the draws made at once
+_BAND = 8  # as in cpu/tile.h: the most rows that go through each pass together
 _ROW_CACHE = 1 << 18  # elements of a row that are still worth keeping between passes
 _COLUMN_CACHE = 1 << 16  # elements of a tile of columns that stay in L2
 _STREAM_BYTES = 12 << 20  # of output, from which stores go around the cache
@@ -102,19 +103,20 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
         block = 1
     tile = tile_of(kernel, run, kernel.blocks or cut(rows, block))
     grid, segments = [*tile, *tile.rest(kernel.rows)], tile.rest(kernel.over)
+    band = clamp(_STRIP // max(length, 1), 1, _BAND) if form_of(kernel) == "rows" else 1
 
     if crossed:
         widest = max(dtypes.ITEM_BYTES[op.dtype] for op in body.operands if op.slot in crossed)
         buffer_bytes = block * (widest * per_row + 2 * _CACHE_LINE)
     else:
-        runs = tile.segments.step * volume(each.loop for each in segments)
+        runs = band * tile.segments.step * volume(each.loop for each in segments)
         buffer_bytes = 8 * runs * ceil_div(min(tile.lanes.step, lane.size), 16) * 16
     buffer_bytes = (ceil_div(buffer_bytes, _CACHE_LINE) | 5) * _CACHE_LINE  # odd: they don't alias
     elements = volume(kernel.space)
     stores = [op for op, _ in body.passes[-1].writes if op.role == "store"]
     streaming = elements * sum(dtypes.ITEM_BYTES[op.dtype] for op in stores) >= _STREAM_BYTES
     cost = 8 + 30 * len(body.seeds) + sum(each.cost + 2 * len(each.reads) for each in body.passes)
-    head = [streaming, buffer_bytes, len(grid), len(segments)]
+    head = [streaming, buffer_bytes, band, len(grid), len(segments)]
     return Launch(
         Variant(real, form_of(kernel), body, None, tile.segments.loop in kernel.over, crossed),
         pack(builder, head, tile, [*grid, *segments]),

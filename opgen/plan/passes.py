@@ -34,7 +34,7 @@ _DRIVER_WORDS = """
     Params Index Walk Tile Spot Pack Total Totals Sum Max Min Draws Argument Half BFloat16
     read write sweep splat gather scatter load store iota prefetch item uniform locate min max
     streaming stream_fence team load_one LANES STRIP transpose pitch
-    start ahead prefetch_line Claim small_iota
+    start ahead prefetch_line Claim small_iota band_start band_end BAND vector_at
     run rows segments steps pack share Full lesser i64 u64
     b round Loops Held Lanes RowTotal ColumnTotals RowTeams ColumnTeams teams store_one uint4
 """

@@ -9,6 +9,10 @@ namespace opgen {
 // A run is swept in strips of at most this many elements. A tile of columns is no wider.
 constexpr i64 STRIP = 1024;
 
+// Each pass goes over a band of short rows before the next pass starts. So the work on one row fills
+// the wait for another's result. A band has at most this many rows.
+constexpr i64 BAND = 8;
+
 OPGEN_INLINE i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
 
 // Every field of a kernel's parameters takes eight bytes.
@@ -21,6 +25,7 @@ template <int N> struct Walk {
 
   i64 streaming;  // The outputs are too large to stay in cache.
   i64 kept_bytes;
+  i64 band;  // In rows.
   i64 grid_rank, segment_rank;
   Span lanes, segments, rows;
   // The grid of tasks, whose first three axes cut the spans; then any further loops of segments.
@@ -80,13 +85,20 @@ template <int N> struct Tile {
     return offsets;
   }
 
-  // Where a segment starts in a row buffer, in vectors.
-  OPGEN_INLINE i64 kept(i64 segment) const { return segment * i64(u64(run + LANES - 1) / LANES); }
+  // Where a segment of a band's row starts in a buffer, in vectors.
+  OPGEN_INLINE i64 kept(i64 row, i64 segment) const {
+    return (row * segments + segment) * i64(u64(run + LANES - 1) / LANES);
+  }
 
   static OPGEN_INLINE i64 extent(const typename Walk<N>::Span& span, i64 first) {
     return lesser(span.step, span.size - first);
   }
 };
+
+// The vector that starts at element j. Counting in bytes spares a division and a product for each.
+template <typename V> OPGEN_INLINE V& vector_at(V* vectors, i64 j) {
+  return *reinterpret_cast<V*>(reinterpret_cast<char*>(vectors) + j * i64(sizeof(V) / LANES));
+}
 
 // The count of a whole vector, known at compile time.
 struct Full {

@@ -149,6 +149,25 @@ def test_the_bits_do_not_depend_on_the_number_of_threads():
         opgen.set_num_threads(before)
 
 
+@pytest.mark.parametrize("row", [(2,), (31,), (129,), (340,), (512,), (513,), (3, 19)], ids=str)
+def test_a_short_row_has_the_same_bits_alone_and_among_others(row):
+    """The CPU takes short rows through each pass in bands, and the last band is not full."""
+    axis = tuple(range(1, 1 + len(row)))
+    padded = np.random.default_rng(0).standard_normal((2, 21, *row[:-1], row[-1] + 1), np.float32)
+    x, dy = padded[..., :-1]
+
+    def results(x, dy):
+        options = {"axis": axis, "backend": "cpu"}
+        return ops.softmax(x, **options), ops.softmax_grad(x, dy, **options)
+
+    together = results(x, dy)
+    e = np.exp(x.astype("d"))
+    assert_close(together[0], e / e.sum(axis, keepdims=True), 1e-6)
+    for at in range(len(x)):
+        for alone, whole in zip(results(x[at : at + 1], dy[at : at + 1]), together):
+            np.testing.assert_array_equal(alone[0], whole[at])
+
+
 def test_empty_arrays(backend):
     assert ops.softmax(np.ones((3, 0), "f"), backend=backend).shape == (3, 0)
     empty, w = np.ones((0, 4), "f"), np.ones(4, "f")

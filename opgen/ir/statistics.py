@@ -6,7 +6,7 @@ are found by looking them up in the forward, whether the gradient was derived or
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from opgen.ir import build, derive, meta
 from opgen.ir.graph import Graph, Output, Pullback
@@ -55,6 +55,31 @@ def _stored_as(node: Node, real: str) -> Node:
     return meta.dtype(real if node.kind is Kind.REAL else "int64")
 
 
+class _Taking(Rewriter):
+    """Also keeps it evident that `exp(x - max(x))` cannot overflow, once the maximum is an input.
+
+    A kernel then takes a cheaper exp, and stays finite if x was stored with fewer bits.
+    """
+
+    def __init__(self, replacements: Mapping[Node, Node], strip: Stripper) -> None:
+        super().__init__(replacements)
+        self._strip, self._kept = strip, set(map(strip, replacements))
+
+    def rewrite(self, node: Node) -> Node:
+        if node.op != "exp" or not _is_below_maximum(self._strip(node.args[0]), self._kept):
+            return super().rewrite(node)
+        shifted = self.done[node.args[0]]
+        bounded = build.apply("minimum", shifted, meta.const(0.0))
+        return build.apply("exp", build.surrogate(bounded, shifted))
+
+
+def _is_below_maximum(node: Node, kept: Collection[Node]) -> bool:
+    if node.op != "subtract":
+        return False
+    value, top = node.args
+    return top in kept and top.param == "max" and top.args[0] is value
+
+
 def taking(gradient: Pullback, statistics: Mapping[Node, str], first: int) -> Pullback:
     """The gradient that reads the statistics, which are the forward's outputs from `first` on."""
     graph, strip = gradient.graph, Stripper()
@@ -69,8 +94,9 @@ def taking(gradient: Pullback, statistics: Mapping[Node, str], first: int) -> Pu
     }
     count = len(graph.inputs)
     parameters = (*graph.parameters[:count], *given.values(), *graph.parameters[count:])
+    rewritten = derive.rewritten(graph, _Taking(replacements, strip))
     return gradient._replace(
-        graph=derive.rewritten(graph, Rewriter(replacements))._replace(parameters=parameters),
+        graph=rewritten._replace(parameters=parameters),
         saved_outputs={
             **gradient.saved_outputs,
             **{count + at: first + at for at in range(len(given))},

@@ -134,6 +134,59 @@ def test_a_maximum_is_found_again_in_inputs_that_a_hook_has_rounded():
     close(gradient(y, x), gradient(x.amax(-1), x))
 
 
+def rounding(large_only):
+    def pack(t):
+        rounds = t.is_floating_point() and (t.shape == SHAPE or not large_only)
+        return t.bfloat16() if rounds else t
+
+    return torch.autograd.graph.saved_tensors_hooks(
+        pack, lambda t: t.double() if t.is_floating_point() else t
+    )
+
+
+@each_pair
+@pytest.mark.parametrize("large_only", [True, False])
+def test_a_hook_that_rounds_gives_the_gradient_at_the_rounded_input(
+    ours, theirs, count, large_only
+):
+    x = (randn() * 3 + 50).requires_grad_()
+    rounded = x.detach().bfloat16().double().requires_grad_()
+    for _ in range(3):  # a repeated call goes another way
+        with rounding(large_only):
+            y = ours(x)
+        close(gradient(y, x), gradient(theirs(rounded), rounded))
+
+
+def test_a_rounding_hook_with_two_results_and_an_input_that_only_a_statistic_reads(monkeypatch):
+    monkeypatch.setenv("OPGEN_BACKEND", "numpy")
+    op = opgen.loads(
+        "inputs: [x, z]\noutputs: [y, w]\nforward: |\n  y = x * x / sum(z > 0, -1)\n  w = x * 2"
+    )
+    x, z = randn().requires_grad_(), randn(seed=3)
+    for _ in range(3):
+        with rounding(True):
+            y, _ = op(x, z)
+        expected = randn(seed=1) * 2 * x.bfloat16().double() / (z > 0).sum(-1, keepdim=True)
+        close(gradient(y, x), expected)
+
+
+def test_they_are_still_read_under_a_hook_that_changes_nothing():
+    x = randn().requires_grad_()
+    for _ in range(3):
+        y, (_, total) = statistics_saved_by(ops.log_softmax, x)
+        total.data.mul_(2)
+        dy = randn(seed=1)
+        close(gradient(y, x), dy - x.softmax(-1) / 2 * dy.sum(-1, keepdim=True))
+
+
+def test_compiled_code_stays_finite_on_rounded_inputs():
+    x = (randn() * 1e6).requires_grad_()
+    compiled = torch.compile(ops.softmax, backend="aot_eager", fullgraph=True)
+    with rounding(True):
+        y = compiled(x)
+    assert gradient(y, x).isfinite().all()
+
+
 def test_vjp_is_a_plain_graph_break(monkeypatch, recwarn):
     monkeypatch.setenv("OPGEN_BACKEND", "numpy")
     f = opgen.fuse(ops.softmax)

@@ -77,6 +77,11 @@ def no_transforms() -> AbstractContextManager[None]:
     return nullcontext()
 
 
+def saving_hooks(even_if_tracing: bool) -> tuple[Any, ...]:
+    """There may be some, and nothing is known of them."""
+    return None, None
+
+
 def unwrap_dead(values: Sequence[Any]) -> list[Any]:
     """Any operator of PyTorch's gives a result without the wrappers of finished transforms."""
     return [

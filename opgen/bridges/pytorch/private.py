@@ -93,6 +93,7 @@ _NAMES = {
     "jit_tracing": _Name("torch._C:_get_tracing_state", "torch.jit:is_tracing"),
     "current_stream": _Name("torch._C:_cuda_getCurrentRawStream", "current_stream"),
     "no_transforms": _Name("torch._C:_DisableFuncTorch", "no_transforms"),
+    "saving_hooks": _Name("torch._C:_autograd._top_saved_tensors_default_hooks", "saving_hooks"),
     "unwrap_dead": _Name("torch._functorch.utils:unwrap_dead_wrappers", "unwrap_dead"),
     # Unlike the public one, it imports Dynamo only when the function is called.
     "disable_dynamo": _Name("torch._compile:_disable_dynamo", "torch.compiler:disable"),

@@ -6,6 +6,7 @@ An autograd function takes one argument of its own, and then `args`: those of a 
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from operator import itemgetter
@@ -19,9 +20,12 @@ from opgen.bridges.pytorch import private, rules
 from opgen.bridges.pytorch.rules import Outline, Saving
 from opgen.ir.node import Kind
 from opgen.runtime import binding
-from opgen.runtime.function import Function
+from opgen.runtime.function import Function, Gradient
+
+_Picker = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 _plan_backward = lru_cache(maxsize=1024)(rules.plan_backward)
+_EXACT_HOOKS = "torch.utils.checkpoint", "torch.autograd.graph"
 
 
 class Drawn(NamedTuple):
@@ -30,10 +34,32 @@ class Drawn(NamedTuple):
     seeds: Any
 
 
-def _picker(places: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+def _picker(places: Sequence[int]) -> _Picker:
     if len(places) > 1:
         return itemgetter(*places)
     return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
+def _watch(saved: Sequence[Tensor]) -> list[Callable[[], Any]]:
+    """Weak references to the tensors' memory, if a hook may store them with fewer bits.
+
+    Statistics do not fit an input that has been rounded since, and an exponential magnifies the
+    difference. PyTorch's own hooks, which checkpoint and offload, lose nothing.
+    """
+    hooks = private.saving_hooks(False)
+    if not hooks or all(str(getattr(each, "__module__", "")) in _EXACT_HOOKS for each in hooks):
+        return []
+    return [
+        weakref.ref(each.untyped_storage()) if private.is_plain(each) else lambda: None
+        for each in saved
+    ]
+
+
+def _unchanged(watched: Sequence[Callable[[], Any]], saved: Sequence[Tensor]) -> bool:
+    return all(
+        private.is_plain(tensor) and memory() is tensor.untyped_storage()
+        for memory, tensor in zip(watched, saved)
+    )
 
 
 class Recipe:
@@ -51,8 +77,12 @@ class Recipe:
         self.saved = self.kept = _picker([])
         self.shaping: list[int] = []
         self.outlines: list[Outline] = []
+        self.afresh: tuple[Any, _Picker] | None = None  # the backward that reads no statistics
         if type(plan) is not Saving:
             return
+        usual = _plan_backward(function, tuple(needed))  # it does without the statistics
+        assert type(usual) is Saving
+        self.plan = plan = plan._replace(inputs=usual.inputs, outlined=usual.outlined)
         tensors = {at for at, value in enumerate(args) if isinstance(value, Tensor)}
         results = range(first_result, first_result + len(keeper.graph.outputs))
         cotangents = range(results.stop, results.stop + count)
@@ -65,11 +95,16 @@ class Recipe:
         if sum(output.value.kind is Kind.REAL for output in function.graph.outputs) > 1:
             self.shaping = plan.shaping
 
-        gradient, at_hand = plan.gradient, [*saved, *kept, *cotangents, *outlined]
-        taken = gradient.arguments(function, range(first_result), results, cotangents)
-        self.backward = gradient.function.entry
-        self.arguments = _picker([*map(at_hand.index, [*taken, *range(first_result)[-3:]])])
-        places = {1 + at: index for index, at in enumerate(gradient.wiring.targets)}
+        at_hand = [*saved, *kept, *cotangents, *outlined]
+
+        def wire(gradient: Gradient) -> tuple[Any, _Picker]:
+            taken = gradient.arguments(function, range(first_result), results, cotangents)
+            places = [*map(at_hand.index, [*taken, *range(first_result)[-3:]])]
+            return gradient.function.entry, _picker(places)
+
+        self.backward, self.arguments = wire(plan.gradient)
+        self.afresh = None if keeper is function else wire(usual.gradient)
+        places = {1 + at: index for index, at in enumerate(plan.gradient.wiring.targets)}
         self.gradients = _picker([places.get(at, -1) for at in range(1 + len(needed))] + [-1] * 3)
 
     def with_copies(self, args: Sequence[Any]) -> tuple[Any, ...]:
@@ -83,32 +118,37 @@ class Recipe:
 
     def save(self, ctx: Any, args: tuple[Any, ...], results: tuple[Any, ...]) -> None:
         # The attributes behind `set_materialize_grads` and `save_for_backward`.
-        ctx.materialize_grads, ctx.to_save = False, self.saved(args + results)
-        ctx.recipe, ctx.kept = self, self.kept(args)
+        saved = self.saved(args + results)
+        ctx.materialize_grads, ctx.to_save = False, saved
+        ctx.recipe, ctx.kept, ctx.watched = self, self.kept(args), self.afresh and _watch(saved)
         if self.shaping:
             ctx.shaping = {at: Outline.of(results[at]) for at in self.shaping}
 
-    def gather(self, ctx: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        """The arguments of the gradient's call, in the general case."""
+    def gather(self, ctx: Any, cotangents: Sequence[Any]) -> tuple[Any, tuple[Any, ...]]:
+        """The gradient's entry and its arguments, in the general case."""
         if isinstance(self.plan, Exception):
             raise type(self.plan)(*self.plan.args)
         given = list(cotangents)
         for at in self.shaping:
             given[at] = ctx.shaping[at].zeros() if given[at] is None else given[at]
         zeros = self.zeros or [each.zeros() for each in self.outlines]
-        *args, seeds = self.arguments((*ctx.saved_tensors, *ctx.kept, *given, *zeros))
-        return *args, Drawn(seeds) if self.zeros is None else seeds
+        saved, entry, arguments = ctx.saved_tensors, self.backward, self.arguments
+        if self.afresh and not _unchanged(ctx.watched, saved):
+            entry, arguments = self.afresh
+        *args, seeds = arguments((*saved, *ctx.kept, *given, *zeros))
+        return entry, (*args, Drawn(seeds) if self.zeros is None else seeds)
 
 
 def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
     recipe: Recipe = ctx.recipe
-    if recipe.zeros is None or cotangents[0] is None or recipe.shaping:
+    if recipe.zeros is None or cotangents[0] is None or recipe.shaping or ctx.watched:
         if recipe.plan is None or all(each is None for each in cotangents):
             return recipe.no_gradients
-        args = recipe.gather(ctx, cotangents)
+        entry, args = recipe.gather(ctx, cotangents)
     else:
+        entry = recipe.backward
         args = recipe.arguments(ctx.saved_tensors + ctx.kept + cotangents + recipe.zeros)
-    found = recipe.backward.call(*args)
+    found = entry.call(*args)
     return recipe.gradients(found + (None,) if type(found) is tuple else (found, None))  # noqa: RUF005
 
 

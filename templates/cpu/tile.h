@@ -69,8 +69,9 @@ template <int N> struct Tile {
   }
 
   OPGEN_INLINE Offsets<N> start_of_row(i64 row) const {
-    Offsets<N> offsets = origin;
-    offsets.advance(walk.rows.stride, row);
+    Offsets<N> offsets;  // A copy of `origin` would go through the stack.
+#pragma GCC unroll 16
+    for (int k = 0; k < N; ++k) offsets.at[k] = origin[k] + walk.rows.stride[k] * row;
     return offsets;
   }
 

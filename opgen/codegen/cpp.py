@@ -11,9 +11,10 @@ from opgen.codegen.printer import Binding, Printer, Text, call, number, operate
 from opgen.codegen.signs import never_positive
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import PRIMITIVES
+from opgen.ir.structural import unwrap
 from opgen.plan.invocations import TYPES, dtype_literal
 from opgen.plan.naming import CPP_RESERVED, Namer, cpp_spelling, describe
-from opgen.plan.program import CutPoint, Program, is_literal, is_pointwise, operands, unwrap
+from opgen.plan.program import CutPoint, Program, is_literal, is_pointwise, operands
 
 _CUDA_TYPES = TYPES | {Kind.BOOL: "bool"}
 # The others have their op's name. CUDA has a `max` and a `min`, which a hook would hide.

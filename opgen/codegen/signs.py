@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opgen.ir.node import Node
-from opgen.plan.program import unwrap
+from opgen.ir.structural import subtracted_maximum, unwrap
 
 _NEVER_NEGATIVE = ("abs", "square", "exp", "sigmoid")
 _DEPTH = 4
@@ -31,9 +31,7 @@ def _has_sign(node: Node, sign: int, depth: int) -> bool:
         case "minimum":
             return sign < 0 and (has(0, -1) or has(1, -1))
         case "subtract":
-            value, top = map(unwrap, node.args)
-            is_max = (top.op, top.param) == ("reduce", "max")
-            return sign < 0 and is_max and unwrap(top.args[0]) is value
+            return sign < 0 and subtracted_maximum(node) is not None
     return False
 
 

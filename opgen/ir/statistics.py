@@ -6,13 +6,14 @@ are found by looking them up in the forward, whether the gradient was derived or
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from opgen.ir import build, derive, meta
 from opgen.ir.graph import Graph, Output, Pullback
 from opgen.ir.node import Kind, Node, arrays
 from opgen.ir.primitives import PRIMITIVES, Typing
 from opgen.ir.rewrite import Rewriter, Stripper
+from opgen.ir.structural import subtracted_maximum
 
 
 def reads_same_inputs(forward: Graph, gradient: Pullback) -> bool:
@@ -66,18 +67,11 @@ class _Taking(Rewriter):
         self._strip, self._kept = strip, set(map(strip, replacements))
 
     def rewrite(self, node: Node) -> Node:
-        if node.op != "exp" or not _is_below_maximum(self._strip(node.args[0]), self._kept):
+        if node.op != "exp" or subtracted_maximum(self._strip(node.args[0])) not in self._kept:
             return super().rewrite(node)
         shifted = self.done[node.args[0]]
         bounded = build.apply("minimum", shifted, meta.const(0.0))
         return build.apply("exp", build.surrogate(bounded, shifted))
-
-
-def _is_below_maximum(node: Node, kept: Collection[Node]) -> bool:
-    if node.op != "subtract":
-        return False
-    value, top = node.args
-    return top in kept and top.param == "max" and top.args[0] is value
 
 
 def taking(gradient: Pullback, statistics: Mapping[Node, str], first: int) -> Pullback:

@@ -433,3 +433,17 @@ def role(node: Node) -> Role | None:
 def mixes(node: Node) -> bool:
     """Whether its elements come from other positions than broadcasting would read."""
     return role(node) in (Role.VIEW, Role.REDUCTION)
+
+
+def unwrap(node: Node) -> Node:
+    """The node without its broadcast, which loops and not stages carry out."""
+    return node.args[0] if role(node) is Role.BROADCAST else node
+
+
+def subtracted_maximum(node: Node) -> Node | None:
+    """The reduction, if the node is `x - max(x)`."""
+    if node.op != "subtract":
+        return None
+    value, top = map(unwrap, node.args)
+    is_max = (top.op, top.param) == ("reduce", "max")
+    return top if is_max and unwrap(top.args[0]) is value else None

@@ -103,7 +103,7 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
         block = 1
     tile = tile_of(kernel, run, kernel.blocks or cut(rows, block))
     grid, segments = [*tile, *tile.rest(kernel.rows)], tile.rest(kernel.over)
-    band = clamp(_STRIP // max(length, 1), 1, _BAND) if form_of(kernel) == "rows" else 1
+    band = clamp(_STRIP // length, 1, _BAND) if form_of(kernel) == "rows" else 1
 
     if crossed:
         widest = max(dtypes.ITEM_BYTES[op.dtype] for op in body.operands if op.slot in crossed)

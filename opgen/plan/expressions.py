@@ -4,7 +4,7 @@ from typing import Any
 
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.node import Kind, Node, walk
-from opgen.plan.program import unwrap
+from opgen.ir.structural import unwrap
 from opgen.plan.terms import Expression, StageResult, Term
 
 

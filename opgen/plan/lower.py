@@ -12,9 +12,9 @@ from opgen.ir.index_maps import Counted, Joined, Permuted, Reduced, Sliced
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES
 from opgen.ir.shapes import Dim, Shape
-from opgen.ir.structural import structure
+from opgen.ir.structural import structure, unwrap
 from opgen.plan.naming import describe
-from opgen.plan.program import Program, is_literal, is_pointwise, unwrap
+from opgen.plan.program import Program, is_literal, is_pointwise
 from opgen.plan.terms import Access, Buffer, Reduction, Scalar, StageResult, Term, Var
 
 

@@ -79,7 +79,7 @@ class Pass(NamedTuple):
     totals: tuple[Total, ...]
     writes: tuple[tuple[Operand, str], ...]
     cost: int
-    prefetches: tuple[Operand, ...] = ()  # of the next row
+    prefetches: tuple[Operand, ...] = ()  # of the next band
     # Where work is hoisted out of the elements:
     prelude: "Pass | None" = None  # what is the same along the row; it keeps all that it makes
     shared_calls: tuple[Invocation | Assignment, ...] = ()  # what is the same along the lanes
@@ -250,7 +250,7 @@ class BodyBuilder:
 
 
 def _with_prefetches(passes: tuple[Pass, ...]) -> tuple[Pass, ...]:
-    """Memory would idle while a row is in cache, so the longest pass asks for the next row."""
+    """Memory would idle while a row is in cache, so the longest pass asks for the next band."""
     if len(passes) == 1:
         return passes
     reads = dict.fromkeys(op for each in passes for op in each.reads)

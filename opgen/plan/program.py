@@ -13,7 +13,7 @@ from opgen.ir import derive, patterns
 from opgen.ir.graph import Graph
 from opgen.ir.node import Kind, Node, ancestors, arrays, walk
 from opgen.ir.rewrite import Stripper
-from opgen.ir.structural import STRUCTURAL, Role, mixes, role, structure
+from opgen.ir.structural import STRUCTURAL, Role, mixes, role, structure, unwrap
 from opgen.plan.naming import Namer, cpp_spelling, describe, describe_by_use
 
 # The latest of generated packages. Raise it when an earlier release could not run some of them.
@@ -25,11 +25,6 @@ SUFFIXES = {"cpu": ".cpp", "cuda": ".cu"}
 _LITERALS = ("const", "zero", "absent")
 # Functions of `x` that the CPU has in one piece, with no rounding of the argument.
 _WHOLE = {"twice_normal_cdf": "erfc(-0.7071067811865476 * x)", "gaussian": "exp(-0.5 * square(x))"}
-
-
-def unwrap(node: Node) -> Node:
-    """The node without its broadcast, which loops and not stages carry out."""
-    return node.args[0] if role(node) is Role.BROADCAST else node
 
 
 def is_literal(node: Node) -> bool:

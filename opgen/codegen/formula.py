@@ -27,7 +27,10 @@ from opgen.language.functions import CONSTANTS, FUNCTIONS
 from opgen.language.operation import Operation
 from opgen.plan.naming import Namer, reduced_axes
 
-_TRANSPARENT = ("to_real", "to_int", "threshold", "axis_number", "axes", "axis", "dtype_or")
+_TRANSPARENT = (
+    *("to_real", "to_int", "threshold", "axis_number", "axes", "axis", "dtype_or"),
+    *("indexed_axis", "filled_axes", "cut"),
+)
 _COMMENT_WIDTH = 144
 _REARRANGEMENTS = {  # each order, and its inverse
     "along_order": ("laid along {}", "with all but {} dropped"),

@@ -40,7 +40,7 @@ class Batcher(Rewriter):
     def full(self, node: Node) -> Node:
         """The batched form of `node`, with the batch axis even where it does not vary."""
         self(node)
-        return build.broadcast(self._lifted(node), self.shape(node.shape))
+        return build.broadcast(self.lifted(node), self.shape(node.shape))
 
     def shape(self, shape: Node) -> Node:
         return meta.host("join_shapes", Kind.SHAPE, shape, self.size)
@@ -52,7 +52,9 @@ class Batcher(Rewriter):
         """The batched form of an array that differs between samples."""
         return self.done[node]
 
-    def _lifted(self, node: Node) -> Node:
+    def lifted(self, node: Node) -> Node:
+        if node.host:
+            return node
         if node in self.batched or node.shape is SCALAR:
             return self.done[node]
         last = meta.host("expand_order", Kind.ORDER, meta.const(-1), node.shape)
@@ -79,7 +81,7 @@ class Batcher(Rewriter):
                 values = [self.full(value) for value in args[:count]]
                 arguments = [self.done[argument] for argument in args[count:]]
                 return build.call(BatchedRule(rule, varying), values, arguments)[0].args[0]
-        return rebuild(node, [arg if arg.host else self._lifted(arg) for arg in args])
+        return rebuild(node, [*map(self.lifted, args)])
 
 
 class BatchedRule(NamedTuple):

@@ -8,9 +8,11 @@ from typing import Protocol
 
 from opgen.ir import dtypes, meta, patterns, simplify
 from opgen.ir.evaluate import compute
+from opgen.ir.indexing import Embed, Gather, Regroup, Scatter, Shift, Slice, TopK
 from opgen.ir.meta import ABSENT, FALSE, TRUE, ZERO, const
 from opgen.ir.node import SCALAR, WEAK, Kind, Node, intern
 from opgen.ir.primitives import PRIMITIVES, Typing
+from opgen.ir.scans import CumMax, Recur
 from opgen.ir.structural import (
     Broadcast,
     Concat,
@@ -309,6 +311,25 @@ def make(op: Structural) -> Node:
             op = Concat(axis, interleaved, tuple(convert(part, kind) for part in pieces))
         case Uniform(seed, extent, draw) if seed.op == "skip_draws":
             op = Uniform(seed.args[0], extent, draw + seed.param)
+        case Slice(v) | Embed(v) | Regroup(v) | Gather(v) | Shift(v) if is_zero(v):
+            return broadcast(ZERO, op.shape())
+        case Scatter(base, indices, updates, axis, how):
+            _require_numbers([base, updates])
+            kind = max(base.kind, updates.kind)
+            if kind is Kind.BOOL and how == "add":  # of masks: whether any is set
+                hits, more = (convert(each, Kind.REAL) for each in (base, updates))
+                return formula("n > 0", n=make(Scatter(hits, indices, more, axis, how)))
+            op = Scatter(convert(base, kind), indices, convert(updates, kind), axis, how)
+        case Recur(factor, term, axis, reverse):
+            _require_numbers([factor, term])
+            if is_zero(term):
+                return broadcast(ZERO, op.shape())
+            kind = max(factor.kind, term.kind, Kind.INT)
+            op = Recur(convert(factor, kind), convert(term, kind), axis, reverse)
+        case CumMax(source, axis) if source.kind is Kind.BOOL:
+            return formula("n > 0", n=make(CumMax(convert(source, Kind.INT), axis)))
+        case TopK(source, axis, count) if source.kind is Kind.BOOL:
+            op = TopK(convert(source, Kind.INT), axis, count)
     return op.node()
 
 

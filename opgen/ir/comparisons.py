@@ -20,7 +20,10 @@ MIRRORED = {"less": "greater", "less_equal": "greater_equal"}
 MIRRORED |= {second: first for first, second in MIRRORED.items()}
 ROUNDS_NUMBERS = (*integers.COMPARISONS, "floor_divide", "remainder")
 _FLOAT64 = meta.dtype("float64")
-_VIEWS = ("rearrange", "broadcast", "piece", "typed", "stop_gradient")
+_VIEWS = (
+    *("rearrange", "broadcast", "piece", "typed", "stop_gradient"),
+    *("slice", "embed", "regroup", "gather", "shift", "cummax"),
+)
 # Each element of their results is an element of an operand, up to its sign.
 _PICKS = (*_VIEWS, "concat", "select", "where", "minimum", "maximum", "clip", "abs", "negative")
 

@@ -35,7 +35,9 @@ def _is_linear(outputs: Sequence[Node], variables: Collection[Node]) -> bool:
         elif node.op in ("where", "select"):
             fine = all(map(linear_or_zero, node.args[1:]))
         elif op := structure(node):
-            fine = op.is_linear() and all(map(linear_or_zero, op.values()))
+            terms = op.linear_values()
+            fixed = sum(varying) == sum(term in linear for term in terms)
+            fine = fixed and all(map(linear_or_zero, terms))
         elif node.op in ("multiply", "divide"):
             fine = not varying[1] or (node.op == "multiply" and not varying[0])
         else:

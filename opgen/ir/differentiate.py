@@ -16,6 +16,7 @@ from opgen.ir.build import formula, select
 from opgen.ir.meta import FALSE, TRUE, ZERO, const
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES
+from opgen.ir.scans import Scan
 from opgen.ir.structural import Broadcast, Structural, mixes, structure
 
 _NOTHING = const(0.0)
@@ -193,15 +194,31 @@ class _Sweep:
     def through_structure(self, node: Node, term: _Term) -> None:
         op = structure(node)
         assert op
-        if not op.is_linear():
+        if isinstance(op, Scan):
+            return self.through_scan(op, term)
+        if not op.linear_values():
             term = term._replace(value=op.weighted(term.value, build), clean=False)
+        if term.mask.last is op.inside(build):  # The transpose drops the rest anyway.
+            term = term._replace(mask=term.mask.parent)
         for at, source in enumerate(op.values()):
+            if source not in self.active:
+                continue
             if siblings := op.siblings():
                 self.siblings.setdefault(source, {}).setdefault(siblings[0], {})[node] = term
             elif isinstance(spread := op.transpose([term.value], at), Broadcast):
                 self.send(source, term._replace(shape=spread.target))
             else:
                 self.move([term], op, at)
+
+    def through_scan(self, op: Scan, term: _Term) -> None:
+        """An element counts if any of the results that follow from it does."""
+        mask = self.always
+        if term.mask.depth:
+            counted = build.broadcast(build.convert(term.mask.node, Kind.REAL), term.shape)
+            mask = mask.also(formula("n > 0", n=build.make(op.transpose([counted], 0))))
+        cotangent = build.broadcast(term.masked(), term.shape)
+        for source, value in zip(op.values(), op.cotangents(cotangent, mask.node, build)):
+            self.send(source, _Term(value, term.shape, term.guard, mask))
 
     def move(self, terms: Sequence[_Term], op: Structural, at: int) -> None:
         """Sends terms, and their masks with them, through the transpose of a change of shape."""
@@ -211,7 +228,8 @@ class _Sweep:
         if any(term.mask.depth for term in terms):
             masks = [build.broadcast(_both(t.guard.node, t.mask.node), t.shape) for t in parts]
             mask = mask.also(build.make(op.transpose(masks, at)))
-        self.send(target, _Term(value, target.shape, guard, mask, clean=True))
+        shape = meta.broadcast_shapes([value.shape, target.shape]) if op.widens else target.shape
+        self.send(target, _Term(value, shape, guard, mask, clean=True))
 
     def share_guard(self, terms: Sequence[_Term]) -> tuple[_Conditions, list[_Term]]:
         """The guard that the terms have in common, and the terms with what remains of theirs."""

@@ -50,4 +50,54 @@ class Reduced(NamedTuple):
     over: Axes
 
 
-IndexMap = Counted | Repeated | Permuted | Sliced | Joined | Reduced
+class Embedded(NamedTuple):
+    """The source fills one slice of the result, and the rest is 0."""
+
+    part: Sliced
+
+    @property
+    def axis(self) -> int:
+        return self.part.axis
+
+
+class Regrouped(NamedTuple):
+    """`axis` of one array is `axis - 1` and `axis` of the other: the source, if it `merges`."""
+
+    axis: int
+    merges: bool
+
+
+class Looked(NamedTuple):
+    """The second operand gives a position of the first along the axis, where there may be none.
+
+    If that is `relative`, it is a distance back from the element's own position.
+    """
+
+    axis: int
+    relative: bool
+
+
+class Sent(NamedTuple):
+    """The second operand says where along the first's axis each element of the third goes."""
+
+    axis: int
+    how: str  # add or put
+
+
+class Ranked(NamedTuple):
+    """The positions of the largest elements along the axis."""
+
+    axis: int
+
+
+class Scanned(NamedTuple):
+    """Each element follows from the operands there, and from the element before it on the axis."""
+
+    axis: int
+    how: str  # sum, max or linear
+    reverse: bool
+
+
+# These need the whole of their axis at once.
+Along = Embedded | Regrouped | Looked | Sent | Ranked | Scanned
+IndexMap = Counted | Repeated | Permuted | Sliced | Joined | Reduced | Along

@@ -73,7 +73,7 @@ def _is_below_the_top(node: Node) -> bool:
     return literal or node.kind is Kind.BOOL or node.op in ("size", "ndim", "index")
 
 
-def _capped(node: Node) -> Node:
+def capped(node: Node) -> Node:
     """With the highest int64 in the place of any larger value."""
     return select(
         _unsigned(node), formula("where(n < 0, top, n)", n=node, top=const(HIGHEST)), node
@@ -96,10 +96,10 @@ def compare(op: str, left: Node, right: Node) -> Node:
         exact = formula("where(a == b, plain, verdict)", plain=plain, verdict=verdict, **sides)
     elif _unsigned(left) is FALSE:
         if _is_below_the_top(left):
-            return build.apply(op, left, _capped(right))
+            return build.apply(op, left, capped(right))
         exact = _unless_large(plain, right, op == "not_equal" or op.startswith("less"))
     elif _is_below_the_top(right):
-        return build.apply(op, _capped(left), right)
+        return build.apply(op, capped(left), right)
     else:
         exact = _unless_large(plain, left, op == "not_equal" or op.startswith("greater"))
     return select(unsigned, exact, plain)

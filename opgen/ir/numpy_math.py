@@ -120,7 +120,7 @@ def piece(
     start = sum(shape[axis[0]] for shape in shapes[:position])
     span = slice(start, start + shapes[position][axis[0]])
     step = slice(position, None, len(shapes))
-    return x[(..., step if interleaved else span) + (slice(None),) * (-axis[0] - 1)]
+    return x[_at(axis, step if interleaved else span)]
 
 
 def concat(axis: tuple[int], interleaved: bool, *pieces: Array) -> Array:
@@ -136,11 +136,93 @@ def _positions(size: int) -> Array:
     return np.arange(start, start + size, dtype=np.int64)
 
 
-def index(shape: tuple[int, ...], axis: tuple[int]) -> Array:
-    """Each element's position along `axis`."""
-    if not shape:
-        return np.int64(0)
-    return np.broadcast_to(_positions(shape[axis[0]]).reshape(-1, *[1] * (-axis[0] - 1)), shape)
+def index(shape: tuple[int, ...], axes: tuple[int, ...]) -> Array:
+    """Each element's position along an axis, or along several in C order."""
+    found: Array = np.int64(0)
+    for axis in sorted(axes):
+        size = shape[axis]
+        found = found * getattr(size, "total", size) + _positions(size).reshape(-1, *[1] * (~axis))
+    return np.broadcast_to(found, shape)
+
+
+def _at(axis: tuple[int], part: slice) -> tuple[Any, ...]:
+    return (..., part) + (slice(None),) * ~axis[0]
+
+
+def sliced(x: Array, axis: tuple[int], start: int, stop: int, step: int) -> Array:
+    return x[_at(axis, slice(start, stop, step))]
+
+
+def embed(
+    x: Array, axis: tuple[int], start: int, stop: int, step: int, shape: tuple[int, ...]
+) -> Array:
+    """Zeros of `shape`, with `x` in one slice of them."""
+    result = np.zeros(shape, x.dtype)
+    result[_at(axis, slice(start, stop, step))] = x
+    return result
+
+
+def regroup(x: Array, axis: tuple[int], shape: tuple[int, ...]) -> Array:
+    """`axis` as two, or it and the one before it as one."""
+    return np.reshape(x, shape)
+
+
+def gather(x: Array, i: Array, axis: tuple[int]) -> Array:
+    """`x` at the positions `i` along the axis, and 0 where it has no such position."""
+    rank = max(np.ndim(x), np.ndim(i))
+    x, i = (np.array(each, ndmin=rank, copy=None) for each in (x, i))
+    inside = (i >= 0) & (i < x.shape[axis[0]])
+    if not x.shape[axis[0]]:
+        x = x.sum(axis, x.dtype, keepdims=True)
+    return np.where(inside, np.take_along_axis(x, np.where(inside, i, 0), axis[0]), x.dtype.type(0))
+
+
+def shift(x: Array, by: Array, axis: tuple[int]) -> Array:
+    """`x[t - by]` along the axis, and 0 where it has no such position."""
+    return gather(x, np.arange(x.shape[axis[0]]).reshape(-1, *[1] * ~axis[0]) - by, axis)
+
+
+def _wide(x: Array) -> Array:
+    """A copy to add into."""
+    return np.array(x, np.promote_types(x.dtype, np.float64) if x.dtype.kind == "f" else x.dtype)
+
+
+def scatter(base: Array, i: Array, x: Array, axis: tuple[int], how: str) -> Array:
+    """`base`, with `x` added or put at the positions `i` along the axis, where it has them."""
+    places = list(np.indices(base.shape, sparse=True))
+    places[axis[0]] = i
+    x, *places = np.broadcast_arrays(x, *places)
+    inside = (places[axis[0]] >= 0) & (places[axis[0]] < base.shape[axis[0]])
+    slots = tuple(each[inside] for each in places)
+    result = _wide(base) if how == "add" else np.array(base)
+    if how == "add":
+        np.add.at(result, slots, x[inside])
+    else:
+        result[slots] = x[inside]
+    return result.astype(base.dtype, copy=False)
+
+
+def argtopk(x: Array, axis: tuple[int], k: int) -> Array:
+    """Largest first, with NaN above all, and the lowest position first among equals."""
+    keys = (-x, ~np.isnan(x)) if x.dtype.kind == "f" else (~x,)
+    return sliced(np.lexsort(keys, axis[0]), axis, 0, k, 1).astype(np.int64)
+
+
+def recur(a: Array, b: Array, axis: tuple[int], reverse: bool) -> Array:
+    """`h[t] = a[t] * h[t - 1] + b[t]` along the axis, from `h[0] = b[0]`; or from the other end."""
+    a, b = np.broadcast_arrays(a, b)
+    result, order = _wide(b), slice(None, None, -1 if reverse else 1)
+    h, a = (np.moveaxis(each, axis[0], 0)[order] for each in (result, a))
+    if np.all(a == 1):
+        np.cumsum(h, 0, out=h)
+    else:
+        for t in range(1, len(h)):
+            h[t] += a[t] * h[t - 1]
+    return result.astype(b.dtype, copy=False)
+
+
+def cummax(x: Array, axis: tuple[int]) -> Array:
+    return np.maximum.accumulate(x, axis[0])
 
 
 def philox(counter: Sequence[Array], key: tuple[int, int]) -> list[Array]:

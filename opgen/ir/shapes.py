@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 Axes = tuple[int, ...]
 Order = tuple[int | None, ...]
 
+MOST_AXES = 64
+MOST_RANKED = 32  # the largest k of `argtopk`
+
 
 class ShapeError(ValueError):
     """Shapes or axes that don't fit. The caller adds the op and its arguments."""
@@ -193,6 +196,115 @@ def concat_shape(along: Axes, interleaved: bool, *shapes: Shape) -> Shape:
     return tuple(result)
 
 
+def _whole_number(value: int | None, what: str) -> int:
+    if value is None:
+        raise ShapeError(f"{what} is None")
+    return value
+
+
+def line(size: int | None) -> Shape:
+    return (Dim(max(_whole_number(size, "the length of `arange`"), 0)),)
+
+
+def span(size: int, start: int, stop: int, step: int) -> range:
+    """The positions that a slice takes."""
+    if step == 0:
+        raise ShapeError("the step of a slice is 0")
+    return range(size)[start:stop:step]
+
+
+def sliced(shape: Shape, along: Axes, start: int, stop: int, step: int) -> Shape:
+    taken = span(shape[along[0]], start, stop, step)
+    return shape if taken == range(shape[along[0]]) else sized(shape, along, len(taken))
+
+
+def cut(position: int | None, shape: Shape, along: Axes) -> int:
+    """Where `split` may cut."""
+    (at,), position = along, _whole_number(position, "a cut")
+    if abs(position) > shape[at].total:
+        raise ShapeError(f"{_axis_name(at, shape)} of shape {shape} has no cut at {position}")
+    return position
+
+
+def indexed_ndim(shape: Shape, count: int) -> int:
+    """Of an array whose subscript names `count` axes."""
+    if count > len(shape):
+        raise ShapeError(f"a subscript names {count} axes of shape {shape}")
+    return len(shape)
+
+
+def indexed_axis(position: int, shape: Shape, count: int) -> Axes:
+    indexed_ndim(shape, count)
+    return axis(position, shape)
+
+
+def axes_range(start: int | None, stop: int | None) -> Axes:
+    found = range(*(_whole_number(at, "an end of `range`") for at in (start, stop)))
+    if found[MOST_AXES:]:
+        raise ShapeError(f"{found} has more than {MOST_AXES} axes")
+    return tuple(found)
+
+
+def filled_axes(value: int | Sequence[int] | None, shape: Shape) -> Axes:
+    found = axes(value, shape)
+    if any(shape[at].total == 0 for at in found):
+        raise ShapeError(f"an empty axis of shape {shape} has no largest or smallest element")
+    return found
+
+
+def next_axis(value: int | Sequence[int] | None, shape: Shape) -> Axes:
+    (at,) = axis(value, shape)
+    if at == -1:
+        raise ShapeError(f"axis {value} of shape {shape} has no axis after it to merge with")
+    return (at + 1,)
+
+
+def flattened(shape: Shape, minor: Axes) -> Shape:
+    at = minor[0] + len(shape)
+    return (*shape[: at - 1], Dim(shape[at - 1] * shape[at]), *shape[at + 1 :])
+
+
+def unflattened(shape: Shape, along: Axes, major: int | None, minor: int | None) -> Shape:
+    at, sizes = along[0] + len(shape), [_whole_number(n, "a size") for n in (major, minor)]
+    if -1 in sizes and max(sizes) > 0:
+        sizes[sizes.index(-1)] = shape[at] // max(sizes)
+    if min(sizes) < 0 or sizes[0] * sizes[1] != shape[at]:
+        name = _axis_name(along[0], shape)
+        raise ShapeError(f"{name} of shape {shape} does not unflatten to ({major}, {minor})")
+    return (*shape[:at], *map(Dim, sizes), *shape[at + 1 :])
+
+
+def gathered(shape: Shape, along: Axes, *others: Shape) -> Shape:
+    """The broadcast shape, in which the first takes no part along the axis."""
+    try:
+        return broadcast_shapes(reduced(shape, along), *others)
+    except ShapeError:
+        listed = " and ".join(map(str, (shape, *others)))
+        name = _axis_name(along[0], shape)
+        raise ShapeError(f"shapes {listed} do not broadcast beside {name}") from None
+
+
+def scattered(shape: Shape, along: Axes, indices: Shape, updates: Shape) -> Shape:
+    gathered(shape, along, broadcast_shapes(indices, updates))
+    return shape
+
+
+def shifted(shape: Shape, along: Axes, by: Shape) -> Shape:
+    (at,) = along
+    if -at <= len(by) and by[at].total != 1:
+        name = _axis_name(at, shape)
+        raise ShapeError(f"a shift of shape {by} must have size 1 along {name} of shape {shape}")
+    return broadcast_shapes(shape, by)
+
+
+def top_shape(shape: Shape, along: Axes, count: int | None) -> Shape:
+    (at,), count = along, _whole_number(count, "k")
+    if not 1 <= count <= min(MOST_RANKED, shape[at].total):
+        where = f"the size of {_axis_name(at, shape)} of shape {shape}"
+        raise ShapeError(f"k = {count} must be from 1 to {MOST_RANKED}, and at most {where}")
+    return sized(shape, along, count)
+
+
 def window(shape: Shape, place: tuple[int, int], at: int) -> Shape:
     """The shape of a chunk of a longer array, given its start on one axis and the whole length."""
     return tuple(Dim(size, *place) if axis == at else size for axis, size in enumerate(shape))
@@ -212,6 +324,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
         *(broadcast_shapes, fits, axes, axis, axis_number, reduced, kept, rearranged, laid),
         *(along_order, expand_order, squeeze_order, move_order, inverse_order),
         *(piece_shape, sized, concat_shape, window, batch_shape),
+        *(line, sliced, cut, indexed_axis, filled_axes, next_axis, flattened, unflattened),
+        *(gathered, scattered, shifted, top_shape, indexed_ndim, axes_range),
     )
 } | {
     "ndim": len,

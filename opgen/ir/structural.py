@@ -1,202 +1,31 @@
 """The table of structural ops: those that move, combine or number elements.
 
-A row is a class, and an instance is one application of the op with its operands by name.
-`structure(node)` reads a node that way, and `build.make` turns an instance into a node. Rows state
-their transposes and batched forms as other instances, which lets this module lie below `build`.
+`rows.py` says what a row is. Those for indexing and for scans have modules of their own.
+`structure(node)` reads a node as an instance of its row, and `build.make` turns one into a node.
 """
 
 from __future__ import annotations
 
-import enum
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Protocol
-
-import numpy as np
+from typing import Any
 
 from opgen.ir import meta
 from opgen.ir import numpy_math as nm
 from opgen.ir.evaluate import Evaluator
-from opgen.ir.index_maps import Counted, IndexMap, Joined, Permuted, Reduced, Repeated, Sliced
-from opgen.ir.node import WEAK, Kind, Node, intern
+from opgen.ir.index_maps import Counted, Joined, Permuted, Reduced, Sliced
+from opgen.ir.indexing import Embed, Gather, Regroup, Scatter, Shift, Slice, TopK
+from opgen.ir.node import WEAK, Kind, Node
+from opgen.ir.rows import Batch, Broadcast, Builder, OfOneArray, Role, Structural, SumTo
+from opgen.ir.scans import CumMax, Recur
 
-
-class Role(enum.Enum):
-    SOURCE = "makes each element from its position, and reads no array"
-    BROADCAST = "repeats elements, as pointwise work does anyway"
-    VIEW = "moves elements"
-    REDUCTION = "combines elements"
-
-
-class Builder(Protocol):
-    """What a row may use of `build`."""
-
-    def formula(self, text: str, **bindings: Node) -> Node: ...
-
-    def convert(self, node: Node, kind: Kind) -> Node: ...
-
-    def make(self, op: Structural) -> Node: ...
-
-
-class Batch(Protocol):
-    """The batched forms of one sample's nodes. The batch axis is last."""
-
-    size: Node  # the shape of that axis alone
-
-    def varying(self, node: Node) -> Node:
-        """An array that differs between samples, as the only one that an op reads must."""
-
-    def full(self, node: Node) -> Node:
-        """Any array, with the batch axis even where it does not vary."""
-
-    def shape(self, shape: Node) -> Node: ...
-
-    def axes(self, axes: Node) -> Node: ...
-
-
-class Structural(ABC):
-    """One row.
-
-    Its fields are the node's arguments in order, of which the last may be a tuple of any length,
-    and then the node's parameter, if it has one. That order and `name` go into digests, which
-    generated packages store.
-    """
-
-    __match_args__: ClassVar[tuple[str, ...]]
-    name: ClassVar[str]
-    role: ClassVar[Role]
-    variadic: ClassVar[bool] = False
-
-    @classmethod
-    def of(cls, args: Sequence[Node], param: object) -> Structural:
-        last = [] if param is None else [param]
-        count = len(cls.__match_args__) - len(last) - cls.variadic
-        rest = [tuple(args[count:])] if cls.variadic else []
-        return cls(*args[:count], *rest, *last)
-
-    def node(self) -> Node:
-        """Exactly this op. `build.make` converts and simplifies first."""
-        args: list[Node] = []
-        param = None
-        for field in vars(self).values():
-            if isinstance(field, Node):
-                args.append(field)
-            elif isinstance(field, tuple):
-                args += field
-            else:
-                param = field
-        return intern(self.name, args, param, self.kind(), lambda _: (self.shape(), self.dtype()))
-
-    @abstractmethod
-    def values(self) -> tuple[Node, ...]:
-        """The operands whose elements it reads. The others are host values that say how."""
-
-    def switches(self) -> tuple[Node, ...]:
-        """The host numbers that its index map depends on, besides shapes, axes and orders."""
-        return ()
-
-    def kind(self) -> Kind:
-        return self.values()[0].kind
-
-    def dtype(self) -> Node:
-        return self.values()[0].dtype
-
-    @abstractmethod
-    def shape(self) -> Node: ...
-
-    def is_linear(self) -> bool:
-        """In all of its values together."""
-        return True
-
-    def weighted(self, cotangent: Node, build: Builder) -> Node:
-        """What `transpose` takes in place of the cotangent, where the op is not linear."""
-        return cotangent
-
-    def siblings(self) -> list[Node]:
-        """The nodes, its own among them, that share one transpose. Most ops have none."""
-        return []
-
-    @abstractmethod
-    def transpose(self, cotangents: Sequence[Node], at: int) -> Structural:
-        """The cotangent of `values()[at]`, from the result's, or from each sibling's.
-
-        It may be wider than that value, and is then summed like that of anything broadcast.
-        """
-
-    @abstractmethod
-    def batched(self, batch: Batch) -> Structural: ...
-
-    @abstractmethod
-    def index_map(self, evaluate: Evaluator) -> IndexMap: ...
-
-    @abstractmethod
-    def numpy(self) -> partial[Any]:
-        """A function of the node's arguments. A source of reals also takes the type, as `real`."""
+__all__ = ["Broadcast", "Role", "Structural", "SumTo"]
 
 
 @dataclass(frozen=True)
-class _OfOneArray(Structural):
-    """An op that reads one array, its first operand."""
-
-    source: Node
-
-    def values(self) -> tuple[Node, ...]:
-        return (self.source,)
-
-
-@dataclass(frozen=True)
-class Broadcast(_OfOneArray):
-    """`source`, repeated to fill the shape `target`."""
-
-    name, role = "broadcast", Role.BROADCAST
-    target: Node
-
-    def shape(self) -> Node:
-        return self.target
-
-    def transpose(self, cotangents: Sequence[Node], at: int) -> Structural:
-        return SumTo(cotangents[0], self.source.shape)
-
-    def batched(self, batch: Batch) -> Structural:
-        return Broadcast(batch.varying(self.source), batch.shape(self.target))
-
-    def index_map(self, evaluate: Evaluator) -> Repeated:
-        return Repeated()
-
-    def numpy(self) -> partial[Any]:
-        return partial(np.broadcast_to)
-
-
-@dataclass(frozen=True)
-class SumTo(_OfOneArray):
-    """The sum over the axes that the shape `target` lacks or has with size 1."""
-
-    name, role = "sum_to", Role.REDUCTION
-    target: Node
-
-    def shape(self) -> Node:
-        return self.target
-
-    def transpose(self, cotangents: Sequence[Node], at: int) -> Structural:
-        return Broadcast(cotangents[0], meta.broadcast_shapes([self.source.shape, self.target]))
-
-    def batched(self, batch: Batch) -> Structural:
-        return SumTo(batch.varying(self.source), batch.shape(self.target))
-
-    def index_map(self, evaluate: Evaluator) -> Reduced:
-        source, target = evaluate(self.source.shape), evaluate(self.target)
-        gone = (at for at in range(-len(source), 0) if -at > len(target) or target[at].total == 1)
-        return Reduced("sum", tuple(at for at in gone if source[at].total != 1))
-
-    def numpy(self) -> partial[Any]:
-        return partial(nm.sum_to)
-
-
-@dataclass(frozen=True)
-class Reduce(_OfOneArray):
+class Reduce(OfOneArray):
     """Keeps the reduced axes, with size 1."""
 
     name, role = "reduce", Role.REDUCTION
@@ -209,12 +38,12 @@ class Reduce(_OfOneArray):
     def shape(self) -> Node:
         return meta.host("reduced", Kind.SHAPE, self.source.shape, self.axes)
 
-    def is_linear(self) -> bool:
-        return self.how == "sum"
+    def linear_values(self) -> tuple[Node, ...]:
+        return self.values() if self.how == "sum" else ()
 
     def weighted(self, cotangent: Node, build: Builder) -> Node:
         """The elements that tie for an extreme share its cotangent equally."""
-        if self.is_linear():
+        if self.how == "sum":
             return cotangent
         hit = build.formula("(x == top) | isnan(x)", x=self.source, top=self.node())
         ties = build.make(Reduce(build.convert(hit, Kind.REAL), self.axes, "sum"))
@@ -234,7 +63,7 @@ class Reduce(_OfOneArray):
 
 
 @dataclass(frozen=True)
-class Rearrange(_OfOneArray):
+class Rearrange(OfOneArray):
     """Permutes axes, and adds or drops ones of size 1."""
 
     name, role = "rearrange", Role.VIEW
@@ -272,7 +101,7 @@ def _slices(evaluate: Evaluator, axis: Node, interleaved: Node, shapes: Sequence
 
 
 @dataclass(frozen=True)
-class Piece(_OfOneArray):
+class Piece(OfOneArray):
     """One of the pieces, of the given shapes, that `source` is the `Concat` of."""
 
     name, role, variadic = "piece", Role.VIEW, True
@@ -348,16 +177,13 @@ class _Source(Structural):
     def values(self) -> tuple[Node, ...]:
         return ()
 
-    def is_linear(self) -> bool:
-        return False
-
     def transpose(self, cotangents: Sequence[Node], at: int) -> Structural:
         raise IndexError(f"`{self.name}` reads no array")
 
 
 @dataclass(frozen=True)
 class Index(_Source):
-    """Each element's position along an axis."""
+    """Each element's position along an axis, or along several in C order."""
 
     name = "index"
     extent: Node
@@ -376,8 +202,13 @@ class Index(_Source):
         return Index(batch.shape(self.extent), batch.axes(self.axis))
 
     def index_map(self, evaluate: Evaluator) -> Counted:
-        rank, along = len(evaluate(self.extent)), evaluate(self.axis)
-        return Counted(tuple(int(at in along) for at in range(-rank, 0)))
+        shape, along = evaluate(self.extent), evaluate(self.axis)
+        return Counted(
+            tuple(
+                math.prod(shape[later].total for later in along if later > at) * (at in along)
+                for at in range(-len(shape), 0)
+            )
+        )
 
     def numpy(self) -> partial[Any]:
         return partial(nm.index)
@@ -415,7 +246,11 @@ class Uniform(_Source):
 
 
 STRUCTURAL: dict[str, type[Structural]] = {
-    row.name: row for row in (Broadcast, SumTo, Reduce, Rearrange, Piece, Concat, Index, Uniform)
+    row.name: row
+    for row in (
+        *(Broadcast, SumTo, Reduce, Rearrange, Piece, Concat, Index, Uniform),
+        *(Slice, Embed, Regroup, Gather, Shift, Scatter, TopK, Recur, CumMax),
+    )
 }
 
 
@@ -432,7 +267,7 @@ def role(node: Node) -> Role | None:
 
 def mixes(node: Node) -> bool:
     """Whether its elements come from other positions than broadcasting would read."""
-    return role(node) in (Role.VIEW, Role.REDUCTION)
+    return role(node) in (Role.VIEW, Role.REDUCTION, Role.SWEEP)
 
 
 def unwrap(node: Node) -> Node:

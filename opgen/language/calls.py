@@ -12,15 +12,16 @@ from opgen.ir import build, meta
 from opgen.ir.build import FormulaError
 from opgen.ir.node import Kind, Node
 from opgen.language import functions
-from opgen.language.functions import Builtin, Value, as_number
+from opgen.language.functions import Builtin
 from opgen.language.scope import Callee, Scope
 from opgen.language.spelling import suggest_function
+from opgen.language.values import Value, as_number, axes_value, single
 
 DRAWS = {"uniform": 1, "normal": 2}  # how many draws of the stream each takes
 MODULES = ("np", "numpy", "math")
 # Parameters of the language's functions, by what they take. Any other takes one value.
-_ARRAYS = ("v", "w", "x", "value", "like")
-_SEQUENCES = ("axis", "axes", "pieces")
+_ARRAYS = ("v", "w", "x", "value", "like", "base", "a", "b")
+_SEQUENCES = ("axis", "axes", "pieces", "n", "sizes")
 
 Application = Callable[[Sequence[Value], Mapping[str, Value]], Value]
 
@@ -78,20 +79,20 @@ def _call_function(
     if function.arity is not None:
         if keywords or len(args) != function.arity:
             raise FormulaError(f"`{name}` takes {function.arity} argument(s), by position")
-        return call(*(as_number(functions.single(arg)) for arg in args))
+        return call(*(as_number(single(arg)) for arg in args))
     bound = _bind(name, inspect.signature(call), args, keywords)
     for key, value in bound.items():
         if key in _ARRAYS:
-            bound[key] = as_number(functions.single(value))
+            bound[key] = as_number(single(value))
         elif key not in _SEQUENCES:
-            functions.single(value)
+            single(value)
     return call(**bound)
 
 
 def _draw(scope: Scope, name: str, axes: Value | None = None, like: Node | None = None) -> Node:
     shape = scope.draw_shape if like is None else like.shape
     if axes is not None:
-        along = meta.axes(functions.axes_value(axes), shape)
+        along = meta.axes(axes_value(axes), shape)
         shape = meta.host("kept", Kind.SHAPE, shape, along)
     seed = scope.take_draws(DRAWS[name])
     first = build.uniform(seed, shape, 0)

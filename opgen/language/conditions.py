@@ -13,10 +13,10 @@ from opgen.language import syntax
 from opgen.language.calls import is_function
 from opgen.language.definition import Attribute, Definition
 from opgen.language.expressions import Expressions
-from opgen.language.functions import Value
 from opgen.language.scope import Scope
 from opgen.language.source import Item, error
 from opgen.language.spelling import suggest
+from opgen.language.values import Value
 
 
 def formulas(definition: Definition) -> list[syntax.Formula]:

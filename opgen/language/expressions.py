@@ -11,13 +11,13 @@ from opgen.ir.build import FormulaError
 from opgen.ir.meta import ABSENT, FALSE, TRUE, const
 from opgen.ir.node import Kind, Node
 from opgen.ir.patterns import OPERATORS
-from opgen.language import calls, functions
+from opgen.language import calls, functions, subscripts
 from opgen.language.arithmetic import apply
-from opgen.language.functions import Value, as_number
 from opgen.language.scope import Scope
 from opgen.language.source import error
 from opgen.language.spelling import meant, suggest, suggest_function
 from opgen.language.syntax import Formula
+from opgen.language.values import Value, as_number, axes_value
 
 USE_WHERE = "use where(condition, a, b) to choose by element"
 
@@ -35,7 +35,7 @@ def select_value(condition: Node, then: Value, otherwise: Value) -> Value:
         return build.select(condition, then, otherwise)
     if isinstance(then, tuple) and isinstance(otherwise, tuple) and len(then) == len(otherwise):
         return tuple(build.select(condition, a, b) for a, b in zip(then, otherwise))
-    return build.select(condition, functions.axes_value(then), functions.axes_value(otherwise))
+    return build.select(condition, axes_value(then), axes_value(otherwise))
 
 
 class Expressions:
@@ -144,10 +144,11 @@ class Expressions:
         raise self._error(tree, f"`.{tree.attr}` is not part of the language", hint)
 
     def _item(self, tree: ast.Subscript) -> Node:
-        """One of several results, as in `dropout(x)[0]`."""
+        """A part of an array, or one of several results, as in `dropout(x)[0]`."""
         values = self.value(tree.value)
         if not isinstance(values, tuple):
-            raise self._error(tree, "arrays cannot be indexed", "use split, or index(v, axis)")
+            parts = tree.slice.elts if isinstance(tree.slice, ast.Tuple) else [tree.slice]
+            return subscripts.subscript(as_number(values), [*map(self._subscript_item, parts)])
         at = self.node(tree.slice)
         if (
             at.op != "const"
@@ -157,6 +158,16 @@ class Expressions:
             raise self._error(tree.slice, f"this is no position among {len(values)} values")
         position: int = at.param
         return values[position]
+
+    def _subscript_item(self, tree: ast.expr) -> subscripts.Item:
+        if isinstance(tree, ast.Slice):
+            bounds = tree.lower, tree.upper, tree.step
+            return subscripts.Span(*(self.node(each) if each else ABSENT for each in bounds))
+        if isinstance(tree, ast.Constant) and tree.value is ...:
+            return ...
+        if isinstance(tree, ast.List | ast.Tuple):
+            raise self._error(tree, "a list cannot be an index", "pass the positions as an input")
+        return self.node(tree)
 
     def _constant(self, tree: ast.expr, value: object) -> Node:
         if value is None:

@@ -7,13 +7,14 @@ from collections.abc import Collection, Mapping
 from opgen.ir import build, derive, dtypes, meta
 from opgen.ir.meta import ABSENT
 from opgen.ir.node import Kind, Node
-from opgen.language import arithmetic, conditions, functions, syntax
+from opgen.language import arithmetic, conditions, syntax
 from opgen.language.definition import ATTRIBUTE_KINDS, Definition, Input
 from opgen.language.lowering import Lowering
 from opgen.language.parameters import constant
 from opgen.language.scope import Callee, Scope
 from opgen.language.source import Place, error
 from opgen.language.spelling import suggest
+from opgen.language.values import axes_value
 
 
 class Forward:
@@ -58,7 +59,7 @@ class Forward:
         if each.along is None:
             return node
         if isinstance(each.along, str):
-            axes = functions.axes_value(self.scope.values[each.along])
+            axes = axes_value(self.scope.values[each.along])
         else:
             axes = constant(each.along, Kind.AXES)
         first = next(iter(self.inputs.values()))

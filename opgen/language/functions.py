@@ -15,46 +15,19 @@ from opgen.ir.meta import ABSENT, FALSE, TRUE, const
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import ALIASES, PRIMITIVES
 from opgen.ir.structural import structure
-from opgen.language import arithmetic, limits
+from opgen.language import arithmetic, indexing, limits
+from opgen.language.values import Value, as_number, axes_value, flag
 
-Value = Node | tuple[Node, ...]
-
-
-def single(value: Value) -> Node:
-    if isinstance(value, tuple):
-        raise FormulaError(f"{len(value)} values where one is needed", "unpack: a, b = ...")
-    return value
-
-
-def as_number(node: Node) -> Node:
-    """An operand of arithmetic. An `axis` attribute counts as the int that it was given as."""
-    if node is ABSENT:
-        raise FormulaError("None is not a number", "test for it with `is None`")
-    if node.kind is Kind.AXES:
-        return meta.host("axis_number", Kind.INT, node)
-    if not node.kind.numeric:
-        raise FormulaError("an enum choice or a dtype is not a number")
-    return node
-
-
-def axes_value(value: Value) -> Node:
-    """An axis argument: an int, a sequence of ints, an axis attribute, or None."""
-    parts = value if isinstance(value, tuple) else (value,)
-    for part in parts:
-        if not part.host or not (part.kind in (Kind.INT, Kind.AXES) or part is ABSENT):
-            raise FormulaError("an axis must be an integer, a tuple of them or an axis attribute")
-    return meta.host("axes_tuple", Kind.AXES, *parts) if isinstance(value, tuple) else value
-
-
-def flag(value: Node, what: str) -> Node:
-    if not value.host:
-        raise FormulaError(f"{what} must not depend on an array")
-    return build.convert(value, Kind.BOOL)
+_POSITIONS = ("argmax", "argmin")
 
 
 def _total(how: str, v: Node, axes: Node) -> Node:
     if how == "logsumexp":
         return build.logsumexp(v, axes)
+    if how in ("any", "all"):
+        return build.reduce("max" if how == "any" else "min", build.convert(v, Kind.BOOL), axes)
+    if how in _POSITIONS:
+        return indexing.position_of(how.removeprefix("arg"), v, axes)
     if how != "mean":
         return arithmetic.total(how, v, axes)
     total = build.reduce("sum", build.convert(v, Kind.REAL), axes)
@@ -75,7 +48,8 @@ def _reduction(how: str, keeps: bool) -> Callable[..., Node]:
             raise FormulaError(f"`{how}` reduces an array over axes", hint)
         if keepdims is None:
             keepdims = const(keeps and axis is not None and axis is not ABSENT)
-        axes = meta.axes(ABSENT if axis is None else axes_value(axis), v.shape)
+        given = ABSENT if axis is None else axes_value(axis)
+        axes = meta.host("filled_axes" if how in _POSITIONS else "axes", Kind.AXES, given, v.shape)
         total = _total(how, v, axes)
         return build.select(flag(keepdims, "keepdims"), total, build.squeeze(total, axes))
 
@@ -98,7 +72,11 @@ def _expand_dims(v: Node, axis: Value) -> Node:
     return build.rearrange(v, meta.host("expand_order", Kind.ORDER, axes_value(axis), v.shape))
 
 
-def _split(v: Node, n: Node, axis: Value, interleaved: Node = FALSE) -> Value:
+def _split(v: Node, n: Value, axis: Value, interleaved: Node = FALSE) -> Value:
+    if isinstance(n, tuple):
+        if interleaved is not FALSE:
+            raise FormulaError("only equal pieces can be interleaved")
+        return indexing.split_at(v, n, axis)
     if n.op != "const" or n.kind is not Kind.INT or not 1 <= n.param <= limits.PIECES:
         raise FormulaError(f"the number of pieces must be an integer from 1 to {limits.PIECES}")
     along = meta.axis(axes_value(axis), v.shape)
@@ -198,6 +176,7 @@ def _logical(name: str) -> Builtin:
 
 
 _REDUCTIONS = ("sum", "mean", "max", "min", "logsumexp")
+_LATE_REDUCTIONS = (*_POSITIONS, "any", "all")
 _FIRST_AXIS = const(0)
 
 # The first that a call finds, before any op.
@@ -224,6 +203,8 @@ LATE_FUNCTIONS = (
     {"broadcast_like": Builtin(_broadcast_like), "sum_like": Builtin(_sum_like)}
     | {"lay_along": Builtin(_lay_along), "sum_along": Builtin(_sum_along)}
     | {"split_like": Builtin(_split_like)}
+    | {name: Builtin(function) for name, function in indexing.FUNCTIONS.items()}
+    | {how: Builtin(_reduction(how, keeps=True)) for how in _LATE_REDUCTIONS}
     | {alias: _primitive(name) for alias, name in ALIASES.items()}
     | {"power": _primitive("pow"), "pow": _primitive("pow"), "square": _primitive("square")}
 )
@@ -233,7 +214,7 @@ NUMPY_FUNCTIONS = (
     FUNCTIONS
     | LATE_FUNCTIONS
     | {name: _primitive(name) for name, row in PRIMITIVES.items() if row.operator}
-    | {how: Builtin(_reduction(how, keeps=False)) for how in _REDUCTIONS}
+    | {how: Builtin(_reduction(how, keeps=False)) for how in (*_REDUCTIONS, *_LATE_REDUCTIONS)}
     | {
         "amax": Builtin(_reduction("max", keeps=False)),
         "amin": Builtin(_reduction("min", keeps=False)),

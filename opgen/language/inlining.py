@@ -12,11 +12,10 @@ from opgen.ir.graph import Check, Graph
 from opgen.ir.meta import ABSENT
 from opgen.ir.node import Kind, Node
 from opgen.ir.rewrite import Inliner
-from opgen.language import functions
 from opgen.language.definition import Attribute, Definition, Input
-from opgen.language.functions import Value
 from opgen.language.parameters import constant
 from opgen.language.scope import SEED, Scope
+from opgen.language.values import Value, as_number, axes_value
 
 
 class Called(NamedTuple):
@@ -67,7 +66,7 @@ def _argument(op: Called, each: Input | Attribute, arguments: Mapping[str, Value
         return node
     value = arguments[each.name]
     if kind is Kind.AXES:
-        return functions.axes_value(value)
+        return axes_value(value)
     if not isinstance(value, Node) or (value is ABSENT and not placeholder.param[1]):
         raise FormulaError(f"{what} takes one value")
     if isinstance(each, Attribute) and not value.host:
@@ -77,7 +76,7 @@ def _argument(op: Called, each: Input | Attribute, arguments: Mapping[str, Value
         if value.kind is not kind or (value.op == "const" and value.param not in each.choices):
             raise FormulaError(f"{what} is one of {', '.join(map(repr, each.choices))}")
         return value
-    value = value if value is ABSENT else functions.as_number(value)
+    value = value if value is ABSENT else as_number(value)
     if value.kind is Kind.REAL and kind is not Kind.REAL and value is not ABSENT:
         raise FormulaError(f"{what} takes {kind.name.lower()}s, not floats")
     return build.convert(value, kind)

@@ -10,9 +10,9 @@ from opgen.ir.build import FormulaError
 from opgen.ir.meta import ABSENT, FALSE, TRUE
 from opgen.ir.node import Node
 from opgen.language.expressions import USE_WHERE, Expressions, negated, select_value
-from opgen.language.functions import Value, as_number
 from opgen.language.scope import Scope
 from opgen.language.syntax import Formula
+from opgen.language.values import Value, as_number
 
 
 def _summed_key(name: str) -> str:

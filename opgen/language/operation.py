@@ -16,10 +16,10 @@ from opgen.language.backward import Backward
 from opgen.language.calls import DRAWS
 from opgen.language.definition import REQUIRED, Attribute, Definition, Input
 from opgen.language.forward import Forward
-from opgen.language.functions import Value
 from opgen.language.parameters import signature
 from opgen.language.scope import SEED, Scope
 from opgen.language.source import error
+from opgen.language.values import Value
 
 __all__ = ["SEED", "Operation", "signature"]
 

@@ -12,7 +12,7 @@ from opgen.ir import build, meta
 from opgen.ir.graph import Check
 from opgen.ir.meta import FALSE, TRUE
 from opgen.ir.node import Kind, Node
-from opgen.language.functions import Value
+from opgen.language.values import Value
 
 SEED = meta.attribute("seed", Kind.SEED)
 

@@ -50,7 +50,11 @@ def rounds(axes: Axes, chunked: Sequence[int], partial_sums: bool = False) -> li
     def left_to_sum(output: Node) -> set[int]:
         node = output
         while node.kind is Kind.REAL and len(operands := axes.operands(node)) == 1:
-            if not (op.is_linear() if (op := structure(node)) else node.op == "select"):
+            if not (
+                op.linear_values() == op.values()
+                if (op := structure(node))
+                else node.op == "select"
+            ):
                 break
             if node in crossing:
                 return set() if crossing[node] & axes.families(output) else crossing[node]

@@ -72,9 +72,20 @@ _NOUNS = {
     "sum_to": "sum",
     "where": "masked",
     "select": "choice",
+    "slice": "part",
+    "embed": "padded",
+    "regroup": "regrouped",
+    "gather": "gathered",
+    "shift": "shifted",
+    "scatter": "scattered",
+    "argtopk": "largest",
+    "recur": "running",
 }
 _INFIXES = {"add": "plus", "subtract": "minus", "multiply": "times", "divide": "over"}
 _SAME_THING = ("to_real", "to_int", "to_bool", "rearrange", "broadcast", "cast")
+_OF_THE_FIRST = (
+    *("reduce", "sum_to", "slice", "embed", "regroup", "gather", "shift", "argtopk", "cummax"),
+)
 _LONGEST_PARTS = 24
 
 
@@ -121,7 +132,8 @@ def describe(node: Node, names: Mapping[Node, str]) -> str:
     if is_for_uint64(node):
         return describe(node.args[2], names)
     noun: str = node.param if node.op == "reduce" else _NOUNS.get(node.op, node.op)
-    parts = {"reduce": node.args[:1], "sum_to": node.args[:1], "where": node.args[1:]}
+    parts = dict.fromkeys(_OF_THE_FIRST, node.args[:1])
+    parts |= {"where": node.args[1:], "recur": node.args[1:2], "scatter": node.args[2:3]}
     args = [arg for arg in parts.get(node.op, node.args) if (arg.op, arg.param) != ("const", 0)]
     words = [_word(arg, names) for arg in args]
     if words and all(words) and len("".join(words)) <= _LONGEST_PARTS:

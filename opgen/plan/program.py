@@ -22,6 +22,7 @@ FORMAT = 3
 _REVISION = 1
 SUFFIXES = {"cpu": ".cpp", "cuda": ".cu"}
 
+_COMBINING = (Role.REDUCTION, Role.SWEEP)
 _LITERALS = ("const", "zero", "absent")
 # Functions of `x` that the CPU has in one piece, with no rounding of the argument.
 _WHOLE = {"twice_normal_cdf": "erfc(-0.7071067811865476 * x)", "gaussian": "exp(-0.5 * square(x))"}
@@ -136,7 +137,8 @@ class Program:
         found: set[Node] = set()
         for node in self.nodes:
             sources = [arg for arg in operands(node) if not arg.host]
-            if role(node) is Role.REDUCTION or (sources and found.issuperset(sources)):
+            follows = sources and found.issuperset(sources) and role(node) is not Role.SWEEP
+            if role(node) is Role.REDUCTION or follows:
                 found.add(node)
         return found
 
@@ -238,7 +240,7 @@ class Program:
             elif node not in names and node not in wanted and node in self._row_uses:
                 names[node] = namer(describe_by_use(node, self._row_uses[node], names))
             elif node not in names and (
-                node in wanted or node in self.stage.exits or role(node) is Role.REDUCTION
+                node in wanted or node in self.stage.exits or role(node) in _COMBINING
             ):
                 names[node] = namer(wanted.get(node) or describe(node, names))
         return names
@@ -249,7 +251,7 @@ def _computed(nodes: list[Node]) -> list[Node]:
     found: dict[Node, None] = {}
     for node in nodes:
         moves = role(node) is Role.VIEW and any(arg in found for arg in operands(node))
-        if moves or is_pointwise(node) or role(node) is Role.REDUCTION:
+        if moves or is_pointwise(node) or role(node) in _COMBINING:
             found[node] = None
     return list(found)
 
@@ -260,7 +262,7 @@ def _crossing(nodes: list[Node], outputs: list[Node]) -> set[Node]:
     for node in nodes:
         args = [unwrap(arg) for arg in node.args if not unwrap(arg).host]
         does = role(node)
-        step = does is Role.REDUCTION or (does is Role.VIEW and any(map(is_pointwise, args)))
+        step = does in _COMBINING or (does is Role.VIEW and any(map(is_pointwise, args)))
         earliest[node] = max((earliest[arg] for arg in args), default=0) + step
     wanted = [*(arg for node in nodes if mixes(node) for arg in node.args), *outputs]
     first_use = {node: earliest[node] for node in map(unwrap, wanted) if is_pointwise(node)}

@@ -85,7 +85,7 @@ def test_a_node_reads_back_with_its_operands_and_shape(op):
     assert run(node, DATA).shape == evaluator(DATA)(node.shape)
 
 
-@examples(lambda op: op.is_linear())
+@examples(lambda op: op.linear_values() == op.values())
 def test_the_transpose_is_the_adjoint(op):
     results = op.siblings() or [op.node()]
     cotangents = {

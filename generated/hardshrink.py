@@ -24,7 +24,7 @@ def _numpy_backward(x, dy, lambd, x_shape, real):
 _op = link(
     __file__,
     format=2,
-    numpy={"459bbd1deb21": _numpy_forward, "27a43fc1e237": _numpy_backward},
+    numpy={"76d0c83d708a": _numpy_forward, "f0403431f2e6": _numpy_backward},
     opdefs={
         "hardshrink": {
             "name": "hardshrink",

@@ -24,7 +24,7 @@ def _numpy_backward(x, dy, lambd, x_shape, real):
 _op = link(
     __file__,
     format=2,
-    numpy={"8c6498f3f5c8": _numpy_forward, "db861676f668": _numpy_backward},
+    numpy={"ab7412edc966": _numpy_forward, "37eb4e5edb29": _numpy_backward},
     opdefs={
         "softshrink": {
             "name": "softshrink",

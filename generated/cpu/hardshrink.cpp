@@ -5,13 +5,13 @@
 
 namespace opgen {
 
-// hardshrink_forward, graph 459bbd1deb21
+// hardshrink_forward, graph 76d0c83d708a
 //   lambd = cast(lambd, x.dtype)
 OPGEN_INLINE void hardshrink_forward(Real x, Real lambd, Real& y) {
   y = where(abs(x) <= lambd, Real(0), x);
 }
 
-// hardshrink_backward, graph 27a43fc1e237
+// hardshrink_backward, graph f0403431f2e6
 //   lambd = cast(lambd, x.dtype)
 OPGEN_INLINE void hardshrink_backward(Real x, Real dy, Real lambd, Real& dx) {
   dx = where(abs(x) <= lambd, Real(0), dy);

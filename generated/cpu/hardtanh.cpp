@@ -5,7 +5,7 @@
 
 namespace opgen {
 
-// hardtanh_forward, graph 51f9bfcbbc88
+// hardtanh_forward, graph bd0f5f40d279
 //   min_val_2 = cast(min_val, x.dtype)
 //   max_val_2 = cast(max_val, x.dtype)
 OPGEN_INLINE void hardtanh_forward(
@@ -13,7 +13,7 @@ OPGEN_INLINE void hardtanh_forward(
   y = where(x <= min_val_2, min_val, where(x >= max_val_2, max_val, x));
 }
 
-// hardtanh_backward, graph cdadd5c73d87
+// hardtanh_backward, graph 1c0c162d7b2e
 //   min_val = cast(min_val, x.dtype)
 //   max_val = cast(max_val, x.dtype)
 OPGEN_INLINE void hardtanh_backward(Real x, Real dy, Real min_val, Real max_val, Real& dx) {

@@ -6,7 +6,7 @@
 
 namespace opgen {
 
-// hardtanh_forward, graph 51f9bfcbbc88
+// hardtanh_forward, graph bd0f5f40d279
 //   min_val_2 = cast(min_val, x.dtype)
 //   max_val_2 = cast(max_val, x.dtype)
 template <typename Real>
@@ -15,7 +15,7 @@ __device__ void hardtanh_forward(
   y = where(x <= min_val_2, min_val, where(x >= max_val_2, max_val, x));
 }
 
-// hardtanh_backward, graph cdadd5c73d87
+// hardtanh_backward, graph 1c0c162d7b2e
 //   min_val = cast(min_val, x.dtype)
 //   max_val = cast(max_val, x.dtype)
 template <typename Real>

@@ -6,14 +6,14 @@
 
 namespace opgen {
 
-// softshrink_forward, graph 8c6498f3f5c8
+// softshrink_forward, graph ab7412edc966
 //   lambd_2 = cast(lambd, x.dtype)
 template <typename Real>
 __device__ void softshrink_forward(Real x, Real lambd, Real lambd_2, Real& y) {
   y = where(abs(x) <= lambd_2, Real(0), x - copysign(lambd, x));
 }
 
-// softshrink_backward, graph db861676f668
+// softshrink_backward, graph 37eb4e5edb29
 //   lambd = cast(lambd, x.dtype)
 template <typename Real>
 __device__ void softshrink_backward(Real x, Real dy, Real lambd, Real& dx) {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from opgen.plan.invocations import TYPES, dtype_literal
 from opgen.plan.naming import CPP_RESERVED, Namer, cpp_spelling, describe
 from opgen.plan.program import CutPoint, Program, is_literal, is_pointwise, operands
 
+_TABLE_WIDTH = 92
 _CUDA_TYPES = TYPES | {Kind.BOOL: "bool"}
 # The others have their op's name. CUDA has a `max` and a `min`, which a hook would hide.
 _HOOKS = {"sum_to": "sum", "max": "amax", "min": "amin", "piece": "split"}
@@ -41,6 +43,16 @@ class CppFunction(NamedTuple):
     lines: list[Line]
 
 
+def _int(value: float) -> str:
+    return f"{value + 1} - 1" if value == -(2**63) else str(value)
+
+
+def _real(value: float) -> str:
+    if math.isfinite(value):
+        return number(value).code
+    return "NOT_A_NUMBER" if math.isnan(value) else "INF" if value > 0 else "-INF"
+
+
 def _literal(kind: Kind, value: Any, cuda: bool) -> Text:
     if kind is Kind.DTYPE:
         return Text(dtype_literal(value))
@@ -48,10 +60,21 @@ def _literal(kind: Kind, value: Any, cuda: bool) -> Text:
         word = "true" if value else "false"
         return Text(word) if cuda else call("Bool", word)
     if kind is Kind.INT:
-        return call("Int", f"{value + 1} - 1" if value == -(2**63) else str(value))
-    if math.isfinite(value):
-        return call("Real", number(value))
-    return call("Real", "NOT_A_NUMBER" if math.isnan(value) else "INF" if value > 0 else "-INF")
+        return call("Int", _int(value))
+    return call("Real", _real(value))
+
+
+def _table(entries: Sequence[float]) -> str:
+    """A function that gives the entries, so that they are constants of the code that reads them."""
+    is_real = isinstance(entries[0], float)
+    text = ", ".join(map(_real if is_real else _int, entries))
+    if len(text) > _TABLE_WIDTH // 2:
+        text = "\n" + textwrap.indent(
+            textwrap.fill(text, _TABLE_WIDTH, break_on_hyphens=False), " " * 6
+        )
+    return (
+        f"[] {{ return Table<{'double' if is_real else 'long long'}, {len(entries)}>{{{text}}}; }}"
+    )
 
 
 def _expression(op: str, kind: Kind, param: Any, operands: Sequence[Text], cuda: bool) -> Text:
@@ -65,6 +88,10 @@ def _expression(op: str, kind: Kind, param: Any, operands: Sequence[Text], cuda:
         return call(_CUDA_TYPES[kind], *operands)
     if cuda and kind is Kind.INT and op in _WRAPPING:
         return call("Int", _WRAPPING[op].format(*(o.within(Binding.POWER) for o in operands)))
+    if op == "lookup":
+        return call(f"lookup<{TYPES[kind]}>", *operands, _table(param))
+    if op == "from_bits" and cuda:
+        return call("from_bits<Real>", *operands)
     row = PRIMITIVES.get(op)
     symbol = row and ((cuda and row.cuda) or (row.operator if row.cpp is None else row.cpp))
     if symbol:

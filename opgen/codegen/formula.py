@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import keyword
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from opgen.caching import cached_property
 from opgen.codegen.printer import Binding, Printer, Text, call, conditional, number, operate
-from opgen.ir import build, meta
+from opgen.ir import build, dtypes, formats, meta
 from opgen.ir.comparisons import is_widened
 from opgen.ir.node import SCALAR, Kind, Node, arrays, walk
 from opgen.ir.primitives import PRIMITIVES
@@ -23,7 +24,7 @@ from opgen.ir.structural import (
     Uniform,
     structure,
 )
-from opgen.language.functions import CONSTANTS, FUNCTIONS
+from opgen.language.functions import CONSTANTS, FUNCTIONS, LATE_FUNCTIONS
 from opgen.language.operation import Operation
 from opgen.plan.naming import Namer, reduced_axes
 
@@ -129,7 +130,9 @@ class FormulaPrinter(Printer):
             return self._structural(structural, operands)
         match op:
             case "const" if node.kind is Kind.DTYPE:
-                return Text(node.param)
+                # An opdef may have a value of its own with the name of a later format.
+                is_late = node.param in formats.NAMES and node.param not in dtypes.FLOATS
+                return Text(f'"{node.param}"' if is_late else node.param)
             case "const":
                 return (
                     number(node.param)
@@ -150,12 +153,16 @@ class FormulaPrinter(Printer):
                 return operate("==", [operands[0], Text(ascii(node.param))])
             case "dtype_of":
                 return Text(f"{operands[0].within(Binding.ATOM)}.dtype")
+            case "promote" if len(operands) == 1:
+                return operands[0]
             case "promote":
                 return Text(
                     "(" + " + ".join(o.code.removesuffix(".dtype") for o in operands) + ").dtype"
                 )
             case "axes_tuple":
                 return Text("(" + "".join(f"{each.code}, " for each in operands).rstrip() + ")")
+            case "lookup":
+                return Text(f"{list(node.param)}[{operands[0].code}]")
             case "saturate":
                 return call("cast", *operands)
             case "broadcast_shapes":
@@ -258,7 +265,14 @@ def gradient_formula(operation: Operation) -> str:
             lines += [f"{each.name} = {each.code}" for each in written]
         if printer.bound[node] != name:
             lines.append(f"{name} = {printer.bound[node]}")
-    return "\n".join(lines) + "\n"
+
+    def unhidden(called: re.Match[str]) -> str:
+        """A late function is found after an op of its name, but never under `np.`."""
+        name = called[0]
+        is_hidden = name in LATE_FUNCTIONS and name not in FUNCTIONS and name in operation.callees
+        return f"np.{name}" if is_hidden else name
+
+    return re.sub(r"(?<![\w.])\w+(?=\()", unhidden, "\n".join(lines)) + "\n"
 
 
 def _term_shapes(node: Node) -> set[Node]:

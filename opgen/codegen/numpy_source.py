@@ -36,9 +36,12 @@ def _literal(node: Node) -> Text:
         return Text(f"np.{node.param}_")
     if node.kind is not Kind.REAL:
         return Text(ascii(node.param), Binding.PREFIX)
-    if math.isfinite(node.param):
-        return number(node.param)
-    return Text(repr(node.param).replace("inf", "np.inf").replace("nan", "np.nan"), Binding.PREFIX)
+    return number(node.param) if math.isfinite(node.param) else _number(node.param)
+
+
+def _number(value: float) -> Text:
+    """With the point that tells a float from an int."""
+    return Text(repr(value).replace("inf", "np.inf").replace("nan", "np.nan"), Binding.PREFIX)
 
 
 def _qualified(function: Callable[..., Any]) -> str:
@@ -70,6 +73,11 @@ class _NumpyPrinter(Printer):
             return call(_qualified(spelling.func), *operands, *keywords)
         if node.op == "select":
             return conditional(*operands)
+        if node.op == "lookup":
+            entries = ", ".join(_number(each).code for each in node.param)
+            return call("nm.lookup", *operands, f"[{entries}]", "real")
+        if node.op == "from_bits":
+            return call("nm.from_bits", *operands, "real")
         return call(_CONVERSIONS.get(node.op, f"nm.{node.op}"), *operands)
 
 

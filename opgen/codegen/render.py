@@ -18,9 +18,10 @@ from opgen.plan.program import SUFFIXES, Program
 _WIDTH = 100
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 _INTEGERS = {"8": "signed char", "16": "short", "32": "int", "64": "long long"}
+_FLOAT8 = {"float8_e4m3fn": "Float8E4M3", "float8_e5m2": "Float8E5M2"}
 _FLOATS = {
-    "cpu": {"float16": "Half", "bfloat16": "BFloat16"},
-    "cuda": {"float16": "__half", "bfloat16": "__nv_bfloat16"},
+    "cpu": {"float16": "Half", "bfloat16": "BFloat16", **_FLOAT8},
+    "cuda": {"float16": "__half", "bfloat16": "__nv_bfloat16", **_FLOAT8},
 }
 
 

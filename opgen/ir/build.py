@@ -27,6 +27,8 @@ from opgen.ir.structural import (
 
 CONVERSIONS = {Kind.BOOL: "to_bool", Kind.INT: "to_int", Kind.REAL: "to_real"}
 _BITWISE = {"logical_and": "bitwise_and", "logical_or": "bitwise_or", "logical_not": "invert"}
+_ON_BITS = dict.fromkeys(("left_shift", "right_shift"), "`<<` and `>>` take")
+_ON_BITS["bitwise_xor"] = "`bitwise_xor` takes"
 # How a value compared with a draw on its left is rounded to the grid of the draws.
 _ROUNDING = {"greater_equal": "up", "less": "up", "greater": "down", "less_equal": "down"}
 _MIRRORED = {"up": "down", "down": "up", "exact": "exact"}
@@ -130,16 +132,32 @@ def saturate(node: Node, dtype: Node) -> Node:
     return _pointwise("saturate", (node, dtype), Kind.INT)
 
 
-def needs_no_rounding(node: Node) -> bool:
-    """Whether it is a real literal that every float type holds."""
-    if node.op == "const":
-        return node.kind is Kind.REAL and dtypes.held_by_all(node.param)
+def to_bits(node: Node, dtype: Node) -> Node:
+    return _pointwise("to_bits", (convert(node, Kind.REAL), dtype), Kind.INT)
+
+
+def from_bits(node: Node, dtype: Node) -> Node:
+    return _pointwise("from_bits", (convert(node, Kind.INT), dtype), Kind.REAL)
+
+
+def lookup(at: Node, entries: tuple[float, ...]) -> Node:
+    """An entry of a constant table, which has only floats or only ints."""
+    kind = Kind.REAL if isinstance(entries[0], float) else Kind.INT
+    return _pointwise("lookup", (convert(at, Kind.INT),), kind, entries)
+
+
+def needs_no_rounding(node: Node, dtype: Node = WEAK) -> bool:
+    """Whether it is a real literal that every inferred float type holds, and `dtype` too."""
+    if node.op == "const" and node.kind is Kind.REAL:
+        fits = not meta.may_be_float8(dtype) or dtypes.held_by_float8(node.param)
+        return fits and dtypes.held_by_all(node.param)
     return node is ZERO or node is ABSENT
 
 
 def cast(node: Node, dtype: Node) -> Node:
     """Rounds a real, or wraps an int, to a storage type of its own kind."""
-    if dtype is WEAK or needs_no_rounding(node) or (node.op == "input" and node.dtype is dtype):
+    is_held = node.op == "input" and dtype in (node.dtype, meta.promote([node.dtype]))
+    if dtype is WEAK or is_held or needs_no_rounding(node, dtype):
         return node
     return _pointwise("cast", (node, dtype), node.kind)
 
@@ -220,9 +238,12 @@ def _coerce(op: str, args: tuple[Node, ...]) -> tuple[str, tuple[Node, ...], Kin
         return op, (convert(args[0], Kind.BOOL), *(convert(arg, kind) for arg in args[1:])), kind
     if typing is Typing.AS_GIVEN:
         if widest is Kind.REAL:
-            raise FormulaError("`&`, `|` and `~` take bools or ints, not floats")
+            names = _ON_BITS.get(op, "`&`, `|` and `~` take")
+            raise FormulaError(f"{names} bools or ints, not floats")
+        if op == "bitwise_xor" and widest is Kind.BOOL:
+            return _coerce("not_equal", args)
         op = _BITWISE.get(op, op) if widest is Kind.INT else op
-        kind = widest
+        kind = Kind.INT if op in _ON_BITS else widest
     elif typing in (Typing.REAL, Typing.PREDICATE):
         kind = Kind.REAL
     else:

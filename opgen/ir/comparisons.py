@@ -52,7 +52,7 @@ def _origins(node: Node) -> list[Node]:
 
 
 def stored_dtype(node: Node) -> Node | None:
-    """The type that holds a real array exactly, if it is read or cast, and not computed."""
+    """A type that holds a real array exactly, if it is read or cast, and not computed."""
     origins = _origins(node)
     if not origins or any(n.host or n.op not in ("input", "slot", "cast") for n in origins):
         return None
@@ -91,7 +91,7 @@ def still_stored(before: Sequence[Node], after: Sequence[Node]) -> list[Node]:
         if build.is_draw(array):
             found[1 - at] = after[1 - at].args[0] if after[1 - at].op == "cast" else after[1 - at]
         elif not stored_dtype(array) and not build.needs_no_rounding(after[1 - at]):
-            found[at] = build.cast(array, array.dtype)
+            found[at] = build.cast(array, meta.promote([array.dtype]))
     return found
 
 

@@ -1,4 +1,4 @@
-"""Storage types. Graphs know them by name, so that ml_dtypes loads only for bfloat16."""
+"""Storage types. Graphs know them by name, so that ml_dtypes loads only for its own types."""
 
 from __future__ import annotations
 
@@ -8,21 +8,28 @@ from typing import Any
 
 import numpy as np
 
+from opgen.ir import formats
 from opgen.ir.node import Kind
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")  # never inferred, and they saturate
+ALL_FLOATS = FLOATS + FLOAT8
+FROM_ML_DTYPES = ("bfloat16", *FLOAT8)
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-KINDS = {"bool": Kind.BOOL} | dict.fromkeys(INTEGERS, Kind.INT) | dict.fromkeys(FLOATS, Kind.REAL)
+KINDS = {"bool": Kind.BOOL} | dict.fromkeys(INTEGERS, Kind.INT)
+KINDS |= dict.fromkeys(ALL_FLOATS, Kind.REAL)
+NAMED = tuple(dict.fromkeys([*KINDS, *formats.NAMES]))  # with the formats that no array has
 ITEM_BYTES = {"bool": 1} | {name: int(name.lstrip("abfilnotu")) // 8 for name in FLOATS + INTEGERS}
+ITEM_BYTES |= dict.fromkeys(FLOAT8, 1)
 
 
 @cache
 def to_numpy(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
+    if name in FROM_ML_DTYPES:
         import ml_dtypes
 
-        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return bfloat16
+        added: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+        return added
     return np.dtype(name)
 
 
@@ -33,16 +40,23 @@ def name_of(dtype: np.dtype[Any]) -> str | None:
 
 
 def held_by_all(value: float) -> bool:
-    """Whether every float type holds a number exactly."""
+    """Whether each of `FLOATS` holds a number exactly."""
     if not math.isfinite(value):
         return True
     eight_bits = (math.frexp(value)[0] * 256).is_integer()
     return eight_bits and abs(value) < 2**16 and (value * 2.0**24).is_integer()
 
 
+def held_by_float8(value: float) -> bool:
+    """Whether both of `FLOAT8` hold a number exactly."""
+    three_bits = (math.frexp(value)[0] * 8).is_integer()
+    return math.isnan(value) or (three_bits and abs(value) <= 448 and (value * 2**9).is_integer())
+
+
 def promote(*names: str | None) -> str | None:
-    """The float type that holds them all. None, the type of a Python scalar, never widens."""
+    """The one of `FLOATS` that holds them all. None, the type of a Python scalar, never widens."""
     found = {name for name in names if name is not None}
+    found = found.difference(FLOAT8) or {"float32" for _ in found}
     if len(found) <= 1:
         return next(iter(found), None)
     return "float64" if "float64" in found else "float32"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opgen.ir import dtypes, numpy_math, shapes
+from opgen.ir import dtypes, formats, numpy_math, shapes
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES
 
@@ -39,7 +39,7 @@ def _threshold(value: float, rounding: str) -> float:
 def _dtype_of(array: ArrayType | None, kind: Kind) -> str | None:
     if array is None or array.dtype is None:
         return {Kind.REAL: None, Kind.INT: "int64", Kind.BOOL: "bool"}[kind]
-    if kind is Kind.REAL and array.dtype not in dtypes.FLOATS:
+    if kind is Kind.REAL and array.dtype not in dtypes.ALL_FLOATS:
         return "float64"
     return array.dtype
 
@@ -51,6 +51,9 @@ _NUMERIC: dict[str, Callable[..., Any]] = {
     "to_bool": np.bool_,
     "cast": numpy_math.cast,
     "saturate": numpy_math.saturate,
+    "to_bits": formats.to_bits,
+    "from_bits": formats.from_bits,
+    "lookup": numpy_math.lookup,
     "threshold": _threshold,
 }
 

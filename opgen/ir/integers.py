@@ -156,6 +156,15 @@ def divide(op: str, left: Node, right: Node) -> Node:
     return as_unsigned(select(unsigned, chosen, plain), holds)
 
 
+def shift(op: str, node: Node, count: Node) -> Node:
+    """`left_shift` or `right_shift`. A count outside [0, 64) shifts every bit out."""
+    result, unsigned = build.apply(op, node, count), _unsigned(node)
+    if op == "right_shift" and unsigned is not FALSE:
+        exact = formula("(a & top) >> n | (a < 0) << 63 - n", a=node, n=count, top=const(HIGHEST))
+        result = select(unsigned, exact, result)
+    return as_unsigned(result, unsigned)
+
+
 def magnitude(op: str, node: Node) -> Node:
     """`abs` or `sign`."""
     plain, unsigned = build.apply(op, node), _unsigned(node)

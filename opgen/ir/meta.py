@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from opgen.ir.dtypes import FLOAT8
 from opgen.ir.node import SCALAR, WEAK, Kind, Node, intern
 
 ABSENT = intern("absent", (), None, Kind.REAL)  # None, for an optional input or attribute
@@ -98,11 +99,17 @@ def broadcast_shapes(shapes: Iterable[Node]) -> Node:
     return _merge("broadcast_shapes", Kind.SHAPE, needed)
 
 
+def may_be_float8(dtype: Node, depth: int = 4) -> bool:
+    if dtype.op in ("select", "dtype_or"):
+        return not depth or any(may_be_float8(each, depth - 1) for each in dtype.args[-2:])
+    return dtype.param in FLOAT8 if dtype.op == "const" else dtype.op != "promote"
+
+
 def promote(dtypes: Iterable[Node]) -> Node:
-    distinct = set(dtypes) - {WEAK}
-    if len(distinct) <= 1:
-        return next(iter(distinct), WEAK)
-    atoms = {atom for dtype in distinct for atom in _atoms(dtype, "promote")}
+    """The type of what is computed from these. Even that of one differs from it, for a float8."""
+    atoms = {atom for dtype in set(dtypes) for atom in _atoms(dtype, "promote")}
+    if len(atoms) == 1 and all(map(may_be_float8, atoms)):
+        return intern("promote", [*atoms], None, Kind.DTYPE)
     return _merge("promote", Kind.DTYPE, atoms)
 
 
@@ -110,7 +117,8 @@ def dtype_or(first: Node, second: Node) -> Node:
     """`first`, unless that is the weak type of a Python scalar."""
     if first is WEAK:
         return second
-    if first is second or second is WEAK or first.op == "const":
+    is_weak_too = second in (first, WEAK) or _atoms(second, "promote") == (first,)
+    if is_weak_too or first.op == "const":
         return first
     return host("dtype_or", Kind.DTYPE, first, second)
 

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from opgen.ir import dtypes
+from opgen.ir.formats import from_bits as from_bits
+from opgen.ir.formats import to_bits as to_bits
 
 Array = Any  # an ndarray or a NumPy scalar
 
@@ -65,10 +67,17 @@ def clip(x: Array, low: Array, high: Array) -> Array:
     return np.minimum(np.maximum(real(x), low), high)
 
 
+def stored(x: Array, dtype: str) -> Array:
+    """As an array of a storage type, which may be `x` itself."""
+    if dtype in dtypes.FLOAT8:
+        return np.asarray(to_bits(x, dtype), np.uint8).view(dtypes.to_numpy(dtype))
+    return x.astype(dtypes.to_numpy(dtype), copy=False)
+
+
 def cast(x: Array, dtype: str | None) -> Array:
     """Round to a storage type and carry on in the type of `x`."""
     x = np.asarray(x)
-    return x if dtype is None else x.astype(dtypes.to_numpy(dtype)).astype(x.dtype)
+    return x if dtype is None else stored(x, dtype).astype(x.dtype)
 
 
 def saturate(x: Array, dtype: str) -> Array:
@@ -77,6 +86,13 @@ def saturate(x: Array, dtype: str) -> Array:
     x = np.asarray(x, np.promote_types(np.asarray(x).dtype, np.float64))
     inside = np.where((x > low) & (x < high), x, 0).astype(np.int64)
     return np.where(x <= low, low, np.where(x >= high, high, inside))
+
+
+def lookup(at: Array, entries: Sequence[float], real: Any = np.float64) -> Array:
+    """Negative positions count from the end, and those beyond give NaN, or 0 among ints."""
+    is_real, count = isinstance(entries[0], float), len(entries)
+    table = np.array([*entries, math.nan if is_real else 0], real if is_real else np.int64)
+    return table[np.where((at >= -count) & (at < count), at % count, count)]
 
 
 def reduce_sum(x: Array, axes: tuple[int, ...]) -> Array:

@@ -20,6 +20,8 @@ OPERATORS: dict[type[ast.AST], str] = {
     ast.Pow: "pow",
     ast.BitAnd: "logical_and",
     ast.BitOr: "logical_or",
+    ast.LShift: "left_shift",
+    ast.RShift: "right_shift",
     ast.USub: "negative",
     ast.Invert: "logical_not",
     ast.Lt: "less",

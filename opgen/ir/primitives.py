@@ -90,6 +90,9 @@ _ROWS = [
     _operator("bitwise_and", "&", np.bitwise_and, _FLAT2, Typing.AS_GIVEN),
     _operator("bitwise_or", "|", np.bitwise_or, _FLAT2, Typing.AS_GIVEN),
     _operator("invert", "~", np.invert, _FLAT, Typing.AS_GIVEN),
+    _operator("left_shift", "<<", np.left_shift, _FLAT2, Typing.AS_GIVEN, cpp=""),
+    _operator("right_shift", ">>", np.right_shift, _FLAT2, Typing.AS_GIVEN, cpp=""),
+    Primitive("bitwise_xor", np.bitwise_xor, _FLAT2, Typing.AS_GIVEN, public=False),
     Primitive("where", np.where, (None, "where(x, g, 0)", "where(x, 0, g)"), Typing.AS_GIVEN),
     Primitive(
         "minimum",

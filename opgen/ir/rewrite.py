@@ -13,6 +13,8 @@ _BY_ARGS: dict[str, Callable[..., Node]] = {
     "select": build.select,
     "cast": build.cast,
     "saturate": build.saturate,
+    "to_bits": build.to_bits,
+    "from_bits": build.from_bits,
     "typed": build.typed,
     "stop_gradient": build.stop_gradient,
     "surrogate": build.surrogate,
@@ -41,6 +43,8 @@ def rebuild(node: Node, args: Sequence[Node]) -> Node:
     match node.op:
         case "skip_draws":
             return build.skip_draws(args[0], node.param)
+        case "lookup":
+            return build.lookup(args[0], tuple(node.param))
         case "slot":
             return build.slot(node.param, node.kind, *args)
         case "result":

@@ -22,11 +22,21 @@ from opgen.ir.rewrite import Repeat, rebuild
 
 MOST_NODES = 200_000
 _MOST_ARGUMENTS, _MOST_AXES, _MOST_WRAPPERS = 4096, 64, 256
+_MOST_ENTRIES = 4096
 _COUNTS = range(2**32)
 
 # A letter for each `Kind`, in capitals for an array. ABSENT, which fits many places, is "n".
 _LETTERS = "birtasodec"
 _CLASSES = {ord("#"): "[birnBIR]", ord("@"): "[ain]", ord("."): "[^C]"}
+
+
+class _Tables:
+    """The entries that a `lookup` may have."""
+
+    def __contains__(self, entries: Any) -> bool:
+        ints = all(_is_among(each, range(-(2**63), 2**63)) for each in entries)
+        return 0 < len(entries) <= _MOST_ENTRIES and (ints or {*map(type, entries)} == {float})
+
 
 # For each op: a pattern of its arguments, the letter of its result where no constructor knows
 # that, and the values of its parameter. Stored graphs hold these, so they may only be added to.
@@ -36,8 +46,9 @@ _ROWS: list[tuple[Any, ...]] = [
     ("select", "b..", ""),
     ("to_real to_int to_bool stop_gradient", "#", ""),
     ("surrogate", "##", ""),
-    ("cast saturate typed", "#d", ""),
+    ("cast saturate typed to_bits from_bits", "#d", ""),
     ("threshold", "[rn]", "r", ["up", "down", "exact"]),
+    ("lookup", "[iI]", "", _Tables()),
     ("is_none", ".", ""),
     ("shape_of dtype_of", "[BIR]", ""),
     ("is_choice", "d", "b", [*dtypes.KINDS]),
@@ -183,7 +194,7 @@ def _constant(letter: str, value: Any) -> Node:
     if kind is Kind.TEXT:
         return meta.literal(_Choice(_text(value)), kind)
     if kind is Kind.DTYPE:
-        require(value in dtypes.KINDS, "a dtype is unknown")
+        require(value in dtypes.NAMED, "a dtype is unknown")
         return meta.dtype(value)
     axes = [axis for axis in value if axis is not None or kind is Kind.AXES]
     fine = len(value) <= _MOST_AXES and all(type(axis) is int for axis in axes)

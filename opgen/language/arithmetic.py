@@ -13,7 +13,7 @@ from opgen.ir.node import WEAK, Kind, Node
 
 _DIVISIONS = ("floor_divide", "remainder")
 _ROUNDINGS = ("floor", "ceil", "trunc", "rint")
-_KEEP_UINT64 = ("add", "multiply", "logical_and", "logical_or", "where")
+_KEEP_UINT64 = ("add", "multiply", "logical_and", "logical_or", "bitwise_xor", "where")
 KEEP_WHOLE = (
     *("add", "subtract", "multiply", "negative", "abs", "sign", "minimum", "maximum", "clip"),
     *("where", *_DIVISIONS, *_ROUNDINGS, *integers.COMPARISONS),
@@ -88,6 +88,8 @@ def _on_ints(op: str, args: Sequence[Node]) -> Node:
         return integers.extreme(op, *args)
     if op in ("abs", "sign"):
         return integers.magnitude(op, *args)
+    if op in ("left_shift", "right_shift"):
+        return integers.shift(op, *args)
     if op == "clip":
         return integers.clip(*args)
     result = build.apply(op, *args)

@@ -11,7 +11,7 @@ from opgen.ir.build import FormulaError
 from opgen.ir.meta import ABSENT, FALSE, TRUE, const
 from opgen.ir.node import Kind, Node
 from opgen.ir.patterns import OPERATORS
-from opgen.language import calls, functions, subscripts
+from opgen.language import calls, functions, subscripts, tables
 from opgen.language.arithmetic import apply
 from opgen.language.scope import Scope
 from opgen.language.source import error
@@ -84,7 +84,9 @@ class Expressions:
                 raise error(self._formula.operator_place(left), "`^` is not a power", "write `**`")
             case ast.BinOp(left):
                 cause = "this operator is not part of the language"
-                raise error(self._formula.operator_place(left), cause, "use + - * / // % ** & |")
+                raise error(
+                    self._formula.operator_place(left), cause, "use + - * / // % ** & | << >>"
+                )
             case ast.Call():
                 return self._call(tree)
             case ast.Name(name):
@@ -150,11 +152,9 @@ class Expressions:
             parts = tree.slice.elts if isinstance(tree.slice, ast.Tuple) else [tree.slice]
             return subscripts.subscript(as_number(values), [*map(self._subscript_item, parts)])
         at = self.node(tree.slice)
-        if (
-            at.op != "const"
-            or at.kind is not Kind.INT
-            or not -len(values) <= at.param < len(values)
-        ):
+        if at.op != "const":
+            return tables.item(values, at)
+        if at.kind is not Kind.INT or not -len(values) <= at.param < len(values):
             raise self._error(tree.slice, f"this is no position among {len(values)} values")
         position: int = at.param
         return values[position]
@@ -189,7 +189,7 @@ class Expressions:
             raise self._error(tree, f"`{name}` is not assigned on every branch", hint)
         if name in functions.CONSTANTS:
             return functions.CONSTANTS[name]
-        known = [*filter(str.isidentifier, scope.values), *dtypes.KINDS, "True", "False", "None"]
+        known = [*filter(str.isidentifier, scope.values), *dtypes.NAMED, "True", "False", "None"]
         # Too many good names are one slip away from these: `phi`, `int`, `tan`.
         known += filter(None, [meant(name, ("pi", "inf", "nan"), slips=False)])
         hint = suggest(name, known, "declare it under `inputs` or `attrs`, or assign it first")

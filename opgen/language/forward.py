@@ -102,6 +102,7 @@ class Forward:
         if kind is Kind.REAL:
             dtype = meta.dtype_or(dtype, promoted)
             value = build.convert(value, kind)
-            if declared not in dtypes.FLOATS:  # rounded on store only, so not inside a fused graph
+            # These are rounded on store only, so not inside a fused graph.
+            if declared not in dtypes.ALL_FLOATS or declared in self.inputs:
                 return build.typed(value, dtype)
         return build.typed(arithmetic.store_as(value, kind, dtype), dtype)

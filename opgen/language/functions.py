@@ -15,7 +15,7 @@ from opgen.ir.meta import ABSENT, FALSE, TRUE, const
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import ALIASES, PRIMITIVES
 from opgen.ir.structural import structure
-from opgen.language import arithmetic, indexing, limits
+from opgen.language import arithmetic, bits, indexing, limits
 from opgen.language.values import Value, as_number, axes_value, flag
 
 _POSITIONS = ("argmax", "argmin")
@@ -102,10 +102,10 @@ def dtype_kind(dtype: Node) -> Kind:
 
 
 def _cast(v: Node, dtype: Node) -> Node:
-    if dtype.kind is Kind.TEXT and dtype.op == "const" and dtype.param in dtypes.KINDS:
-        dtype = meta.dtype(dtype.param)
-    if dtype.kind is not Kind.DTYPE:
-        raise FormulaError("`cast` takes a dtype", "write cast(v, x.dtype) or cast(v, float16)")
+    dtype = bits.dtype_argument("cast", dtype)
+    if None in bits.possible_kinds(dtype):
+        hint = "to round to it, write from_bits(to_bits(v, dtype), dtype)"
+        raise FormulaError("`cast` takes a type of arrays, which this format is not", hint)
     stored = arithmetic.store_as(v, dtype_kind(dtype), dtype)
     return (
         stored
@@ -205,6 +205,8 @@ LATE_FUNCTIONS = (
     | {"split_like": Builtin(_split_like)}
     | {name: Builtin(function) for name, function in indexing.FUNCTIONS.items()}
     | {how: Builtin(_reduction(how, keeps=True)) for how in _LATE_REDUCTIONS}
+    | {"to_bits": Builtin(bits.to_bits), "from_bits": Builtin(bits.from_bits)}
+    | {"bitwise_xor": _primitive("bitwise_xor")}
     | {alias: _primitive(name) for alias, name in ALIASES.items()}
     | {"power": _primitive("pow"), "pow": _primitive("pow"), "square": _primitive("square")}
 )
@@ -233,6 +235,6 @@ NUMPY_FUNCTIONS = (
 )
 
 CONSTANTS = {"pi": const(math.pi), "inf": const(math.inf), "nan": const(math.nan)} | {
-    name: meta.dtype(name) for name in dtypes.KINDS
+    name: meta.dtype(name) for name in dtypes.NAMED
 }
 NUMPY_CONSTANTS = CONSTANTS | {"e": const(math.e), "True_": TRUE, "False_": FALSE}

@@ -8,4 +8,5 @@ FORMULA_TOKENS = 200_000  # counting them is far quicker than parsing
 OPERATIONS = 200_000  # with called ops inlined
 CALL_DEPTH = 100
 PIECES = 64
+TABLE = 4096
 NAME_LENGTH = 200

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from opgen.ir import dtypes
+from opgen.ir import dtypes, formats
 from opgen.ir.node import Kind, Node, ancestors, walk
 from opgen.plan.call import Call, to_word
 
@@ -22,11 +22,12 @@ _NAMES = """
     maximum clip abs sign floor ceil rint trunc copysign sqrt rsqrt xlogy sigmoid
     sigmoid_slope logaddexp round threshold_up threshold_down threshold_exact
     less less_equal greater greater_equal equal not_equal isnan isinf isfinite to_bool
-    saturate narrow
+    saturate narrow to_bits
     int_add int_subtract int_multiply int_floor_divide int_remainder int_negative int_minimum
     int_maximum int_clip int_abs int_sign int_less int_less_equal int_greater
     int_greater_equal int_equal int_not_equal int_bitwise_and int_bitwise_or int_invert
-    int_logical_not int_to_bool int_to_real
+    int_logical_not int_to_bool int_to_real int_left_shift int_right_shift int_bitwise_xor
+    from_bits
     where constant guard
 """
 INSTRUCTIONS = {name: number for number, name in enumerate(_NAMES.split())}
@@ -103,6 +104,8 @@ class HostProgram:
             return self._slots[source]
         if op in ("cast", "saturate"):
             return self._convert(node, self._slot(source), self._value(operands[1]))
+        if op in ("to_bits", "from_bits"):
+            return self._on_bits(op, self._slot(source), self._value(operands[1]))
         name = f"{op}_{node.param}" if op == "threshold" else op
         name = name if source.kind is Kind.REAL else f"int_{name}"
         name = _SAME_AS.get(name, name)
@@ -113,6 +116,8 @@ class HostProgram:
             return slot
         if dtype in _FORMATS:
             return self._step("round", slot, *map(self._constant, _FORMATS[dtype]))
+        if dtype in dtypes.FLOAT8:
+            return self._on_bits("from_bits", self._on_bits("to_bits", slot, dtype), dtype)
         if dtype not in dtypes.INTEGERS:
             return None
         mask = 2 ** (8 * dtypes.ITEM_BYTES[dtype]) - 1
@@ -123,6 +128,9 @@ class HostProgram:
         above = self._step("int_subtract", slot, lowest)
         wrapped = self._step("int_bitwise_and", above, self._constant(mask))
         return self._step("int_add", wrapped, lowest)
+
+    def _on_bits(self, name: str, slot: int, dtype: str | None) -> int:
+        return self._step(name, slot, self._constant(formats.NAMES.index(dtype or "float64")))
 
     def _kernel_argument(self, node: Node, real: str) -> int:
         if node.kind is Kind.SEED and node in self._slots:

@@ -102,5 +102,5 @@ class Invoker:
 
 
 def dtype_literal(name: str | None) -> str:
-    assert name is None or name in dtypes.KINDS
+    assert name is None or name in dtypes.NAMED
     return "DType::" + {"bool": "boolean", None: "float64"}.get(name, str(name))

@@ -23,6 +23,7 @@ _CPP_WORDS = """
     offsetof alloca math_errhandling
     Real Bool Int Scalar DType opgen cast saturate to_real to_int to_bool exp_nonpositive
     divide_by_total twice_normal_cdf gaussian cuts given wanted
+    to_bits from_bits lookup Table Float8E4M3 Float8E5M2
 """
 CPP_RESERVED = frozenset(_CPP_WORDS.split()) | frozenset(PRIMITIVES)
 # Any of these could be a macro of the compiler's or of CUDA's headers.

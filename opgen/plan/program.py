@@ -10,6 +10,7 @@ from typing import NamedTuple
 from opgen.caching import cached_property
 from opgen.hashing import blake2b
 from opgen.ir import derive, patterns
+from opgen.ir.dtypes import FLOAT8
 from opgen.ir.graph import Graph
 from opgen.ir.node import Kind, Node, ancestors, arrays, walk
 from opgen.ir.rewrite import Stripper
@@ -34,6 +35,12 @@ def is_literal(node: Node) -> bool:
 
 def is_pointwise(node: Node) -> bool:
     return not node.host and node.op not in STRUCTURAL and node.op != "input"
+
+
+def names_a_float(node: Node) -> bool:
+    """Whether its second argument is a float type, which the kernel's own must hold."""
+    is_real = node.kind is Kind.REAL
+    return node.op in ("to_bits", "from_bits") or (is_real and node.op in ("typed", "cast"))
 
 
 def operands(node: Node) -> list[Node]:
@@ -75,7 +82,7 @@ class Program:
         self.fixed_dtypes = [  # besides the arguments', these decide the compute type
             node.args[1]
             for node in arrays(output.value for output in graph.outputs)
-            if node.op in ("typed", "cast") and node.kind is Kind.REAL
+            if names_a_float(node)
         ]
         while any(
             node.op in ("typed", "result", "stop_gradient", "surrogate") for node in _all(graph)
@@ -291,6 +298,11 @@ def _all(graph: Graph) -> list[Node]:
 
 
 def _as_stored(value: Node, dtype: Node) -> Node:
-    """A mask goes into a uint8 array as it is, without becoming an int64 on the way."""
+    """A mask goes into a uint8 array as it is, without becoming an int64 on the way.
+
+    A store to a float8 rounds as a cast does, which is too costly to do twice.
+    """
+    if value.op == "cast" and not value.host and value.args[1] is dtype and dtype.param in FLOAT8:
+        return value.args[0]
     is_mask = value.op == "to_int" and value.args[0].kind is Kind.BOOL
     return value.args[0] if is_mask and (dtype.op, dtype.param) == ("const", "uint8") else value

@@ -144,7 +144,7 @@ def _element(parameter: Parameter, value: Any) -> Any:
 
 def _is_whole_float(value: Any) -> bool:
     name = dtypes.name_of(value.dtype) if isinstance(value, np.generic) else None
-    return (isinstance(value, float) or name in dtypes.FLOATS) and float(value).is_integer()
+    return (isinstance(value, float) or name in dtypes.ALL_FLOATS) and float(value).is_integer()
 
 
 def is_python_number(value: object) -> bool:
@@ -155,9 +155,9 @@ def check_dtype(op: str, parameter: Parameter, name: str | None, shown: object) 
     if name is None:
         raise TypeError(
             f"{op}: `{parameter.name}` must hold real numbers, not {shown}; "
-            f"the float types are {', '.join(dtypes.FLOATS)}"
+            f"the float types are {', '.join(dtypes.ALL_FLOATS)}"
         )
-    if parameter.node.kind is not Kind.REAL and name in dtypes.FLOATS:
+    if parameter.node.kind is not Kind.REAL and name in dtypes.ALL_FLOATS:
         wanted = "integers" if parameter.node.kind is Kind.INT else "bools or integers"
         raise TypeError(f"{op}: `{parameter.name}` must hold {wanted}, not {shown}")
     return name

@@ -316,4 +316,6 @@ def copier(dtype: str) -> Function:
 
 
 def _copy(source: View, target: View) -> None:
+    if source.dtype.name in dtypes.FLOAT8:  # as floats, infinities would saturate
+        source, target = (each._replace(dtype=np.dtype(np.uint8)) for each in (source, target))
     copier(source.dtype.name).execute([source], (target,))

@@ -24,7 +24,7 @@ FLAGS = (
     *("-std=c++17", "-O2", "-march=native", "-ffp-contract=off"),
     *("-fno-math-errno", "-fno-trapping-math", "-fno-exceptions", "-fno-strict-aliasing"),
 )
-_NAN_BYTE = 0xFF  # Repeated, it is a NaN in all four float types.
+_NAN_BYTE = 0xFF  # Repeated, it is a NaN in all float types.
 
 
 def _load(key: Sequence[str], source: Callable[[], str], name: str) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opgen.ir import dtypes
+from opgen.ir import numpy_math
 from opgen.ir.node import Kind, Node
 from opgen.runtime.request import Request
 
@@ -47,7 +47,7 @@ def run(request: Request) -> list[Any]:
                 value = np.broadcast_to(value, shape).copy(
                     order="K" if 0 not in value.strides else "C"
                 )
-            results.append(value.astype(dtypes.to_numpy(dtype), copy=False))
+            results.append(numpy_math.stored(value, dtype))
             seen.append(value)
     return deliver(results, request.out)
 

@@ -5,6 +5,7 @@
 
 #include "math.h"
 #include "storage.h"
+#include "table.h"
 
 #include "../cuda/hooks.cuh"
 

@@ -135,6 +135,7 @@ OPGEN_INLINE Int operator-(Int a, Int b) {
 
 OPGEN_INLINE Int operator&(Int a, Int b) { return Int(a.low & b.low, a.high & b.high); }
 OPGEN_INLINE Int operator|(Int a, Int b) { return Int(a.low | b.low, a.high | b.high); }
+OPGEN_INLINE Int bitwise_xor(Int a, Int b) { return Int(a.low ^ b.low, a.high ^ b.high); }
 OPGEN_INLINE Int operator~(Int a) { return Int(~a.low, ~a.high); }
 OPGEN_INLINE Bool operator==(Int a, Int b) { return Bool((a.low == b.low) & (a.high == b.high)); }
 
@@ -147,7 +148,26 @@ OPGEN_INLINE Int where(Bool c, Int a, Int b) {
   return Int(detail::select(c.v, a.low, b.low), detail::select(c.v, a.high, b.high));
 }
 
+// A count outside [0, 64) shifts every bit out. With a constant count, the choices fold away.
+OPGEN_INLINE Int left_shift(Int a, Int count) {
+  using namespace detail;
+  const Words n = count.low & 31, low = a.low << n, high = a.high << n | a.low >> 1 >> (31 - n);
+  const Words inside = Words(((count.low >> 6) | count.high) == 0), far = -(count.low >> 5 & 1);
+  return Int(low & (~far & inside), (low & (far & inside)) | (high & (~far & inside)));
+}
+
+OPGEN_INLINE Int right_shift(Int a, Int count) {
+  using namespace detail;
+  const Words capped = (count.low | Words(((count.low >> 6) | count.high) != 0)) & 63;
+  const Words n = capped & 31, far = -(capped >> 5), sign = Words(Mask(a.high) >> 31);
+  const Words low = a.low >> n | a.high << 1 << (31 - n), high = Words(Mask(a.high) >> Mask(n));
+  return Int((high & far) | (low & ~far), (sign & far) | (high & ~far));
+}
+
 namespace detail {
+
+OPGEN_INLINE Words low_words(Int a) { return a.low; }
+OPGEN_INLINE Words high_words(Int a) { return a.high; }
 
 struct WordPairs { Words first, second; };
 template <int FROM> constexpr int zipped_lanes(int i) { return FROM + i / 2 + i % 2 * LANES; }
@@ -203,6 +223,7 @@ OPGEN_INLINE Int operator+(Int a, Int b) { return Int(a.v + b.v); }
 OPGEN_INLINE Int operator-(Int a, Int b) { return Int(a.v - b.v); }
 OPGEN_INLINE Int operator&(Int a, Int b) { return Int(a.v & b.v); }
 OPGEN_INLINE Int operator|(Int a, Int b) { return Int(a.v | b.v); }
+OPGEN_INLINE Int bitwise_xor(Int a, Int b) { return Int(a.v ^ b.v); }
 OPGEN_INLINE Int operator~(Int a) { return Int(~a.v); }
 OPGEN_INLINE Bool operator==(Int a, Int b) { return Bool(detail::Mask(a.v == b.v)); }
 
@@ -212,7 +233,20 @@ OPGEN_INLINE Bool operator<(Int a, Int b) {
 
 OPGEN_INLINE Int where(Bool c, Int a, Int b) { return Int(detail::select(c.v, a.v, b.v)); }
 
+// A count outside [0, 64) shifts every bit out.
+OPGEN_INLINE Int left_shift(Int a, Int count) {
+  return Int(a.v << (count.v & 63) & detail::Words(count.v >> 6 == 0));
+}
+
+OPGEN_INLINE Int right_shift(Int a, Int count) {
+  using namespace detail;
+  return Int(Words(Mask(a.v) >> Mask((count.v | Words(count.v >> 6 != 0)) & 63)));
+}
+
 namespace detail {
+
+OPGEN_INLINE Words low_words(Int a) { return a.v; }
+OPGEN_INLINE Words high_words(Int) { return Words{}; }
 
 template <typename T> OPGEN_INLINE Int to_int(Vector<T> v) { return Int(resize<u64, T>(v)); }
 template <typename T> OPGEN_INLINE Vector<T> from_int(Int a) { return resize<T, u64>(a.v); }

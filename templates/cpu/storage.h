@@ -3,6 +3,7 @@
 #define OPGEN_STORAGE_H
 
 #include "memory.h"
+#include "minifloats.h"
 #include "simd.h"
 
 namespace opgen {
@@ -12,7 +13,8 @@ struct BFloat16 { u16 bits; };
 
 enum class DType {
   boolean, int8, int16, int32, int64, uint8, uint16, uint32, uint64,
-  float16, bfloat16, float32, float64
+  float16, bfloat16, float32, float64,
+  float8_e4m3fn, float8_e5m2, float4_e2m1fn, float8_e8m0fnu
 };
 
 namespace detail {
@@ -22,12 +24,15 @@ template <typename T> struct LaneOf { using Type = T; };
 template <> struct LaneOf<bool> { using Type = u8; };
 template <> struct LaneOf<Half> { using Type = u16; };
 template <> struct LaneOf<BFloat16> { using Type = u16; };
+template <> struct LaneOf<Float8E4M3> { using Type = u8; };
+template <> struct LaneOf<Float8E5M2> { using Type = u8; };
 template <typename T> using Lane = typename LaneOf<T>::Type;
 template <typename T> using Stored = Vector<Lane<T>>;
 
 template <typename T> constexpr bool IS_SHORT_FLOAT = SAME<T, Half> || SAME<T, BFloat16>;
+template <typename T> constexpr bool IS_FLOAT8 = SAME<T, Float8E4M3> || SAME<T, Float8E5M2>;
 template <typename T>
-constexpr bool IS_FLOAT = IS_SHORT_FLOAT<T> || SAME<T, float> || SAME<T, double>;
+constexpr bool IS_FLOAT = IS_SHORT_FLOAT<T> || IS_FLOAT8<T> || SAME<T, float> || SAME<T, double>;
 
 using Singles = Vector<float>;
 using SingleBits = Vector<u32>;
@@ -91,6 +96,8 @@ template <typename T> OPGEN_INLINE Real decode_real(const Stored<T>& v) {
     return decode_real<float>(from_half(v));
   } else if constexpr (SAME<T, BFloat16>) {
     return decode_real<float>(Singles(resize<u32, u16>(v) << 16));
+  } else if constexpr (IS_FLOAT8<T>) {
+    return decode_minifloat<T>(resize<Word, u8>(v));
   } else if constexpr (IS_FLOAT<T> || SAME<T, u64>) {
     return Real(__builtin_convertvector(v, Floats));
   } else if constexpr (SAME<T, bool>) {
@@ -105,6 +112,8 @@ template <typename T> OPGEN_INLINE Real decode_real(const Stored<T>& v) {
 template <typename T> OPGEN_INLINE Bool decode_bool(const Stored<T>& v) {
   if constexpr (IS_SHORT_FLOAT<T>) {
     return decode_bool<u16>(v & 0x7fff);
+  } else if constexpr (IS_FLOAT8<T>) {
+    return decode_bool<u8>(v & 0x7f);
   } else if constexpr (sizeof(T) < sizeof(Scalar) && !IS_FLOAT<T>) {
     // Extended with zeros, a lane is positive or 0, and x86 compares for "greater" in one step.
     using Bits = Unsigned<sizeof(T)>;
@@ -132,6 +141,8 @@ template <typename T> OPGEN_INLINE Stored<T> encode(Real x) {
     return to_half(round_to_odd_single(x));
   } else if constexpr (SAME<T, BFloat16>) {
     return pack<u16>(Vector<i32>(round_to_bfloat16(x)) >> 16);
+  } else if constexpr (IS_FLOAT8<T>) {
+    return pack<u8>(resize<i32, SignedWord>(encode_minifloat<T>(x)));
   } else {
     return __builtin_convertvector(x.v, Vector<T>);
   }
@@ -143,7 +154,7 @@ template <typename T> OPGEN_INLINE Stored<T> encode(Int a) {
 }
 
 template <typename T> OPGEN_INLINE Stored<T> encode(Bool a) {
-  static_assert(SAME<Lane<T>, u8>, "Bool stores to bool and u8");
+  static_assert(SAME<T, bool> || SAME<T, u8>, "Bool stores to bool and u8");
   return pack<u8>(resize<i32, SignedWord>(a.v) & 1);
 }
 
@@ -172,6 +183,8 @@ OPGEN_INLINE Real cast(Real x, DType type) {
     case DType::bfloat16:
       return detail::decode_real<float>(detail::Singles(detail::round_to_bfloat16(x) & 0xffff0000));
     case DType::float32: return detail::round_through<float>(x);
+    case DType::float8_e4m3fn: return detail::round_to_minifloat<Float8E4M3>(x);
+    case DType::float8_e5m2: return detail::round_to_minifloat<Float8E5M2>(x);
     default: return x;
   }
 }
@@ -196,6 +209,51 @@ OPGEN_INLINE Int to_int(Real x, DType type) {
   int width = 8 << (int(type) - int(is_signed ? DType::int8 : DType::uint8));
   i64 high = i64(~u64(0) >> (64 - width + (is_signed || width == 64)));
   return detail::saturate(x, is_signed ? -high - 1 : 0, high);
+}
+
+// ---- A float's bits. A kernel that names float64 computes in it.
+
+namespace detail {
+
+// Every NaN has the same bits but for its sign.
+template <typename T> OPGEN_INLINE Words short_float_bits(Real x, Word nan) {
+  const Words sign = bits(x) >> (OPGEN_REAL_BITS - 1) << 15;
+  return select((x != x).v, sign | nan, resize<Word, u16>(encode<T>(x)));
+}
+
+OPGEN_INLINE Words format_bits(Real x, DType type) {
+  switch (type) {
+    case DType::float16: return short_float_bits<Half>(x, 0x7e00);
+    case DType::bfloat16: return short_float_bits<BFloat16>(x, 0x7fc0);
+    case DType::float32: return resize<Word, u32>(SingleBits(encode<float>(x)));
+    case DType::float8_e4m3fn: return Words(encode_minifloat<Float8E4M3>(x)) & 0xff;
+    case DType::float8_e5m2: return Words(encode_minifloat<Float8E5M2>(x)) & 0xff;
+    case DType::float4_e2m1fn: return Words(encode_minifloat<Float4E2M1>(x)) & 0xf;
+    default: return encode_power_of_two(x);
+  }
+}
+
+}  // namespace detail
+
+OPGEN_INLINE Int to_bits(Real x, DType type) {
+  using namespace detail;
+  if (type == DType::float64) return detail::to_int<u64>(Vector<u64>(encode<double>(x)));
+  return detail::to_int<Word>(format_bits(x, type));
+}
+
+OPGEN_INLINE Real from_bits(Int a, DType type) {
+  using namespace detail;
+  const Words low = low_words(a);
+  switch (type) {
+    case DType::float16: return decode_real<Half>(from_int<u16>(a));
+    case DType::bfloat16: return decode_real<float>(Singles(from_int<u32>(a) << 16));
+    case DType::float32: return decode_real<float>(Singles(from_int<u32>(a)));
+    case DType::float8_e4m3fn: return decode_minifloat<Float8E4M3>(low);
+    case DType::float8_e5m2: return decode_minifloat<Float8E5M2>(low);
+    case DType::float4_e2m1fn: return decode_minifloat<Float4E2M1>(low);
+    case DType::float8_e8m0fnu: return decode_power_of_two(low);
+    default: return decode_real<double>(Vector<double>(from_int<u64>(a)));
+  }
 }
 
 // ---- Loads, with V one of Real, Int and Bool. 1 <= count <= LANES, and later lanes are 0.

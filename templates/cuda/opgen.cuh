@@ -13,7 +13,8 @@ using Int = long long;
 
 enum class DType {
   boolean, int8, int16, int32, int64, uint8, uint16, uint32, uint64,
-  float16, bfloat16, float32, float64
+  float16, bfloat16, float32, float64,
+  float8_e4m3fn, float8_e5m2, float4_e2m1fn, float8_e8m0fnu
 };
 
 constexpr double INF = __builtin_huge_val();
@@ -196,6 +197,73 @@ template <typename Real> OPGEN_INLINE Real floor_divide(Real a, Real b) {
   return quotient - whole > Real(0.5) ? whole + Real(1) : whole;
 }
 
+// A count outside [0, 64) shifts every bit out.
+OPGEN_INLINE Int left_shift(Int a, Int count) { return count >> 6 ? 0 : Int((0ull + a) << count); }
+OPGEN_INLINE Int right_shift(Int a, Int count) { return a >> (count >> 6 ? 63 : count); }
+OPGEN_INLINE Int bitwise_xor(Int a, Int b) { return a ^ b; }
+
+// A constant table, which lies in global memory and stays in the L1 cache. Constant memory would
+// serve the threads of a warp one at a time. A negative position counts from the end.
+template <typename T, int N> struct Table {
+  static constexpr int SIZE = N;
+  T entries[N];
+};
+
+template <typename V, typename T, int N>
+__host__ __device__ constexpr Table<V, N + 1> with_fill(const Table<T, N>& given) {
+  Table<V, N + 1> table = {};
+  for (int i = 0; i < N; ++i) table.entries[i] = V(given.entries[i]);
+  if constexpr (V(0.5) != V(0)) table.entries[N] = V(NOT_A_NUMBER);
+  return table;
+}
+
+template <typename V, typename Entries> static OPGEN_INLINE V lookup(Int at, Entries entries) {
+  static constexpr auto table = with_fill<V>(entries());
+  constexpr int N = decltype(entries())::SIZE;
+  return table.entries[at < -N || at >= N ? N : int(at) + (at < 0 ? N : 0)];
+}
+
+// The floats of a byte or less. A code is the bits without the sign, and HIGHEST is that of the
+// largest number, at which they saturate.
+template <int EXPONENT_BITS, int MANTISSA_BITS, unsigned HIGHEST, unsigned NAN_CODE>
+struct Minifloat {
+  unsigned char bits;
+  static constexpr int SIGN = EXPONENT_BITS + MANTISSA_BITS, SPARE = 23 - MANTISSA_BITS;
+  static constexpr unsigned REBIAS = (128u - (1u << (EXPONENT_BITS - 1))) << 23;
+  static constexpr unsigned LEAST_NORMAL = REBIAS + (1u << 23);
+
+  static OPGEN_INLINE unsigned encode(float x) {
+    const float size = fmin(fabs(x), __uint_as_float((HIGHEST << SPARE) + REBIAS));
+    const unsigned binade = __float_as_uint(fmax(size, __uint_as_float(LEAST_NORMAL))) & 0x7f800000;
+    // The last place of this power of two is the format's, so the addition does the rounding.
+    const unsigned big = binade + (SPARE << 23);
+    const unsigned steps = __float_as_uint(size + __uint_as_float(big)) - big;
+    const unsigned sign = __float_as_uint(x) >> 31 << SIGN;
+    if (x != x) return NAN_CODE ? sign | NAN_CODE : 0;
+    return sign | (steps + ((binade - LEAST_NORMAL) >> SPARE));
+  }
+
+  // Through a float whose last bit records whether any were dropped, so it rounds only once.
+  static OPGEN_INLINE unsigned encode(double x) {
+    const Int bits = __double_as_longlong(x), dropped = (Int(1) << 29) - 1;
+    const float odd = float(__longlong_as_double((bits | ((bits & dropped) + dropped)) & ~dropped));
+    return x == x ? encode(odd) : NAN_CODE ? unsigned(bits < 0) << SIGN | NAN_CODE : 0;
+  }
+
+  static OPGEN_INLINE float decode(unsigned bits) {
+    const unsigned code = bits & ((1u << SIGN) - 1);
+    const float normal = __uint_as_float((code << SPARE) + REBIAS);
+    // A subnormal lacks the leading 1, and has the exponent of the least normal number.
+    const float size = fmin(normal, fma(normal, 2.0f, -__uint_as_float(LEAST_NORMAL)));
+    const unsigned beyond = code == HIGHEST + 1 && code != NAN_CODE ? 0x7f800000 : 0x7fc00000;
+    return __uint_as_float((code > HIGHEST ? beyond : __float_as_uint(size)) | bits >> SIGN << 31);
+  }
+};
+
+using Float8E4M3 = Minifloat<4, 3, 0x7e, 0x7f>;
+using Float8E5M2 = Minifloat<5, 2, 0x7b, 0x7e>;
+using Float4E2M1 = Minifloat<2, 1, 0x7, 0>;
+
 OPGEN_INLINE __half to_half(float x) { return __float2half_rn(x); }
 OPGEN_INLINE __half to_half(double x) { return __double2half(x); }
 OPGEN_INLINE __nv_bfloat16 to_bfloat16(float x) { return __float2bfloat16_rn(x); }
@@ -205,7 +273,58 @@ OPGEN_INLINE __nv_bfloat16 to_bfloat16(double x) { return __double2bfloat16(x); 
 template <typename Real> OPGEN_INLINE Real cast(Real x, DType type) {
   if (type == DType::float16) return __half2float(to_half(x));
   if (type == DType::bfloat16) return __bfloat162float(to_bfloat16(x));
+  if (type == DType::float8_e4m3fn) return Float8E4M3::decode(Float8E4M3::encode(x));
+  if (type == DType::float8_e5m2) return Float8E5M2::decode(Float8E5M2::encode(x));
   return type == DType::float32 ? Real(float(x)) : x;
+}
+
+template <typename To, typename From> OPGEN_INLINE To bit_cast(From from) {
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+OPGEN_INLINE bool sign_bit(float x) { return __float_as_int(x) < 0; }
+OPGEN_INLINE bool sign_bit(double x) { return __double_as_longlong(x) < 0; }
+
+// The exponent of the nearest power of two from 2^-127 to 2^127, plus 127. A tie goes up.
+OPGEN_INLINE int exponent_code(float x) {
+  return x < 0x1.8p-127f ? 0 : (__float_as_int(fmin(x, 0x1p127f)) + (1 << 22)) >> 23;
+}
+
+OPGEN_INLINE int exponent_code(double x) {
+  return int((__double_as_longlong(clip(x, 0x1p-127, 0x1p127)) + (Int(1) << 51)) >> 52) - 896;
+}
+
+// In a format of 16 bits or fewer, every NaN has the same bits but for its sign.
+template <typename Real> OPGEN_INLINE Int to_bits(Real x, DType type) {
+  const int sign = sign_bit(x) << 15;
+  switch (type) {
+    case DType::float16: return x != x ? sign | 0x7e00 : bit_cast<unsigned short>(to_half(x));
+    case DType::bfloat16: return x != x ? sign | 0x7fc0 : bit_cast<unsigned short>(to_bfloat16(x));
+    case DType::float32: return __float_as_uint(float(x));
+    case DType::float8_e4m3fn: return Float8E4M3::encode(x);
+    case DType::float8_e5m2: return Float8E5M2::encode(x);
+    case DType::float4_e2m1fn: return Float4E2M1::encode(x);
+    case DType::float8_e8m0fnu: return x >= Real(0) ? exponent_code(x) : 0xff;
+    default: return __double_as_longlong(double(x));
+  }
+}
+
+template <typename Real> OPGEN_INLINE Real from_bits(Int bits, DType type) {
+  const unsigned low = unsigned(bits), byte = low & 0xff;
+  switch (type) {
+    case DType::float16: return __half2float(bit_cast<__half>(static_cast<unsigned short>(low)));
+    case DType::bfloat16: return __uint_as_float(low << 16);
+    case DType::float32: return __uint_as_float(low);
+    case DType::float8_e4m3fn: return Float8E4M3::decode(low);
+    case DType::float8_e5m2: return Float8E5M2::decode(low);
+    case DType::float4_e2m1fn: return Float4E2M1::decode(low);
+    // With the top bit of a mantissa, these two are 2^-127 and NaN.
+    case DType::float8_e8m0fnu:
+      return __uint_as_float(byte << 23 | (byte == 0 || byte == 0xff) << 22);
+    default: return Real(__longlong_as_double(bits));
+  }
 }
 
 OPGEN_INLINE bool is_signed(DType type) { return type <= DType::int64; }

@@ -6,12 +6,6 @@
 
 namespace opgen {
 
-template <typename To, typename From> OPGEN_INLINE To bit_cast(From from) {
-  To to;
-  __builtin_memcpy(&to, &from, sizeof to);
-  return to;
-}
-
 // The same word, of which the compiler knows nothing. So it does not fill registers with what it
 // has computed from the word before.
 OPGEN_INLINE unsigned opaque(unsigned word) {
@@ -55,6 +49,15 @@ template <> struct Storage<__nv_bfloat16> {
   template <typename V> static OPGEN_INLINE unsigned short encode(V x) {
     return bit_cast<unsigned short>(to_bfloat16(x));
   }
+};
+
+template <int E, int M, unsigned HIGHEST, unsigned NAN_CODE>
+struct Storage<Minifloat<E, M, HIGHEST, NAN_CODE>> {
+  using Format = Minifloat<E, M, HIGHEST, NAN_CODE>;
+  template <typename V> static OPGEN_INLINE V decode(unsigned char bits) {
+    return V(Format::decode(bits));
+  }
+  template <typename V> static OPGEN_INLINE unsigned char encode(V x) { return Format::encode(x); }
 };
 
 // Elements stay packed in 32-bit words until they are used, so that nothing waits on one load
@@ -115,6 +118,20 @@ template <int N> OPGEN_INLINE void encode(Pack<__nv_bfloat16, N>& pack, const fl
   for (int v = 0; v < N; v += 2)
     pack.word[v / 2] = bit_cast<unsigned>(__floats2bfloat162_rn(x[v], x[v + 1]));
 }
+
+#if __CUDA_ARCH__ >= 890
+#define OPGEN_ENCODE_PAIRS(Type, name)                                                          \
+  template <int N> OPGEN_INLINE void encode(Pack<Type, N>& pack, const float (&x)[N]) {         \
+    _Pragma("unroll") for (int v = 0; v < N; v += 2) {                                          \
+      unsigned short pair;                                                                      \
+      asm("cvt.rn.satfinite." name "x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(x[v]), "f"(x[v + 1])); \
+      pack.word[v / 4] |= unsigned(pair) << v % 4 * 8;                                          \
+    }                                                                                           \
+  }
+OPGEN_ENCODE_PAIRS(Float8E4M3, "e4m3")
+OPGEN_ENCODE_PAIRS(Float8E5M2, "e5m2")
+#undef OPGEN_ENCODE_PAIRS
+#endif
 
 template <typename T, typename V, int N> OPGEN_INLINE Pack<T, N> pack_of(const V (&x)[N]) {
   Pack<T, N> pack = {};

@@ -19,7 +19,7 @@ PLACES = {
     opdef("y = cast(x, §)"): "float8_e4m3 float8 int4 complex64 flaot16>float16 bf16>bfloat16",
     opdef("y = x * §", attrs=ENUM): "z phi tan beta2 X>x bta1>beta1 true>True NaN>nan",
     opdef("y = x * (m == '§')", attrs=ENUM): "min median linear Mean>mean",
-    opdef("y = x", outputs="{y: {dtype: §}}"): "float8_e4m3 float8_e5m2 float128 int4 uint4 "
+    opdef("y = x", outputs="{y: {dtype: §}}"): "float8_e4m3 float128 int4 uint4 "
     "complex64 half>float16 double>float64 long>int64",
     opdef("y = x", attrs="{p: {type: §}}"): "list str floats>float integer>int",
     opdef("y = x") + "§: 1": "params shapes format input>inputs attributes>attrs",

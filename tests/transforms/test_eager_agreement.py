@@ -110,7 +110,7 @@ def test_arithmetic_on_numpy_scalars_may_give_an_attribute():
         (lambda x: x.max(initial=0), "np.max cannot be traced like this; it got an unexpected"),
         (lambda x: np.zeros_like(x, dtype="f"), "takes one argument while it is traced"),
         (lambda x: np.linalg.norm(x), "np.linalg.norm cannot be traced"),
-        (lambda x: (x > 0) ^ (x > 1), "np.bitwise_xor cannot be traced"),
+        (lambda x: np.nextafter(x, 1), "np.nextafter cannot be traced"),
     ],
 )
 def test_an_unsupported_call_is_named_with_the_users_line(f, message):

@@ -120,8 +120,9 @@ def as_tensor(array: Any) -> Any:
     """An ndarray is copied, since a tensor that shared its memory could not be resized."""
     if type(array) is not np.ndarray:
         return array
-    if array.dtype.kind == "V":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).clone()
+    if dtypes.name_of(array.dtype) in dtypes.FROM_ML_DTYPES:
+        bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+        return bits.view(_torch_dtype(array.dtype)).clone()
     return torch.from_numpy(array).clone()
 
 

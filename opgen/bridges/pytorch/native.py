@@ -79,14 +79,14 @@ def connect() -> bool:
 
 
 @cache
-def _connect(extension: Any, with_bfloat16: bool) -> bool:
-    """NumPy's bfloat16 can take a second to import, and so is added once a call has needed it."""
+def _connect(extension: Any, with_ml_dtypes: bool) -> bool:
+    """ml_dtypes can take a second to import, so its types are added once a call has needed one."""
     try:
         symbols = private.library, private.WRAP_SYMBOL, private.THREAD_KEYS_SYMBOL
         facts = _facts()
     except (RuntimeError, ValueError):
         return False
-    names = [name for name in dtypes.KINDS if with_bfloat16 or name != "bfloat16"]
+    names = [n for n in dtypes.KINDS if with_ml_dtypes or n not in dtypes.FROM_ML_DTYPES]
     known = {f"aoti_torch_dtype_{name}": dtypes.to_numpy(name) for name in names}
     classes = torch.Tensor, torch.nn.Parameter
     asked = private.forward_level, private.profiling, private.current_stream, private.bump_versions

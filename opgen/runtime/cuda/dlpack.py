@@ -11,6 +11,7 @@ from opgen.runtime.views import ArrayLibrary, Layout, View, ghost
 
 CUDA = 2  # DLDeviceType
 _CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}  # DLDataTypeCode
+_FLOAT8_CODES = {10: "float8_e4m3fn", 12: "float8_e5m2"}
 _READ_ONLY_OR_COPIED = 0b11
 
 
@@ -55,8 +56,9 @@ def borrow(array: Any, library: ArrayLibrary, stream: int, writable: bool) -> Vi
     else:
         tensor = _Tensor.from_address(_address_in(capsule, b"dltensor"))
     kind = _CODES.get(tensor.code) if tensor.lanes == 1 else None
+    float8 = _FLOAT8_CODES.get(tensor.code) if (tensor.lanes, tensor.bits) == (1, 8) else None
     try:
-        dtype = dtypes.to_numpy("bool" if kind == "bool" else f"{kind}{tensor.bits}")
+        dtype = dtypes.to_numpy(float8 or ("bool" if kind == "bool" else f"{kind}{tensor.bits}"))
     except TypeError:
         shown = getattr(array, "dtype", f"DLPack's type {tensor.code}")
         raise TypeError(f"device arrays of {shown} are not supported") from None
@@ -72,7 +74,7 @@ def lend(view: View, device: int) -> object:
     """A capsule that keeps the view alive. NumPy makes it, and it is then told where it lies."""
     capsule = ghost(view).view(f"u{view.dtype.itemsize}").__dlpack__()
     tensor = _Tensor.from_address(_address_in(capsule, b"dltensor"))
-    kind = view.dtype.name.rstrip("0123456789")
-    tensor.code = next(code for code, name in _CODES.items() if name == kind)
+    names = view.dtype.name, view.dtype.name.rstrip("0123456789")
+    tensor.code = next(code for code, name in (_CODES | _FLOAT8_CODES).items() if name in names)
     tensor.data, tensor.device_type, tensor.device = view.pointer, CUDA, device
     return capsule

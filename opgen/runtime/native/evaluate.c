@@ -16,11 +16,12 @@ enum {
   MAXIMUM, CLIP, ABS, SIGN, FLOOR, CEIL, RINT, TRUNC, COPYSIGN, SQRT, RSQRT, XLOGY, SIGMOID,
   SIGMOID_SLOPE, LOGADDEXP, ROUND, THRESHOLD_UP, THRESHOLD_DOWN, THRESHOLD_EXACT,
   LESS, LESS_EQUAL, GREATER, GREATER_EQUAL, EQUAL, NOT_EQUAL, ISNAN, ISINF, ISFINITE, TO_BOOL,
-  SATURATE, NARROW,
+  SATURATE, NARROW, TO_BITS,
   INT_ADD, INT_SUBTRACT, INT_MULTIPLY, INT_FLOOR_DIVIDE, INT_REMAINDER, INT_NEGATIVE, INT_MINIMUM,
   INT_MAXIMUM, INT_CLIP, INT_ABS, INT_SIGN, INT_LESS, INT_LESS_EQUAL, INT_GREATER,
   INT_GREATER_EQUAL, INT_EQUAL, INT_NOT_EQUAL, INT_BITWISE_AND, INT_BITWISE_OR, INT_INVERT,
-  INT_LOGICAL_NOT, INT_TO_BOOL, INT_TO_REAL,
+  INT_LOGICAL_NOT, INT_TO_BOOL, INT_TO_REAL, INT_LEFT_SHIFT, INT_RIGHT_SHIFT, INT_BITWISE_XOR,
+  FROM_BITS,
   WHERE, CONSTANT, GUARD,
 };
 
@@ -29,6 +30,7 @@ typedef union {
   int64_t integer;
   double real;
   float narrow;
+  uint32_t narrow_bits;
 } Word;
 
 static double c_library(int instruction, double x, double y) {
@@ -62,6 +64,43 @@ static double round_to_format(double x, int digits, int limit) {
   int last_place = LARGER(ilogb(x), 2 - limit) + 1 - digits;
   double rounded = ldexp(rint(ldexp(x, -last_place)), last_place);
   return fabs(rounded) < ldexp(1, limit) ? rounded : copysign(INFINITY, x);
+}
+
+// The rows of ir/formats.py, and then its other names.
+static const struct { int exponent_bits, mantissa_bits, highest, overflow, nan; } FORMATS[] = {
+    {5, 10, 0x7bff, 0x7c00, 0x7e00}, {8, 7, 0x7f7f, 0x7f80, 0x7fc0}, {4, 3, 0x7e, 0x7e, 0x7f},
+    {5, 2, 0x7b, 0x7b, 0x7e},        {2, 1, 0x7, 0x7, 0},
+};
+enum { POWERS_OF_TWO = sizeof FORMATS / sizeof *FORMATS, SINGLE_FORMAT, DOUBLE_FORMAT };
+
+static int64_t float_to_bits(double x, int64_t format) {
+  if (format == DOUBLE_FORMAT) return (Word){.real = x}.integer;
+  if (format == SINGLE_FORMAT) return (Word){.narrow = (float)x}.narrow_bits;
+  if (format == POWERS_OF_TWO) {
+    double size = fmin(fmax(x, 0x1p-127), 0x1p127);
+    return x >= 0 ? ilogb(size) + 127 + (size >= ldexp(1.5, ilogb(size))) : 0xff;
+  }
+  int exponent_bits = FORMATS[format].exponent_bits, digits = FORMATS[format].mantissa_bits;
+  int least = 2 - (1 << (exponent_bits - 1)), sign = !!signbit(x) << (exponent_bits + digits);
+  if (isnan(x)) return FORMATS[format].nan ? sign | FORMATS[format].nan : 0;
+  double size = fmin(fabs(x), 0x1p128);
+  int exponent = ilogb(fmax(size, ldexp(1, least)));
+  int code = (int)rint(ldexp(size, digits - exponent)) + ((exponent - least) << digits);
+  return sign | LESSER(code, FORMATS[format].overflow);
+}
+
+static double float_from_bits(Word word, int64_t format) {
+  if (format == DOUBLE_FORMAT) return word.real;
+  if (format == SINGLE_FORMAT) return (Word){.narrow_bits = (uint32_t)word.bits}.narrow;
+  if (format == POWERS_OF_TWO)
+    return (word.bits & 0xff) == 0xff ? NAN : ldexp(0x1p-127, word.bits & 0xff);
+  int exponent_bits = FORMATS[format].exponent_bits, digits = FORMATS[format].mantissa_bits;
+  int least = 2 - (1 << (exponent_bits - 1)), sign = 1 << (exponent_bits + digits);
+  int code = word.bits & (sign - 1), binade = LARGER(code >> digits, 1) - 1;
+  double size = ldexp(code - (binade << digits), binade + least - digits);
+  if (code > FORMATS[format].highest)
+    size = code == FORMATS[format].highest + 1 && code != FORMATS[format].nan ? INFINITY : NAN;
+  return copysign(size, word.bits & sign ? -1 : 1);
 }
 
 // A value on the grid of the draws that compares with every draw as `x` does.
@@ -122,6 +161,7 @@ static inline Word compute(int instruction, Word a, Word b, Word c, OpgenMath ma
     case TO_BOOL: INT(x != 0);
     case SATURATE: INT(isnan(x) ? 0 : x <= (double)j ? j : x >= (double)k ? k : (int64_t)x);
     case NARROW: a.bits = 0; a.narrow = (float)x; return a;  // a float32 kernel's argument
+    case TO_BITS: INT(float_to_bits(x, j));
     case INT_ADD: INT(a.bits + b.bits);
     case INT_SUBTRACT: INT(a.bits - b.bits);
     case INT_MULTIPLY: INT(a.bits * b.bits);
@@ -149,6 +189,10 @@ static inline Word compute(int instruction, Word a, Word b, Word c, OpgenMath ma
     case INT_LOGICAL_NOT: INT(!i);
     case INT_TO_BOOL: INT(i != 0);
     case INT_TO_REAL: REAL((double)i);
+    case INT_LEFT_SHIFT: INT(b.bits < 64 ? a.bits << j : 0);
+    case INT_RIGHT_SHIFT: INT(i >> (b.bits < 64 ? j : 63));
+    case INT_BITWISE_XOR: INT(i ^ j);
+    case FROM_BITS: REAL(float_from_bits(a, j));
     case WHERE: return i ? b : c;
     default: REAL(math(instruction, x, y));
   }

@@ -8,6 +8,7 @@ from typing import Any
 from opgen.ir import build, comparisons, dtypes, meta
 from opgen.ir.node import Kind, Node, ancestors, arrays
 from opgen.ir.rewrite import Rewriter
+from opgen.plan.program import names_a_float
 
 
 class Pruner(Rewriter):
@@ -18,9 +19,7 @@ class Pruner(Rewriter):
         self._example = example
         reals = [node for node in ancestors(results) if node.kind is Kind.REAL]
         read = {example(node.dtype) for node in reals if node.op == "input"}
-        named = [
-            n.args[1] for n in arrays(results) if n.op in ("cast", "typed") and n.kind is Kind.REAL
-        ]
+        named = [node.args[1] for node in arrays(results) if names_a_float(node)]
         widens = any(dtype.op == "select" or example(dtype) == "float64" for dtype in named)
         # The type that the kernel is sure to compute in, whatever casts are taken out.
         self._real = "float64" if "float64" in read else "float32" if read and not widens else ""

@@ -11,8 +11,10 @@ if _typing.TYPE_CHECKING:
     from .bias_dropout_add import bias_dropout_add, bias_dropout_add_grad
     from .bias_gelu import bias_gelu, bias_gelu_grad
     from .binary_cross_entropy_with_logits import binary_cross_entropy_with_logits, binary_cross_entropy_with_logits_grad
+    from .causal_conv1d import causal_conv1d, causal_conv1d_grad
     from .celu import celu, celu_grad
     from .cross_entropy import cross_entropy, cross_entropy_grad
+    from .cumsum import cumsum, cumsum_grad
     from .drop_path import drop_path, drop_path_grad
     from .dropout import dropout, dropout_grad
     from .dropout1d import dropout1d, dropout1d_grad
@@ -21,31 +23,39 @@ if _typing.TYPE_CHECKING:
     from .dropout_add_layer_norm import dropout_add_layer_norm, dropout_add_layer_norm_grad
     from .dropout_nd import dropout_nd, dropout_nd_grad
     from .elu import elu, elu_grad
+    from .embedding import embedding, embedding_grad
+    from .gated_recurrence import gated_recurrence, gated_recurrence_grad
     from .geglu import geglu, geglu_grad
     from .gelu import gelu, gelu_grad
     from .glu import glu, glu_grad
+    from .group_norm import group_norm, group_norm_grad
     from .hardshrink import hardshrink, hardshrink_grad
     from .hardsigmoid import hardsigmoid, hardsigmoid_grad
     from .hardswish import hardswish, hardswish_grad
     from .hardtanh import hardtanh, hardtanh_grad
     from .huber_loss import huber_loss, huber_loss_grad
     from .kl_div import kl_div, kl_div_grad
+    from .kv_cache_write import kv_cache_write, kv_cache_write_grad
     from .layer_norm import layer_norm, layer_norm_grad
     from .leaky_relu import leaky_relu, leaky_relu_grad
     from .log_sigmoid import log_sigmoid, log_sigmoid_grad
     from .log_softmax import log_softmax, log_softmax_grad
+    from .logcumsumexp import logcumsumexp, logcumsumexp_grad
     from .logit import logit, logit_grad
     from .mish import mish, mish_grad
     from .mse_loss import mse_loss, mse_loss_grad
     from .prelu import prelu, prelu_grad
+    from .quantize_int8 import quantize_int8
     from .relu import relu, relu_grad
     from .relu6 import relu6, relu6_grad
     from .rms_norm import rms_norm, rms_norm_grad
     from .rope import rope, rope_grad
+    from .rope_cached import rope_cached, rope_cached_grad
     from .selu import selu, selu_grad
     from .sigmoid import sigmoid, sigmoid_grad
     from .sigmoid_focal_loss import sigmoid_focal_loss, sigmoid_focal_loss_grad
     from .silu import silu, silu_grad
+    from .silu_and_mul import silu_and_mul, silu_and_mul_grad
     from .softmax import softmax, softmax_grad
     from .softplus import softplus, softplus_grad
     from .softshrink import softshrink, softshrink_grad
@@ -53,6 +63,7 @@ if _typing.TYPE_CHECKING:
     from .swiglu import swiglu, swiglu_grad
     from .tanh import tanh, tanh_grad
     from .tanhshrink import tanhshrink, tanhshrink_grad
+    from .topk_softmax import topk_softmax, topk_softmax_grad
 
 __all__ = [
     "adamw",
@@ -64,10 +75,14 @@ __all__ = [
     "bias_gelu_grad",
     "binary_cross_entropy_with_logits",
     "binary_cross_entropy_with_logits_grad",
+    "causal_conv1d",
+    "causal_conv1d_grad",
     "celu",
     "celu_grad",
     "cross_entropy",
     "cross_entropy_grad",
+    "cumsum",
+    "cumsum_grad",
     "drop_path",
     "drop_path_grad",
     "dropout",
@@ -84,12 +99,18 @@ __all__ = [
     "dropout_nd_grad",
     "elu",
     "elu_grad",
+    "embedding",
+    "embedding_grad",
+    "gated_recurrence",
+    "gated_recurrence_grad",
     "geglu",
     "geglu_grad",
     "gelu",
     "gelu_grad",
     "glu",
     "glu_grad",
+    "group_norm",
+    "group_norm_grad",
     "hardshrink",
     "hardshrink_grad",
     "hardsigmoid",
@@ -102,6 +123,8 @@ __all__ = [
     "huber_loss_grad",
     "kl_div",
     "kl_div_grad",
+    "kv_cache_write",
+    "kv_cache_write_grad",
     "layer_norm",
     "layer_norm_grad",
     "leaky_relu",
@@ -110,6 +133,8 @@ __all__ = [
     "log_sigmoid_grad",
     "log_softmax",
     "log_softmax_grad",
+    "logcumsumexp",
+    "logcumsumexp_grad",
     "logit",
     "logit_grad",
     "mish",
@@ -118,6 +143,7 @@ __all__ = [
     "mse_loss_grad",
     "prelu",
     "prelu_grad",
+    "quantize_int8",
     "relu",
     "relu_grad",
     "relu6",
@@ -126,6 +152,8 @@ __all__ = [
     "rms_norm_grad",
     "rope",
     "rope_grad",
+    "rope_cached",
+    "rope_cached_grad",
     "selu",
     "selu_grad",
     "sigmoid",
@@ -134,6 +162,8 @@ __all__ = [
     "sigmoid_focal_loss_grad",
     "silu",
     "silu_grad",
+    "silu_and_mul",
+    "silu_and_mul_grad",
     "softmax",
     "softmax_grad",
     "softplus",
@@ -148,6 +178,8 @@ __all__ = [
     "tanh_grad",
     "tanhshrink",
     "tanhshrink_grad",
+    "topk_softmax",
+    "topk_softmax_grad",
 ]
 
 _load_lazily(__name__, __all__)

@@ -1,0 +1,9 @@
+name: cumsum
+doc: The running sum along `axis`, from its end if `reverse`.
+inputs: [x]
+outputs: [y]
+attrs:
+  axis: {type: axis, default: -1}
+  reverse: {type: bool, default: false}
+forward: |
+  y = recur(1, x, axis, reverse)

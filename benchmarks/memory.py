@@ -17,7 +17,7 @@ from benchmarks import common, workloads
 from opgen import ops
 from opgen.tools.bench import agreement, report
 from opgen.tools.bench.cases import DIRECTIONS, random_array
-from opgen.tools.bench.timing import race
+from opgen.tools.bench.timing import Thunk, race
 
 
 def _status(field: str) -> int:
@@ -38,6 +38,10 @@ def _one(elements: int, direction: str, threads: int, rounds: int) -> dict[str, 
         call = partial(ops.layer_norm, *arrays)
     else:
         call = partial(ops.layer_norm_grad, *arrays, filled(3))
+    return {"elements": rows * length, "direction": direction, **peak_and_time(call, rounds)}
+
+
+def peak_and_time(call: Thunk, rounds: int) -> dict[str, Any]:
     call()  # compiles, and starts the threads
     opgen.release_memory()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak to the present size
@@ -46,8 +50,7 @@ def _one(elements: int, direction: str, threads: int, rounds: int) -> dict[str, 
     peak, outputs = _status("VmHWM") - before, sum(each.nbytes for each in results)
     del results
     seconds = race({"opgen": call}, max(rounds, 1))["opgen"].median
-    figures = {"peak_bytes": peak, "output_bytes": outputs, "seconds": seconds}
-    return {"elements": rows * length, "direction": direction, **figures}
+    return {"peak_bytes": peak, "output_bytes": outputs, "seconds": seconds}
 
 
 def measure(options: argparse.Namespace) -> common.Table:

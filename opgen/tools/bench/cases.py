@@ -158,8 +158,10 @@ class Workload:
             value = self.values[name]
             if name in self.inputs:
                 fits = isinstance(value, np.ndarray) if name in supported else value is None
+            elif name in supported:
+                fits = value is not None or supported[name].default is None
             else:
-                fits = value is not None if name in supported else value == parameter.default
+                fits = value == parameter.default
             if not fits:
                 return None
         arrays = {name: peer.put(self.inputs[name]) for name in self.inputs if name in supported}

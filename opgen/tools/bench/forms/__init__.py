@@ -9,6 +9,11 @@ from typing import Any, NamedTuple
 
 Function = Callable[..., Any]
 
+NF4_LEVELS = (
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
+
 
 class Form(NamedTuple):
     """How a library's own user would write an op.
@@ -20,3 +25,8 @@ class Form(NamedTuple):
     forward: Function
     backward: Function
     saved: Callable[[], Sequence[Any]]
+
+
+def forward_only(forward: Function) -> Form:
+    """For an op that has no gradient."""
+    return Form(forward, tuple, tuple)

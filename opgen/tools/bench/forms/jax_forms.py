@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from opgen.tools.bench.forms import Form, Function
+from opgen.tools.bench.forms import Form, Function, jax_model_forms
 
 
 def _recomputed(forward: Function, *inputs: Any) -> Form:
@@ -142,4 +142,5 @@ FORMS: dict[str, Callable[..., Form | None]] = {
     "rms_norm": _rms_norm,
     "layer_norm": _layer_norm,
     "cross_entropy": _cross_entropy,
+    **jax_model_forms.FORMS,
 }

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from opgen.tools.bench.forms import Form, Function
+from opgen.tools.bench.forms import Form, Function, torch_model_forms
 
 aten: Any = torch.ops.aten
 _MEAN = 1  # aten's code for the reduction
@@ -222,9 +222,11 @@ FORMS: dict[str, Callable[..., Form | None]] = {
     "rms_norm": _rms_norm,
     "layer_norm": _layer_norm,
     "cross_entropy": _cross_entropy,
+    **torch_model_forms.FORMS,
 }
 
 COMPILED: dict[str, Callable[..., Form | None]] = {
     "swiglu": _swiglu_recomputed,
     "cross_entropy": _cross_entropy_recomputed,
+    **torch_model_forms.COMPILED,
 }

@@ -15,6 +15,7 @@ if _typing.TYPE_CHECKING:
     from .celu import celu, celu_grad
     from .cross_entropy import cross_entropy, cross_entropy_grad
     from .cumsum import cumsum, cumsum_grad
+    from .dequantize_nf4 import dequantize_nf4, dequantize_nf4_grad
     from .drop_path import drop_path, drop_path_grad
     from .dropout import dropout, dropout_grad
     from .dropout1d import dropout1d, dropout1d_grad
@@ -45,6 +46,7 @@ if _typing.TYPE_CHECKING:
     from .mish import mish, mish_grad
     from .mse_loss import mse_loss, mse_loss_grad
     from .prelu import prelu, prelu_grad
+    from .quantize_fp8 import quantize_fp8
     from .quantize_int8 import quantize_int8
     from .relu import relu, relu_grad
     from .relu6 import relu6, relu6_grad
@@ -83,6 +85,8 @@ __all__ = [
     "cross_entropy_grad",
     "cumsum",
     "cumsum_grad",
+    "dequantize_nf4",
+    "dequantize_nf4_grad",
     "drop_path",
     "drop_path_grad",
     "dropout",
@@ -143,6 +147,7 @@ __all__ = [
     "mse_loss_grad",
     "prelu",
     "prelu_grad",
+    "quantize_fp8",
     "quantize_int8",
     "relu",
     "relu_grad",

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import test_model_ops
+import test_quantizers
 
 from opgen import ops
 
@@ -191,4 +192,6 @@ def test_adamw_steps_in_place(backend, torch):
 
 def test_every_op_is_compared():
     compared = {case[0] for case in (*CASES, *test_model_ops.CASES)} | {"adamw"}
-    assert compared | {"quantize_int8"} == {n for n in ops.__all__ if not n.endswith("_grad")}
+    assert compared | test_quantizers.COMPARED == {
+        n for n in ops.__all__ if not n.endswith("_grad")
+    }

@@ -114,6 +114,14 @@ def test_nothing_wrong_is_timed(device):
         ("float64 --sizes=64 --ops=elu --peers=numpy", "elu float64 forward"),
         pytest.param("fused --sizes=4K --peers=torch", "chain backward", marks=pytest.mark.peers),
         pytest.param("autograd --sizes=4K --ops gelu", "opgen / PyTorch", marks=pytest.mark.peers),
+        pytest.param(
+            "model_ops --sizes=64K --ops=kv_cache_write --peers=torch,jax",
+            "kv_cache_write backward",
+            marks=pytest.mark.peers,
+        ),
+        pytest.param(
+            "growth --sizes=256K,1M --ops=kv_cache_write", "with out=", marks=pytest.mark.exhaustive
+        ),
         pytest.param("memory --sizes=1M", "4.0 MiB", marks=pytest.mark.exhaustive),
         pytest.param("startup", "empty cache", marks=pytest.mark.exhaustive),
         pytest.param(

@@ -192,7 +192,7 @@ def _topk_softmax(logits: Any, k: int) -> Form:
         return chosen.softmax(-1), experts
 
     def backward(dy: Any, weights: Any, experts: Any) -> Any:
-        slopes = aten._softmax_backward_data(dy, weights, -1, dy.dtype)
+        slopes = weights * (dy - (dy * weights).sum(-1, keepdim=True))
         return dy.new_zeros(logits.shape).scatter_(-1, experts, slopes)
 
     return Form(forward, backward, lambda: forward(logits))

@@ -232,4 +232,4 @@ class _Builder:
     def combine(self, result: RoundResult, parts: Any) -> None:
         """Makes a total available to later rounds."""
         over = tuple(range(parts.ndim - len(self._axes.shape(result.node))))
-        self._arrays[result.node] = getattr(parts, result.node.param or "sum")(axis=over)
+        self._arrays[result.node] = getattr(parts, result.how)(axis=over)

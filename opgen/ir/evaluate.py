@@ -123,13 +123,6 @@ class Evaluator:
         except (AbsentError, shapes.ShapeError):
             return None
 
-    def resized(self, node: Node) -> shapes.Resized | None:
-        """The axis whose size a host node computes, if it is a shape that has one."""
-        if node.op not in shapes.RESIZED:
-            return None
-        extra = () if node.param is None else (node.param,)
-        return shapes.RESIZED[node.op](*map(self, node.args), *extra)
-
     def taken(self, select: Node) -> Node:
         """The branch of a `select` that this call takes."""
         condition, then, otherwise = select.args

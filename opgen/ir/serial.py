@@ -106,6 +106,7 @@ _ROWS: list[tuple[Any, ...]] = [
     ("argtopk", "#ai", ""),
     ("recur", "##ab", ""),
     ("cummax", "#a", ""),
+    ("window_start", "sa", "i"),
 ]
 _SIGNATURES: dict[str, tuple[str, str, Container[Any]]] = {
     op: (pattern.translate(_CLASSES), result, values[0] if values else [None])

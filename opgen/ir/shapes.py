@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 Axes = tuple[int, ...]
 Order = tuple[int | None, ...]
@@ -307,6 +307,8 @@ def top_shape(shape: Shape, along: Axes, count: int | None) -> Shape:
 
 def window(shape: Shape, place: tuple[int, int], at: int) -> Shape:
     """The shape of a chunk of a longer array, given its start on one axis and the whole length."""
+    if place[1] == 1 != shape[at]:  # it would broadcast
+        raise ShapeError(f"shape {shape} is no chunk of an axis of length 1")
     return tuple(Dim(size, *place) if axis == at else size for axis, size in enumerate(shape))
 
 
@@ -330,26 +332,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 } | {
     "ndim": len,
     "size": lambda shape, along: math.prod(shape[at].total for at in along),
+    "window_start": lambda shape, along: shape[along[0]].start,
     "axes_tuple": lambda *values: values,
     "join_shapes": lambda first, second: first + second,
     "sample_shape": lambda shape: shape[:-1],
     "batch_axes": lambda along: tuple(at - 1 for at in along),
     "batch_order": lambda order, source: (*order, len(source)),
-}
-
-
-class Resized(NamedTuple):
-    """An axis whose size is computed from those of other shapes, and so starts a new family."""
-
-    axis: int
-    sources: Sequence[Shape]
-    size: Callable[[list[Any]], Any]  # from theirs along that axis, which may be symbols
-
-
-# For each function above that computes a size: how it does, given the same arguments.
-RESIZED: dict[str, Callable[..., Resized]] = {
-    "piece_shape": lambda shape, along, count: Resized(along[0], [shape], lambda n: n[0] // count),
-    "sized": lambda _, along, size: Resized(along[0], [], lambda _: size),
-    "concat_shape": lambda along, _, *shapes: Resized(along[0], shapes, sum),
-    "window": lambda shape, _, at: Resized(at, [shape], sum),
 }

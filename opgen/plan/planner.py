@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from opgen.ir import dtypes, shapes
+from opgen.ir import dtypes, shapes, validity
 from opgen.ir.evaluate import AbsentError, Evaluator
 from opgen.ir.node import Node, walk
 from opgen.plan import cpu_launch, cuda_choice, traffic
@@ -38,8 +38,8 @@ def specialise(program: Program, evaluate: Evaluator) -> Specialised:
             raise AbsentError(f"{name} is None, but the formula computes with it")
         if node.op in ("broadcast", "sum_to"):
             shapes.broadcast_shapes(evaluate(node.shape), evaluate(node.args[0].shape))
-        elif not node.host:
-            evaluate(node.shape)
+        if not node.host:
+            validity.check(node, evaluate)
     floats = dtypes.promote(*(evaluate(node.dtype) for node in program.float_inputs))
     outputs = [
         (tuple(map(int, evaluate(node.shape))), evaluate(dtype) or floats or "float64")

@@ -17,10 +17,8 @@ from typing import Any
 
 from opgen.caching import cached_property
 from opgen.hashing import blake2b
-from opgen.ir import serial, shapes
-from opgen.ir.evaluate import Evaluator
+from opgen.ir import serial
 from opgen.ir.node import Node
-from opgen.ir.structural import Broadcast, Piece, Rearrange, Structural, structure
 from opgen.language import library
 from opgen.language.operation import Operation
 from opgen.plan.call import Call
@@ -100,36 +98,13 @@ class _Written:
         return self._operation.pullback(*args)
 
 
-def _fits(op: Structural | None, evaluate: Evaluator) -> bool:
-    """What is true by construction of any other graph, and keeps kernels inside their arrays."""
-    match op:
-        case Broadcast(source, target):
-            return shapes.fits(evaluate(source.shape), evaluate(target))
-        case Piece(source, axis, interleaved, pieces):
-            whole = shapes.concat_shape(*map(evaluate, (axis, interleaved, *pieces)))
-            return whole == tuple(evaluate(source.shape))
-        case Rearrange(source, order):
-            shape, taken = evaluate(source.shape), [at for at in evaluate(order) if at is not None]
-            kept = sorted({*taken, *(at for at, size in enumerate(shape) if size != 1)})
-            moved = shapes.rearranged(shape, evaluate(order))
-            fine = kept == sorted(taken) and min(taken, default=0) >= 0
-            return fine and shapes.fits(moved, evaluate(op.shape()))
-    return True
-
-
 class _Stored(Function):
     def prepare(self, signatures: Sequence[Any]) -> tuple[Call, Specialised]:
-        call, specialised = super().prepare(signatures)
-
-        def verify() -> bool:
+        try:
+            return super().prepare(signatures)
+        except LookupError:  # only a damaged graph names an axis that it has not checked
             with _explained(self.name):
-                for node in specialised.live:
-                    fits = _fits(structure(node), call.evaluate)
-                    serial.require(fits, f"the shapes of a `{node.op}` disagree")
-            return True
-
-        call.memo.get("verified", verify)
-        return call, specialised
+                raise
 
 
 def text_of(function: Function) -> str:

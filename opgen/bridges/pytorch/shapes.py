@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from opgen.bridges.pytorch.memory import dtype_name
+from opgen.bridges.pytorch.symbols import Symbols
+from opgen.ir.evaluate import Evaluator
 from opgen.ir.node import Kind, Node, ancestors
 from opgen.plan.call import Call
 from opgen.plan.planner import Specialised
@@ -98,36 +100,18 @@ def _roots(call: Call) -> list[Node]:
 
 
 def _types(call: Call, given: dict[Node, Any], assumed: dict[Node, bool]) -> Types:
-    """Shapes are evaluated on the examples, and each resulting axis is traced back to the axes that
-    it was made from. torch.compile never makes a size of 1 symbolic, so broadcasting is decided.
-    """
-    evaluate = call.new_evaluator()
-    for node, outcome in assumed.items():
-        evaluate.bind(node, outcome)
-    outputs = call.specialise(evaluate).outputs
-    sizes = {
-        id(axis): size
-        for node, value in given.items()
-        if isinstance(value, Tensor)
-        for axis, size in zip(evaluate(node).shape, value.shape)
-    }
+    def evaluator() -> Evaluator:
+        evaluate = call.new_evaluator()
+        for node, outcome in assumed.items():
+            evaluate.bind(node, outcome)
+        return evaluate
 
-    def symbolic(axis: int) -> Any:
-        return sizes.get(id(axis), int(axis))
-
-    for node in evaluate.sources(_roots(call)):
-        if resized := evaluate.resized(node):
-            at, sources, size = resized
-            sizes[id(evaluate(node)[at])] = size([symbolic(source[at]) for source in sources])
-        # What else is read here chooses between types. `int` ties the compiled code to its value.
-        elif node.op == "size":
-            source, along = map(evaluate, node.args)
-            for at in along:
-                int(symbolic(source[at]))
-        elif isinstance(given.get(node), torch.SymInt):
-            int(given[node])
+    outputs = call.specialise(evaluate := evaluator()).outputs
+    roots = _roots(call)
+    symbols = Symbols(evaluator(), given, evaluate.sources(roots))
+    symbols.settle(roots)
     return [
-        found and (list(map(symbolic, evaluate(node.shape))), getattr(torch, found[1]))
+        found and (symbols.shape(node), getattr(torch, found[1]))
         for node, found in zip(call.program.outputs, outputs)
     ]
 

@@ -230,10 +230,11 @@ def run(
         windows = [_window(plan.cuts[family], lengths[family], mesh) for family in each.windows]
         written = tuple(targets.get(result.output) for result in each.results) if targets else None
         made = part.call([*shards, *map(totals.get, each.totals), *windows], written, backend, seed)
-        for (node, _, at, over), value in zip(each.results, made):
+        for result, value in zip(each.results, made):
+            node, _, at, over = result
             if at is None:
                 dimensions = [d for family in over for d in plan.cuts[family].placements]
-                totals[node] = _combined(value, mesh, dimensions, node.param or "sum")
+                totals[node] = _combined(value, mesh, dimensions, result.how)
             elif at not in targets:
                 shape = resized(node, value.shape, lengths)
                 results[at] = _wrapped(value, mesh, plan.placements(node, over), shape)

@@ -14,7 +14,7 @@ from opgen.ir.node import Kind
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")  # never inferred, and they saturate
 ALL_FLOATS = FLOATS + FLOAT8
-FROM_ML_DTYPES = ("bfloat16", *FLOAT8)
+FROM_ML_DTYPES = ("bfloat16", *FLOAT8, "float4_e2m1fn", formats.POWERS_OF_TWO)
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 KINDS = {"bool": Kind.BOOL} | dict.fromkeys(INTEGERS, Kind.INT)
 KINDS |= dict.fromkeys(ALL_FLOATS, Kind.REAL)

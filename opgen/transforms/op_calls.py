@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opgen.caching import Memo
-from opgen.ir import build, derive, meta
+from opgen.ir import build, derive, dtypes, meta
 from opgen.ir.graph import Graph
 from opgen.ir.node import Kind, Node, ancestors
 from opgen.ir.rewrite import Inliner, Rewriter
@@ -64,7 +64,10 @@ class OpCalls:
 
     def _result(self, node: Node) -> Node:
         """An op returns arrays, so a call on Python numbers alone gives float64."""
-        is_weak = node.kind is Kind.REAL and self._trace.example(node.dtype) is None
+        example, dtype = self._trace.example, node.dtype
+        if dtype.op == "promote" and any(example(each) in dtypes.FLOAT8 for each in dtype.args):
+            return build.typed(node, meta.dtype(example(dtype)))  # it no longer yields to a half
+        is_weak = node.kind is Kind.REAL and example(dtype) is None
         return build.typed(node, meta.dtype("float64")) if is_weak else node
 
     def _seeds(self, function: Function, seed: Any, arguments: Mapping[Node, Node]) -> list[Node]:

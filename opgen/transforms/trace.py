@@ -229,7 +229,7 @@ class Trace:
             return self._lifted_number(literal.param, literal.kind)
         if isinstance(value, np.generic) and is_array(value):
             _, dtype = describe(value)
-            number = float(value) if dtype in dtypes.FLOATS else value.item()
+            number = float(value) if dtype in dtypes.ALL_FLOATS else value.item()
             number = integers.wrapped(int(number)) if dtype == "uint64" else number
             return self.types.numpy_scalar(self._lifted_number(number, dtypes.KINDS[dtype]), dtype)
         if isinstance(value, list | tuple):

@@ -46,7 +46,7 @@ WEIGHT = torch.ones(4, 4)
         lambda x: x.numpy(),
         lambda x: x.to("meta"),
         lambda x: x * x.data_ptr(),
-        lambda x: x.view(torch.int32),
+        lambda x: x.view(torch.int16),
         lambda x: torch.exp(x, out=WEIGHT),
         lambda x: torch.normal(x, 1),
         lambda x: x.__setitem__(0, 1),

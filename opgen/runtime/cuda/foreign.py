@@ -33,7 +33,10 @@ class _Loan:
 def _from_interface(array: Any, interface: Mapping[str, Any], stream: int | None) -> View:
     if interface.get("mask") is not None:
         raise TypeError("masked device arrays are not supported")
-    dtype = np.dtype(interface["typestr"])
+    # The interface cannot name a float8, so only the array itself can say which one it holds.
+    own = str(getattr(array, "dtype", "")).rpartition(".")[2]
+    is_float8 = own in dtypes.FLOAT8 and interface["typestr"][1:] in ("V1", "f1")
+    dtype = dtypes.to_numpy(own) if is_float8 else np.dtype(interface["typestr"])
     if dtype.kind == "V" and dtype.itemsize == 2 and len(interface.get("descr", ())) <= 1:
         dtype = dtypes.to_numpy("bfloat16")  # It has no type string, and is exported as raw bytes.
     shape = tuple(map(int, interface["shape"]))

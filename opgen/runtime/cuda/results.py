@@ -25,7 +25,9 @@ class Exported:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        layout = {"shape": self.shape, "strides": self.strides, "typestr": self.dtype.str}
+        # The type string of float8_e5m2 is one that NumPy itself cannot read.
+        typestr = self.dtype.str.replace("f1", "V1") if self.dtype.itemsize == 1 else self.dtype.str
+        layout = {"shape": self.shape, "strides": self.strides, "typestr": typestr}
         return layout | {"data": (self._pointer, False), "stream": DEFAULT_STREAM, "version": 3}
 
     def __dlpack_device__(self) -> tuple[int, int]:

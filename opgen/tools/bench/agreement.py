@@ -14,6 +14,7 @@ Sample = list[tuple[tuple[int, ...], Any]]  # each result's shape, and some of i
 
 # Of the results' scale. This is no test of accuracy: a peer rounds after every step.
 _TOLERANCES = {"float64": 1e-7, "float32": 2e-3, "float16": 2e-2, "bfloat16": 8e-2}
+_TOLERANCES |= {"float8_e4m3fn": 0.15, "float8_e5m2": 0.3}
 _SAMPLE = 50_000
 _SIGMAS = 8
 

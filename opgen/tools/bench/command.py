@@ -101,7 +101,10 @@ def _text(results: Sequence[Result], setting: Mapping[str, Any], source: bool) -
 @click.argument("names", metavar="[OP]...", nargs=-1)
 @click.option("--size", "sizes", multiple=True, help="Elements.  [default: 256K,16M; on cuda 64M]")
 @click.option(
-    "--dtype", "types", multiple=True, help=f"Of {', '.join(dtypes.FLOATS)}.  [default: float32]"
+    "--dtype",
+    "types",
+    multiple=True,
+    help=f"Of {', '.join(dtypes.ALL_FLOATS)}.  [default: float32]",
 )
 @click.option("--attr", "settings", multiple=True, metavar="NAME=VALUE", help="Set an attribute.")
 @click.option("--direction", type=click.Choice(DIRECTIONS), help="Time only this one.")
@@ -147,8 +150,8 @@ def command(
     operations = _operations(names)
     attributes = _attributes(operations, settings)
     float_types = _split(types) or ["float32"]
-    if unknown := [name for name in float_types if name not in dtypes.FLOATS]:
-        hint = f"choose from {', '.join(dtypes.FLOATS)}"
+    if unknown := [name for name in float_types if name not in dtypes.ALL_FLOATS]:
+        hint = f"choose from {', '.join(dtypes.ALL_FLOATS)}"
         raise click.BadParameter(f"{unknown[0]!r}: {hint}", param_hint="--dtype")
     try:
         counts = [report.parse_size(size) for size in _split(sizes or _DEFAULT_SIZES[backend])]

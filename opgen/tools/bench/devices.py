@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 import opgen
+from opgen.ir import dtypes
 from opgen.runtime.backends import probe
 from opgen.runtime.cache import cache_dir
 from opgen.runtime.function import copier
@@ -29,8 +30,9 @@ def to_tensor(array: Any, device: str) -> Any:
     """A copy in PyTorch's own memory, which is aligned as PyTorch likes it."""
     import torch
 
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device, copy=True)
+    if array.dtype.name in dtypes.FROM_ML_DTYPES:
+        bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+        return bits.view(getattr(torch, array.dtype.name)).to(device, copy=True)
     return torch.from_numpy(array).to(device, copy=True)
 
 

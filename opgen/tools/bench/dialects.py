@@ -22,6 +22,7 @@ class Dialect(NamedTuple):
 _SHARED = {
     "cube": "{0} * {0} * {0}",
     "astype": "{0}.astype({1})",
+    "view": "{0}.view({1})",
     "sum": "xp.sum({0}, {1}, keepdims=True)",
     "max": "xp.amax({0}, {1}, keepdims=True)",
     "min": "xp.amin({0}, {1}, keepdims=True)",

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opgen.codegen.printer import Binding, Printer, Text, call, operate
+from opgen.ir import dtypes, formats
 from opgen.ir.index_maps import Counted, Joined, Permuted, Reduced, Repeated, Sliced
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES
@@ -91,10 +92,33 @@ class _Printer(Printer):
         is_call = template.startswith(("xp.", "jax.", "special.", "rng.", "{0}."))
         return Text(code, Binding.ATOM if is_call else Binding.SUM)
 
-    def _astype(self, text: Text, dtype: str) -> Text:
+    def _astype(self, text: Text, dtype: str, how: str = "astype") -> Text:
         name = self.namer(f"as_{dtype}")
         self.namespace[name] = self.dialect.dtype(dtype)
-        return self._fill("astype", text, name)
+        return self._fill(how, text, name)
+
+    def _widened(self, node: Node, text: Text) -> Text:
+        """No library computes with a float8, or promotes it."""
+        is_float8 = node.op == "input" and self.call.evaluate(node.dtype) in dtypes.FLOAT8
+        return self._astype(text, self.real) if is_float8 else text
+
+    def _narrowed(self, text: Text, dtype: str) -> Text:
+        if dtype.startswith(("float8", "float4")):
+            top = 2.0**127 if dtype == formats.POWERS_OF_TWO else formats.largest(dtype)
+            text = self._fill(
+                "clip", text, 1 / top if dtype == formats.POWERS_OF_TWO else -top, top
+            )
+        return self._astype(text, dtype)
+
+    def _bits(self, op: str, text: Text, dtype: str) -> Text:
+        width = dtypes.ITEM_BYTES.get(dtype, 1) * 8
+        if op == "from_bits":
+            text = self._astype(text, f"int{width}")
+            if dtype == "float4_e2m1fn":
+                text = operate("&", [text, Text("15")])
+            return self._astype(self._astype(text, dtype, "view"), self.real)
+        whole = "int64" if width == 64 else f"uint{width}"
+        return self._astype(self._astype(self._narrowed(text, dtype), whole, "view"), "int64")
 
     def spell(self, node: Node, operands: Sequence[Text]) -> Text:
         if self.is_constant(node):
@@ -102,6 +126,7 @@ class _Printer(Printer):
             plain = math.isfinite(value) and node.kind is not Kind.BOOL
             return Text(repr(value), Binding.PREFIX) if plain else self.array(node, Text(""))
         args = self.operands(node)
+        operands = [self._widened(arg, text) for arg, text in zip(args, operands)]
         row = PRIMITIVES.get(node.op)
         if row and row.operator and not all(map(self.is_constant, args)):
             return operate(row.operator, operands)
@@ -120,7 +145,14 @@ class _Printer(Printer):
             case "to_real" | "to_int" | "to_bool":
                 return self._astype(arrays[0], _TYPES.get(node.kind, self.real))
             case "cast":
-                return self._astype(self._astype(arrays[0], evaluate(node.args[1])), self.real)
+                narrowed = self._narrowed(arrays[0], evaluate(node.args[1]))
+                return self._astype(narrowed, _TYPES.get(node.kind, self.real))
+            case "to_bits" | "from_bits":
+                return self._bits(node.op, arrays[0], evaluate(node.args[1]) or "float64")
+            case "lookup":
+                name, dtype = self.namer("table"), _TYPES.get(node.kind, self.real)
+                self.namespace[name] = self.dialect.constant(node.param, dtype)
+                return Text(f"xp.asarray({name})[{self._astype(arrays[0], 'int64').code}]")
             case "saturate":
                 limits = np.iinfo(node.param or evaluate(node.args[1]))
                 bounds = Text(repr(float(limits.min))), Text(repr(float(limits.max)))
@@ -163,10 +195,20 @@ class _Printer(Printer):
                 return self._fill("concatenate", pieces, joined.axis)
         raise NotImplementedError(f"`{op.name}` has no spelling for a peer")
 
-    def define(self, name: str, parameters: Sequence[str], results: Sequence[Node]) -> str:
+    def define(
+        self,
+        name: str,
+        parameters: Sequence[str],
+        results: Sequence[Node],
+        types: Sequence[str] = (),
+    ) -> str:
+        """Of the results' `types`, only a float8 is too far from the type that they have anyway."""
         statements = self.statements([node for node in results if not self.is_constant(node)], {})
         lines = [f"{each.name} = {each.code}" for each in statements]
         names = [self.array(node, Text(self.bound.get(node, ""))).code for node in results]
+        for at, dtype in enumerate(types):
+            if dtype in dtypes.FLOAT8:
+                names[at] = self._narrowed(self._widened(results[at], Text(names[at])), dtype).code
         lines.append(f"return {', '.join(names)},")
         return "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines]) + "\n"
 
@@ -177,6 +219,7 @@ def translate(function: Function, arguments: Sequence[Any], peer: Peer, dtype: s
     A gradient's random masks are drawn here, once: the peer's forward would have saved them.
     """
     real = "float32" if peer.library == "numpy" and dtype != "float64" else dtype
+    real = "float32" if real in dtypes.FLOAT8 else real
     dialect = DIALECTS[peer.library](peer.device)
     printer, program = _Printer(function, arguments, dialect, real), function.program
     outputs = [
@@ -195,7 +238,8 @@ def translate(function: Function, arguments: Sequence[Any], peer: Peer, dtype: s
         source = printer.define("draws", keys, saved) + "\n"
         values += _compiled(source, "draws", printer.namespace)(*randomness)
         inputs, keys, randomness = inputs + saved, [], ()
-    text = printer.define("formula", [*map(printer.bind, inputs), *keys], outputs)
+    types = [each[1] for each in printer.call.specialise().outputs if each]
+    text = printer.define("formula", [*map(printer.bind, inputs), *keys], outputs, types)
     formula = _compiled(text, "formula", printer.namespace)
     return Formula(source + text, formula, [*values, *randomness])
 

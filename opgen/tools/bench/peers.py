@@ -52,7 +52,10 @@ class Peer:
         def widened() -> Any:
             found = function(*(a.astype(np.float32) if _is_half(a) else a for a in arguments))
             results = found if isinstance(found, tuple) else (found,)
-            return tuple(a.astype(halves[0]) if a.dtype.kind == "f" else a for a in results)
+            return tuple(
+                a.astype(halves[0]) if a.dtype.kind == "f" and a.itemsize > 1 else a
+                for a in results
+            )
 
         return widened
 

@@ -44,7 +44,16 @@ _POLES = {
     "log1p": (0, (-1,)),
     "atanh": (0, (-1, 1)),
 }
-_ERRATIC_ON_INTEGERS = ("remainder", "floor_divide", "bitwise_and", "bitwise_or", "cast")
+_ERRATIC_ON_INTEGERS = (
+    "remainder",
+    "floor_divide",
+    "bitwise_and",
+    "bitwise_or",
+    "cast",
+    "bitwise_xor",
+    "left_shift",
+    "right_shift",
+)
 
 
 class Bounds(NamedTuple):

@@ -17,7 +17,7 @@ from typing import Any
 import click
 
 from opgen import resources
-from opgen.ir.dtypes import FLOATS
+from opgen.ir.dtypes import ALL_FLOATS, FLOATS
 from opgen.language import folder
 from opgen.runtime import loaded
 from opgen.runtime.backends import NAMES
@@ -161,7 +161,7 @@ def _show_progress(bar: Any, task: Any, done: int, total: int) -> None:
 @click.argument("ops", nargs=-1, metavar="[OP]...")
 @click.option("--reference", metavar="MODULE:FUNCTION", help="Compare the op with this function.")
 @click.option("--backend", type=click.Choice(NAMES), multiple=True, help="Only this back end.")
-@click.option("--dtype", type=click.Choice(FLOATS), multiple=True, help="Only this float type.")
+@click.option("--dtype", type=click.Choice(ALL_FLOATS), multiple=True, help="Only this float type.")
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 @click.option(
     "--plot",

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opgen.ir.dtypes import FLOAT8
 from opgen.tools.check.bounds import Bounds
 from opgen.tools.check.precise import Array, limits
 from opgen.tools.check.subject import Subject
@@ -63,6 +64,8 @@ def refused(subject: Subject, arguments: Mapping[str, Any]) -> list[Comparison]:
 def ulp_errors(got: Array, exact: Array, stored: Array, dtype: str) -> Array:
     """In units of the last place of `dtype`. `stored` is `exact`, rounded to it."""
     info = limits(dtype)
+    if dtype in FLOAT8:  # they saturate
+        exact = np.clip(exact, -float(info.max), float(info.max))
     _, exponent = np.frexp(np.clip(np.abs(exact), float(info.tiny), float(info.max)))
     errors = np.abs(got - exact) / np.ldexp(exact.dtype.type(float(info.eps)), exponent - 1)
     same = ~np.isfinite(got) & ((got == stored) | (np.isnan(got) & np.isnan(stored)))

@@ -14,7 +14,7 @@ from opgen.ir.index_maps import Joined, Reduced
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.shapes import Dim
 from opgen.ir.structural import Index, Role, Structural, Uniform, mixes, structure
-from opgen.tools.check import precise
+from opgen.tools.check import bit_bounds, precise
 from opgen.tools.check.bounds import Arithmetic, Bounds, divides_by_zero, image
 from opgen.tools.check.precise import Array
 
@@ -140,6 +140,13 @@ class Interpreter:
             case "saturate":
                 dtype = self.host(node.args[1])
                 return image(node.op, lambda x: precise.saturated(x, dtype), args)
+            case "to_bits":
+                return bit_bounds.to_bits(args[0], self.host(node.args[1]) or "float64")
+            case "from_bits":
+                name = self.host(node.args[1]) or "float64"
+                return bit_bounds.from_bits(args[0], name, arithmetic)
+            case "lookup":
+                return bit_bounds.lookup(args[0], node.param, arithmetic)
             case "equal" if node.args[1].op == "reduce" and node.args[1].args[0] is node.args[0]:
                 return self._is_extreme(node, args, arithmetic)
         return arithmetic.apply(node.op, args)

@@ -77,14 +77,38 @@ def function(name: str) -> Callable[..., Array]:
 
 
 def limits(dtype: str) -> Any:
-    """NumPy's `finfo`, for bfloat16 too."""
+    """NumPy's `finfo`, for the formats of ml_dtypes too."""
     finfo: Any = ml_dtypes.finfo
-    return finfo(dtypes.to_numpy(dtype))
+    return finfo(getattr(ml_dtypes, dtype, dtype))
+
+
+def _nearest(x: Array, name: str) -> Array:
+    """In a float format, and rounded once. The formats of a byte or less saturate."""
+    info = limits(name)
+    size = np.minimum(np.abs(x), float(info.max)) if info.bits <= 8 else np.abs(x)
+    _, exponent = np.frexp(np.maximum(size, float(info.tiny)))
+    place = np.ldexp(np.asarray(x).dtype.type(float(info.eps)), exponent - 1)
+    return np.copysign(np.rint(size / place) * place, x).astype(np.float64).astype(info.dtype)
+
+
+def to_bits(x: Array, name: str) -> Array:
+    if name == "float8_e8m0fnu":  # it has no zero
+        x = np.where(x < 0, np.nan, np.maximum(x, 2.0**-127))
+    stored = np.asarray(_nearest(x, name))
+    return stored.view(f"u{stored.itemsize}").astype(np.int64)
+
+
+def from_bits(bits: Array, name: str) -> Array:
+    info = limits(name)
+    low = np.asarray(bits).astype(np.uint64) & np.uint64(2**info.bits - 1)
+    return np.asarray(low, f"u{info.dtype.itemsize}").view(info.dtype).astype(np.float64)
 
 
 def rounded(x: Array, dtype: str) -> Array:
     """The nearest values of a storage type, in the type of `x`."""
     x = np.asarray(x)
+    if dtype in dtypes.FLOAT8:
+        return _nearest(x, dtype).astype(np.float64).astype(x.dtype)
     narrow = x.astype(np.float64) if x.dtype.kind == "f" else x
     stored = narrow.astype(dtypes.to_numpy(dtype))
     return (stored.astype(np.float64) if x.dtype.kind == "f" else stored).astype(x.dtype)

@@ -12,6 +12,7 @@ import numpy as np
 from opgen.tools.check.bounds import FORMULAS, Bounds
 from opgen.tools.check.comparison import DECISIVE, Comparison, broken
 from opgen.tools.check.interpret import Interpreter
+from opgen.tools.check.precise import limits
 from opgen.tools.check.subject import Subject
 from opgen.tools.check.values import Sample
 
@@ -70,7 +71,7 @@ def _compare(name: str, own: Bounds, result: Any, sample: Sample) -> Comparison:
         inputs = [np.abs(np.float64(x)) for x in sample.inputs.values() if x is not None]
         sizes = [x if np.shape(x) == shape else np.max(x, initial=0) for x in inputs]
         scale = reduce(np.maximum, sizes, np.float64(1))
-        epsilon = np.finfo(result.dtype if result.dtype.kind == "f" else np.float64).eps
+        epsilon = limits(result.dtype.name if result.dtype.kind == "f" else "float64").eps
         expected = expected.widened(min(_ROUNDINGS * float(epsilon), 2.0**-20) * scale)
     wrong = ~own.admits(expected)
     labels = "op", "reference"

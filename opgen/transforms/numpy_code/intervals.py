@@ -67,7 +67,13 @@ def image(op: str, args: Sequence[Interval]) -> Interval | None:
             return Interval(min(last.low + 1, 0), max(last.high - 1, 0))
         case "logical_and" if first.low >= 0 or last.low >= 0:
             return Interval(0, min(arg.high for arg in args if arg.low >= 0))
-        case "logical_or" if natural:
+        case "left_shift" | "right_shift" if 0 <= last.low <= last.high < 64:
+            shift = operator.lshift if op == "left_shift" else operator.rshift
+            corners = [shift(*corner) for corner in itertools.product(*args)]
+            return Interval(min(corners), max(corners))
+        case "right_shift":
+            return Interval(min(first.low, 0), max(first.high, 0))
+        case "logical_or" | "bitwise_xor" if natural:
             return Interval(0, 2 ** max(first.high, last.high).bit_length() - 1)
         case "pow" if last.high <= 64:
             reach = max(first.reach, 1) ** max(last.high, 0)

@@ -10,12 +10,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from opgen.ir import build, comparisons
+from opgen.ir import build, comparisons, dtypes
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.rewrite import rebuild
+from opgen.transforms.numpy_code import float8
 
 _HALVES = ("float16", "bfloat16")
 VIEWS = ("rearrange", "broadcast", "piece")
+
+
+def _in_dtype(node: Node, dtype: str) -> Node:
+    return (float8.overflowing if dtype in dtypes.FLOAT8 else comparisons.in_dtype)(node, dtype)
 
 
 class FloatStep(NamedTuple):
@@ -62,7 +67,7 @@ class Roundings:
     def settled(self, node: Node, dtype: str) -> Node:
         """An operand as earlier decisions saw it, for `where(x >= 0.1, sqrt(x - 0.1), 0)`."""
         if (node, dtype) in self._numbers:
-            return comparisons.in_dtype(node, dtype)
+            return _in_dtype(node, dtype)
         repeated = node in self._steps and self.dtype(node) in _HALVES
         return self._exact.get(node, node) if repeated else node
 
@@ -74,7 +79,7 @@ class Roundings:
             return self.exact(node)
         if dtype in _HALVES:
             self._numbers.add((node, dtype))
-        return comparisons.in_dtype(node, dtype)
+        return _in_dtype(node, dtype)
 
     def exact(self, root: Node) -> Node:
         """NumPy's value of a real array."""
@@ -90,9 +95,7 @@ class Roundings:
                 if step := self._step(node):
                     value = step.make([self._input(node, each) for each in step.operands])
                 is_exact = value.op == "input" or node.op in VIEWS or build.is_draw(value)
-                value = self._exact[node] = (
-                    value if is_exact else comparisons.in_dtype(value, dtype)
-                )
+                value = self._exact[node] = value if is_exact else _in_dtype(value, dtype)
                 self._exact.setdefault(value, value)
                 self._dtypes.setdefault(value, dtype)
         return self._exact[root]

@@ -140,6 +140,16 @@ class ArrayTracer(_TakenByTorch):
             result.share(self.memory)
         return result
 
+    def view(self, dtype: Any) -> Tracer:
+        source, name = self.dtype.name, dtypes.name_of(np.dtype(dtype))
+        if name is None or dtypes.ITEM_BYTES[name] != self.dtype.itemsize:
+            refuse("a traced array is viewed only as a real type of its own width", "use shifts")
+        node = self.read()
+        node = node if name == source else self.trace.types.reinterpreted(node, source, name)
+        view = self.trace.wrap(node, home_of([self]))
+        view.share(self.memory)
+        return view
+
     def copy(self, order: str = "K") -> Tracer:
         return self.__copy__()
 

@@ -19,7 +19,7 @@ from opgen.ir.rewrite import Rewriter
 from opgen.language import arithmetic
 from opgen.language.functions import NUMPY_FUNCTIONS
 from opgen.transforms.diagnostics import SourceLine, users_line
-from opgen.transforms.numpy_code import intervals
+from opgen.transforms.numpy_code import float8, intervals
 from opgen.transforms.numpy_code.intervals import Interval
 from opgen.transforms.numpy_code.operands import (
     INT64,
@@ -99,6 +99,7 @@ class NumpyTypes:
         self._lossy: set[Node] = set()  # reals made of ints alone, which float32 may not hold
         self._scalars: dict[Node, str] = {}  # host nodes that are NumPy's scalars, not Python's
         self._lines: dict[Node, SourceLine] = {}
+        self._infinite_at: SourceLine | None = None  # where a float8 may have become infinite
 
     def numpy_scalar(self, node: Node, dtype: str) -> Node:
         """The NumPy scalar whose value, or whose bits for a uint64, a host node holds."""
@@ -210,6 +211,9 @@ class NumpyTypes:
             return result
         if op == "multiply" and result.kind is Kind.INT:
             real = make(list(map(self.as_real, nodes)))
+            result = real if abs(self._trace.example(real)) >= 2**63 else result
+        if op == "left_shift" and result.kind is Kind.INT:
+            real = build.formula("a * 2.0 ** n", a=self.as_real(nodes[0]), n=nodes[1])
             result = real if abs(self._trace.example(real)) >= 2**63 else result
         if op == "remainder" and result.kind is Kind.REAL:
             self._warn_beyond_float64(nodes[0])
@@ -369,6 +373,8 @@ class NumpyTypes:
 
     def astype(self, node: Node, dtype: str) -> Node:
         kind, target, operand = dtypes.KINDS[dtype], meta.dtype(dtype), self._operand(node)
+        if dtype in dtypes.FLOAT8:
+            return build.typed(self.to_float8(node, dtype), target)
         if kind is Kind.REAL:
 
             def make(nodes: Sequence[Node]) -> Node:
@@ -389,9 +395,35 @@ class NumpyTypes:
             self._ranges.setdefault(result, operand.range)
         return result
 
+    def to_float8(self, node: Node, dtype: str, saturates: bool = False) -> Node:
+        """So few digits are left that the last one of `node` can decide them."""
+        trace, real = self._trace, self.as_real(self._decisive(node))
+        if saturates or float8.is_clipped(
+            node, dtype, lambda number: trace.example(number) if trace.fixed(number) else None
+        ):
+            return build.cast(real, meta.dtype(dtype))
+        self._note_infinities(dtype)
+        return float8.overflowing(real, dtype)
+
+    def reinterpreted(self, node: Node, source: str, dtype: str) -> Node:
+        """The same bits in another type of the same width."""
+        target = meta.dtype(dtype)
+        if source in dtypes.ALL_FLOATS:
+            node = float8.to_bits(self._decisive(node), source)
+        if dtype in dtypes.ALL_FLOATS:
+            self._note_infinities(dtype)
+            return build.typed(build.from_bits(node, target), target)
+        return build.typed(build.store_as(node, dtypes.KINDS[dtype], target), target)
+
+    def _note_infinities(self, dtype: str) -> None:
+        if dtype == "float8_e5m2":
+            self._infinite_at = users_line()
+
     def results(self, nodes: Sequence[Node]) -> list[Node]:
         """The function's results, as they are stored. It warns where that loses NumPy's value."""
         example, stored = self._trace.example, list(map(self.stored, nodes))
+        if self._infinite_at and any(example(node.dtype) == "float8_e5m2" for node in stored):
+            self._trace.warnings[self._infinite_at] = float8.RETURNS_NO_INFINITY
         if stored == list(nodes):
             return stored
         used = ancestors([*stored, *(node.dtype for node in stored)])

@@ -118,11 +118,26 @@ class TorchLowering:
             plain = name.replace("__i", "__") if name.startswith("__") else name[:-1]
             run = getattr(torch.ops.aten, plain)
             return self._write(args[0], self.composite(lambda: run(*args, **kwargs), args))
+        if op is torch.ops.aten.view.dtype:
+            return self._reinterpreted(*args, **kwargs)
         if op.namespace == "aten" and name in ROWS:
             return self._by_row(op, args, kwargs)
         if name == "convert_element_type":
             return args[0].to(args[1])
         return self._decomposed(op, args, kwargs)
+
+    def _reinterpreted(self, tensor: TensorTracer, dtype: torch.dtype) -> TensorTracer:
+        if dtype.itemsize != tensor.dtype.itemsize:
+            raise Unsupported("it reads a tensor's bits as a type of another width")
+        node, names = (
+            build.stop_gradient(tensor.read()),
+            (dtype_name(tensor.dtype), dtype_name(dtype)),
+        )
+        node = node if dtype == tensor.dtype else self._trace.types.reinterpreted(node, *names)
+        view = self._wrap(node, tensor.device)
+        view.share(tensor.memory)
+        view.is_view = True
+        return view
 
     def _decomposed(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def run() -> Any:

@@ -71,11 +71,7 @@ def _paired(shape: Sequence[int]) -> tuple[int, ...]:
     return (*shape[:-2], 2 * shape[-2])
 
 
-def _view(
-    op: Operator, /, self: Any, size: Any = None, shape: Any = None, dtype: Any = None
-) -> Node:
-    if dtype is not None:
-        raise Unsupported("it reads a tensor's bits")
+def _view(op: Operator, /, self: Any, size: Any = None, shape: Any = None) -> Node:
     op.trace.pin(self.node.shape)
     wanted = torch.empty(self.shape, device="meta").view(shape if size is None else size).shape
     last = partial(meta.axis, meta.const(-1))

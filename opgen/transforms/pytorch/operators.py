@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
 from opgen.ir import build, dtypes, meta
 from opgen.ir.node import Kind, Node
+from opgen.transforms.numpy_code import float8
 from opgen.transforms.pytorch.tensors import Unsupported
 from opgen.transforms.tracer import Recorder
 
@@ -20,6 +22,13 @@ def dtype_name(dtype: torch.dtype) -> str:
     if name not in dtypes.KINDS:
         raise Unsupported(f"{dtype} is no type that kernels hold")
     return name
+
+
+@cache
+def saturates(dtype: str) -> bool:
+    """Whether PyTorch's conversion to a float8 does, which depends on its release."""
+    huge = torch.full((), 1e9, dtype=torch.float32, device="cpu")
+    return bool(huge.to(getattr(torch, dtype)).float().isfinite())
 
 
 def as_array(node: Node, dtype: str) -> Node:
@@ -57,6 +66,8 @@ class Operator(NamedTuple):
         held = not node.host and self.trace.example(node.dtype) == name
         if node.kind is Kind.REAL and not node.host:
             node = self.trace.types.floats.exact(node)
+        if name in dtypes.FLOAT8 and not held and not saturates(name):
+            return float8.overflowing(node, name)
         return node if held else build.store_as(node, dtypes.KINDS[name], meta.dtype(name))
 
 

@@ -12,7 +12,7 @@ from opgen.ir import build, dtypes, integers, meta
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import PRIMITIVES
 from opgen.language.functions import NUMPY_FUNCTIONS
-from opgen.transforms.pytorch.operators import Operator, Rows, axes_of, dtype_name
+from opgen.transforms.pytorch.operators import Operator, Rows, axes_of, dtype_name, saturates
 from opgen.transforms.pytorch.tensors import Unsupported
 
 # Of the operator's arguments in order: x, y and z.
@@ -35,7 +35,7 @@ _FORMULAS = {
     "masked_fill": "where(y, z, x)",
     "bitwise_and": "x & y",
     "bitwise_or": "x | y",
-    "bitwise_xor": "(x | y) & ~(x & y)",
+    "bitwise_xor": "bitwise_xor(x, y)",
     "bitwise_not": "~x",
     "logical_not": "x == 0",
     "logical_and": "(x != 0) & (y != 0)",
@@ -54,7 +54,18 @@ _FORMULAS = {
 }
 _STEPS = ("floor", "ceil", "trunc", "floor_divide", "remainder", "fmod", "sign")
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_OTHER_ARITHMETIC = ("div", "truediv", "floordiv", "mod", "pow", "rsub", "clamp", "clip")
+_OTHER_ARITHMETIC = (
+    "div",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "rsub",
+    "clamp",
+    "clip",
+    "lshift",
+    "rshift",
+)
 
 
 def is_pointwise(op: Any) -> bool:
@@ -110,6 +121,13 @@ def _power(op: Operator, /, self: Any, exponent: Any) -> Node:
     return integers.power(x, op.trace.pin(y))
 
 
+def _shift(how: str, op: Operator, /, self: Any, other: Any) -> Node:
+    """Both sides first wrap to the result's type."""
+    return integers.shift(
+        how, *(op.exact(each, getattr(torch, op.dtype)) for each in (self, other))
+    )
+
+
 def _clamp(op: Operator, /, self: Any, min: Any = None, max: Any = None) -> Node:
     bounds = (meta.ABSENT if each is None else op.operand(each) for each in (min, max))
     clipped: Node = NUMPY_FUNCTIONS["clip"].call(op.operand(self), *bounds)
@@ -131,13 +149,17 @@ def _convert(op: Operator, /, self: Any, device: Any = None, **_: Any) -> Node:
     node, kind = op.trace.lift(self), dtypes.KINDS[op.dtype]
     if kind is not Kind.REAL:  # a narrow type wraps, and does not saturate
         return op.decisive(self)
+    if op.rounds and op.dtype in dtypes.FLOAT8 and op.dtype != dtype_name(self.dtype):
+        return op.trace.types.to_float8(node, op.dtype, saturates(op.dtype))
     if op.rounds and not _holds(op.dtype, dtype_name(self.dtype)):
         return build.store_as(node, kind, meta.dtype(op.dtype))
     return node
 
 
 def _holds(wide: str, narrow: str) -> bool:
-    return narrow == "bool" or (narrow in dtypes.FLOATS and dtypes.promote(wide, narrow) == wide)
+    return narrow == "bool" or (
+        narrow in dtypes.ALL_FLOATS and dtypes.promote(wide, narrow) == wide
+    )
 
 
 def _filled(value: Any, op: Operator, /, self: Any, **given: Any) -> Node:
@@ -160,6 +182,8 @@ ROWS: Rows = {
     **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), _clamp),
     **dict.fromkeys(("zeros_like", "empty_like", "zero"), partial(_filled, 0)),
     **dict.fromkeys(("ones_like", "full_like", "fill", "copy"), partial(_filled, 1)),
+    **dict.fromkeys(("__lshift__", "bitwise_left_shift"), partial(_shift, "left_shift")),
+    **dict.fromkeys(("__rshift__", "bitwise_right_shift"), partial(_shift, "right_shift")),
     "div": _divide,
     "pow": _power,
     "round": _round,

@@ -65,7 +65,7 @@ def _reduce(
     **more: Any,
 ) -> Node:
     axes = axes_of(self, dim)
-    x = op.operand(self) if op.dtype in dtypes.FLOATS else op.exact(self, dtype or self.dtype)
+    x = op.operand(self) if op.dtype in dtypes.ALL_FLOATS else op.exact(self, dtype or self.dtype)
     total = _REDUCTIONS[op.name](x, axes, **more)
     return total if keepdim else build.squeeze(total, axes)
 

@@ -28,7 +28,7 @@ _op = link(
     opdefs={
         "cumsum": {
             "name": "cumsum",
-            "doc": "The running sum along `axis`, from its end if `reverse`.",
+            "doc": "The running sum along `axis`, from its end if `reverse`. Integers are summed as float64.",
             "inputs": ["x"],
             "outputs": ["y"],
             "attrs": {
@@ -49,7 +49,7 @@ def cumsum(
     out: Any = None,
     backend: str | None = None,
 ) -> Any:
-    """The running sum along `axis`, from its end if `reverse`.
+    """The running sum along `axis`, from its end if `reverse`. Integers are summed as float64.
 
         y = recur(1, x, axis, reverse)
 

@@ -160,7 +160,7 @@ _op = link(
     opdefs={
         "group_norm": {
             "name": "group_norm",
-            "doc": "Cuts the channels, on axis 1, into `num_groups` groups, and gives each group of each sample zero mean and unit variance. Then it scales and shifts each channel.\n",
+            "doc": "Cuts the channels, on axis 1, into `num_groups` groups, and gives each group of each sample zero mean and unit variance. Then it scales and shifts each channel. Give `num_groups` by keyword.\n",
             "inputs": {
                 "x": {},
                 "weight": {"default": None, "along": "1"},
@@ -213,7 +213,8 @@ def group_norm(
     backend: str | None = None,
 ) -> Any:
     """Cuts the channels, on axis 1, into `num_groups` groups, and gives each group of each sample
-    zero mean and unit variance. Then it scales and shifts each channel.
+    zero mean and unit variance. Then it scales and shifts each channel. Give `num_groups` by
+    keyword.
 
         groups = unflatten(x, 1, (num_groups, -1))
         within = range(2, ndim(groups))

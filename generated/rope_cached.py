@@ -130,7 +130,7 @@ _op = link(
     opdefs={
         "rope_cached": {
             "name": "rope_cached",
-            "doc": "`rope`, with each token's row of the tables cos and sin. `positions` broadcasts against x without its last axis and its `head_axis`: so x is (..., tokens, heads, width) by default, and (batch, heads, tokens, width) with `head_axis=1`. Where `positions` lacks only the last axis of x, `head_axis` is not used. A position outside the tables gives NaN.\n",
+            "doc": "`rope`, with each token's row of the tables cos and sin. `positions` broadcasts against x without its last axis and its `head_axis`: so x is (..., tokens, heads, width) by default, and (batch, heads, tokens, width) with `head_axis=1`. Where `positions` lacks only the last axis of x, `head_axis` is not used. A position outside the tables gives NaN. The tables get no gradient.\n",
             "inputs": {
                 "x": {},
                 "cos": {"grad": "false"},
@@ -219,7 +219,8 @@ def rope_cached(
     """`rope`, with each token's row of the tables cos and sin. `positions` broadcasts against x
     without its last axis and its `head_axis`: so x is (..., tokens, heads, width) by default,
     and (batch, heads, tokens, width) with `head_axis=1`. Where `positions` lacks only the last
-    axis of x, `head_axis` is not used. A position outside the tables gives NaN.
+    axis of x, `head_axis` is not used. A position outside the tables gives NaN. The tables get
+    no gradient.
 
         row = expand_dims(positions, -1)
         heads = head_axis % ndim(x) - ndim(x)

@@ -1,5 +1,5 @@
 name: cumsum
-doc: The running sum along `axis`, from its end if `reverse`.
+doc: The running sum along `axis`, from its end if `reverse`. Integers are summed as float64.
 inputs: [x]
 outputs: [y]
 attrs:

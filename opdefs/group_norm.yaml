@@ -1,7 +1,7 @@
 name: group_norm
 doc: >
   Cuts the channels, on axis 1, into `num_groups` groups, and gives each group of each sample zero
-  mean and unit variance. Then it scales and shifts each channel.
+  mean and unit variance. Then it scales and shifts each channel. Give `num_groups` by keyword.
 inputs:
   x: {}
   weight: {default: null, along: 1}

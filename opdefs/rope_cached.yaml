@@ -3,7 +3,7 @@ doc: >
   `rope`, with each token's row of the tables cos and sin. `positions` broadcasts against x without
   its last axis and its `head_axis`: so x is (..., tokens, heads, width) by default, and (batch,
   heads, tokens, width) with `head_axis=1`. Where `positions` lacks only the last axis of x,
-  `head_axis` is not used. A position outside the tables gives NaN.
+  `head_axis` is not used. A position outside the tables gives NaN. The tables get no gradient.
 inputs:
   x: {}
   cos: {grad: false}

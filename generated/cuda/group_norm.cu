@@ -2,6 +2,7 @@
 //
 // The op group_norm. Cuts the channels, on axis 1, into `num_groups` groups, and gives each
 // group of each sample zero mean and unit variance. Then it scales and shifts each channel.
+// Give `num_groups` by keyword.
 #include "opgen.cuh"
 #include "hooks.cuh"
 

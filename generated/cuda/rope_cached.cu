@@ -4,7 +4,7 @@
 // broadcasts against x without its last axis and its `head_axis`: so x is (..., tokens, heads,
 // width) by default, and (batch, heads, tokens, width) with `head_axis=1`. Where `positions`
 // lacks only the last axis of x, `head_axis` is not used. A position outside the tables gives
-// NaN.
+// NaN. The tables get no gradient.
 #include "opgen.cuh"
 #include "hooks.cuh"
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from opgen.tools.bench.forms import NF4_LEVELS, Form, forward_only
+from opgen.tools.bench.forms import NF4_LEVELS, Form, Function, forward_only
 
 
 def _rows(table: Any, ids: Any) -> Any:
@@ -26,29 +26,30 @@ def _embedding(ids: Any, weight: Any) -> Form:
     )
 
 
-def _stepped(step: Callable[..., Any], arrays: list[Any], axis: int, reverse: bool = False) -> Any:
-    """Each state follows from the one before it and the arrays' slices. The first is the last's."""
-    length = arrays[0].shape[axis]
+def _scan(step: Function, *arrays: Any, axis: int, reverse: bool = False) -> Any:
+    """`step` takes a state and a slice of each array. The last array gives the first state.
+
+    On the CPU this loop is faster than `lax.cumsum`, `lax.cumlogsumexp` and `associative_scan`.
+    """
+    x = arrays[-1]
+    if x.ndim > 1 and axis == x.ndim - 1:  # contiguous slices pay for the transposes
+        return _scan(step, *(a.mT for a in arrays), axis=axis - 1, reverse=reverse).mT
 
     def body(count: Any, carried: Any) -> Any:
-        at = length - 1 - count if reverse else count
+        at = x.shape[axis] - 1 - count if reverse else count
         state = step(carried[0], *(lax.dynamic_index_in_dim(a, at, axis) for a in arrays))
         return state, lax.dynamic_update_index_in_dim(carried[1], state, at, axis)
 
-    first = lax.index_in_dim(arrays[-1], -1 if reverse else 0, axis)
-    return lax.fori_loop(1, length, body, (first, arrays[-1]))[1]
+    first = lax.index_in_dim(x, -1 if reverse else 0, axis)
+    return lax.fori_loop(1, x.shape[axis], body, (first, x))[1]
+
+
+_recurrence = partial(_scan, lambda h, a, b: a * h + b)
 
 
 def _cumsum(x: Any, axis: int) -> Form:
-    axis %= x.ndim
-    return Form(partial(lax.cumsum, axis=axis), partial(lax.cumsum, axis=axis, reverse=True), tuple)
-
-
-def _recurrence(gate: Any, x: Any, axis: int, reverse: bool = False) -> Any:
-    """A loop is faster than `associative_scan` on the CPU. It wants its slices contiguous."""
-    if x.ndim > 1 and axis == x.ndim - 1:
-        return _recurrence(gate.mT, x.mT, axis - 1, reverse).mT
-    return _stepped(lambda h, a, b: a * h + b, [gate, x], axis, reverse)
+    forward = partial(_scan, jnp.add, axis=axis % x.ndim)
+    return Form(forward, partial(forward, reverse=True), tuple)
 
 
 def _shifted(x: Any, by: int, axis: int) -> Any:
@@ -58,11 +59,11 @@ def _shifted(x: Any, by: int, axis: int) -> Any:
 
 def _logcumsumexp(x: Any, axis: int) -> Form:
     axis %= x.ndim
-    forward = partial(lax.cumlogsumexp, axis=axis)
+    forward = partial(_scan, jnp.logaddexp, axis=axis)
 
     def backward(dy: Any, x: Any, y: Any) -> Any:
         kept = jnp.exp(jnp.minimum(y - _shifted(y, -1, axis), 0))
-        return jnp.exp(x - y) * _recurrence(kept, dy, axis, reverse=True)
+        return jnp.exp(x - y) * _recurrence(kept, dy, axis=axis, reverse=True)
 
     return Form(forward, backward, lambda: (x, forward(x)))
 

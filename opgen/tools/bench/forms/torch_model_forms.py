@@ -146,7 +146,7 @@ def _group_norm(x: Any, weight: Any, bias: Any, num_groups: int, eps: float) -> 
     return Form(
         lambda x, weight, bias: torch.group_norm(x, num_groups, weight, bias, eps),
         lambda dy, x, weight, mean, scale: kernel(dy, x, mean, scale, weight, *sizes, [True] * 3),
-        lambda: (x, weight, *torch.native_group_norm(x, weight, bias, *sizes, eps)[1:]),
+        lambda: (x, weight, *aten.native_group_norm(x, weight, bias, *sizes, eps)[1:]),
     )
 
 

@@ -18,7 +18,7 @@ require:
   - ndim(cos) == 2 and ndim(sin) == 2, "the tables have one row for each position"
   - size(sin, 0) == size(cos, 0)
   - 2 * size(cos, -1) == size(x, -1) or size(cos, -1) == size(x, -1), "a row has one entry for each pair, or for each element"
-  - ndim(positions) < ndim(x)
+  - ndim(x) >= 2 and ndim(positions) < ndim(x)
   - ndim(positions) == ndim(x) - 1 or (-ndim(x) <= head_axis < ndim(x) - 1 and head_axis != -1)
 samples:
   ranges: {positions: [0, 6]}

@@ -99,15 +99,15 @@ def _expression(op: str, kind: Kind, param: Any, operands: Sequence[Text], cuda:
     return call("to_int" if op == "saturate" else op, *operands)
 
 
-def cuda_expression(op: str, kind: Kind, param: Any, operands: Sequence[str]) -> str:
-    """A pointwise node or a "const", in CUDA. `operands` spell all the node's arguments.
+def expression(op: str, kind: Kind, param: Any, operands: Sequence[str], target: str) -> str:
+    """A pointwise node or a "const". `operands` spell all the node's arguments.
 
     A division is always `/`: which ones are calls depends on the program, see `cuda_divisions`.
     """
     texts = [
         Text(each, Binding.ATOM if _is_atom(each) else Binding.CONDITIONAL) for each in operands
     ]
-    return _expression(op, kind, param, texts, cuda=True).code
+    return _expression(op, kind, param, texts, target == "cuda").code
 
 
 def _is_atom(code: str) -> bool:

@@ -72,9 +72,9 @@ def _comment(text: str, marker: str) -> str:
     return "\n".join(f"{marker} {line}".rstrip() for line in lines)
 
 
-def _expression(assignment: Assignment) -> str:
+def _expression(assignment: Assignment, target: str = "cuda") -> str:
     _, op, kind, param, operands = assignment
-    return cpp.cuda_expression(op, kind, param, operands)
+    return cpp.expression(op, kind, param, operands, target)
 
 
 @cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -98,8 +98,12 @@ class Call:
         strides: Mapping[Node, Strides],
         out: Sequence[Strides],
         misaligned: Container[Node | int] = (),
+        aliases: Collection[tuple[Node, int]] = (),
     ) -> Plan:
-        """Strides are in bytes. `misaligned` has inputs' nodes, and positions in `out`."""
+        """Strides are in bytes. `misaligned` has inputs' nodes, and positions in `out`.
+
+        `aliases` pairs an input with a position in `out` that holds the very same array.
+        """
         evaluate = self.new_evaluator()
         found = self.specialise(evaluate)
 
@@ -116,7 +120,9 @@ class Call:
         ]
         aligned = [at not in misaligned for at in range(len(out))]
         with self.explained():
-            return make_plan(self.program, evaluate, found, buffers, given, target, aligned)
+            return make_plan(
+                self.program, evaluate, found, buffers, given, target, aligned, aliases
+            )
 
     def value(self, node: Node) -> Any:
         """Of a host node, or of an input given as a Python number."""

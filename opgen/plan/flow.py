@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from opgen.ir.node import walk
 from opgen.plan.schedule import Kernel
-from opgen.plan.terms import Access, Buffer, Reduction, Store, Term, Var
+from opgen.plan.terms import Access, Buffer, Ordered, Reduction, Scan, Store, Term, Var
 
 
 class Flow:
@@ -83,7 +83,10 @@ class Flow:
             return frozenset([*term.strides, *unit])
         if isinstance(term, Reduction):
             return frozenset(self.kernel.rows)
-        return frozenset[Var]().union(*(self._loops[self.resolve(arg)] for arg in term.args))
+        if isinstance(term, Scan | Ordered):
+            return frozenset([*self.kernel.space, self.kernel.lane])
+        operands = (self._loops[self.resolve(arg)] for arg in term.args)
+        return frozenset[Var]().union(*operands, *map(self._find_loops, term.accesses))
 
     def _last_new_read(self) -> int:
         first: dict[Term, int] = {}

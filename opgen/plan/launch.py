@@ -124,7 +124,7 @@ def pack(builder: BodyBuilder, head: Sequence[int], tile: Tile, counters: Sequen
         else:
             words.append(access.offset)
     values = list(enumerate([*builder.scalars, *builder.seeds], len(words)))
-    words += [*[0] * len(values), *head]
+    words += [*[0] * len(values), *builder.numbers.values(), *head]
     for loop, step, counter, dealt in tile:
         # Where rows are dealt out, the size is that of the tasks which get one in the last round.
         size, apart = (loop.size - (step - 1) * counter.size, counter.size) if dealt else (0, 1)

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from opgen.ir import dtypes
 from opgen.ir.node import walk
-from opgen.plan.lower import Root, access, loops_of
-from opgen.plan.terms import Access, Buffer, Reduction, Store, Term, Var
+from opgen.plan.survey import View
+from opgen.plan.terms import Access, Buffer, Ordered, Reduction, Scan, Store, Term, Var
+from opgen.plan.writes import Root, store_at
 
 
 def arrange(loops: Sequence[Var], accesses: Iterable[Access]) -> list[Var]:
@@ -22,10 +23,10 @@ def arrange(loops: Sequence[Var], accesses: Iterable[Access]) -> list[Var]:
 
 def _lay_out(root: Root, loads: Sequence[Access]) -> None:
     """As with NumPy's ufuncs, an output's axes lie in the order of its inputs'."""
-    axis_of = {at.var: axis for axis, at in enumerate(root.positions) if at.var}
-    arranged = iter(arrange(list(axis_of), loads))
+    axis_of = {loop: axis for axis, at in enumerate(root.positions) for loop, _ in at.steps}
+    arranged = iter(dict.fromkeys(axis_of[loop] for loop in arrange(list(axis_of), loads)))
     root.buffer.lay_out(
-        [axis_of[next(arranged)] if at.var else axis for axis, at in enumerate(root.positions)]
+        [next(arranged) if at.steps else axis for axis, at in enumerate(root.positions)]
     )
 
 
@@ -52,18 +53,20 @@ def _merge_loops(groups: Sequence[list[Var]], accesses: Sequence[Access]) -> Non
                 each.strides.pop(outer, None)
 
 
-def plan_layout(roots: Sequence[Root]) -> tuple[list[Store], list[Term]]:
+def plan_layout(roots: Sequence[Root | Store]) -> tuple[list[Store], list[Term]]:
     """The stores, and every term that they need."""
     terms = walk((root.value for root in roots), lambda term: term.args)
-    loads = [term for term in terms if isinstance(term, Access)]
+    loads = [access for term in terms for access in term.accesses]
     stores = []
     for root in roots:
-        buffer = root.buffer
-        if buffer.strides is None:
+        if isinstance(root, Root) and root.buffer.strides is None:
             _lay_out(root, loads)
-        target = access(buffer, root.value.kind, buffer.name, root.positions, buffer.strides or ())
-        stores.append(Store(target, root.value, loops_of(root.positions)))
+        stores.append(
+            root if isinstance(root, Store) else store_at(View.of(root.buffer), *root[1:])
+        )
     groups = [store.space for store in stores]
     groups += [g for term in terms if isinstance(term, Reduction) for g in (term.kept, term.over)]
+    groups += [term.over for term in terms if isinstance(term, Ordered)]
+    groups += [[term.loop] for term in terms if isinstance(term, Scan)]
     _merge_loops(groups, [*loads, *(store.target for store in stores)])
     return stores, terms

@@ -1,73 +1,74 @@
-"""From a program and one call's shapes to terms, by pushing indices down from the outputs."""
+"""From a node's element to terms, by pushing its index down to the inputs."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from opgen.ir import meta
 from opgen.ir.evaluate import Evaluator
-from opgen.ir.index_maps import Counted, Joined, Permuted, Reduced, Sliced
-from opgen.ir.node import Kind, Node, walk
-from opgen.ir.primitives import PRIMITIVES
-from opgen.ir.shapes import Dim, Shape
-from opgen.ir.structural import structure, unwrap
+from opgen.ir.index_maps import (
+    Counted,
+    Embedded,
+    Joined,
+    Looked,
+    Permuted,
+    Ranked,
+    Reduced,
+    Regrouped,
+    Scanned,
+    Sent,
+    Sliced,
+)
+from opgen.ir.node import SCALAR, Kind, Node, walk
+from opgen.ir.structural import Index as Counter
+from opgen.ir.structural import Structural, structure, unwrap
+from opgen.plan.expressions import ExpressionPool
 from opgen.plan.naming import describe
-from opgen.plan.program import Program, is_literal, is_pointwise
-from opgen.plan.terms import Access, Buffer, Reduction, Scalar, StageResult, Term, Var
+from opgen.plan.positions import Affine, Index, Key, Loops, flat, loops_of, replaced
+from opgen.plan.program import Program
+from opgen.plan.survey import Survey, View
+from opgen.plan.terms import (
+    Access,
+    Address,
+    Bound,
+    Lookup,
+    Position,
+    Reduction,
+    Scalar,
+    Scan,
+    StageResult,
+    Term,
+    Var,
+    scans_in,
+)
+
+Recipe = tuple[list[Key], Callable[[list[Term]], Term]]
+
+_COUNTER = Counter(SCALAR, meta.literal((), Kind.AXES)).node()
+_ZEROS = {Kind.REAL: meta.const(0.0), Kind.INT: meta.const(0), Kind.BOOL: meta.FALSE}
+_COMBINATIONS = {"sum": "add", "max": "maximum", "min": "minimum"}
 
 
-class Affine(NamedTuple):
-    """A position along one axis: `scale * var + offset`."""
+class Unfused(Exception):
+    """The node must go through memory."""
 
-    var: Var | None = None
-    scale: int = 1
-    offset: int = 0
-
-    def within(self, part: Sliced) -> Affine:
-        """This position in a part, as a position in the whole."""
-        return Affine(self.var, self.scale * part.step, self.offset * part.step + part.start)
+    def __init__(self, node: Node) -> None:
+        self.node = node
 
 
-Index = tuple[Affine, ...]
-_Key = tuple[Node, Index]
-_Recipe = tuple[list[_Key], Callable[[list[Term]], Term]]
-
-
-class Root(NamedTuple):
-    """A value to be written to part of a buffer."""
-
-    buffer: Buffer
-    positions: Index
-    value: Term
-
-
-class _Straddle(Exception):
+class Straddle(Unfused):
     """A loop runs across several pieces of a concat."""
 
     def __init__(self, concat: Node, pieces: Sequence[Node], joined: Joined, at: Affine) -> None:
-        self.concat, self.pieces, self.joined, self.position = concat, pieces, joined, at
+        self.node, self.pieces, self.joined, self.position = concat, pieces, joined, at
 
 
-def loops_of(index: Index) -> list[Var]:
-    return list(dict.fromkeys(position.var for position in index if position.var))
-
-
-def access(
-    source: Buffer | Node,
-    kind: Kind,
-    name: str,
-    index: Index,
-    strides: Sequence[int],
-    base: int = 0,
-) -> Access:
-    steps: dict[Var, int] = {}
-    for position, stride in zip(index, strides):
-        base += position.offset * stride
-        if position.var:
-            steps[position.var] = steps.get(position.var, 0) + position.scale * stride
-    return Access(source, kind, name, base, steps)
+class _Limit(NamedTuple):
+    position: Affine
+    size: int
 
 
 def _identity(how: str, kind: Kind) -> Node:
@@ -76,94 +77,43 @@ def _identity(how: str, kind: Kind) -> Node:
     return meta.const({"sum": 0, "max": -(2**63), "min": 2**63 - 1}[how])
 
 
+def zero(kind: Kind) -> Scalar:
+    return Scalar(_ZEROS[kind], "zero")
+
+
+def _moves(index: Iterable[Affine]) -> list[Key]:
+    return [key for position in index for key, _ in position.moves]
+
+
 class Lowerer:
-    """An input that `buffers` lacks is passed by value. Every live shape is evaluated already."""
+    """An input that the survey has no view of is passed by value.
 
-    def __init__(
-        self, program: Program, evaluate: Evaluator, buffers: Mapping[Node, Buffer], real: str
-    ) -> None:
-        self._program, self._evaluate, self._real = program, evaluate, real
-        self._buffers = dict(buffers)
-        self._vars: dict[tuple[int, int], Var] = {}
-        self._reduced: set[Var] = set()
-        self._terms: dict[_Key, Term] = {}
-        self._needs: dict[Node, tuple[list[Node], int]] = {}
-        self.roots: list[Root] = []
+    No load leaves its array, whatever the index: each checks its own position, where that is not
+    sure to fit. An op that gives 0 outside its source checks again, unless it is such a load.
+    """
 
-    def write(self, buffer: Buffer, node: Node) -> None:
-        """Adds the roots that fill `buffer` with `node`: one for each piece of a concat."""
-        shape = self._shape(node)
-        pending = [self._fresh(shape, [None] * len(shape))]
-        while pending and 0 not in shape:
-            index = pending.pop(0)
-            try:
-                self.roots.append(Root(buffer, index, self._lower(self._key(node, index))))
-            except _Straddle as straddle:
-                concat, position = straddle.concat, straddle.position
-                if position in index and self._spans(straddle, concat is node):
-                    parts = self._parts(straddle, index)
-                    pending[:0] = [
-                        tuple(part if at == position else at for at in index) for part in parts
-                    ]
-                else:
-                    self._materialise(concat)
-                    pending.insert(0, index)
+    def __init__(self, program: Program, evaluate: Evaluator, survey: Survey) -> None:
+        self._program, self._evaluate, self._survey = program, evaluate, survey
+        self._shape, self._build = survey.shape, ExpressionPool(evaluate)
+        self.loops = Loops(survey.merged)
+        self.reduced: set[Var] = set()
+        self._terms: dict[Key, Term] = {}
+        self._limits: dict[Term, list[_Limit]] = {}  # outside which a lookup gives 0
+        self._scans: dict[Term, Node] = {}
 
-    def _spans(self, straddle: _Straddle, is_root: bool) -> bool:
-        """Whether a loop runs over just the concat's axis, and no reduction needs it whole."""
-        position, loop = straddle.position, straddle.position.var
-        if loop is None or position != Affine(loop) or (loop in self._reduced and not is_root):
-            return False
-        return loop.size == self._shape(straddle.concat)[straddle.joined.axis]
-
-    def _materialise(self, concat: Node) -> None:
-        dtype = {Kind.REAL: self._real, Kind.INT: "int64", Kind.BOOL: "bool"}[concat.kind]
-        buffer = Buffer(self._name(concat), self._shape(concat), dtype)
-        buffer.lay_out(range(len(buffer.shape)))
-        self.write(buffer, concat)
-        self._buffers[concat] = buffer
-
-    def _parts(self, straddle: _Straddle, index: Index) -> list[Affine]:
-        """For each piece, a loop over its share of the concat's axis."""
-        return [
-            self._loop(size, loops_of(index)).within(part)
-            for piece, part in zip(straddle.pieces, straddle.joined.slices)
-            if (size := self._shape(piece)[part.axis])
-        ]
-
-    def _shape(self, node: Node) -> Shape:
-        shape: Shape = self._evaluate(node.shape)
-        return shape
-
-    def _name(self, node: Node) -> str:
+    def name(self, node: Node) -> str:
         return describe(node, self._program.names)
 
-    def _loop(self, size: Dim, taken: Sequence[Var]) -> Affine:
-        if size == 1:
-            return Affine()
-        copy = 0  # an outer product meets one family of axes twice
-        while (var := self._vars.setdefault((size.family, copy), Var(int(size)))) in taken:
-            copy += 1
-        return Affine(var)
-
-    def _fresh(self, shape: Shape, given: Sequence[Affine | None]) -> Index:
-        """`given`, with a loop of its own wherever it has None."""
-        index = list(given)
-        for axis, size in enumerate(shape):
-            if index[axis] is None:
-                index[axis] = self._loop(size, [at.var for at in index if at and at.var])
-        return tuple(at or Affine() for at in index)
-
-    def _key(self, node: Node, index: Index) -> _Key:
+    def key(self, node: Node, index: Index) -> Key:
         """`node` where something that it broadcasts to stands at `index`."""
         node = unwrap(node)
         shape = self._shape(node)
         own = index[len(index) - len(shape) :]
         return node, tuple(Affine() if size == 1 else at for size, at in zip(shape, own))
 
-    def _lower(self, root: _Key) -> Term:
+    def lower(self, root: Key) -> Term:
         stack = [root]
-        recipes: dict[_Key, _Recipe] = {}
+        recipes: dict[Key, Recipe] = {}
         while stack:
             key = stack[-1]
             if key not in self._terms:
@@ -177,88 +127,245 @@ class Lowerer:
             stack.pop()
         return self._terms[root]
 
-    def _same(self, node: Node, index: Index) -> _Recipe:
-        return [self._key(node, index)], lambda terms: terms[0]
+    def follow(self, recipe: Recipe) -> Term:
+        needed, finish = recipe
+        return finish([*map(self.lower, needed)])
 
-    def _recipe(self, node: Node, index: Index) -> _Recipe:
+    def forget(self, node: Node) -> None:
+        """Later terms read the node from its view, as does all that they compute from it."""
+        stale = {term for (each, _), term in self._terms.items() if each is node}
+        for term in walk(self._terms.values(), lambda term: term.args):
+            if not stale.isdisjoint(term.args):
+                stale.add(term)
+        self._terms = {key: term for key, term in self._terms.items() if term not in stale}
+
+    def admit_scans(self, value: Term, over: Sequence[Var] | None = None) -> Term:
+        """A kernel scans along one loop in one direction, and then reduces `over` no other."""
+        scans = scans_in(value) if self._scans else []
+        for scan in scans:
+            agrees = (scan.loop, scan.reverse) == (scans[-1].loop, scans[-1].reverse)
+            if not agrees or over not in (None, [scan.loop]):
+                raise Unfused(self._scans[scan])
+        return value
+
+    def _same(self, node: Node, index: Index) -> Recipe:
+        return [self.key(node, index)], lambda terms: terms[0]
+
+    def _recipe(self, node: Node, index: Index) -> Recipe:
         """What a node at an index is made of, and how."""
-        name = self._name(node)
-        if node in self._buffers:
-            buffer = self._buffers[node]
-            return [], lambda _: access(buffer, node.kind, name, index, buffer.strides or ())
+        name = self.name(node)
+        if view := self._survey.view(node):
+            return self.load(view, node.kind, name, index)
         if node.host or node.op == "input":
             return [], lambda _: Scalar(node, name)
+        if self._survey.is_repeated_too_often(node, index):
+            raise Unfused(node)
         op = structure(node)
         if op is None:
             return self._call(node, index)
         values = op.values()
         match op.index_map(self._evaluate):
             case Counted(strides):
-                base = sum(size.start * stride for size, stride in zip(self._shape(node), strides))
-                return [], lambda _: access(node, node.kind, name, index, strides, base)
+                return self._count(node, strides, index)
             case Permuted(order):
                 rank = len(self._shape(values[0]))
                 moved = [index[order.index(at)] if at in order else Affine() for at in range(rank)]
                 return self._same(values[0], tuple(moved))
             case Sliced(axis) as part:
-                moved = list(index)
-                moved[axis] = index[axis].within(part)
-                return self._same(values[0], tuple(moved))
+                return self._same(values[0], replaced(index, axis, index[axis].within(part)))
             case Joined() as joined:
                 return self._concat(node, values, joined, index)
             case Reduced() as reduced:
                 return self._reduce(node, values[0], reduced, index)
-        raise NotImplementedError(f"kernels cannot follow the index map of `{node.op}`")
+            case Embedded(part):
+                return self._embed(node, values[0], part, index)
+            case Regrouped(axis, merges):
+                return self._regroup(node, values[0], axis, merges, index)
+            case Looked(axis, relative):
+                return self._look(op, axis, relative, index)
+            case Scanned() as scanned:
+                return self._scan(node, values, scanned, index)
+            case Sent(axis) if self._survey.is_one_hot(node):
+                away = index[axis].plus(self.moved_by(values[1], index).times(-1))
+                return self._guarded(self.key(values[2], index), away, 1)
+            case Ranked(axis) if self._shape(values[0])[axis] == 1:
+                return [], lambda _: zero(Kind.INT)
+        raise Unfused(node)
 
-    def _concat(self, node: Node, pieces: Sequence[Node], joined: Joined, index: Index) -> _Recipe:
-        var, scale, offset = index[joined.axis]
-        last = offset + (scale * (var.size - 1) if var else 0)
+    def moved_by(self, node: Node, index: Index) -> Affine:
+        """An int node as a position."""
+        key = self.key(node, index)
+        return Affine(offset=key[0].param) if key[0].op == "const" else Affine(moves=((key, 1),))
+
+    def _distance(self, position: Affine) -> Term | None:
+        """The sum of a position's moves, which are lowered already."""
+        total = None
+        for key, scale in position.moves:
+            term = self._terms[key]
+            if scale == -1:
+                term = self._build("negative", term, kind=Kind.INT)
+            elif scale != 1:
+                factor = Scalar(meta.const((scale + 2**63) % 2**64 - 2**63), "scale")
+                term = self._build("multiply", term, factor, kind=Kind.INT)
+            total = self._build("add", total, term, kind=Kind.INT) if total else term
+        return total
+
+    def _bound(self, limit: _Limit, stride: int = 0) -> Bound:
+        position = Position(_COUNTER, Kind.INT, "position", *flat((limit.position,), (1,)))
+        return Bound(position, self._distance(limit.position), int(limit.size), stride)
+
+    def load(self, view: View, kind: Kind, name: str, index: Index) -> Recipe:
+        limits = [*map(_Limit, index, view.shape)]
+        unsure = [at for at, (position, size) in enumerate(limits) if not position.fits(size)]
+        place = view.buffer, kind, name, *flat(index, view.strides, view.offset)
+        if not unsure:
+            return [], lambda _: Access(*place)
+
+        def finish(_: list[Term]) -> Term:
+            bounds = [self._bound(limits[at], view.strides[at]) for at in unsure]
+            lookup = Lookup(Address(*place), bounds, name)
+            self._limits[lookup] = [limits[at] for at in unsure]
+            return lookup
+
+        return _moves(index), finish
+
+    def _guarded(self, key: Key, position: Affine, size: int) -> Recipe:
+        """The element where the position lies on an axis of that size, and else 0."""
+        kind, limit = key[0].kind, _Limit(position, size)
+        if position.misses(size):
+            return [], lambda _: zero(kind)
+
+        def finish(terms: list[Term]) -> Term:
+            value = terms[0]
+            if position.fits(size) or limit in self._limits.get(value, ()):
+                return value
+            inside = Lookup(None, [self._bound(limit)], "inside")
+            return self._build("where", inside, value, zero(kind), name=value.name, kind=kind)
+
+        return [key, *_moves([position])], finish
+
+    def _at(self, source: Node, axis: int, position: Affine, index: Index) -> Recipe:
+        """`index` may lack the axis, or any before it, where the source has size 1."""
+        key = self.key(source, replaced(index, axis, position))
+        return self._guarded(key, position, self._shape(source)[axis])
+
+    def _count(self, node: Node, strides: Sequence[int], index: Index) -> Recipe:
+        shape = self._shape(node)
+        if node.kind is Kind.REAL and not all(map(Affine.fits, index, shape)):
+            raise Unfused(node)
+        base = sum(size.start * stride for size, stride in zip(shape, strides))
+        moved = functools.reduce(Affine.plus, map(Affine.times, index, strides), Affine())
+
+        def finish(_: list[Term]) -> Term:
+            own = Access(node, node.kind, self.name(node), *flat(index, strides, base))
+            by = self._distance(moved)
+            return self._build("add", own, by, kind=Kind.INT) if by else own
+
+        return _moves([moved]), finish
+
+    def _look(self, op: Structural, axis: int, relative: bool, index: Index) -> Recipe:
+        source, where = op.values()
+        if not relative:
+            return self._at(source, axis, self.moved_by(where, index), index)
+        by = Affine(offset=self._evaluate(where)) if op.switches() else self.moved_by(where, index)
+        scan = self._survey.scan_of(source)
+        one_step = scan and scan.axis == axis and by == Affine(offset=-1 if scan.reverse else 1)
+        if one_step and (loop := self._scanned_loop(source, axis, index)):
+            return [self.key(source, index)], lambda terms: self._previous(terms[0], loop)
+        return self._at(source, axis, index[axis].plus(by.times(-1)), index)
+
+    def _previous(self, scan: Term, loop: Var) -> Term:
+        assert isinstance(scan, Scan)
+        earlier = Scan("previous", [scan], loop, scan.reverse, f"previous_{scan.name}")
+        self._scans[earlier] = self._scans[scan]
+        return earlier
+
+    def _scanned_loop(self, node: Node, axis: int, index: Index) -> Var | None:
+        """The loop that runs over all of the node's axis, and over nothing else of it."""
+        own = self.key(node, index)[1]
+        loop, others = own[axis].loop, replaced(own, axis)
+        whole = loop and loop.size == self._shape(node)[axis]
+        return loop if whole and not _moves(others) and loop not in loops_of(others) else None
+
+    def _scan(self, node: Node, values: Sequence[Node], scanned: Scanned, index: Index) -> Recipe:
+        axis, how, reverse = scanned
+        if self._shape(node)[axis] == 1:
+            return self._same(values[-1], index)
+        if not (loop := self._scanned_loop(node, axis, index)):
+            raise Unfused(node)
+
+        def finish(terms: list[Term]) -> Term:
+            scan = Scan(how, terms, loop, reverse, self.name(node))
+            self._scans[scan] = node
+            return scan
+
+        used = values if how == "linear" else values[-1:]
+        return [self.key(value, index) for value in used], finish
+
+    def _embed(self, node: Node, source: Node, part: Sliced, index: Index) -> Recipe:
+        position, rest = index[part.axis].plus(Affine(offset=-part.start)).divided(part.step)
+        if rest.steps or rest.moves:
+            raise Unfused(node)
+        if rest.offset:
+            return [], lambda _: zero(node.kind)
+        return self._at(source, part.axis, position, index)
+
+    def _regroup(self, node: Node, source: Node, axis: int, merges: bool, index: Index) -> Recipe:
+        if not merges:
+            position = index[axis - 1].times(self._shape(node)[axis]).plus(index[axis])
+            return self._same(source, replaced(replaced(index, axis - 1), axis, position))
+        length = self._shape(source)[axis]
+        if self._shape(source)[axis - 1] == 1:
+            return self._same(source, replaced(index, axis, Affine(), index[axis]))
+        major, minor = index[axis].divided(length)
+        if not minor.fits(length):
+            raise Unfused(node)
+        return self._same(source, replaced(index, axis, major, minor))
+
+    def _concat(self, node: Node, pieces: Sequence[Node], joined: Joined, index: Index) -> Recipe:
         for piece, (axis, step, start) in zip(pieces, joined.slices):
-            aligned = (offset - start) % step == 0 and (not var or scale % step == 0)
-            if aligned and start <= offset and (last - start) // step < self._shape(piece)[axis]:
-                moved = list(index)
-                moved[axis] = Affine(var, scale // step if var else 1, (offset - start) // step)
-                return self._same(piece, tuple(moved))
-        raise _Straddle(node, pieces, joined, index[joined.axis])
+            position, rest = index[axis].plus(Affine(offset=-start)).divided(step)
+            if rest == Affine() and position.fits(self._shape(piece)[axis]):
+                return self._same(piece, replaced(index, axis, position))
+        raise Straddle(node, pieces, joined, index[joined.axis])
 
-    def _reduce(self, node: Node, source: Node, reduced: Reduced, index: Index) -> _Recipe:
-        how, shape = reduced.how, self._shape(source)
+    def _reduce(self, node: Node, source: Node, reduced: Reduced, index: Index) -> Recipe:
+        how, shape, name = reduced.how, self._shape(source), self.name(node)
         given: list[Affine | None] = [
             None if axis in reduced.over or shape[axis].total == 1 else index[axis]
             for axis in range(-len(shape), 0)
         ]
         if any(at is None and size == 0 for at, size in zip(given, shape)):
             return [], lambda _: Scalar(_identity(how, node.kind), how)
-        inner = self._fresh(shape, given)
-        over = [at.var for at, kept in zip(inner, given) if kept is None and at.var]
-        if not over:
+        axes = [axis for axis in reduced.over if shape[axis] != 1]
+        if len(axes) == 1 and self._survey.is_unrolled(shape[axes[0]]):
+            whole = tuple(at or Affine() for at in given)
+            taps = [replaced(whole, axes[0], Affine(offset=at)) for at in range(shape[axes[0]])]
+            combine = functools.partial(self._build, _COMBINATIONS[how], name=name, kind=node.kind)
+            keys = [self.key(source, tap) for tap in taps]
+            return keys, lambda terms: functools.reduce(combine, terms)
+        inner = self.loops.over(shape, given)
+        if not axes:
             return self._same(source, inner)
-        self._reduced.update(over)
+        if _moves(inner):
+            raise Unfused(node)
+        over = loops_of(at for at, kept in zip(inner, given) if kept is None)
+        self.reduced.update(over)
         kept = [
-            at.var for at, size in zip(inner, shape) if at.var and at.var not in over and size > 1
+            loop
+            for loop in loops_of(at for at, n in zip(inner, shape) if n > 1)
+            if loop not in over
         ]
-        name = self._name(node)
-        return [self._key(source, inner)], lambda terms: Reduction(how, terms[0], name, over, kept)
 
-    def _call(self, node: Node, index: Index) -> _Recipe:
-        stage = self._program.stage
-        if node not in self._needs:
+        def finish(terms: list[Term]) -> Term:
+            return Reduction(how, self.admit_scans(terms[0], over), name, over, kept)
 
-            def is_taken(n: Node) -> bool:
-                return n is not node and (n in stage.cuts or not is_pointwise(n))
+        return [self.key(source, inner)], finish
 
-            live = walk(
-                [node], lambda n: () if is_taken(n) else map(unwrap, self._evaluate.live_args(n))
-            )
-            inside = [n for n in live if not is_taken(n) and n.op != "select"]
-            cost = sum(PRIMITIVES[n.op].cost if n.op in PRIMITIVES else 1 for n in inside)
-            needs = [
-                n for n in live if is_taken(n) and n.kind.numeric and not (cost and is_literal(n))
-            ]
-            self._needs[node] = needs, cost
-        needs, cost = self._needs[node]
+    def _call(self, node: Node, index: Index) -> Recipe:
+        needs, cost = self._survey.needs(node)
         if not cost:  # this call's selects pass a value straight through
             return self._same(needs[0], index)
-        name = self._name(node)
-        keys = [self._key(need, index) for need in needs]
+        stage, name = self._program.stage, self.name(node)
+        keys = [self.key(need, index) for need in needs]
         return keys, lambda terms: StageResult(stage, node, name, dict(zip(needs, terms)), cost)

@@ -13,23 +13,33 @@ from opgen.plan.invocations import TYPES, Invocation, Invoker, Variable
 from opgen.plan.naming import CPP_RESERVED, Namer, cpp_spelling
 from opgen.plan.terms import (
     Access,
+    Address,
     Buffer,
     Computed,
     Expression,
+    Lookup,
+    Ordered,
+    Position,
+    Ranking,
     Reduction,
     Scalar,
+    Scan,
     StageResult,
     Store,
     Term,
+    Update,
 )
 
 _TYPES = TYPES | {Kind.DTYPE: "DType"}
 # What the templates add to the names of operands, and then of values.
 _SUFFIXES = (
     *("_at", "_in", "_out", "_step", "_draws", "_held", "_next", "_claim"),
-    *("_acc", "_kept", "_result", "_terms", "_new", "_old"),
+    *("_acc", "_kept", "_result", "_terms", "_new", "_old", "_carry", "_top"),
 )
+_FEWEST_RANKS = 4  # that a kernel has room for, so that one variant serves the smallest k
 _DRIVER_WORDS = """
+    Reach fetch fetch_each fetch_run inside_each send send_each lane l sweep_back Carry Carries
+    Linear Previous Top
     p walk task tile row segment at first last j v s count way spot place begin end scratch stream
     Params Index Walk Tile Spot Pack Total Totals Sum Max Min Draws Argument Half BFloat16
     read write sweep splat gather scatter load store iota prefetch item uniform locate min max
@@ -44,7 +54,7 @@ class Operand(NamedTuple):
     slot: int  # among the kernel's strides
     name: str  # of the field that holds its address, or its first position
     value: str  # of the variable that holds its element
-    role: str  # load, draw, index, store or partial
+    role: str  # load, draw, index, store or partial; table, position, slots or ranks
     type: str  # Real, Int or Bool
     dtype: str
     mode: str  # along the lanes: unit, shared or strided
@@ -63,6 +73,59 @@ class Assignment(NamedTuple):
     operands: tuple[str, ...]
 
 
+class Place(NamedTuple):
+    """A `Bound`. `size` and `stride` are fields."""
+
+    position: Operand | None  # None for 0
+    by: str  # a variable, or "" for 0
+    size: str
+    stride: str  # "" where it moves no address
+
+
+class Fetch(NamedTuple):
+    """A `Lookup`. Along the lanes, its places are in one of three modes.
+
+    They are all `shared`; or the last is `sliding`, one element with each lane, as is the address;
+    or `each` lane has its own.
+    """
+
+    target: Variable
+    table: Operand | None  # None where it only tests the places
+    places: tuple[Place, ...]
+    mode: str
+
+
+class Step(NamedTuple):
+    """A `Scan`. Its direction is the body's."""
+
+    target: Variable
+    how: str  # Sum, Max, Linear or Previous
+    operands: tuple[str, ...]
+
+
+class Send(NamedTuple):
+    """An `Update`. Where the mode is `shared`, the lanes have neighbouring slots."""
+
+    how: str  # add or put
+    slots: Operand
+    places: tuple[Place, ...]
+    mode: str  # shared or each
+    value: str
+
+
+class Rank(NamedTuple):
+    """A `Ranking`. `count` and `stride` are fields, and the count is at most `most`."""
+
+    ranks: Operand
+    value: Variable
+    most: int
+    count: str
+    stride: str
+
+
+Statement = Invocation | Assignment | Fetch | Step
+
+
 class Total(NamedTuple):
     name: str
     type: str
@@ -74,7 +137,7 @@ class Pass(NamedTuple):
     reads: tuple[Operand, ...]
     recalls: tuple[Variable, ...]  # kept by an earlier pass
     results: tuple[Variable, ...]  # of earlier passes' reductions, and of preludes
-    calls: tuple[Invocation | Assignment, ...]
+    calls: tuple[Statement, ...]
     keeps: tuple[Variable, ...]
     totals: tuple[Total, ...]
     writes: tuple[tuple[Operand, str], ...]
@@ -82,7 +145,10 @@ class Pass(NamedTuple):
     prefetches: tuple[Operand, ...] = ()  # of the next band
     # Where work is hoisted out of the elements:
     prelude: "Pass | None" = None  # what is the same along the row; it keeps all that it makes
-    shared_calls: tuple[Invocation | Assignment, ...] = ()  # what is the same along the lanes
+    shared_calls: tuple[Statement, ...] = ()  # what is the same along the lanes
+    starts: tuple[Operand, ...] = ()  # the tables, positions, slots and ranks that it uses
+    send: Send | None = None
+    rank: Rank | None = None
 
 
 class Body(NamedTuple):
@@ -93,6 +159,8 @@ class Body(NamedTuple):
     kept: tuple[Variable, ...]
     passes: tuple[Pass, ...]
     per_row: Pass | None  # runs once for each row, after the others
+    numbers: tuple[str, ...] = ()  # fields that the plan fills with an int
+    reverse: bool = False  # each pass goes from the end of a row to its start
 
 
 def _suffixless(name: str) -> str:
@@ -105,7 +173,7 @@ def _is_constant(term: Term) -> bool:
 
 
 class BodyBuilder:
-    """Also lists what the body's fields stand for: `accesses`, `scalars` and `seeds`.
+    """Also lists what the body's fields stand for: `accesses`, `scalars`, `seeds` and `numbers`.
 
     `kept` gives the pass that makes each value that later ones recall. A builder that `hoists`
     takes what several elements share out of the loop over them.
@@ -125,6 +193,9 @@ class BodyBuilder:
         self.accesses: list[Access] = []
         self.scalars: dict[Node, Variable] = {}
         self.seeds: dict[Node, str] = {}
+        self.numbers: dict[str, int] = {}
+        self._number_fields: dict[tuple[Term, str], str] = {}
+        self._starts: list[Operand] = []  # of the pass that is being built
         self.body = self._build(kept)
 
     def _build(self, kept: Mapping[Term, int]) -> Body:
@@ -146,6 +217,8 @@ class BodyBuilder:
             tuple(map(self.variable, kept)),
             _with_prefetches(tuple(passes)),
             per_row,
+            tuple(self.numbers),
+            bool(self._kernel.reverse),
         )
 
     def _prelude(self, roots: Sequence[Term], recalled: set[Term], first: bool) -> Pass | None:
@@ -180,27 +253,91 @@ class BodyBuilder:
 
     def _operand(self, access: Access, store: Store | None = None) -> Operand:
         key = access, store is not None
+        special = "position" if isinstance(access, Position) else ""
+        if store and isinstance(store.value, Ordered):
+            special = "slots" if isinstance(store.value, Update) else "ranks"
+        elif isinstance(access, Address):
+            special = "table"
         if key not in self._operands:
             source, mode, seed, draw = access.source, self._flow.mode(access), "", 0
             if isinstance(source, Buffer):
                 role = "load" if not store else "partial" if store.accumulates else "store"
                 dtype = source.dtype
             elif source.op == "index":
-                reach = sum(step * loop.size for loop, step in access.strides.items())
+                reach = sum(max(step, 0) * loop.size for loop, step in access.strides.items())
                 role, dtype = "index", "int32" if access.offset + reach < 2**31 else "int64"
             else:
                 role, dtype, draw = "draw", "int64", source.param
                 if source.args[0] not in self.seeds:
                     self.seeds[source.args[0]] = self._fields("seed")
                 seed = self.seeds[source.args[0]]
-            value = "" if store else self.variable(access).name
+            value = "" if store or special else self.variable(access).name
+            is_plain = store and not special
             per_row = any(loop in access.strides for loop in self._kernel.rows)
             self._operands[key] = Operand(
-                *(len(self.accesses), self._fields(access.name), value, role, TYPES[access.kind]),
-                *(dtype, "unit" if store and mode == "shared" else mode, per_row, seed, draw),
+                *(len(self.accesses), self._fields(access.name), value, special or role),
+                *(TYPES[access.kind], dtype, "unit" if is_plain and mode == "shared" else mode),
+                *(per_row, seed, draw),
             )
             self.accesses.append(access)
+        if special:
+            self._starts.append(self._operands[key])
         return self._operands[key]
+
+    def _number(self, owner: Term, what: str, value: int) -> str:
+        if (owner, what) not in self._number_fields:
+            self._number_fields[owner, what] = field = self._fields(what)
+            self.numbers[field] = value
+        return self._number_fields[owner, what]
+
+    def _places(self, lookup: Lookup) -> tuple[tuple[Place, ...], str]:
+        """With their mode."""
+        flow, places = self._flow, []
+        bounds = sorted(lookup.bounds, key=lambda bound: flow.mode(bound.position) != "shared")
+        modes = [flow.mode(b.position) if b.position.strides else "shared" for b in bounds]
+        for position, by, size, stride in bounds:
+            counts = position.strides or position.offset or not by
+            moves = by and lookup.address
+            places.append(
+                Place(
+                    self._operand(position) if counts else None,
+                    self._name(by) if by else "",
+                    self._number(position, f"{lookup.name}_size", size),
+                    self._number(position, f"{lookup.name}_stride", stride) if moves else "",
+                )
+            )
+        if any(flow.along_lanes(flow.resolve(by)) for by in lookup.args) or {*modes[:-1]} - {
+            "shared"
+        }:
+            return tuple(places), "each"
+        slides = modes[-1] == "unit" and (not lookup.address or flow.mode(lookup.address) == "unit")
+        return tuple(places), "shared" if modes[-1] == "shared" else "sliding" if slides else "each"
+
+    def _fetch(self, lookup: Lookup) -> Fetch:
+        table = lookup.address and self._operand(lookup.address)
+        return Fetch(self.variable(lookup), table, *self._places(lookup))
+
+    def _send(self, store: Store) -> Send | None:
+        update = store.value
+        if not isinstance(update, Update):
+            return None
+        slots, (places, mode) = self._operand(store.target, store), self._places(update.slot)
+        in_a_run = mode == "shared" and slots.mode == "unit"
+        return Send(
+            update.how, slots, places, "shared" if in_a_run else "each", self._name(update.value)
+        )
+
+    def _rank(self, store: Store) -> Rank | None:
+        ranking = store.value
+        if not isinstance(ranking, Ranking):
+            return None
+        return Rank(
+            self._operand(store.target, store),
+            self.variable(self._flow.resolve(ranking.value)),
+            max(1 << (ranking.count - 1).bit_length(), _FEWEST_RANKS),
+            self._number(ranking, f"{ranking.name}_count", ranking.count),
+            self._number(ranking, f"{ranking.name}_stride", ranking.stride),
+        )
 
     def _pass(
         self,
@@ -216,17 +353,22 @@ class BodyBuilder:
         fresh = [term for term in terms if term not in given and not _is_constant(term)]
         calls = [term for term in fresh if isinstance(term, Computed)]
         shared = [t for t in calls if self._hoists and in_packs and not flow.along_lanes(t)]
-        return Pass(
+        plain = [store for store in stores if not isinstance(store.value, Ordered)]
+        self._starts = []
+        found = Pass(
             tuple(self._operand(term) for term in fresh if isinstance(term, Access)),
             tuple(self.variable(term) for term in terms if term in recalled),
             tuple(self.variable(term) for term in terms if term in self._known),
             self._statements([term for term in calls if term not in shared]),
             tuple(map(self.variable, keeps)),
             tuple(Total(*self.variable(r), r.how.title(), self._name(r.value)) for r in reduces),
-            tuple((self._operand(s.target, s), self._name(s.value)) for s in stores),
+            tuple((self._operand(s.target, s), self._name(s.value)) for s in plain),
             sum(call.cost for call in calls),
             shared_calls=self._statements(shared),
+            send=next(map(self._send, stores), None),
+            rank=next(map(self._rank, stores), None),
         )
+        return found._replace(starts=tuple(dict.fromkeys(self._starts)))
 
     def _name(self, term: Term) -> str:
         return self.variable(self._flow.resolve(term)).name
@@ -235,17 +377,25 @@ class BodyBuilder:
         operands = tuple(map(self._name, term.args))
         return Assignment(self.variable(term), term.op, term.kind, term.param, operands)
 
-    def _statements(self, calls: Sequence[Computed]) -> tuple[Invocation | Assignment, ...]:
+    def _statement(self, term: Computed) -> Statement:
+        if isinstance(term, Lookup):
+            return self._fetch(term)
+        if isinstance(term, Scan):
+            return Step(self.variable(term), term.how.title(), tuple(map(self._name, term.args)))
+        assert isinstance(term, Expression)
+        return self._assignment(term)
+
+    def _statements(self, calls: Sequence[Computed]) -> tuple[Statement, ...]:
         """The op's code is called as seldom as the expressions between its values allow."""
-        turn: dict[Term, int] = {}  # even for the op's code, and odd for expressions
+        turn: dict[Term, int] = {}  # even for the op's code, and odd for the kernel's own
         for call in calls:
-            after = max((turn.get(arg, 0) for arg in call.args), default=0)
-            turn[call] = after + (after + isinstance(call, Expression)) % 2
-        found: list[Invocation | Assignment] = []
+            after = max((turn.get(self._flow.resolve(arg), 0) for arg in call.args), default=0)
+            turn[call] = after + (after + (not isinstance(call, StageResult))) % 2
+        found: list[Statement] = []
         for number in sorted(set(turn.values())):
             group = [call for call in calls if turn[call] == number]
             found += self._invoker.invocations([t for t in group if isinstance(t, StageResult)])
-            found += [self._assignment(t) for t in group if isinstance(t, Expression)]
+            found += [self._statement(t) for t in group if not isinstance(t, StageResult)]
         return tuple(found)
 
 

@@ -1,6 +1,6 @@
 """The launch plan for one call signature: its buffers, and the kernels that fill them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from opgen.ir import dtypes, shapes, validity
@@ -13,7 +13,9 @@ from opgen.plan.lower import Lowerer
 from opgen.plan.machines import CpuModel, Machine
 from opgen.plan.program import Program
 from opgen.plan.schedule import Kernel, Scheduler
-from opgen.plan.terms import Access, Buffer
+from opgen.plan.survey import Survey
+from opgen.plan.terms import Access, Address, Buffer
+from opgen.plan.writes import Writer
 
 
 class Specialised(NamedTuple):
@@ -74,18 +76,22 @@ def make_plan(
     out_strides: Sequence[tuple[int, ...] | None],
     target: str,
     out_aligned: Sequence[bool],
+    aliases: Collection[tuple[Node, int]] = (),
 ) -> Plan:
+    """`aliases` pairs an input with the position of an output that is the very same array."""
     real = specialised.real
-    lowerer = Lowerer(program, evaluate, inputs, real)
     outputs: list[Buffer | None] = []
-    for output, node, found, strides, aligned in zip(
-        program.graph.outputs, program.outputs, specialised.outputs, out_strides, out_aligned
+    for output, found, strides, aligned in zip(
+        program.graph.outputs, specialised.outputs, out_strides, out_aligned
     ):
-        buffer = found and Buffer(output.name, *found, strides, aligned)
-        outputs.append(buffer)
+        outputs.append(found and Buffer(output.name, *found, strides, aligned))
+    survey = Survey(program, evaluate, specialised.live, inputs)
+    same = {(inputs[node], buffer) for node, at in aliases if (buffer := outputs[at])}
+    writer = Writer(Lowerer(program, evaluate, survey), survey, real, same)
+    for buffer, node in zip(outputs, program.outputs):
         if buffer:
-            lowerer.write(buffer, node)
-    stores, terms = plan_layout(lowerer.roots)
+            writer.write(buffer, node)
+    stores, terms = plan_layout(writer.roots)
     for buffer in outputs:
         if buffer and buffer.strides is None:  # it is empty
             buffer.lay_out(range(len(buffer.shape)))
@@ -122,7 +128,8 @@ def _may_overwrite(
         if reads and writes:
             everywhere = {store.target for store in kernel.stores}
             patterns = {(a.offset, frozenset(a.strides.items())) for a in (*reads, *writes)}
-            if len(patterns) > 1 or not everywhere.issuperset(writes):
+            looks = any(isinstance(access, Address) for access in (*reads, *writes))
+            if looks or len(patterns) > 1 or not everywhere.issuperset(writes):
                 return False
         written += writes
     return True

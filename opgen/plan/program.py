@@ -115,6 +115,10 @@ class Program:
         return [node for node in self.graph.inputs if node.kind is Kind.REAL and node in used]
 
     @cached_property
+    def scatters(self) -> bool:
+        return any(node.op == "scatter" for node in self.nodes)
+
+    @cached_property
     def switches(self) -> list[Node]:
         """The host values, other than shapes and dtypes, that a launch plan depends on."""
         roots = [*self.outputs, *self.dtypes, *(output.present for output in self.graph.outputs)]

@@ -10,7 +10,19 @@ from typing import NamedTuple
 from opgen.ir.node import walk
 from opgen.plan.flow import Flow
 from opgen.plan.schedule import Kernel
-from opgen.plan.terms import Access, Computed, Reduction, Store, Term, Var, temporary, volume
+from opgen.plan.terms import (
+    Access,
+    Computed,
+    Expression,
+    Reduction,
+    Scalar,
+    StageResult,
+    Store,
+    Term,
+    Var,
+    temporary,
+    volume,
+)
 
 
 class _Origin(NamedTuple):
@@ -37,7 +49,9 @@ class _Mover:
                 if term in self._exports or term.source not in self._written:
                     homes = [self._exports[term][1]] if term in self._exports else []
                     origins[term] = _Origin(frozenset(term.strides), frozenset(homes))
-            elif not isinstance(term, Reduction) and all(arg in origins for arg in args):
+            elif isinstance(term, Scalar | Expression | StageResult) and all(
+                arg in origins for arg in args
+            ):
                 loops = frozenset(loop for arg in args for loop in origins[arg].loops)
                 origins[term] = _Origin(loops, frozenset(h for a in args for h in origins[a].homes))
         places: dict[Term, Kernel] = {

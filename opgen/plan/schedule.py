@@ -3,7 +3,10 @@
 A kernel runs over one space of loops and reduces along some of them, `over`. It can take:
 
 - any chain of reductions along `over`, and the pointwise work between and after them;
+- scans in one direction along `over`, if that is one loop;
 - a sum along other loops, as one partial sum per block of rows, which a later kernel finishes.
+
+A scatter or a ranking has a kernel of its own, in which one task goes along all of `over`.
 
 Where a few long rows would leave the machine idle, `over` is cut into chunks. Its reductions then
 give partial results too, and what uses them moves to later kernels. On a GPU, a sum that depends on
@@ -22,14 +25,19 @@ from opgen.plan.moments import Moments
 from opgen.plan.polynomials import Expander, Refused
 from opgen.plan.terms import (
     Access,
-    Buffer,
     Cut,
+    Lookup,
+    Ordered,
+    Ranking,
     Reduction,
+    Scan,
     Store,
     Term,
     Var,
     ceil_div,
     cut,
+    own_terms,
+    scans_in,
     temporary,
     volume,
 )
@@ -42,6 +50,8 @@ class Kernel:
         self.space = list(space)  # slowest first
         self.lane = space[-1] if space else Var(1)
         self.over: list[Var] = []
+        self.reverse: bool | None = None  # the direction of its scans along `over`, if it has any
+        self.closed = False  # it has one ordered store, and takes nothing else
         self.chunks: Cut | None = None  # of one loop of `over`
         self.blocks: Cut | None = None  # of the rows that a partial sum gathers
         self.reduces: list[Reduction] = []
@@ -79,8 +89,9 @@ class Scheduler:
         self._parts: dict[tuple[Kernel, str, Term], Reduction] = {}  # reductions of one chunk
         self._partials: dict[Term, Access] = {}  # where the chunks leave a value
         self._writers: dict[object, list[Store]] = {}
-        self._accesses = [term for term in terms if isinstance(term, Access)]
+        self._accesses = [access for term in terms for access in term.accesses]
         self._reduces = [term for term in terms if isinstance(term, Reduction)]
+        self._scans = any(isinstance(term, Scan) for term in terms)
         for store in stores:
             self._record(store)
         sinks: list[Sink] = [*stores, *self._reduces]
@@ -99,9 +110,7 @@ class Scheduler:
                 sink = self._final(stack[-1])
                 if sink in self._home:
                     stack.pop()
-                elif waiting := [
-                    s for s in self._sources(sink.value) if self._final(s) not in self._home
-                ]:
+                elif waiting := [s for s in self._needs(sink) if self._final(s) not in self._home]:
                     stack += reversed(waiting)
                 else:
                     self._place(sink)
@@ -119,15 +128,18 @@ class Scheduler:
     def _sources(self, value: Term) -> list[Sink]:
         """The reductions and stores whose results it reads."""
         found: list[Sink] = []
-        for term in walk([value], lambda term: () if isinstance(term, Reduction) else term.args):
+        for term in own_terms([value]):
             if isinstance(term, Reduction):
                 found.append(term)
-            elif isinstance(term, Access) and isinstance(term.source, Buffer):
-                found += self._writers.get(term.source, ())
+            for access in term.accesses:
+                found += self._writers.get(access.source, ())
         return found
 
+    def _needs(self, sink: Sink) -> list[Sink]:
+        return [*self._sources(sink.value), *(sink.after if isinstance(sink, Store) else ())]
+
     def _place(self, sink: Sink) -> None:
-        sources = self._sources(sink.value)
+        sources = self._needs(sink)
         finals = [self._final(source) for source in sources]
         homes = [self._home[final] for final in finals]
         # A kernel cannot read what it stores, nor wait for a kernel that waits for it.
@@ -165,6 +177,8 @@ class Scheduler:
 
     def _join(self, kernel: Kernel, sink: Sink) -> bool:
         space = set(sink.space)
+        if kernel.closed or not self._take_order(kernel, sink):
+            return False
         if isinstance(sink, Reduction):
             return space == set(kernel.space) and self._join_reduce(kernel, sink)
         per_row = set(kernel.rows) if kernel.over else set(kernel.space) - {kernel.lane}
@@ -175,6 +189,29 @@ class Scheduler:
         else:
             return False
         self._home[sink] = kernel
+        return True
+
+    def _take_order(self, kernel: Kernel, sink: Sink) -> bool:
+        """Has the kernel go along its rows in the order that the sink needs, if it can."""
+        value, scans = sink.value, scans_in(sink.value) if self._scans else []
+        if not scans and not isinstance(value, Ordered):
+            return True
+        if set(sink.space) != set(kernel.space) or kernel.chunks:
+            return False
+        if isinstance(value, Ordered):
+            if kernel.stores or kernel.row_stores or kernel.reduces:
+                return False
+            over, kernel.closed = value.over, True
+        else:
+            over, reverse = [scans[0].loop], scans[0].reverse
+            fits = kernel.over == over or not (kernel.over or kernel.row_stores)
+            if not fits or kernel.reverse not in (None, reverse):
+                return False
+            kernel.reverse = reverse
+        if over and not kernel.over:
+            kernel.over = [loop for loop in kernel.space if loop in over]
+            ranks = isinstance(value, Ranking)
+            kernel.lane = over[0] if ranks else self._machine.lane(kernel.space, kernel.over)
         return True
 
     def _join_reduce(self, kernel: Kernel, reduce: Reduction) -> bool:
@@ -296,6 +333,8 @@ class Scheduler:
         if not (
             self._machine.MOMENTS and alike and (reduce.how, reduce.kind) == ("sum", Kind.REAL)
         ):
+            return False
+        if any(isinstance(term, Lookup | Scan) for term in walk([reduce], lambda each: each.args)):
             return False
         kernel = alike[-1]
         assert kernel.chunks

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from opgen.ir.node import Kind, Node
+from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES
 from opgen.plan.program import Stage
 
@@ -81,6 +81,11 @@ class Term:
     def args(self) -> Sequence[Term]:
         return ()
 
+    @property
+    def accesses(self) -> Sequence[Access]:
+        """The strides that it has itself."""
+        return ()
+
 
 class Scalar(Term):
     """A kernel argument: a host value, or an input given as a Python number."""
@@ -98,6 +103,18 @@ class Access(Term):
         self.source, self.kind, self.name = source, kind, name
         self.offset = offset
         self.strides = {var: stride for var, stride in strides.items() if stride}
+
+    @property
+    def accesses(self) -> Sequence[Access]:
+        return (self,)
+
+
+class Address(Access):
+    """Where a `Lookup` starts from. It may lie outside its buffer, and is never read as it is."""
+
+
+class Position(Access):
+    """As much of a position along an axis as loops give."""
 
 
 def is_draw(term: Term) -> bool:
@@ -140,6 +157,86 @@ class StageResult(Computed):
         return list(self.given.values())
 
 
+class Bound(NamedTuple):
+    """`position + by` must lie in `[0, size)`. Each unit of `by` moves an address by `stride`."""
+
+    position: Position
+    by: Term | None
+    size: int
+    stride: int = 0
+
+
+class Lookup(Computed):
+    """A buffer's element where the bounds hold, and else 0. With no address, whether they do."""
+
+    cost = 4
+
+    def __init__(self, address: Address | None, bounds: Sequence[Bound], name: str) -> None:
+        self.address, self.bounds, self.name = address, bounds, name
+        self.kind = address.kind if address else Kind.BOOL
+
+    @property
+    def args(self) -> Sequence[Term]:
+        return [bound.by for bound in self.bounds if bound.by]
+
+    @property
+    def accesses(self) -> Sequence[Access]:
+        return [*filter(None, [self.address]), *(bound.position for bound in self.bounds)]
+
+
+class Scan(Computed):
+    """Each element follows from the operands and from the element before it along `loop`.
+
+    `how` is sum, max, linear (of a factor and a term) or previous (the operand, one step earlier).
+    """
+
+    cost = 16
+
+    def __init__(
+        self, how: str, operands: Sequence[Term], loop: Var, reverse: bool, name: str
+    ) -> None:
+        self.how, self._operands, self.loop, self.reverse = how, operands, loop, reverse
+        self.kind, self.name = operands[-1].kind, name
+
+    @property
+    def args(self) -> Sequence[Term]:
+        return self._operands
+
+
+class Ordered(Term):
+    """What a store writes whose kernel goes along the loops `over` in order, and does no more."""
+
+    over: list[Var]
+
+
+class Update(Ordered):
+    """`value`, added to or put in the element of a `Lookup`, if there is one."""
+
+    def __init__(self, how: str, slot: Lookup, value: Term, over: Sequence[Var]) -> None:
+        self.how, self.slot, self.value, self.over = how, slot, value, list(over)
+        self.kind, self.name = value.kind, slot.name
+
+    @property
+    def args(self) -> Sequence[Term]:
+        return [self.value, *self.slot.args]
+
+    @property
+    def accesses(self) -> Sequence[Access]:
+        return [bound.position for bound in self.slot.bounds]
+
+
+class Ranking(Ordered):
+    """The positions along `loop` of the `count` largest values. They are stored `stride` apart."""
+
+    def __init__(self, value: Term, loop: Var, count: int, stride: int, name: str) -> None:
+        self.value, self.over, self.count, self.stride = value, [loop], count, stride
+        self.kind, self.name = Kind.INT, name
+
+    @property
+    def args(self) -> Sequence[Term]:
+        return (self.value,)
+
+
 class Reduction(Term):
     def __init__(
         self, how: str, value: Term, name: str, over: Sequence[Var], kept: Sequence[Var]
@@ -164,6 +261,16 @@ class Store:
     ) -> None:
         self.target, self.value, self.space = target, value, list(space)
         self.accumulates = accumulates
+        self.after: list[Store] = []  # what it writes over
+
+
+def own_terms(values: Iterable[Term]) -> list[Term]:
+    """The values and what they are computed from, arguments first, down to any reduction."""
+    return walk(values, lambda term: () if isinstance(term, Reduction) else term.args)
+
+
+def scans_in(value: Term) -> list[Scan]:
+    return [term for term in own_terms([value]) if isinstance(term, Scan)]
 
 
 def dtype_for(kind: Kind, real: str) -> str:

@@ -75,12 +75,16 @@ def _lists(request: Request, device: Device) -> bool:
 
 
 def _compile(
-    request: Request, device: Device, strides: Sequence[Strides], misaligned: Sequence[Node | int]
+    request: Request,
+    device: Device,
+    strides: Sequence[Strides],
+    misaligned: Sequence[Node | int],
+    aliases: Sequence[tuple[Node, int]],
 ) -> Executable:
     call, code, target = request.call, request.code, device.target
     loader.prepare()
     inputs = dict(zip(request.arrays, strides))
-    plan = call.plan(target, inputs, strides[len(inputs) :], misaligned)
+    plan = call.plan(target, inputs, strides[len(inputs) :], misaligned, aliases)
     if target == "cuda" and any(len(each.params.words) > _CUDA_WORDS for each in plan.launches):
         raise ValueError(
             f"{call.name}: too many operands and unmergeable axes for one CUDA kernel; "
@@ -118,14 +122,31 @@ def _evaluate(request: Request, executable: Executable, again: bool = True) -> R
     return Ready(executable, slots[first:], False)
 
 
+def _address(array: Any) -> int:
+    address: int = array.pointer if type(array) is View else array.ctypes.data
+    return address
+
+
 def _misaligned(request: Request, arrays: Sequence[Any]) -> tuple[Node | int, ...]:
     """As `Call.plan` takes them."""
     names: list[Node | int] = [*request.arrays, *range(len(request.out))]
     return tuple(
         name
         for name, each in zip(names, arrays)
-        if each is not None
-        and (each.pointer if type(each) is View else each.ctypes.data) % Buffer.ALIGNMENT
+        if each is not None and _address(each) % Buffer.ALIGNMENT
+    )
+
+
+def _aliases(request: Request, arrays: Sequence[Any]) -> tuple[tuple[Node, int], ...]:
+    """As `Call.plan` takes them. Only a scatter leaves a part of its result as it was."""
+    if not request.call.program.scatters:
+        return ()
+    places = [a is not None and (_address(a), a.shape, a.strides, a.dtype) for a in arrays]
+    return tuple(
+        (node, at)
+        for node, source in zip(request.arrays, places)
+        for at, target in enumerate(places[len(request.arrays) :])
+        if source == target
     )
 
 
@@ -133,10 +154,11 @@ def find(request: Request, device: Device, arrays: Sequence[Any]) -> Ready:
     """For a call on these arrays: the inputs, and then an array or None for each output."""
     call, strides = request.call, [None if each is None else each.strides for each in arrays]
     misaligned = _misaligned(request, arrays) if device.target == "cuda" else ()
-    key = device, misaligned, _lists(request, device), *strides
+    aliases = _aliases(request, arrays)
+    key = device, misaligned, aliases, _lists(request, device), *strides
 
     def make() -> Ready:
-        build = partial(_compile, request, device, strides, misaligned)
+        build = partial(_compile, request, device, strides, misaligned, aliases)
         return _evaluate(request, request.memo.get((call.fixed, key), build))
 
     found: Ready = call.memo.get(key, make)

@@ -126,6 +126,15 @@ template <int WAYS, typename Body> OPGEN_INLINE void sweep(i64 first, i64 last, 
   for (; j < last; j += LANES) body(j, int(lesser(LANES, last - j)), 0)();
 }
 
+// The same vectors, from the last to the first.
+template <int WAYS, typename Body> OPGEN_INLINE void sweep_back(i64 first, i64 last, Body body) {
+  const i64 whole = last - i64(u64(last - first) % LANES);
+  if (whole < last) body(whole, int(last - whole), 0)();
+  sweep<WAYS>(first, whole, [&](i64 j, auto, int way) __attribute__((always_inline)) {
+    return body(whole - LANES - (j - first), Full(), way);
+  });
+}
+
 #define OPGEN_INLINED __attribute__((always_inline))
 
 template <typename V, typename T> OPGEN_INLINE V read(const T* p, Full) { return load<V>(p); }

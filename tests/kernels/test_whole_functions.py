@@ -160,4 +160,4 @@ def test_which_divisions_are_calls(forward, function):
     ],
 )
 def test_one_node_is_spelt_without_a_program(op, kind, param, operands, expected):
-    assert cpp.cuda_expression(op, kind, param, operands) == expected
+    assert cpp.expression(op, kind, param, operands, "cuda") == expected

@@ -1,0 +1,203 @@
+"""What lowering needs to know of one call's nodes: where they lie, and what they cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from opgen.ir.evaluate import Evaluator
+from opgen.ir.index_maps import (
+    Embedded,
+    IndexMap,
+    Joined,
+    Looked,
+    Ranked,
+    Reduced,
+    Regrouped,
+    Scanned,
+    Sent,
+)
+from opgen.ir.node import Node, walk
+from opgen.ir.primitives import PRIMITIVES
+from opgen.ir.shapes import Dim, Shape
+from opgen.ir.structural import structure, unwrap
+from opgen.plan.positions import Index, loops_of
+from opgen.plan.program import Program, is_literal, is_pointwise
+from opgen.plan.terms import Buffer, volume
+
+_MOST_TAPS = 8  # of a window that is summed term by term, with no loop
+_WORTH_STORING = 48  # in `Primitive.cost`: of an element's repeats, above which it is stored
+_DISPLACING = ("gather", "shift", "slice", "embed")
+
+
+class View(NamedTuple):
+    """Where the elements of a node lie in a buffer."""
+
+    buffer: Buffer
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @staticmethod
+    def of(buffer: Buffer) -> View:
+        return View(buffer, buffer.shape, buffer.strides or ())
+
+    def regrouped(self, axis: int, shape: Shape) -> View | None:
+        """With an axis as two, or two as one if they step through memory as one."""
+        strides, sizes = list(self.strides), tuple(map(int, shape))
+        if len(shape) > len(self.shape):
+            strides.insert(axis, strides[axis] * sizes[axis])
+            return self._replace(shape=sizes, strides=tuple(strides))
+        major, minor = self.shape[axis - 1], self.shape[axis]
+        if min(major, minor) > 1 and strides[axis - 1] != strides[axis] * minor:
+            return None
+        del strides[axis if minor == 1 else axis - 1]
+        return self._replace(shape=sizes, strides=tuple(strides))
+
+
+class Survey:
+    """Every live shape is evaluated already. `merged` is for `Loops`."""
+
+    def __init__(
+        self,
+        program: Program,
+        evaluate: Evaluator,
+        live: Iterable[Node],
+        inputs: Mapping[Node, Buffer],
+    ) -> None:
+        self._stage, self._evaluate = program.stage, evaluate
+        self._views = {node: View.of(buffer) for node, buffer in inputs.items()}
+        self._needs: dict[Node, tuple[list[Node], int]] = {}
+        self._costs: dict[Node, int] = {}
+        self._visits: dict[Node, dict[Index, int]] = {}
+        self.being_written: set[Node] = set()
+        self.merged: dict[int, tuple[Dim, Dim]] = {}
+        self._taps: set[int] = set()
+        wanted = set(live)
+        nodes = [node for node in program.nodes if node in wanted]
+        self._displaces = any(node.op in _DISPLACING for node in nodes)
+        whole = {size.family for node in nodes for size in self._note(node)}
+        self.merged = {key: parts for key, parts in self.merged.items() if key not in whole}
+
+    def _note(self, node: Node) -> list[Dim]:
+        """Returns the axes that it needs a single loop for."""
+        match self.index_map(node):
+            case Regrouped(axis, merges):
+                view = self.view(self.passed(node.args[0]))
+                if view := view and view.regrouped(axis, self.shape(node)):
+                    self._views[node] = view
+                elif merges:
+                    major, minor = (self.shape(node.args[0])[at] for at in (axis - 1, axis))
+                    if min(major, minor) > 1:
+                        self.merged.setdefault(self.shape(node)[axis].family, (major, minor))
+            case Looked(relative=True):
+                self._taps |= {size.family for size in self.shape(node.args[1])}
+            case Joined() | Scanned() | Embedded() as found:
+                return [self.shape(node)[found.axis]]
+            case Ranked(axis):
+                return [self.shape(node.args[0])[axis]]
+        return []
+
+    def shape(self, node: Node) -> Shape:
+        shape: Shape = self._evaluate(node.shape)
+        return shape
+
+    def index_map(self, node: Node) -> IndexMap | None:
+        op = structure(node)
+        return op.index_map(self._evaluate) if op else None
+
+    def view(self, node: Node) -> View | None:
+        return self._views.get(node)
+
+    def store(self, node: Node, buffer: Buffer) -> None:
+        self._views[node] = View.of(buffer)
+        self._costs.clear()
+
+    def passed(self, node: Node) -> Node:
+        """The node that this call passes through it unchanged."""
+        while not node.host and node not in self._views:
+            if node.op == "select":
+                source = self._evaluate.taken(node)
+            elif node.op in ("broadcast", "sum_to", "reduce"):
+                source = node.args[0]
+            else:
+                break
+            if self.shape(source) != self.shape(node):
+                break
+            node = source
+        return node
+
+    def scan_of(self, node: Node) -> Scanned | None:
+        """Unless it is stored."""
+        node = self.passed(node)
+        found = self.index_map(node)
+        return found if isinstance(found, Scanned) and node not in self._views else None
+
+    def is_unrolled(self, size: Dim) -> bool:
+        """Whether a reduction along it is over a few shifts, as in a short convolution."""
+        return size.family in self._taps and size <= _MOST_TAPS
+
+    def is_one_hot(self, node: Node) -> bool:
+        """Whether it is a scatter that only adds one element to each row of zeros."""
+        sent = self.index_map(node)
+        if not isinstance(sent, Sent) or sent.how != "add":
+            return False
+        base, shape = unwrap(node.args[0]), self.shape(node)
+        return (base.op == "zero" or (base.op == "const" and base.param == 0)) and all(
+            size == 1 or (at != sent.axis and -at <= len(shape) and size == shape[at])
+            for each in map(self.shape, node.args[1:3])
+            for at, size in zip(range(-len(each), 0), each)
+        )
+
+    def needs(self, node: Node) -> tuple[list[Node], int]:
+        """What the op's function computes a pointwise node from, and at what cost."""
+        if node not in self._needs:
+
+            def is_taken(n: Node) -> bool:
+                return n is not node and (n in self._stage.cuts or not is_pointwise(n))
+
+            live = walk(
+                [node], lambda n: () if is_taken(n) else map(unwrap, self._evaluate.live_args(n))
+            )
+            inside = [n for n in live if not is_taken(n) and n.op != "select"]
+            cost = sum(PRIMITIVES[n.op].cost if n.op in PRIMITIVES else 1 for n in inside)
+            needs = [
+                n for n in live if is_taken(n) and n.kind.numeric and not (cost and is_literal(n))
+            ]
+            self._needs[node] = needs, cost
+        return self._needs[node]
+
+    def is_repeated_too_often(self, node: Node, index: Index) -> bool:
+        """Whether computing it anew wherever it is looked up costs more than storing it."""
+        if not self._displaces or not is_pointwise(node) or node in self.being_written:
+            return False
+        if all(at.loop or (not at.steps and not at.moves) for at in index):
+            return False
+        visits = self._visits.setdefault(node, {})
+        visits[index] = volume(loops_of(index))
+        repeats = sum(visits.values()) / max(math.prod(self.shape(node)), 1) - 1
+        return repeats > 0 and repeats * self._cost(node) > _WORTH_STORING
+
+    def _parts(self, node: Node) -> tuple[list[Node], int, int]:
+        """What an element is made of, how many times over, and its own cost."""
+        if node.host or node.op == "input" or node in self._views:
+            return [], 0, int(not node.host)
+        op = structure(node)
+        if op is None:
+            needs, cost = self.needs(node)
+            return needs, 1, cost
+        values, times = [*map(unwrap, op.values())], 1
+        if isinstance(found := op.index_map(self._evaluate), Reduced):
+            sizes = [self.shape(node.args[0])[axis] for axis in found.over]
+            times = math.prod(sizes) if all(map(self.is_unrolled, sizes)) else 0
+        return values, times, 0
+
+    def _cost(self, root: Node) -> int:
+        """Of one element, were nothing shared."""
+        costs = self._costs
+        for node in walk([root], lambda node: () if node in costs else self._parts(node)[0]):
+            if node not in costs:
+                values, times, own = self._parts(node)
+                costs[node] = min(own + times * sum(costs[value] for value in values), 2**30)
+        return costs[root]

@@ -1,0 +1,142 @@
+// Reads and writes at positions that may lie outside an array. No address is used unless its
+// positions have been checked, and they are all computed modulo 2^64, so no index can get past that.
+#ifndef OPGEN_LOOKUP_H
+#define OPGEN_LOOKUP_H
+
+#include "tile.h"
+
+namespace opgen {
+
+OPGEN_INLINE i64 lane(const Int& a, int l) {
+#if OPGEN_REAL_BITS == 32
+  return i64(u64(a.high[l]) << 32 | a.low[l]);
+#else
+  return i64(a.v[l]);
+#endif
+}
+
+// An element, which may not be there.
+template <typename T> struct Maybe {
+  T* p;
+  bool inside;
+};
+
+namespace detail {
+
+// The lanes [low, high) of the vector at `p`, and zeros.
+template <typename T>
+inline __attribute__((noinline, pure, visibility("hidden"))) Stored<T> read_some(const T* p, i64 low, i64 high) {
+  Stored<T> v = {};
+  for (i64 l = low; l < high; ++l) v[l] = read<Lane<T>>(ahead(p, l));
+  return v;
+}
+
+template <typename T> OPGEN_INLINE Lane<T> read_or_zero(Maybe<const T> element, bool wanted) {
+  static constexpr Lane<T> ZERO = 0;
+  return read<Lane<T>>(element.inside & wanted ? static_cast<const void*>(element.p) : &ZERO);
+}
+
+template <typename Each, int... L> OPGEN_INLINE auto read_each(int count, Each each, Indices<L...>) {
+  return Vector<decltype(read_or_zero(each(0), true))>{read_or_zero(each(L), L < count)...};
+}
+
+template <typename V, typename T> OPGEN_INLINE V decode_as(Maybe<const T>, const Stored<T>& v) {
+  return decode<V, T>(v);
+}
+
+}  // namespace detail
+
+// A vector whose first lane is at `start` on an axis of `size` elements, and goes along it.
+struct Window {
+  u64 moved;
+  i64 start, size;
+
+  OPGEN_INLINE bool is_whole(int count) const { return (start >= 0) & (start <= size - count); }
+  OPGEN_INLINE i64 low() const { return start >= 0 ? 0 : start > -LANES ? -start : LANES; }
+  OPGEN_INLINE i64 high(int count) const { return start <= size - count ? count : size - start; }
+
+  template <typename V, typename T, typename Count> OPGEN_INLINE V read(const T* p, Count count) const {
+    if (__builtin_expect(is_whole(count), 1)) return opgen::read<V>(ahead(p, moved), count);
+    return detail::decode<V, T>(detail::read_some(ahead(p, moved), low(), high(count)));
+  }
+
+  OPGEN_INLINE Bool lanes() const {
+    if (__builtin_expect(is_whole(LANES), 1)) return Bool(true);
+    return first_lanes(start < size ? int(high(LANES)) : 0) & !first_lanes(int(low()));
+  }
+};
+
+// How far indices move an address, and whether it is still inside the array on every axis.
+struct Reach {
+  u64 moved = 0;
+  bool inside = true;
+
+  OPGEN_INLINE Reach at(i64 position, i64 by, i64 size, i64 stride) const {
+    return {moved + u64(by) * u64(stride), bool(inside & (u64(position) + u64(by) < u64(size)))};
+  }
+
+  OPGEN_INLINE Window sliding(i64 position, i64 by, i64 size, i64 stride) const {
+    return {moved + u64(by) * u64(stride), inside ? i64(u64(position) + u64(by)) : size, size};
+  }
+
+  template <typename T> OPGEN_INLINE Maybe<T> of(T* p) const {
+    return {const_cast<T*>(ahead(p, moved)), inside};
+  }
+};
+
+// ---- Where all the lanes are inside, or none: one element, neighbours, and a stride apart.
+
+template <typename V, typename T> OPGEN_INLINE V fetch(Maybe<const T> first) {
+  return detail::decode<V, T>(detail::read_or_zero(first, true) - detail::Stored<T>{});
+}
+
+template <typename V, typename T, typename Count> OPGEN_INLINE V fetch(Maybe<const T> first, Count count) {
+  return __builtin_expect(first.inside, 1) ? read<V>(first.p, count) : V{};
+}
+
+template <typename V, typename T> OPGEN_INLINE V fetch(Maybe<const T> first, i64 stride, int count) {
+  return first.inside ? gather<V>(first.p, stride, count) : V{};
+}
+
+template <bool ADDS, typename T, typename V, typename Count>
+OPGEN_INLINE void send(Maybe<T> first, V value, Count count) {
+  if (!first.inside) return;
+  if constexpr (ADDS) value = read<V>(first.p, count) + value;
+  write(first.p, value, count, false);
+}
+
+// ---- Where `each` gives every lane an element of its own.
+
+template <typename V, typename Each> OPGEN_INLINE V fetch_each(int count, Each each) {
+  using namespace detail;
+  return decode_as<V>(each(0), read_each(count, each, Count<LANES>()));
+}
+
+template <typename Each> OPGEN_INLINE Bool inside_each(int, Each each) {
+  detail::Mask mask = {};
+#pragma GCC unroll 16
+  for (int l = 0; l < LANES; ++l) mask[l] = -detail::SignedWord(each(l));
+  return Bool(mask);
+}
+
+// In order, since lanes may meet. Reals are only added in the type that the kernel computes in.
+template <bool ADDS, typename T, typename V>
+OPGEN_INLINE void send_lane(Maybe<T> slot, const V& value, int l) {
+  using namespace detail;
+  Lane<T> bits = encode<T>(value)[l];
+  if (!slot.inside) return;
+  if constexpr (ADDS && IS_FLOAT<T>) bits += detail::read<Lane<T>>(slot.p);
+  else if constexpr (ADDS) bits = Lane<T>(u64(bits) + u64(detail::read<Lane<T>>(slot.p)));
+  detail::write(slot.p, bits);
+}
+
+template <bool ADDS, typename V, typename Each> OPGEN_INLINE void send_each(V value, int count, Each each) {
+#pragma GCC unroll 16
+  for (int l = 0; l < LANES; ++l) {
+    if (l < count) send_lane<ADDS>(each(l), value, l);
+  }
+}
+
+}  // namespace opgen
+
+#endif

@@ -27,18 +27,12 @@ def _numpy_forward(
     if packed_is_uint64:
         value = ((blocks & 9223372036854775807) >> 4) | (np.int64(blocks < 0) << 59)
     value_2 = (value if packed_is_uint64 else blocks >> 4) & 15
-    if packed_is_uint64:
-        masked = np.where(value_2 < 0, 9223372036854775807, value_2)
-    value_3 = masked if packed_is_uint64 else value_2
     absmax = nm.rearrange(absmax, order)
-    value_4 = nm.lookup(value_3, [-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0], real)
-    first = value_4 * absmax
-    value_5 = blocks & 15
-    if packed_is_uint64:
-        masked_2 = np.where(value_5 < 0, 9223372036854775807, value_5)
-    value_6 = masked_2 if packed_is_uint64 else value_5
-    value_7 = nm.lookup(value_6, [-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0], real)
-    second = value_7 * absmax
+    entry = nm.lookup(value_2, [-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0], real)
+    first = entry * absmax
+    value_3 = blocks & 15
+    entry_2 = nm.lookup(value_3, [-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0], real)
+    second = entry_2 * absmax
     y = nm.regroup(nm.concat(axes_2, np.True_, first, second), axes_3, shape_2)
     return [y]
 
@@ -62,20 +56,14 @@ def _numpy_backward(
     regrouped_dy = nm.regroup(np.broadcast_to(dy, shape), axes, shape_2)
     blocks = nm.regroup(packed, axes_3, shape_4)
     value = blocks & 15
-    if packed_is_uint64:
-        masked = np.where(value < 0, 9223372036854775807, value)
-    value_2 = masked if packed_is_uint64 else value
-    value_3 = nm.lookup(value_2, [-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0], real)
+    entry = nm.lookup(value, [-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0], real)
     piece = nm.piece(regrouped_dy, axes_2, np.True_, shape_3, shape_3, position=1)
     if packed_is_uint64:
-        value_4 = ((blocks & 9223372036854775807) >> 4) | (np.int64(blocks < 0) << 59)
-    value_5 = (value_4 if packed_is_uint64 else blocks >> 4) & 15
-    if packed_is_uint64:
-        masked_2 = np.where(value_5 < 0, 9223372036854775807, value_5)
-    value_6 = masked_2 if packed_is_uint64 else value_5
-    value_7 = nm.lookup(value_6, [-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0], real)
+        value_2 = ((blocks & 9223372036854775807) >> 4) | (np.int64(blocks < 0) << 59)
+    value_3 = (value_2 if packed_is_uint64 else blocks >> 4) & 15
+    entry_2 = nm.lookup(value_3, [-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0], real)
     piece_2 = nm.piece(regrouped_dy, axes_2, np.True_, shape_3, shape_3, position=0)
-    dabsmax_term = piece * value_3 + piece_2 * value_7
+    dabsmax_term = piece * entry + piece_2 * entry_2
     dabsmax_sum = nm.sum_to(dabsmax_term, shape_5)
     dabsmax = nm.rearrange(dabsmax_sum, order)
     return [dabsmax]
@@ -84,7 +72,7 @@ def _numpy_backward(
 _op = link(
     __file__,
     format=2,
-    numpy={"cfda4c6b94eb": _numpy_forward, "008a4b318e6a": _numpy_backward},
+    numpy={"ebb0f1a295fc": _numpy_forward, "48d35ad553bd": _numpy_backward},
     opdefs={
         "dequantize_nf4": {
             "name": "dequantize_nf4",

@@ -8,59 +8,51 @@
 
 namespace opgen {
 
-// dequantize_nf4_forward, graph cfda4c6b94eb
+// dequantize_nf4_forward, graph ebb0f1a295fc
 //   packed_is_uint64 = packed.dtype == 'uint64'
 template <typename Real, typename Pass>
 __device__ void dequantize_nf4_forward(Pass pass, Int blocks, Real scale, bool packed_is_uint64) {
-  const Int value = right_shift(blocks & Int(9223372036854775807), Int(4));
-  const Int value_2 = value | left_shift(Int(blocks < Int(0)), Int(59));
-  const Int value_3 = (packed_is_uint64 ? value_2 : right_shift(blocks, Int(4))) & Int(15);
-  const Int masked = where(value_3 < Int(0), Int(9223372036854775807), value_3);
-  const Int value_4 = packed_is_uint64 ? masked : value_3;
-  const Real value_5 = lookup<Real>(value_4, [] { return Table<double, 16>{
+  const Int shifted = right_shift(blocks & Int(9223372036854775807), Int(4));
+  const Int value = shifted | left_shift(Int(blocks < Int(0)), Int(59));
+  const Int value_2 = (packed_is_uint64 ? value : right_shift(blocks, Int(4))) & Int(15);
+  const Real entry = lookup<Real>(value_2, [] { return Table<double, 16>{
       -1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
       -0.18477343022823334, -0.09105003625154495, 0, 0.07958029955625534, 0.16093020141124725,
       0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941,
       0.7229568362236023, 1}; });
-  const Real first = value_5 * scale;
-  const Int value_6 = blocks & Int(15);
-  const Int masked_2 = where(value_6 < Int(0), Int(9223372036854775807), value_6);
-  const Int value_7 = packed_is_uint64 ? masked_2 : value_6;
-  const Real value_8 = lookup<Real>(value_7, [] { return Table<double, 16>{
+  const Real first = entry * scale;
+  const Int value_3 = blocks & Int(15);
+  const Real entry_2 = lookup<Real>(value_3, [] { return Table<double, 16>{
       -1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
       -0.18477343022823334, -0.09105003625154495, 0, 0.07958029955625534, 0.16093020141124725,
       0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941,
       0.7229568362236023, 1}; });
-  const Real second = value_8 * scale;
+  const Real second = entry_2 * scale;
   const Real joined = concat<1>(pass, first, second);  // along axis -1
   const Real y = regroup<2>(pass, joined);
   output<3>(pass, y);
 }
 
-// dequantize_nf4_backward, graph 008a4b318e6a
+// dequantize_nf4_backward, graph 48d35ad553bd
 //   packed_is_uint64 = packed.dtype == 'uint64'
 template <typename Real, typename Pass>
 __device__ void dequantize_nf4_backward(
     Pass pass, Int blocks, Real piece, Real piece_2, bool packed_is_uint64) {
   const Int value = blocks & Int(15);
-  const Int masked = where(value < Int(0), Int(9223372036854775807), value);
-  const Int value_2 = packed_is_uint64 ? masked : value;
-  const Real value_3 = lookup<Real>(value_2, [] { return Table<double, 16>{
+  const Real entry = lookup<Real>(value, [] { return Table<double, 16>{
       -1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
       -0.18477343022823334, -0.09105003625154495, 0, 0.07958029955625534, 0.16093020141124725,
       0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941,
       0.7229568362236023, 1}; });
-  const Int value_4 = right_shift(blocks & Int(9223372036854775807), Int(4));
-  const Int value_5 = value_4 | left_shift(Int(blocks < Int(0)), Int(59));
-  const Int value_6 = (packed_is_uint64 ? value_5 : right_shift(blocks, Int(4))) & Int(15);
-  const Int masked_2 = where(value_6 < Int(0), Int(9223372036854775807), value_6);
-  const Int value_7 = packed_is_uint64 ? masked_2 : value_6;
-  const Real value_8 = lookup<Real>(value_7, [] { return Table<double, 16>{
+  const Int shifted = right_shift(blocks & Int(9223372036854775807), Int(4));
+  const Int value_2 = shifted | left_shift(Int(blocks < Int(0)), Int(59));
+  const Int value_3 = (packed_is_uint64 ? value_2 : right_shift(blocks, Int(4))) & Int(15);
+  const Real entry_2 = lookup<Real>(value_3, [] { return Table<double, 16>{
       -1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
       -0.18477343022823334, -0.09105003625154495, 0, 0.07958029955625534, 0.16093020141124725,
       0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941,
       0.7229568362236023, 1}; });
-  const Real dabsmax = sum<1>(pass, piece * value_3 + piece_2 * value_8);  // over broadcast axes
+  const Real dabsmax = sum<1>(pass, piece * entry + piece_2 * entry_2);  // over broadcast axes
   output<2>(pass, dabsmax);
 }
 

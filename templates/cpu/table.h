@@ -40,14 +40,14 @@ template <int N> constexpr bool all_within(const Table<i64, N>& table, i64 low, 
   return true;
 }
 
-template <int... I> OPGEN_INLINE Words read_each(const void* table, Words at, Indices<I...>) {
+template <int... I> OPGEN_INLINE Words read_entries(const void* table, Words at, Indices<I...>) {
   return Words{read<Word>(table, at[I] * sizeof(Word))...};
 }
 
 // Entry `at % SIZE` for each lane.
 template <int SIZE> OPGEN_INLINE Words pick(const void* table, Words at) {
   if constexpr (SIZE > MOST_PERMUTED) {
-    return read_each(table, at & (SIZE - 1), Count<LANES>());
+    return read_entries(table, at & (SIZE - 1), Count<LANES>());
   } else if constexpr (SIZE > LANES) {
     const Mask upper = Mask(at << (OPGEN_REAL_BITS - __builtin_ctz(SIZE)));
     const Words second = pick<SIZE / 2>(static_cast<const Word*>(table) + SIZE / 2, at);

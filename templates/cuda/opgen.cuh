@@ -209,10 +209,21 @@ template <typename T, int N> struct Table {
   T entries[N];
 };
 
+// In a constant, a conversion that overflows or gives 0 would be an error.
+template <typename V, typename T> __host__ __device__ constexpr V as_entry(T x) {
+  if constexpr (sizeof(V) < sizeof(T)) {
+    if (x != x) return V(NOT_A_NUMBER);
+    if (x < 0) return -as_entry<V>(-x);
+    if (x > 0x1.fffffep127) return V(x < 0x1.ffffffp127 ? 0x1.fffffep127 : INF);
+    if (x > 0 && x <= 0x1p-150) return V(0);
+  }
+  return V(x);
+}
+
 template <typename V, typename T, int N>
 __host__ __device__ constexpr Table<V, N + 1> with_fill(const Table<T, N>& given) {
   Table<V, N + 1> table = {};
-  for (int i = 0; i < N; ++i) table.entries[i] = V(given.entries[i]);
+  for (int i = 0; i < N; ++i) table.entries[i] = as_entry<V>(given.entries[i]);
   if constexpr (V(0.5) != V(0)) table.entries[N] = V(NOT_A_NUMBER);
   return table;
 }

@@ -163,16 +163,17 @@ class Lent(Interfaced):
         event = cuda("cuEventCreate", 0)
         cuda("cuEventRecord", event, self.stream)
         cuda("cuStreamWaitEvent", stream, event, 0)
-        half = self.values.dtype.name == "bfloat16"
-        interface = self.interface | {"typestr": "<u2" if half else self.values.dtype.str}
+        dtype = self.values.dtype
+        code = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}.get(dtype.name)
+        interface = self.interface | {"typestr": f"<u{dtype.itemsize}" if code else dtype.str}
         read_only = self.versioned and interface["data"][1]  # An old capsule cannot say so.
         interface["data"] = self.pointer, read_only
         host = np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=self))
         capsule = host.__dlpack__(**newer)
         tensor = self._tensor_in(capsule)
         ctypes.c_int.from_address(tensor + 8).value = 2
-        if half:
-            ctypes.c_uint8.from_address(tensor + 20).value = 4
+        if code:
+            ctypes.c_uint8.from_address(tensor + 20).value = code
         return capsule
 
     @staticmethod

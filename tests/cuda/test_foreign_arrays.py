@@ -130,6 +130,19 @@ def test_dlpack_comes_before_the_array_interface():
         add(Lent(X.astype(np.complex64)), 1.0)
 
 
+@pytest.mark.exhaustive
+@on_standin("no pycuda")
+def test_float8_arrays_are_borrowed_and_lent():
+    halve = opgen.loads("inputs: [x]\noutputs: {y: {dtype: x}}\nforward: y = x / 2")
+    for dtype in (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2):
+        values = np.array([[0.5, -3, 448, 12]], dtype)
+        named = Interfaced(values)
+        named.dtype = values.dtype
+        for x in (Lent(values), named):
+            y = halve(halve(x))  # the first result is read as a foreign array too
+            assert y.dtype == dtype and y.get().astype(float).tolist() == [[0.125, -0.75, 112, 3]]
+
+
 @on_standin("no pycuda", "no compiler")
 def test_a_lent_array_lasts_until_its_kernels_are_done():
     for _ in range(2):

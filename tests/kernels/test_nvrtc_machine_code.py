@@ -24,6 +24,15 @@ forward: |
   positive = x > 0
   low = x
 """
+BITS = """
+inputs: {x: {}, q: {}, i: {dtype: int}}
+outputs: {a: {dtype: float8_e4m3fn}, b: {dtype: float8_e5m2}, y: {}, n: {}}
+forward: |
+  a = x * q
+  b = x * [0.5, -inf, nan, 1e300, -1e-300, 1e-44, 3.4028235e38][i >> 4]
+  y = cast(x, float8_e5m2) * from_bits(i, float8_e8m0fnu) + from_bits(i, float16)
+  n = bitwise_xor(to_bits(x, float4_e2m1fn) << i, to_bits(x, bfloat16)) + [7, -3][i]
+"""
 
 
 def compile_cubin(source, arch):
@@ -50,6 +59,19 @@ def test_ints_bools_and_casts(arch, tmp_path):
     usage, code = shared.machine_code(sources, arch, tmp_path)
     assert usage.count("STACK:0 SHARED:0 LOCAL:0") == len(dtypes)
     assert all("LDG.E.128" in each and "STG.E.128" in each for each in code.values())
+
+
+@pytest.mark.parametrize("arch", [pytest.param("sm_75", marks=pytest.mark.exhaustive), "sm_89"])
+@pytest.mark.parametrize("compiler", ["nvrtc", pytest.param("nvcc", marks=pytest.mark.exhaustive)])
+def test_float8_bits_and_tables(compiler, arch, tmp_path, monkeypatch):
+    if compiler == "nvcc":
+        monkeypatch.undo()
+    op, q, i = opgen.loads(BITS), np.ones(4096, ml_dtypes.float8_e4m3fn), np.ones(4096, np.uint8)
+    sources = [opgen.show(op, np.ones(4096, dtype), q, i) for dtype in (np.float32, np.float64)]
+    usage, code = shared.machine_code(sources, arch, tmp_path)
+    assert usage.count("STACK:0 SHARED:0 LOCAL:0") == len(sources)
+    for name in ("E4M3", "E5M2"):  # from sm_89 on, one instruction rounds two floats
+        assert (f"F2FP.SATFINITE.{name}" in code[0]) == (arch == "sm_89")
 
 
 @pytest.mark.exhaustive

@@ -158,7 +158,7 @@ def test_shifts_and_xor(backend, real):
 
 TABLES = [
     [0.5],
-    [-0.0, math.inf, 1e300, 3, math.nan],
+    [-0.0, math.inf, 1e300, 3, math.nan, -1e-300, 1e-44, -3.4028235e38],
     *([math.sin(at) for at in range(size)] for size in (16, 27, 256)),
     [at * at - 20 for at in range(16)],
     INTS,
@@ -192,6 +192,25 @@ def tables_op():
 @pytest.mark.parametrize(("backend", "real"), KERNELS)
 def test_constant_tables(backend, real):
     check_tables(lambda i: tables_op()(real(0), i, backend=backend), real)
+
+
+def test_an_attribute_chooses_between_tables():
+    squares, halves = [at * at for at in range(100)], [0, *(at / 2 for at in range(1, 100))]
+    forward = f"t = {squares} if square else {halves}; y = t[i] + [0, 1][square]"
+    op = load(forward, "{i: {dtype: int}}", attrs="{square: {type: bool}}")
+    assert_same(op([0, 3, -1, 100], True, backend="numpy"), [1, 10, 9802, math.nan])
+    assert_same(op([0, 3, -1, 100], False, backend="numpy"), [0, 1.5, 49.5, math.nan])
+
+
+def test_transforms_pass_through_the_new_nodes():
+    op, x, i = (
+        load(MIXED, MIXED_INPUTS),
+        np.float64([[0.3, 1.7], [5, 9]]),
+        np.array([[0, 1], [2, 3]]),
+    )
+    np.testing.assert_array_equal(opgen.vmap(op, backend="numpy")(x, i), op(x, i, backend="numpy"))
+    _, tangent = opgen.jvp(lambda x: op(x, i), (x,), (np.ones_like(x),), backend="numpy")
+    np.testing.assert_allclose(tangent, op.grad(x, i, 1.0, backend="numpy"))
 
 
 def test_a_huge_uint64_is_beyond_a_table():

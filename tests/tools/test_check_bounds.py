@@ -8,7 +8,7 @@ import opgen
 from opgen.ir.node import Kind
 from opgen.ir.primitives import PRIMITIVES, Typing
 from opgen.language import library
-from opgen.tools.check import precise
+from opgen.tools.check import bit_bounds, precise
 from opgen.tools.check.bounds import FLOAT32, Bounds
 from opgen.tools.check.subject import Subject
 from opgen.tools.samples import example
@@ -86,3 +86,15 @@ def test_an_example_meets_require_and_the_domain():
         "require: [n > 40, ndim(x) == 4, 'size(x, 1) == 3']\nforward: y = acosh(x) * log(-w) / n"
     )
     assert np.isfinite(op(**example(Subject(op).operation), backend="numpy")).all()
+
+
+def test_the_bounds_of_bits_and_entries_cover_what_rounding_can_reach():
+    x = Bounds(*np.float64([[1.06, 1e-9], [1.05, -1e-9], [1.07, 2e-9]]), np.False_)
+    bits = bit_bounds.to_bits(x, "float8_e4m3fn")
+    assert (bits.value[0], bits.low[0], bits.high[0]) == (0x38, 0x38, 0x39)
+    assert bits.low[1] <= 0 and bits.high[1] >= 0x80
+    numbers = bit_bounds.from_bits(bits, "float8_e4m3fn", FLOAT32)
+    assert (numbers.low[0], numbers.high[0], *numbers.nan) == (1, 1.125, False, True)
+    at = Bounds(*np.int64([[0, -1, 2], [0, -1, 2], [2, -1, 3]]), np.False_)
+    entries = bit_bounds.lookup(at, (1.0, -4.0, 2.0), FLOAT32)
+    assert [each.tolist() for each in entries[1:]] == [[-4, 2, 2], [2, 2, 2], [False, False, True]]

@@ -66,7 +66,7 @@ def _cases(
         for each in operation.definition.attrs
         if each.name in texts
     }
-    given = samples.example(operation, size, dtype)
+    given = samples.example(operation, size, dtype, attrs=chosen)
     if any(each.sets and each.name in chosen for each in operation.definition.attrs):
         given = {name: value for name, value in given.items() if name not in operation.respelt}
     try:

@@ -93,6 +93,13 @@ class Bounds(NamedTuple):
         low, high = np.where(where, low, self.low), np.where(where, high, self.high)
         return Bounds(self.value, low, high, self.nan | (where & nan))
 
+    def unknown(self, where: Array) -> Bounds:
+        """With any value at all in some places."""
+        if self.is_real:
+            return self.spanning(where, -np.inf, np.inf, True)
+        is_bool = self.value.dtype == bool
+        return self.spanning(where, *((False, True) if is_bool else (-(2**63), 2**63 - 1)))
+
     def admits(self, other: Bounds) -> Array:
         """Where the two can be the same number, or both NaN."""
         return ((self.low <= other.high) & (other.low <= self.high)) | (self.nan & other.nan)
@@ -278,29 +285,37 @@ class Arithmetic(NamedTuple):
 
     def reduce(self, how: str, terms: Bounds, axes: tuple[int, ...]) -> Bounds:
         """Keeps the axes. All the fields of `terms` have the full shape."""
-        nan = np.any(terms.nan, axes, keepdims=True)
         if how != "sum":
             far = np.inf if terms.is_real else 2**63 - 1
             initial = far if how == "min" else -far - 1
             extreme = getattr(np, how)
             ends = (extreme(field, axes, keepdims=True, initial=initial) for field in terms[:3])
             value, low, high = ends
-            return Bounds(value, low, high, nan)
-
-        def total(values: Array) -> Array:
-            return np.sum(values, axes, keepdims=True)
-
-        found = Bounds(total(terms.value), total(terms.low), total(terms.high), nan)
+            return Bounds(value, low, high, np.any(terms.nan, axes, keepdims=True))
         count = math.prod(terms.value.shape[axis] for axis in axes)
+        # Any order of summation is allowed, but for a long serial one that drifts.
+        error = self.epsilon * min(count, 8 + math.sqrt(count)) if count > 1 else 0
+        return self.add_up(terms, lambda values: np.sum(values, axes, keepdims=True), error)
+
+    def add_up(
+        self, terms: Bounds, total: Callable[[Array], Array], error: Array, scale: Array = None
+    ) -> Bounds:
+        """Sums of terms, as `total` groups them.
+
+        `error` is relative to `scale`, which by default is the sum of the terms' sizes.
+        """
+        found = Bounds(
+            total(terms.value), total(terms.low), total(terms.high), total(terms.nan) > 0
+        )
         if not terms.is_real:
             huge = (terms.low != terms.high) & ((terms.low < -(2**31)) | (terms.high > 2**31))
-            return found.spanning(total(huge) > 0, -(2**63), 2**63 - 1)
-        if count <= 1:
+            return found.unknown(total(huge) > 0)
+        if not np.any(error):
             return found
-        # Any order of summation is allowed, but for a long serial one that drifts.
-        error = self.epsilon * min(count, 8 + math.sqrt(count))
-        sizes = np.fmax(-terms.low, terms.high)
-        found = found.widened(error * total(np.where(np.isfinite(sizes), sizes, 0)))
+        if scale is None:
+            sizes = np.fmax(-terms.low, terms.high)
+            scale = total(np.where(np.isfinite(sizes), sizes, 0))
+        found = found.widened(error * scale)
         up = total(np.maximum(terms.high, 0)) * (1 + error) > self.largest
         down = total(np.minimum(terms.low, 0)) * (1 + error) < -self.largest
         found = found.spanning(up, np.minimum(found.low, self.largest), np.inf)

@@ -45,7 +45,7 @@ class Case(NamedTuple):
     shapes: Shapes
     dtype: str = "float32"
     layout: str = "contiguous"
-    other_dtype: str | None = None  # of the inputs after the first
+    other_dtype: str | None = None  # of the floats after the first input, or else of the indices
     scalars: bool = False  # 0-d inputs after the first are Python numbers
 
 
@@ -212,4 +212,6 @@ def kernel_cases(subject: Subject, branches: list[Case], dtypes: Sequence[str]) 
         found.append(
             usual._replace(dtype=dtypes[0], other_dtype=main if main != dtypes[0] else dtypes[1])
         )
+    if subject.sampler.indices(usual.attrs, usual.shapes).uses:
+        found += [usual._replace(dtype=main, other_dtype=each) for each in ("int32", "uint8")]
     return _accepted(subject, found)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,11 +11,11 @@ import numpy as np
 from opgen.ir import dtypes
 from opgen.ir.evaluate import ArrayType, Evaluator
 from opgen.ir.graph import Graph
-from opgen.ir.index_maps import Joined, Reduced
+from opgen.ir.index_maps import Joined, Looked, Ranked, Reduced, Scanned, Sent
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.shapes import Dim
 from opgen.ir.structural import Index, Role, Structural, Uniform, mixes, structure
-from opgen.tools.check import bit_bounds, precise
+from opgen.tools.check import bit_bounds, positions, precise, scans
 from opgen.tools.check.bounds import Arithmetic, Bounds, divides_by_zero, image
 from opgen.tools.check.precise import Array
 
@@ -23,6 +24,16 @@ def _type_of(value: Any) -> ArrayType | None:
     if value is None or not isinstance(value, np.ndarray):
         return None if value is None else ArrayType((), None)
     return ArrayType(tuple(map(Dim, value.shape)), dtypes.name_of(value.dtype))
+
+
+def _own_extreme(node: Node) -> Node | None:
+    """The reduction or the scan, if the node is `x == max(x)`, or the like with `cummax`."""
+    if node.op != "equal":
+        return None
+    x, top = node.args
+    top = top.args[0] if top.op == "stop_gradient" else top
+    is_extreme = top.op == "cummax" or (top.op == "reduce" and top.param != "sum")
+    return top if is_extreme and top.args[0] is x else None
 
 
 class Interpreter:
@@ -87,7 +98,7 @@ class Interpreter:
             if node.host or node.op == "input":
                 replaced = (given or {}).get(node.param[0]) if node.op == "input" else None
                 found[node] = self._leaf(node, arithmetic, replaced)
-            elif frozen and node.op == "stop_gradient":
+            elif frozen and (node.op == "stop_gradient" or _own_extreme(node)):
                 found[node] = Bounds.exactly(frozen[node].value)
             elif frozen and node.op in ("surrogate", "cast") and node.kind is Kind.REAL:
                 before = Bounds.exactly(frozen[self._operands(node)[-1]].value)
@@ -147,22 +158,23 @@ class Interpreter:
                 return bit_bounds.from_bits(args[0], name, arithmetic)
             case "lookup":
                 return bit_bounds.lookup(args[0], node.param, arithmetic)
-            case "equal" if node.args[1].op == "reduce" and node.args[1].args[0] is node.args[0]:
-                return self._is_extreme(node, args, arithmetic)
+            case "equal" if top := _own_extreme(node):
+                return self._is_extreme(top, args, arithmetic)
         return arithmetic.apply(node.op, args)
 
-    def _is_extreme(self, node: Node, args: list[Bounds], arithmetic: Arithmetic) -> Bounds:
+    def _is_extreme(self, top: Node, args: list[Bounds], arithmetic: Arithmetic) -> Bounds:
         """`x == max(x)`. However x is rounded, the only element that can be largest is."""
-        found = arithmetic.apply("equal", args).broadcast(self.shape(node))
-        if node.args[1].param == "sum":
-            return found
-        rivals = np.sum(found.high, self.host(node.args[1].args[1]), keepdims=True)
+        shape, axes = self.shape(top.args[0]), self.host(top.args[1])
+        found = arithmetic.apply("equal", args).broadcast(shape)
+        if top.op == "cummax":
+            return found.spanning(scans.leads(args[0].broadcast(shape), axes[0]), True, True)
+        rivals = np.sum(found.high, axes, keepdims=True)
         return found.spanning(found.high & (rivals == 1) & ~args[1].nan, True, True)
 
     def _structural(
         self, node: Node, op: Structural, args: list[Bounds], arithmetic: Arithmetic
     ) -> Bounds:
-        """Elements move by a row's NumPy spelling, and not by the index map that kernels follow."""
+        """A view moves elements by its NumPy spelling, not by the strides that kernels follow."""
         if op.role is Role.BROADCAST:
             return args[0]
         shape, values = self.shape(node), op.values()
@@ -171,7 +183,10 @@ class Interpreter:
                 drawn = precise.uniform(self.host(seed), shape, draw)
                 return Bounds.exactly(drawn.astype(arithmetic.wide))
             case Index(axis=axis):
-                return Bounds.exactly(np.indices(shape, np.int64, sparse=True)[self.host(axis)[0]])
+                sizes = [
+                    n if at in self.host(axis) else 1 for at, n in enumerate(shape, -len(shape))
+                ]
+                return Bounds.exactly(np.arange(math.prod(sizes)).reshape(sizes))
 
         def moved(*fields: Array) -> Array:
             given = dict(zip(values, fields))
@@ -185,4 +200,12 @@ class Interpreter:
                 return total.map(lambda field: np.reshape(field, shape))
             case Joined():
                 return Bounds(*map(moved, *args))
+            case Looked(along, relative):
+                return positions.looked_up(args[0], args[1], along, relative)
+            case Sent(along, how):
+                return positions.sent(arithmetic, args[0], args[1], args[2], along, how)
+            case Ranked(along):
+                return positions.ranked(args[0], along, shape[along])
+            case Scanned() as scan:
+                return scans.scanned(arithmetic, scan, [arg.broadcast(shape) for arg in args])
         return args[0].map(moved)

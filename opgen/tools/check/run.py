@@ -40,10 +40,21 @@ class _Outcome(NamedTuple):
     failed: list[tuple[Sample, Comparison]]
 
 
+def _index_reaches(subject: Subject, case: Case, any_call: bool) -> list[Reach]:
+    """A kernel must stand any call. Two formulas need agree only where hints and promises hold."""
+    uses = subject.sampler.indices(case.attrs, case.shapes).uses
+    hinted = not uses.keys().isdisjoint(subject.definition.samples.ranges)
+    barred = {Reach.STRAY: hinted, Reach.REPEATED: any(use.unique for use in uses.values())}
+    return [reach for reach in barred if uses and (any_call or not barred[reach])]
+
+
 def kernel_trials(subject: Subject, backends: Sequence[str], chosen: Sequence[Case]) -> list[Trial]:
     judge = partial(kernels.compare, subject, backends)
     reaches = (Reach.ORDINARY, Reach.WIDE, Reach.EXTREME)
-    return [Trial(judge, case, reaches, compiles=True) for case in chosen]
+    return [
+        Trial(judge, case, [*reaches, *_index_reaches(subject, case, any_call=True)], compiles=True)
+        for case in chosen
+    ]
 
 
 def gradient_trials(subject: Subject, chosen: Sequence[Case]) -> list[Trial]:
@@ -52,7 +63,7 @@ def gradient_trials(subject: Subject, chosen: Sequence[Case]) -> list[Trial]:
     trials: list[Trial] = []
     met: set[str] = set()
     for case in chosen if subject.operation.differentiable else []:
-        reaches = [Reach.ORDINARY, Reach.WIDE, Reach.FAR]
+        reaches = [Reach.ORDINARY, Reach.WIDE, Reach.FAR, *_index_reaches(subject, case, False)]
         # Samples cost time, so each branch is scaled once, and only the first by every factor.
         branch = repr([*map(case.attrs.get, switches), *case.shapes])
         if not met:
@@ -82,7 +93,9 @@ def _all_trials(
         usual = [case for case in formulas if case.attrs.keys() == branches[0].attrs.keys()]
         wide = [case._replace(dtype="float64", scalars=False) for case in usual]
         reaches = (Reach.ORDINARY, Reach.WIDE, *[Reach.SMALL] * subject.reduces)
-        trials += [Trial(judge, case, reaches) for case in wide]
+        for case in wide:  # and it gets no stray, on which NumPy's indexing would raise
+            repeats = {Reach.REPEATED}.intersection(_index_reaches(subject, case, False))
+            trials.append(Trial(judge, case, [*reaches, *repeats]))
     return trials
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,9 @@ class Reach(enum.Enum):
     SMALL = "ordinary values times 1e-3"
     LARGE = "ordinary values times 1e4"
     ROWS = "ordinary values, each row of the first input at a scale of its own"
+    # In all the others, an index stays inside its axis.
+    STRAY = "ordinary values, with some indices outside their axis"
+    REPEATED = "ordinary values, with only three different indices"
 
 
 SCALED = (Reach.TINY, Reach.SMALL, Reach.LARGE, Reach.ROWS)
@@ -107,7 +110,7 @@ class _Drawer(NamedTuple):
         shape, rng = ordinary.shape, self.rng
         first = each is self.subject.definition.inputs[0]
         hint = self.subject.definition.samples.ranges.get(each.name)
-        if self.reach is Reach.ORDINARY or each.kind is Kind.BOOL:
+        if self.reach in (Reach.ORDINARY, Reach.STRAY, Reach.REPEATED) or each.kind is Kind.BOOL:
             return ordinary
         if self.reach in SCALED:
             if each.kind is Kind.INT:
@@ -140,35 +143,79 @@ class _Drawer(NamedTuple):
         return found.astype(ordinary.dtype)
 
 
+def _strays(use: samples.Use, dtype: Any) -> list[int]:
+    """Just outside the axis, and where an index that is narrowed or scaled comes back inside."""
+    near = [at for n in (*use.sizes, use.high + 1) for at in (n, -n - 1, -n)]
+    far = [2**31, 2**32 + 1, -(2**32), 2**62, np.iinfo(dtype).min, np.iinfo(dtype).max]
+    found = dict.fromkeys([-1, *near, *far])
+    return [at for at in found if np.iinfo(dtype).min <= at <= np.iinfo(dtype).max]
+
+
+def _with_indices(
+    inputs: dict[str, Any], uses: Mapping[str, samples.Use], reach: Reach, rng: np.random.Generator
+) -> Iterator[dict[str, Any]]:
+    """As many sets of inputs as it takes to try every stray beside some valid indices."""
+    if reach is Reach.REPEATED:
+        few = {name: np.resize(inputs[name], 3) for name in uses if inputs[name].size}
+        yield inputs | {n: np.asarray(rng.choice(x, inputs[n].shape)) for n, x in few.items()}
+    elif reach is not Reach.STRAY:
+        yield inputs
+    for name, use in uses.items() if reach is Reach.STRAY else ():
+        valid = inputs[name]
+        strays, room = _strays(use, valid.dtype), (valid.size + 1) // 2
+        for start in range(0, len(strays), room) if room else ():
+            some, changed = strays[start : start + room], valid.copy()
+            places = rng.permutation(valid.size)[: max(len(some), valid.size // 4)]
+            changed.flat[places] = np.resize(np.array(some, valid.dtype), len(places))
+            yield inputs | {name: changed}
+
+
+def _ordinary(
+    subject: Subject, case: Case, ranges: Mapping[str, Any], rng: np.random.Generator
+) -> dict[str, Any]:
+    declared, other = subject.definition.inputs, case.other_dtype or case.dtype
+    types = dict.fromkeys(case.shapes, other if other in dtypes.ALL_FLOATS else case.dtype)
+    types[declared[0].name] = case.dtype
+    arrays = subject.sampler.arrays(case.attrs, case.shapes, ranges, types, rng)
+    for name in (
+        () if other in dtypes.ALL_FLOATS else subject.sampler.indices(case.attrs, case.shapes).uses
+    ):
+        narrow = arrays[name].astype(other)
+        arrays[name] = narrow if np.array_equal(narrow, arrays[name]) else arrays[name]
+    return {each.name: arrays.get(each.name) for each in declared}
+
+
+def _cotangents(call: Interpreter, reach: Reach, rng: np.random.Generator) -> dict[str, Array]:
+    found = {}
+    for name, node in call.outputs.items():
+        if node.kind is Kind.REAL:
+            shape = call.shape(node)
+            values = rng.uniform(0.5, 2, shape) * rng.choice([-1, 1], shape)
+            if reach is Reach.EXTREME and call.is_pointwise:
+                odd = rng.choice([0, np.inf, np.nan, 1e-30, -6e4], shape)
+                values = np.where(rng.random(shape) < 0.05, odd, values)
+            found[f"d{name}"] = np.asarray(values).astype(dtypes.to_numpy(call.dtype(node)))
+    return found
+
+
 def draw(subject: Subject, case: Case, reaches: Sequence[Reach]) -> Iterator[Sample]:
-    """A sample of each reach. The same case always gives the same ones."""
+    """A sample of each reach, or for strays a few. The same case always gives the same ones."""
     rng = np.random.default_rng(zlib.crc32(repr(case).encode()))
     ranges = subject.sampler.ranges(case.attrs, case.shapes)
-    declared = subject.definition.inputs
+    uses = subject.sampler.indices(case.attrs, case.shapes).uses
+    forward, declared = subject.operation.forward, subject.definition.inputs
+    present = [each for each in declared if each.name in case.shapes]
+    scalars = [each for each in present if case.scalars and each is not declared[0]]
     for reach in reaches:
-        inputs: dict[str, Any] = dict.fromkeys(each.name for each in declared)
-        present = [each for each in declared if each.name in case.shapes]
-        for each in present:
-            dtype = case.dtype if each is declared[0] else case.other_dtype or case.dtype
-            shape = case.shapes[each.name]
-            inputs[each.name] = samples.draw(each.kind, ranges[each.name], shape, dtype, rng)
+        drawn = _ordinary(subject, case, ranges, rng)
         seed = int(rng.integers(2**64, dtype=np.uint64))
-        call = Interpreter(subject.operation.forward, inputs | case.attrs, seed)
+        call = Interpreter(forward, drawn | case.attrs, seed)
         drawer = _Drawer(subject, reach, call.constants(), call.is_pointwise, rng)
-        for each in present:
-            value = inputs[each.name] = drawer.vary(each, inputs[each.name])
-            if case.scalars and each is not declared[0] and not value.ndim:
-                inputs[each.name] = float(value) if each.kind is Kind.REAL else value.item()
-        call = Interpreter(subject.operation.forward, inputs | case.attrs, seed)
-        cotangents = {}
-        for name, node in call.outputs.items():
-            if node.kind is Kind.REAL and subject.operation.differentiable:
-                shape = call.shape(node)
-                values = rng.uniform(0.5, 2, shape) * rng.choice([-1, 1], shape)
-                if reach is Reach.EXTREME and call.is_pointwise:
-                    odd = rng.choice([0, np.inf, np.nan, 1e-30, -6e4], shape)
-                    values = np.where(rng.random(shape) < 0.05, odd, values)
-                cotangents[f"d{name}"] = np.asarray(values).astype(
-                    dtypes.to_numpy(call.dtype(node))
-                )
-        yield Sample(inputs, cotangents, case.attrs, seed, case.layout, reach)
+        drawn |= {e.name: drawer.vary(e, drawn[e.name]) for e in present if e.name not in uses}
+        for inputs in _with_indices(drawn, uses, reach, rng):
+            for each in scalars:
+                if not (value := inputs[each.name]).ndim:
+                    inputs[each.name] = float(value) if each.kind is Kind.REAL else value.item()
+            call = Interpreter(forward, inputs | case.attrs, seed)
+            cotangents = _cotangents(call, reach, rng) if subject.operation.differentiable else {}
+            yield Sample(inputs, cotangents, case.attrs, seed, case.layout, reach)

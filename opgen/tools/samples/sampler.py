@@ -1,4 +1,4 @@
-"""Valid arguments for an op, from its `samples` hints and by trying what its checks accept."""
+"""Finds the attribute values, shapes and values of a call that an op accepts."""
 
 from __future__ import annotations
 
@@ -11,22 +11,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opgen.caching import cached_property
+from opgen.caching import Memo, cached_property
 from opgen.ir import dtypes
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.node import Kind, Node, ancestors, walk
+from opgen.ir.scans import Recur
+from opgen.ir.structural import structure
 from opgen.language.definition import REQUIRED, Attribute, Input
 from opgen.language.operation import Operation
 from opgen.language.source import error
 from opgen.runtime.function import Function
 from opgen.runtime.op import Op
+from opgen.tools.samples.indices import Indices
+from opgen.tools.samples.probe import TYPES, Probe, Shape, Shapes, nearest_first
+from opgen.tools.samples.shapes import ShapeSearch
 
-Shape = tuple[int, ...]
-Shapes = dict[str, Shape]
 Range = tuple[float, float]
 
 _ROW = 1024
 _RANKS = (2, 1, 3, 4, 5, 6, 7, 8, 0)
+_RANKS_COMPARED = 3
 _TRIES = 2000  # of attribute values, and of shapes
 _NUMBER = re.compile(r"(?<![\w.])\d+\.?\d*(?:[eE][-+]?\d+)?")
 # In the order tried: the domains of most formulas, of log, asin, logit, acosh and so on.
@@ -42,16 +46,6 @@ _PLAIN_VALUES: dict[str, tuple[Any, ...]] = {
     "axis": (-1, 0, 1),
     "axes": (-1, 0, 1, (-2, -1), None),
 }
-
-
-def nearest_first(options: Sequence[Sequence[Any]]) -> Iterator[tuple[Any, ...]]:
-    """The product of the options, those that differ least from all the first ones first."""
-    places = [at for at, values in enumerate(options) if len(values) > 1]
-    for count in range(len(places) + 1):
-        for changed in itertools.combinations(places, count):
-            yield from itertools.product(
-                *(values[1:] if at in changed else values[:1] for at, values in enumerate(options))
-            )
 
 
 def shape_of(elements: int, rank: int, row: int | None = None) -> Shape:
@@ -106,6 +100,8 @@ class Sampler:
         self._function = Op(lambda: operation).forward
         required = " ".join(str(item.value) for item in definition.require)
         self._numbers = [float(text) for text in dict.fromkeys(_NUMBER.findall(required))]
+        self._search = ShapeSearch(self._function, self._accepts)
+        self._indices = Memo[Indices]()
 
     def positional(self, arguments: Mapping[str, Any]) -> list[Any]:
         """As `Function.run` takes them. What is left out is None."""
@@ -116,9 +112,8 @@ class Sampler:
         self, attrs: Mapping[str, Any], shapes: Mapping[str, Shape]
     ) -> list[Shape] | None:
         """None where the op refuses the call."""
-        types = {Kind.REAL: "float32", Kind.INT: "int64", Kind.BOOL: "bool"}
         arrays = {
-            each.name: np.broadcast_to(np.zeros((), types[each.kind]), shapes[each.name])
+            each.name: np.broadcast_to(np.zeros((), TYPES[each.kind]), shapes[each.name])
             for each in self.definition.inputs
             if each.name in shapes
         }
@@ -127,6 +122,9 @@ class Sampler:
         except (TypeError, ValueError):
             return None
         return [tuple(output[0]) for output in outputs if output]
+
+    def _accepts(self, attrs: Mapping[str, Any], shapes: Shapes) -> bool:
+        return self.output_shapes(attrs, shapes) is not None
 
     def values(self, attr: Attribute) -> list[Any]:
         """Values worth trying, the default first. `require` may refuse some."""
@@ -155,9 +153,14 @@ class Sampler:
     def fit(
         self, attrs: Mapping[str, Any], given: Mapping[str, Shape], tries: int = 64
     ) -> Shapes | None:
-        """Shapes for all the inputs, given that of the first and perhaps of others."""
-        inputs = self.definition.inputs
-        first = given[inputs[0].name]
+        """Shapes for all the inputs, given that of the lead and perhaps of others."""
+        inputs, first = self.definition.inputs, given[self._search.lead]
+        if self._search.is_needed and len(given) < len(inputs):
+            laid = [each for each in inputs if each.along is not None and inputs[0].name in given]
+            fixed = {e.name: self._companions(e, given[inputs[0].name], attrs)[0] for e in laid}
+            if found := self._search.fit(attrs, {**fixed, **given}):
+                return found
+            tries //= 4
         options = [
             [given[each.name]] if each.name in given else self._companions(each, first, attrs)
             for each in inputs
@@ -176,23 +179,23 @@ class Sampler:
 
     def hinted(self, attrs: Mapping[str, Any]) -> list[Shapes]:
         """The shapes of `samples` that go with these attributes."""
-        first = self.definition.inputs[0].name
+        lead = self._search.lead
         found = [
-            self.fit(attrs, hint if first in hint else {first: max(hint.values(), key=len), **hint})
+            self.fit(attrs, hint if lead in hint else {lead: max(hint.values(), key=len), **hint})
             for hint in self.definition.samples.shapes
             if hint
         ]
         return [shapes for shapes in found if shapes]
 
     def _scaled(self, attrs: Mapping[str, Any], shapes: Shapes, elements: int) -> Shapes:
-        """The shapes with the first input's leading axis, or else its rows too, made longer."""
-        name = self.definition.inputs[0].name
+        """The shapes with the lead's first axis, or else its rows too, made longer."""
+        name = self._search.lead
         first = shapes[name]
         if not first or not math.prod(first):
             return shapes
         trials = [shapes]
         if len(first) > 1 and elements >= 4 * _ROW:
-            # A last axis that is a fixed fraction of the first input's stays that fraction.
+            # A last axis that is a fixed fraction of the lead's stays that fraction.
             trials[:0] = [
                 {
                     key: (*shape[:-1], shape[-1] * _ROW // first[-1])
@@ -209,8 +212,8 @@ class Sampler:
             ]
             for chosen in itertools.islice(nearest_first(options), 64):
                 scaled = dict(zip(trial, chosen))
-                if scaled[name][0] == length and self.output_shapes(attrs, scaled) is not None:
-                    return scaled
+                if scaled[name][0] == length and self._accepts(attrs, scaled):
+                    return self._search.enlarged(attrs, scaled)
         return shapes
 
     def _first_shapes(self, elements: int) -> Iterator[Shape]:
@@ -221,14 +224,34 @@ class Sampler:
             yield from ((*shape[at:], *shape[:at]) for at in range(rank))
 
     def shapes(self, attrs: Mapping[str, Any], elements: int) -> Shapes | None:
-        """With about so many elements in the first input."""
+        """With about so many elements in the lead: the first input that is no index."""
         for shapes in self.hinted(attrs):
             return self._scaled(attrs, shapes, elements)
         return self.first_fit(attrs, self._first_shapes(elements))
 
     def first_fit(self, attrs: Mapping[str, Any], firsts: Iterable[Shape]) -> Shapes | None:
-        name = self.definition.inputs[0].name
-        return next(filter(None, (self.fit(attrs, {name: first}) for first in firsts)), None)
+        """With the lead's shape at or near the first of these that works."""
+        search = self._search
+        if not search.is_needed:
+            return next(filter(None, (self.fit(attrs, {search.lead: f}) for f in firsts)), None)
+        found: dict[int, tuple[int, Shapes]] = {}  # the least odd for each rank
+        for first in firsts:
+            if len(first) not in found and (best := self._fit_near(attrs, first)):
+                found[len(first)] = best
+                if not best[0] or len(found) == _RANKS_COMPARED:
+                    break
+        return min(found.values(), key=lambda pair: pair[0])[1] if found else None
+
+    def _fit_near(self, attrs: Mapping[str, Any], first: Shape) -> tuple[int, Shapes] | None:
+        search = self._search
+        variants = dict.fromkeys(search.variants(attrs, first))
+        fits = filter(None, (self.fit(attrs, {search.lead: each}) for each in variants))
+        found = []
+        for shapes in itertools.islice(fits, 2 * len(first) + 2):
+            found.append((search.oddness(attrs, shapes), shapes))
+            if not search.loses_all(attrs, shapes):
+                break
+        return min(found, key=lambda pair: pair[0], default=None)
 
     def attributes_allowed(self, attrs: Mapping[str, Any]) -> bool:
         """Whether the conditions that read no shape hold."""
@@ -261,40 +284,63 @@ class Sampler:
             "give some in `samples`, as in {attrs: {n: [3]}, shapes: [{x: [4, 6]}]}",
         )
 
+    def indices(self, attrs: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Indices:
+        key = repr([attrs, shapes])
+        return self._indices.get(key, lambda: Indices(Probe(self._function, attrs, shapes)))
+
     def arrays(
         self,
+        attrs: Mapping[str, Any],
         shapes: Mapping[str, Shape],
         ranges: Mapping[str, Range],
-        dtype: str,
+        types: Mapping[str, str],
         rng: np.random.Generator,
     ) -> dict[str, Any]:
-        return {
-            each.name: draw(each.kind, ranges[each.name], shapes[each.name], dtype, rng)
+        """`types` has the floats' dtypes. An index takes its range from its axis, or its hint."""
+        indices, hints = self.indices(attrs, shapes), self.definition.samples.ranges
+        ranges = {**ranges, **{n: hints.get(n, use[:2]) for n, use in indices.uses.items()}}
+        found = {
+            name: draw(each.kind, ranges[name], shapes[name], types[name], rng)
             for each in self.definition.inputs
-            if each.name in shapes
+            if (name := each.name) in shapes
         }
+        for name, use in indices.uses.items():
+            if use.unique:
+                low, high = max(ranges[name][0], min(use.low, -1)), min(ranges[name][1], use.high)
+                bounds = math.ceil(low), math.floor(max(low, high))
+                found[name] = indices.without_repeats(name, found, *bounds, rng)
+        return found
+
+    def _decays(self, probe: Probe, arrays: Mapping[str, Any]) -> bool:
+        """Whether no recurrence grows, as it then would overflow on a longer axis."""
+        ops = map(structure, probe.nodes)
+        factors = [op.factor for op in ops if isinstance(op, Recur) and not op.factor.host]
+        return not factors or all(np.all(abs(a) <= 1) for a in probe.values(factors, arrays))
 
     def ranges(self, attrs: Mapping[str, Any], shapes: Mapping[str, Shape]) -> dict[str, Range]:
         """For each input, its hinted range, or one on which the outputs are finite."""
+        uses, probe = self.indices(attrs, shapes).uses, Probe(self._function, attrs, shapes)
         hints, inputs = self.definition.samples.ranges, self.definition.inputs
         options = [
-            [hints[each.name]]
-            if each.name in hints
+            [hints.get(each.name) or uses[each.name][:2]]
+            if each.name in hints or each.name in uses
             else {Kind.REAL: _REAL_RANGES, Kind.INT: _INT_RANGES}.get(each.kind, [(0, 1)])
             for each in inputs
         ]
         alike = [tuple(o[at % len(o)] for o in options) for at in range(len(_REAL_RANGES))]
         nearest = list(itertools.islice(nearest_first(options), 150))
         single = 1 + sum(len(each) - 1 for each in options)
+        types = dict.fromkeys(shapes, "float32")
         best: tuple[float, dict[str, Range]] = (-1.0, {})
         for chosen in dict.fromkeys([*nearest[:single], *alike, *nearest]):
             ranges = {each.name: bounds for each, bounds in zip(inputs, chosen)}
-            arrays = self.arrays(shapes, ranges, "float32", np.random.default_rng(0))
+            arrays = self.arrays(attrs, shapes, ranges, types, np.random.default_rng(0))
             given = self.positional({**arrays, **attrs})
             outputs = self._function.run(given, backend="numpy", seed=0)
             finite = min(np.mean(np.isfinite(each)) if each.size else 1.0 for each in outputs)
-            best = max(best, (float(finite), ranges), key=lambda pair: pair[0])
-            if finite == 1:
+            score = float(finite) * (1 if self._decays(probe, arrays) else 0.9)
+            best = max(best, (score, ranges), key=lambda pair: pair[0])
+            if score == 1:
                 break
         return best[1]
 
@@ -304,12 +350,17 @@ def example(
     elements: int = 256,
     dtype: str = "float32",
     rng: np.random.Generator | None = None,
+    attrs: Mapping[str, Any] | None = None,
 ) -> dict[str, object]:
-    """Keyword arguments for the op's forward, with about so many elements in the first input."""
+    """Keyword arguments for the op's forward, with about so many elements in its lead.
+
+    The shapes go with `attrs`, if the op accepts those at all.
+    """
     sampler = Sampler(operation)
-    attrs = sampler.defaults
-    small = sampler.shapes(attrs, 256)
+    for chosen in (sampler.defaults | dict(attrs or {}), sampler.defaults):
+        if small := sampler.shapes(chosen, 256):
+            break
     assert small is not None  # `defaults` has found that it fits
-    shapes = sampler.shapes(attrs, elements) or small
-    ranges = sampler.ranges(attrs, small)
-    return sampler.arrays(shapes, ranges, dtype, rng or np.random.default_rng(0)) | attrs
+    shapes = sampler.shapes(chosen, elements) or small
+    ranges, types = sampler.ranges(chosen, small), dict.fromkeys(shapes, dtype)
+    return sampler.arrays(chosen, shapes, ranges, types, rng or np.random.default_rng(0)) | chosen

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import permutations
+
 from opgen.ir import dtypes
 from opgen.ir.evaluate import Evaluator
 from opgen.plan.flow import Flow
@@ -33,7 +35,9 @@ def _kept(flow: Flow) -> dict[Term, int]:
         return {}
     # The compiler lifts a row's own values out of the loop along it. Those of columns differ by
     # lane and are computed again, which is still cheaper than a buffer that leaves the cache.
-    return in_cache(flow, with_row_values=columns and _tile_fits_cache(length))
+    kept = in_cache(flow, with_row_values=columns and _tile_fits_cache(length))
+    # Beside lookups, what the lanes share is worked out before a run, where nothing is recalled.
+    return {term: at for term, at in kept.items() if flow.along_lanes(term) or not flow.looks_up}
 
 
 def _column_run(kernel: Kernel, body: Body) -> int:
@@ -78,6 +82,18 @@ def _crossed(kernel: Kernel, builder: BodyBuilder, rows: Var) -> tuple[int, ...]
     )
 
 
+def _paired(kernel: Kernel, builder: BodyBuilder) -> tuple[tuple[int, int], ...]:
+    """The stores that fill the even and the odd elements of one run."""
+    stores = [op.slot for op, _ in builder.body.passes[-1].writes if op.role == "store"]
+    places = [(slot, builder.accesses[slot]) for slot in stores]
+    return tuple(
+        (first, second)
+        for (first, even), (second, odd) in permutations(places, 2)
+        if (even.source, even.offset + 1, even.strides) == (odd.source, odd.offset, odd.strides)
+        and even.strides.get(kernel.lane) == 2
+    )
+
+
 def _row_loop(kernel: Kernel, builder: BodyBuilder) -> Var:
     """The loop to block: the one along which a strided operand is contiguous, or the fastest."""
     outer = [loop for loop in kernel.rows if loop is not kernel.lane]
@@ -116,9 +132,10 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
     stores = [op for op, _ in body.passes[-1].writes if op.role == "store"]
     streaming = elements * sum(dtypes.ITEM_BYTES[op.dtype] for op in stores) >= _STREAM_BYTES
     cost = 8 + 30 * len(body.seeds) + sum(each.cost + 2 * len(each.reads) for each in body.passes)
+    segmented = tile.segments.loop in kernel.over
     head = [streaming, buffer_bytes, band, len(grid), len(segments)]
     return Launch(
-        Variant(real, form_of(kernel), body, None, tile.segments.loop in kernel.over, crossed),
+        Variant(real, form_of(kernel), body, None, segmented, crossed, _paired(kernel, builder)),
         pack(builder, head, tile, [*grid, *segments]),
         tasks=volume(each.counter for each in grid),
         parallel=elements * cost >= _PARALLEL_WORK,

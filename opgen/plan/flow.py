@@ -4,7 +4,18 @@ from collections.abc import Collection, Sequence
 
 from opgen.ir.node import walk
 from opgen.plan.schedule import Kernel
-from opgen.plan.terms import Access, Buffer, Ordered, Reduction, Scan, Store, Term, Var
+from opgen.plan.terms import (
+    Access,
+    Buffer,
+    Lookup,
+    Ordered,
+    Reduction,
+    Scan,
+    Store,
+    Term,
+    Update,
+    Var,
+)
 
 
 class Flow:
@@ -46,6 +57,10 @@ class Flow:
             [*(reduce.value for reduce in reduces), *(store.value for store in stores)]
             for reduces, stores in zip(self.reduces, self.stores)
         ]
+
+    @property
+    def looks_up(self) -> bool:
+        return any(isinstance(term, Lookup | Update) for term in self.terms)
 
     def resolve(self, term: Term) -> Term:
         """The term that this kernel has in its place."""

@@ -51,6 +51,7 @@ class Variant(NamedTuple):
     # For the CPU:
     segmented: bool = False  # a row is more than one run
     crossed: tuple[int, ...] = ()  # the operands that each tile transposes first
+    paired: tuple[tuple[int, int], ...] = ()  # stores of even and odd elements, made as one
     # For CUDA:
     listed: bool = False  # one launch serves many calls, whose `Params` it finds in a table
 

@@ -34,12 +34,12 @@ _TYPES = TYPES | {Kind.DTYPE: "DType"}
 # What the templates add to the names of operands, and then of values.
 _SUFFIXES = (
     *("_at", "_in", "_out", "_step", "_draws", "_held", "_next", "_claim"),
-    *("_acc", "_kept", "_result", "_terms", "_new", "_old", "_carry", "_top"),
+    *("_acc", "_kept", "_result", "_terms", "_new", "_old", "_carry", "_top", "_reach"),
 )
 _FEWEST_RANKS = 4  # that a kernel has room for, so that one variant serves the smallest k
 _DRIVER_WORDS = """
     Reach fetch fetch_each fetch_run inside_each send send_each lane l sweep_back Carry Carries
-    Linear Previous Top
+    Linear Previous Top Interior interior write_pairs
     p walk task tile row segment at first last j v s count way spot place begin end scratch stream
     Params Index Walk Tile Spot Pack Total Totals Sum Max Min Draws Argument Half BFloat16
     read write sweep splat gather scatter load store iota prefetch item uniform locate min max
@@ -352,7 +352,8 @@ class BodyBuilder:
         terms = flow.needed(roots, given)
         fresh = [term for term in terms if term not in given and not _is_constant(term)]
         calls = [term for term in fresh if isinstance(term, Computed)]
-        shared = [t for t in calls if self._hoists and in_packs and not flow.along_lanes(t)]
+        hoists = in_packs if self._hoists else flow.looks_up
+        shared = [term for term in calls if hoists and not flow.along_lanes(term)]
         plain = [store for store in stores if not isinstance(store.value, Ordered)]
         self._starts = []
         found = Pass(

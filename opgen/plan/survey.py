@@ -76,9 +76,19 @@ class Survey:
         self._taps: set[int] = set()
         wanted = set(live)
         nodes = [node for node in program.nodes if node in wanted]
+        for node in nodes:  # before any family is read
+            self._join_renamed(node)
         self._displaces = any(node.op in _DISPLACING for node in nodes)
         whole = {size.family for node in nodes for size in self._note(node)}
         self.merged = {key: parts for key, parts in self.merged.items() if key not in whole}
+
+    def _join_renamed(self, node: Node) -> None:
+        """An axis that is regrouped with one of size 1 stays the same axis."""
+        if isinstance(found := self.index_map(node), Regrouped):
+            one, two = sorted((self.shape(node), self.shape(node.args[0])), key=len)
+            for part in two[found.axis - 1], two[found.axis]:
+                if part == one[found.axis] > 1:
+                    part.join(one[found.axis])
 
     def _note(self, node: Node) -> list[Dim]:
         """Returns the axes that it needs a single loop for."""
@@ -108,10 +118,10 @@ class Survey:
         return op.index_map(self._evaluate) if op else None
 
     def view(self, node: Node) -> View | None:
-        return self._views.get(node)
+        return self._views.get(self.passed(node) if self._displaces else node)
 
     def store(self, node: Node, buffer: Buffer) -> None:
-        self._views[node] = View.of(buffer)
+        self._views |= dict.fromkeys((node, self.passed(node)), View.of(buffer))
         self._costs.clear()
 
     def passed(self, node: Node) -> Node:
@@ -138,13 +148,18 @@ class Survey:
         """Whether a reduction along it is over a few shifts, as in a short convolution."""
         return size.family in self._taps and size <= _MOST_TAPS
 
+    def is_zero(self, node: Node) -> bool:
+        while (node := unwrap(node)).op == "select" and not node.host:
+            node = self._evaluate.taken(node)
+        return node.op == "zero" or (node.op == "const" and node.param == 0)
+
     def is_one_hot(self, node: Node) -> bool:
         """Whether it is a scatter that only adds one element to each row of zeros."""
         sent = self.index_map(node)
         if not isinstance(sent, Sent) or sent.how != "add":
             return False
-        base, shape = unwrap(node.args[0]), self.shape(node)
-        return (base.op == "zero" or (base.op == "const" and base.param == 0)) and all(
+        shape = self.shape(node)
+        return self.is_zero(node.args[0]) and all(
             size == 1 or (at != sent.axis and -at <= len(shape) and size == shape[at])
             for each in map(self.shape, node.args[1:3])
             for at, size in zip(range(-len(each), 0), each)

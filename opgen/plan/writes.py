@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from itertools import permutations
 from typing import NamedTuple, TypeVar
 
 from opgen.ir import shapes
-from opgen.ir.index_maps import Embedded, Permuted, Ranked, Regrouped, Sent, Sliced
+from opgen.ir.index_maps import Embedded, Joined, Permuted, Ranked, Regrouped, Sent, Sliced
 from opgen.ir.node import Kind, Node
 from opgen.plan.lower import Lowerer, Straddle, Unfused, zero
 from opgen.plan.positions import Affine, Index, flat, loops_of, replaced
@@ -58,7 +59,7 @@ class Writer:
         if 0 in buffer.shape:
             return
         self._survey.being_written.add(node)
-        if buffer.strides is None and self._is_written_in_steps(self._innermost(node)[-1]):
+        if buffer.strides is None and self._is_written_inside(self._innermost(node)):
             buffer.lay_out(range(len(buffer.shape)))
         if buffer.strides is None:
             self.roots += [Root(buffer, *each) for each in self._elements(node)]
@@ -67,14 +68,31 @@ class Writer:
 
     def _innermost(self, node: Node) -> list[Node]:
         """The node, and those that it only has the axes of in another arrangement."""
-        chain = [self._survey.passed(node)]
+        chain = [self._without_zero(node)]
         while not self._survey.view(chain[-1]) and isinstance(
             self._survey.index_map(chain[-1]), Permuted | Regrouped
         ):
-            chain.append(self._survey.passed(chain[-1].args[0]))
+            chain.append(self._without_zero(chain[-1].args[0]))
         return chain
 
-    def _is_written_in_steps(self, node: Node) -> bool:
+    def _without_zero(self, node: Node) -> Node:
+        """A gradient has a term of 0 for each branch that is not taken. A scatter can lose it."""
+        node = self._survey.passed(node)
+        if node.op == "add" and not self._survey.view(node):
+            for term, other in permutations(map(self._survey.passed, node.args)):
+                whole = self._shape(term) == self._shape(node) and self._takes_steps(term)
+                if whole and self._survey.is_zero(other):
+                    return term
+        return node
+
+    def _is_written_inside(self, chain: Sequence[Node]) -> bool:
+        """Whether the last of `_innermost` is written where the others put it."""
+        *outer, inner = chain
+        if any(isinstance(self._survey.index_map(node), Regrouped) for node in outer):
+            return isinstance(self._survey.index_map(inner), Joined) or self._takes_steps(inner)
+        return self._takes_steps(inner)
+
+    def _takes_steps(self, node: Node) -> bool:
         match None if self._survey.view(node) else self._survey.index_map(node):
             case Sent():
                 return not self._survey.is_one_hot(node)
@@ -96,17 +114,19 @@ class Writer:
         )
 
     def _fill(self, view: View, node: Node, after: Sequence[Store] = ()) -> None:
-        *outer, inner = self._innermost(node)
-        place = view if self._is_written_in_steps(inner) else None
+        *outer, inner = chain = self._innermost(node)
+        place = view if self._is_written_inside(chain) else None
         for each in outer:
             place = place and self._seen_from(place, each)
-        match place and self._survey.index_map(inner):
-            case Sent(axis, how) if place:
-                self._scatter(place, inner, axis, how, after)
-            case Ranked(axis) if place:
-                self._rank(place, inner, axis, after)
-            case Embedded(part) if place:
-                self._embed(place, inner, part, after)
+        if place:
+            view, node = place, inner
+        match self._survey.index_map(node) if self._takes_steps(node) else None:
+            case Sent(axis, how):
+                self._scatter(view, node, axis, how, after)
+            case Ranked(axis):
+                self._rank(view, node, axis, after)
+            case Embedded(part):
+                self._embed(view, node, part, after)
             case _:
                 for index, value in self._elements(node):
                     store = store_at(view, index, value)

@@ -25,9 +25,9 @@ namespace detail {
 
 // The lanes [low, high) of the vector at `p`, and zeros.
 template <typename T>
-inline __attribute__((noinline, pure, visibility("hidden"))) Stored<T> read_some(const T* p, i64 low, i64 high) {
+inline __attribute__((noinline, pure, visibility("hidden"))) Stored<T> read_some(const T* p, int low, int high) {
   Stored<T> v = {};
-  for (i64 l = low; l < high; ++l) v[l] = read<Lane<T>>(ahead(p, l));
+  for (int l = low; l < high; ++l) v[l] = read<Lane<T>>(ahead(p, l));
   return v;
 }
 
@@ -46,24 +46,37 @@ template <typename V, typename T> OPGEN_INLINE V decode_as(Maybe<const T>, const
 
 }  // namespace detail
 
-// A vector whose first lane is at `start` on an axis of `size` elements, and goes along it.
+// A run that goes along an axis of `size` elements, from the position `start`.
 struct Window {
   u64 moved;
-  i64 start, size;
+  i64 low, high;  // Its elements that lie on the axis.
 
-  OPGEN_INLINE bool is_whole(int count) const { return (start >= 0) & (start <= size - count); }
-  OPGEN_INLINE i64 low() const { return start >= 0 ? 0 : start > -LANES ? -start : LANES; }
-  OPGEN_INLINE i64 high(int count) const { return start <= size - count ? count : size - start; }
-
-  template <typename V, typename T, typename Count> OPGEN_INLINE V read(const T* p, Count count) const {
-    if (__builtin_expect(is_whole(count), 1)) return opgen::read<V>(ahead(p, moved), count);
-    return detail::decode<V, T>(detail::read_some(ahead(p, moved), low(), high(count)));
+  OPGEN_INLINE Window(u64 moved, i64 start, i64 size) : moved(moved) {
+    constexpr i64 FAR = i64(1) << 62;  // No axis is so long, and no sum below overflows.
+    start = start < -FAR ? size : lesser(start, size);
+    low = -start, high = size - start;
   }
 
-  OPGEN_INLINE Bool lanes() const {
-    if (__builtin_expect(is_whole(LANES), 1)) return Bool(true);
-    return first_lanes(start < size ? int(high(LANES)) : 0) & !first_lanes(int(low()));
+  OPGEN_INLINE void narrow(Interior& interior) const {
+    if (low > interior.low) interior.low = low;
+    interior.high = lesser(interior.high, high);
   }
+
+  template <typename V, typename T> OPGEN_INLINE V read(const T* p, i64 j, Full) const {
+    return load<V>(ahead(p, moved + j));
+  }
+
+  template <typename V, typename T> OPGEN_INLINE V read(const T* p, i64 j, int count) const {
+    if (j >= low && j + LANES <= high && count == LANES) return read<V>(p, j, Full());
+    return detail::decode<V, T>(detail::read_some(ahead(p, moved + j), lanes_to(low - j, count), lanes_to(high - j, count)));
+  }
+
+  OPGEN_INLINE Bool lanes(i64, Full) const { return Bool(true); }
+  OPGEN_INLINE Bool lanes(i64 j, int count) const {
+    return first_lanes(lanes_to(high - j, count)) & !first_lanes(lanes_to(low - j, count));
+  }
+
+  static OPGEN_INLINE int lanes_to(i64 lane, int count) { return lane < 0 ? 0 : int(lesser(lane, count)); }
 };
 
 // How far indices move an address, and whether it is still inside the array on every axis.
@@ -87,7 +100,7 @@ struct Reach {
 // ---- Where all the lanes are inside, or none: one element, neighbours, and a stride apart.
 
 template <typename V, typename T> OPGEN_INLINE V fetch(Maybe<const T> first) {
-  return detail::decode<V, T>(detail::read_or_zero(first, true) - detail::Stored<T>{});
+  return detail::decode_one<V, T>(detail::read_or_zero(first, true));
 }
 
 template <typename V, typename T, typename Count> OPGEN_INLINE V fetch(Maybe<const T> first, Count count) {

@@ -11,17 +11,6 @@ struct Previous {};  // The value of one step earlier, and 0 at the first.
 
 namespace detail {
 
-// Lane i of the result is lane SOURCE(i) of a followed by b.
-template <int (*SOURCE)(int)> OPGEN_INLINE Real mix(Real a, Real b) { return Real(shuffle<SOURCE>(a.v, b.v)); }
-template <int (*SOURCE)(int)> OPGEN_INLINE Bool mix(Bool a, Bool b) { return Bool(shuffle<SOURCE>(a.v, b.v)); }
-template <int (*SOURCE)(int)> OPGEN_INLINE Int mix(Int a, Int b) {
-#if OPGEN_REAL_BITS == 32
-  return Int(shuffle<SOURCE>(a.low, b.low), shuffle<SOURCE>(a.high, b.high));
-#else
-  return Int(shuffle<SOURCE>(a.v, b.v));
-#endif
-}
-
 // The lane of a vector's n-th step, and the other way round.
 template <bool REVERSE> constexpr int step_lane(int n) { return REVERSE ? LANES - 1 - n : n; }
 template <bool REVERSE> constexpr int last_step(int) { return step_lane<REVERSE>(LANES - 1); }

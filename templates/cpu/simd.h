@@ -116,7 +116,7 @@ OPGEN_INLINE Real floor_divide(Real a, Real b) {
 
 // Two planes of 32 bits, so that lanes line up with those of Real and Bool.
 struct Int {
-  detail::Words low, high;
+  mutable detail::Words low, high;  // Otherwise GCC leaves each `const Int` on the stack.
   Int() = default;
   OPGEN_INLINE explicit Int(i64 value)
       : low(detail::Words{} + u32(value)), high(detail::Words{} + u32(value >> 32)) {}
@@ -170,7 +170,6 @@ OPGEN_INLINE Words low_words(Int a) { return a.low; }
 OPGEN_INLINE Words high_words(Int a) { return a.high; }
 
 struct WordPairs { Words first, second; };
-template <int FROM> constexpr int zipped_lanes(int i) { return FROM + i / 2 + i % 2 * LANES; }
 
 template <typename T> OPGEN_INLINE Int to_int(const Vector<T>& v) {
   if constexpr (sizeof(T) == 8) {

@@ -273,9 +273,18 @@ template <typename V, typename T> OPGEN_INLINE V gather(const T* p, i64 stride, 
   return decode<V, T>(read_strided<Lane<T>>(p, stride, count, Count<LANES>()));
 }
 
+namespace detail {
+
+// A vector of int64s would take two registers, and go through the stack.
+template <typename V, typename T> OPGEN_INLINE V decode_one(Lane<T> bits) {
+  if constexpr (SAME<V, Int> && !SAME<T, bool>) return Int(i64(bits));
+  else return decode<V, T>(bits - Stored<T>{});
+}
+
+}  // namespace detail
+
 template <typename V, typename T> OPGEN_INLINE V splat(const T* p) {
-  using namespace detail;
-  return decode<V, T>(read<Lane<T>>(p) - Stored<T>{});
+  return detail::decode_one<V, T>(detail::read<detail::Lane<T>>(p));
 }
 
 // ---- Stores: Real to floats, Int to integers, Bool to bool and u8.

@@ -106,33 +106,61 @@ struct Full {
   OPGEN_INLINE constexpr operator int() const { return LANES; }
 };
 
+// One turn of a sweep: WAYS whole vectors from j on, each STEP elements after the one before.
+template <int WAYS, int STEP, typename Body> OPGEN_INLINE void turn(i64 j, Body& body) {
+  if constexpr (WAYS == 1) {
+    body(j, Full(), 0)();
+  } else if constexpr (WAYS == 2) {
+    const auto a = body(j, Full(), 0), b = body(j + STEP, Full(), 1);
+    a(), b();
+  } else {
+    const auto a = body(j, Full(), 0), b = body(j + STEP, Full(), 1);
+    const auto c = body(j + 2 * STEP, Full(), 2), d = body(j + 3 * STEP, Full(), 3);
+    a(), b(), c(), d();
+  }
+}
+
 // Calls body(j, count, way) for each vector of [first, last). The body computes, and returns a
 // function that stores. With no store between them, the compiler interleaves the WAYS vectors of
 // one turn, whose long chains of dependent instructions would otherwise wait in line.
 template <int WAYS, typename Body> OPGEN_INLINE void sweep(i64 first, i64 last, Body body) {
   i64 j = first;
-  for (; j + WAYS * LANES <= last; j += WAYS * LANES) {
-    if constexpr (WAYS == 1) {
-      body(j, Full(), 0)();
-    } else if constexpr (WAYS == 2) {
-      const auto a = body(j, Full(), 0), b = body(j + LANES, Full(), 1);
-      a(), b();
-    } else {
-      const auto a = body(j, Full(), 0), b = body(j + LANES, Full(), 1);
-      const auto c = body(j + 2 * LANES, Full(), 2), d = body(j + 3 * LANES, Full(), 3);
-      a(), b(), c(), d();
-    }
-  }
+  for (; j + WAYS * LANES <= last; j += WAYS * LANES) turn<WAYS, LANES>(j, body);
   for (; j < last; j += LANES) body(j, int(lesser(LANES, last - j)), 0)();
 }
 
+// The elements of a run at which no shifted read leaves its axis.
+struct Interior {
+  i64 low = 0, high = __INT64_MAX__;
+};
+
+// A count is `Full` only in the interior, so those vectors need no check.
+template <int WAYS, typename Body>
+OPGEN_INLINE void sweep(i64 first, i64 last, Interior interior, Body body) {
+  const i64 high = lesser(last, interior.high);
+  for (i64 j = first; j < last;) {
+    if (j >= interior.low) {
+      for (; j + WAYS * LANES <= high; j += WAYS * LANES) turn<WAYS, LANES>(j, body);
+    }
+    if (j < last) body(j, int(lesser(LANES, last - j)), 0)();
+    j += LANES;
+  }
+}
+
 // The same vectors, from the last to the first.
+template <int WAYS, typename Body>
+OPGEN_INLINE void sweep_back(i64 first, i64 last, Interior interior, Body body) {
+  const i64 low = first > interior.low ? first : interior.low, high = lesser(last, interior.high);
+  for (i64 j = first + i64(u64(last - first - 1) / LANES * LANES); j >= first; j -= LANES) {
+    if (j + LANES <= high) {
+      for (; j - (WAYS - 1) * LANES >= low; j -= WAYS * LANES) turn<WAYS, -LANES>(j, body);
+    }
+    if (j >= first) body(j, int(lesser(LANES, last - j)), 0)();
+  }
+}
+
 template <int WAYS, typename Body> OPGEN_INLINE void sweep_back(i64 first, i64 last, Body body) {
-  const i64 whole = last - i64(u64(last - first) % LANES);
-  if (whole < last) body(whole, int(last - whole), 0)();
-  sweep<WAYS>(first, whole, [&](i64 j, auto, int way) __attribute__((always_inline)) {
-    return body(whole - LANES - (j - first), Full(), way);
-  });
+  sweep_back<WAYS>(first, last, Interior(), body);
 }
 
 #define OPGEN_INLINED __attribute__((always_inline))
@@ -149,6 +177,34 @@ template <typename T, typename V> OPGEN_INLINE void write(T* p, V value, Full, b
 
 template <typename T, typename V> OPGEN_INLINE void write(T* p, V value, int count, bool) {
   store(p, value, count);
+}
+
+namespace detail {
+
+// Lane i of the result is lane SOURCE(i) of a followed by b.
+template <int (*SOURCE)(int)> OPGEN_INLINE Real mix(Real a, Real b) { return Real(shuffle<SOURCE>(a.v, b.v)); }
+template <int (*SOURCE)(int)> OPGEN_INLINE Bool mix(Bool a, Bool b) { return Bool(shuffle<SOURCE>(a.v, b.v)); }
+template <int (*SOURCE)(int)> OPGEN_INLINE Int mix(Int a, Int b) {
+#if OPGEN_REAL_BITS == 32
+  return Int(shuffle<SOURCE>(a.low, b.low), shuffle<SOURCE>(a.high, b.high));
+#else
+  return Int(shuffle<SOURCE>(a.v, b.v));
+#endif
+}
+
+}  // namespace detail
+
+// An element of each in turn.
+template <typename T, typename V, typename Count>
+OPGEN_INLINE void write_pairs(T* p, V even, V odd, Count count, bool streaming) {
+  using namespace detail;
+  const V first = mix<zipped_lanes<0>>(even, odd), second = mix<zipped_lanes<LANES / 2>>(even, odd);
+  if constexpr (SAME<Count, Full>) {
+    opgen::write(p, first, count, streaming), opgen::write(p + LANES, second, count, streaming);
+  } else {
+    store(p, first, int(lesser(2 * count, LANES)));
+    if (2 * count > LANES) store(p + LANES, second, 2 * count - LANES);
+  }
 }
 
 // Whether it writes an array that it has just read, whose lines are then in the cache anyway. To

@@ -120,6 +120,7 @@ template <int (*SOURCE)(int), typename V> OPGEN_INLINE V shuffle(V a, V b) {
 
 constexpr int even_lanes(int i) { return 2 * i; }
 constexpr int odd_lanes(int i) { return 2 * i + 1; }
+template <int FROM> constexpr int zipped_lanes(int i) { return FROM + i / 2 + i % 2 * LANES; }
 
 // Testing the sign lets x86 blend on the mask as it is, wherever it came from.
 template <typename V> OPGEN_INLINE V select(Mask mask, V a, V b) { return mask < 0 ? a : b; }

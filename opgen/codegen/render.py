@@ -10,7 +10,7 @@ from functools import cache
 import jinja2
 
 from opgen import resources
-from opgen.codegen import cpp, numpy_source
+from opgen.codegen import cpp, cuda_phases, numpy_source
 from opgen.plan.launch import Variant
 from opgen.plan.passes import Assignment
 from opgen.plan.program import SUFFIXES, Program
@@ -94,6 +94,8 @@ def _environment() -> jinja2.Environment:
         listed=_python_list,
         comment=_comment,
         expression=_expression,
+        phases_of=cuda_phases.phases_of,
+        slot_of=cuda_phases.slot_of,
     )
     return environment
 

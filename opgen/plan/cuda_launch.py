@@ -22,30 +22,63 @@ from opgen.plan.launch import (
     tile_of,
     whole,
 )
-from opgen.plan.machines import GpuModel
+from opgen.plan.machines import GpuModel, clamp
 from opgen.plan.passes import BodyBuilder
 from opgen.plan.schedule import Kernel
-from opgen.plan.terms import Access, Buffer, Computed, Cut, Var, ceil_div, cut, volume
+from opgen.plan.terms import (
+    Access,
+    Address,
+    Buffer,
+    Computed,
+    Cut,
+    Lookup,
+    Ordered,
+    Update,
+    Var,
+    ceil_div,
+    cut,
+    read_from,
+    volume,
+)
 
 _INT_REACH = 2**31 - 2**16  # leaves room for the threads past the end
 _VECTOR = 16  # bytes in the widest load
 _PHILOX_WORDS = 4
+_WARP = 32
 
 
 def _accesses(flow: Flow) -> list[Access]:
+    """Those that no index moves."""
     stores = [*flow.kernel.stores, *flow.kernel.row_stores]
-    return [*(t for t in flow.terms if isinstance(t, Access)), *(s.target for s in stores)]
+    targets = [store.target for store in stores if not isinstance(store.value, Ordered)]
+    return [*(t for t in flow.terms if isinstance(t, Access)), *targets]
+
+
+def _lookups(flow: Flow) -> list[tuple[Address, Lookup]]:
+    """With the slots of a scatter."""
+    found = [term.slot if isinstance(term, Update) else term for term in flow.terms]
+    return [(each.address, each) for each in found if isinstance(each, Lookup) and each.address]
+
+
+def _moves_as_one(flow: Flow, lookup: Lookup) -> bool:
+    """Whether all of a pack is at the same place on every axis that is checked."""
+    slides = any(flow.kernel.lane in bound.position.strides for bound in lookup.bounds)
+    return not slides and not any(flow.along_lanes(flow.resolve(by)) for by in lookup.args)
 
 
 def _pack_size(flow: Flow, real: str) -> int:
     """Enough elements for 16 bytes of a half type, and for all four words of a Philox call."""
-    buffers = [each.source for each in _accesses(flow) if flow.mode(each) == "unit"]
+    accesses = [*_accesses(flow), *(address for address, _ in _lookups(flow))]
+    buffers = [each.source for each in accesses if flow.mode(each) == "unit"]
     sizes = [dtypes.ITEM_BYTES[each.dtype] for each in buffers if isinstance(each, Buffer)]
     return 8 if 2 in sizes and real == "float32" else 4
 
 
-def _is_aligned(access: Access, lane: Var, size: int) -> bool:
-    """Whether each pack starts at a vector's first byte, or at a Philox call's first word."""
+def _is_aligned(access: Access, lane: Var, size: int, moves: Sequence[int] = ()) -> bool:
+    """Whether each pack starts at a vector's first byte, or at a Philox call's first word.
+
+    Indices add any multiples of `moves` to its address.
+    """
     source, unit = access.source, _PHILOX_WORDS
     if access.strides.get(lane) != 1 or (not isinstance(source, Buffer) and source.op == "index"):
         return True
@@ -54,7 +87,16 @@ def _is_aligned(access: Access, lane: Var, size: int) -> bool:
             return False
         unit = min(size, _VECTOR // dtypes.ITEM_BYTES[source.dtype])
     starts = [step for loop, step in access.strides.items() if loop is not lane]
-    return all(start % unit == 0 for start in (access.offset, *starts))
+    return all(start % unit == 0 for start in (access.offset, *starts, *moves))
+
+
+def _all_aligned(flow: Flow, size: int) -> bool:
+    lane = flow.kernel.lane
+    return all(_is_aligned(each, lane, size) for each in _accesses(flow)) and all(
+        _is_aligned(address, lane, size, [bound.stride for bound in lookup.bounds if bound.by])
+        for address, lookup in _lookups(flow)
+        if _moves_as_one(flow, lookup)
+    )
 
 
 def _skewed(flow: Flow, size: int) -> Access | None:
@@ -104,8 +146,7 @@ def _grid(kernel: Kernel, tile: Tile) -> tuple[list[Cut], tuple[int, ...]]:
 
 def _packs_alone(flow: Flow, real: str, size: int) -> Team:
     """Each pack is found from its own number, which suits rows of any length."""
-    loads = [t for t in flow.terms if isinstance(t, Access) and isinstance(t.source, Buffer)]
-    few = sum(map(flow.along_lanes, loads)) <= GpuModel.POINTWISE_LOADS
+    few = sum(map(flow.along_lanes, filter(read_from, flow.terms))) <= GpuModel.POINTWISE_LOADS
     steps = min(GpuModel.POINTWISE_STEPS if few else 1, unrolled_steps(flow, real, size))
     return Team(flow, 0, GpuModel.BLOCK, steps, {}, {}, (steps,))
 
@@ -144,7 +185,55 @@ def _index_type(accesses: Sequence[Access], lane: Var, overshoot: int, most: int
     return "int" if max(reach, most) < _INT_REACH else "long long"
 
 
+def _adding(kernel: Kernel, update: Update, evaluate: Evaluator, real: str) -> Launch:
+    """Owners share out the slots: see send.cuh. Each has a team for each row of the kernel.
+
+    Where neighbours have one index, a warp takes a run of their packs. Otherwise each thread takes
+    single elements, which to the templates are packs along a loop that nothing moves with.
+    """
+    flow, lane, share = Flow(kernel), kernel.lane, volume(kernel.over)
+    size, (address, (bound,)) = _pack_size(flow, real), (update.slot.address, update.slot.bounds)
+    assert address
+    in_packs = address.strides.get(lane) == 1 and lane.size >= GpuModel.SENT_RUN
+    if in_packs and _moves_as_one(flow, update.slot):
+        team, run = _WARP, _WARP * size
+    else:
+        alone = kernel.columns and volume(kernel.rows) >= GpuModel.SCANNERS
+        team, run = 1 if alone else min(_WARP, 1 << (share - 1).bit_length()), size
+        kernel = copy.copy(kernel)
+        kernel.lane = lane = Var(size)
+        flow = Flow(kernel)
+    tile = tile_of(kernel, run, whole(Var(1)))
+    (grid, tiled), segments = _grid(kernel, tile), tile.rest(kernel.over)
+    tasks, teams = volume(each.counter for each in grid), GpuModel.ROW_BLOCK // team
+    most = min(GpuModel.OWNERS, bound.size, share // GpuModel.OWNED)
+    owners = clamp(GpuModel.THREADS // (tasks * team), 1, most)
+    builder = BodyBuilder(flow, evaluate, {}, hoists=True)
+    builder.numbers["owners"] = owners
+    counted = max(tasks * owners, *(loop.size for loop in kernel.space), share)
+    threads = Threads(
+        _index_type(builder.accesses, lane, run, counted),
+        size,
+        _all_aligned(flow, size) and lane.size % size == 0,
+        *(-1, team, teams, 1, (GpuModel.LOOKS,), (), ()),
+        *(len(grid), len(segments) + 1, tiled),
+    )
+    return Launch(
+        Variant(real, "columns", builder.body._replace(numbers=(*builder.numbers,)), threads),
+        pack(builder, [tasks, share, *divisor(1)], tile, [*grid, *segments]),
+        tasks=ceil_div(tasks * owners, teams),
+        block=(team, teams),
+        trips=ceil_div(share, team * GpuModel.LOOKS),
+        moved=traffic.moved(flow, builder),
+    )
+
+
 def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
+    if kernel.closed and isinstance(update := kernel.stores[0].value, Update):
+        if update.how == "add":
+            return _adding(kernel, update, evaluate, real)
+        kernel = copy.copy(kernel)
+        kernel.over = []  # What is put needs no order.
     form, flow = form_of(kernel), Flow(kernel)
     size = _pack_size(flow, real)
     kernel = _in_runs(flow, real, size) or kernel
@@ -159,8 +248,7 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
         packs = ceil_div(tile.lanes.step + size - 1, size)
     share = packs * tile.segments.step * volume(each.loop for each in segments)  # in a row
     lane = kernel.lane
-    aligned = all(_is_aligned(each, lane, size) for each in _accesses(flow))
-    all_whole = aligned and not skewed and lane.size % size == 0
+    all_whole = _all_aligned(flow, size) and not skewed and lane.size % size == 0
 
     if not kernel.over:
         team = _packs_alone(flow, real, size)

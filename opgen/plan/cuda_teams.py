@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from opgen.ir import dtypes
+from opgen.ir.node import Kind
 from opgen.plan.flow import Flow
 from opgen.plan.keeping import Holder, Kept
 from opgen.plan.machines import GpuModel, clamp
 from opgen.plan.schedule import Kernel
-from opgen.plan.terms import Access, Buffer, Computed, Store, Term, ceil_div
+from opgen.plan.terms import Computed, Ranking, Scan, Store, Term, ceil_div, read_from, volume
 
 _WARP = 32
 _REGISTER, _VECTOR = 4, 16  # bytes
@@ -62,6 +63,8 @@ class TeamPlanner:
         self._partial_size = len(self._partials) * dtypes.ITEM_BYTES[real]
         self._unrolled = unrolled_steps(self._flow, real, pack)
         self._holds = len(self._flow.reduces) > 1 or bool(self._partials)
+        self._scans = [term for term in self._flow.terms if isinstance(term, Scan)]
+        self._ranks = sum(s.value.count for s in kernel.stores if isinstance(s.value, Ranking))
 
     def of_rows(self) -> Team:
         share, steps = self._share, self._unrolled
@@ -70,16 +73,33 @@ class TeamPlanner:
             steps //= 2
         least = min(GpuModel.COALESCED, _power_of_two(share))
         size = clamp(_power_of_two(ceil_div(share, steps)), least, GpuModel.TEAM)
+        if (self._scans or self._ranks) and not self._holds:
+            # Its threads wait for each other, so a team is only as large as fills the card.
+            filling = _power_of_two(ceil_div(GpuModel.THREADS, volume(self._kernel.rows)))
+            size = min(size, max(filling, _WARP if self._ranks else GpuModel.ROW_BLOCK))
+            size = max(size, _power_of_two(self._ranks or 1))
         block = GpuModel.TEAM if self._partials else GpuModel.ROW_BLOCK
         return self._team(size, max(block // size, 1), GpuModel.ELEMENTS // self._pack)
 
     def of_columns(self, packs: int) -> Team:
         """`packs` lie side by side. Each is a team's, and a block has a stretch of them."""
         short = self._share <= GpuModel.BLOCK // _WARP * GpuModel.STEPS
+        longest = GpuModel.COLUMN * GpuModel.COALESCED // GpuModel.BLOCK
+        if self._scans:
+            return self._scanning_columns(packs, longest)
         width = min(_power_of_two(packs), _WARP if short else GpuModel.COALESCED)
         size = min(GpuModel.BLOCK // width, _power_of_two(ceil_div(self._share, GpuModel.STEPS)))
-        longest = GpuModel.COLUMN * GpuModel.COALESCED // GpuModel.BLOCK
         return self._team(size, GpuModel.BLOCK // size, longest)
+
+    def _scanning_columns(self, packs: int, longest: int) -> Team:
+        """A thread has its columns to itself, unless that would leave the card idle."""
+        tasks = volume(self._kernel.rows) // self._kernel.lane.size * packs
+        size = _power_of_two(ceil_div(self._share, GpuModel.STEPS))
+        if size == 1 or (tasks >= GpuModel.SCANNERS and not self._holds):
+            return self._team(1, GpuModel.ROW_BLOCK, longest)
+        width = min(_power_of_two(packs), GpuModel.COALESCED)
+        size = min(size, GpuModel.BLOCK // width)
+        return self._team(size, max(width, _WARP // size), longest)
 
     def _room(self, registers: int, steps: int) -> float:
         """The bytes for each element that so many of a thread's registers give."""
@@ -93,7 +113,7 @@ class TeamPlanner:
         if self._partials:
             raise NoRoom
         flow = Flow(self._kernel)
-        steps = self._unrolled if self._whole else ceil_div(self._unrolled, 2)
+        steps = self._unrolled if self._whole or self._scans else ceil_div(self._unrolled, 2)
         batch = min(self._batches(flow, steps, {}, steps, 0))
         return Team(flow, size, count, 0, {}, {}, (batch,) * len(flow.reduces))
 
@@ -160,12 +180,22 @@ class TeamPlanner:
                 for after in (at - 1, at)
             )
             loaded = sum(
-                dtypes.ITEM_BYTES[term.source.dtype]
+                dtypes.ITEM_BYTES[source.dtype]
                 for term in flow.needed(roots, given)
-                if isinstance(term, Access) and isinstance(term.source, Buffer)
+                if (source := read_from(term))
                 if flow.along_lanes(term) and flow.along_row(term) and term not in kept
             )
             room = self._room(registers, budgeted) + relief - held - self._partial_size
             most = clamp(int(room * budgeted / loaded), 1, steps) if loaded else steps
-            batches.append(max(n for n in range(1, most + 1) if steps % n == 0))
-        return tuple(batches)
+            batches.append(most)
+        if self._scans or self._ranks:
+            # The batches of a scan fix the order of its additions, so every pass has the same.
+            batches = [self._scanned_at_once(bool(kept))] * len(batches)
+        return tuple(max(n for n in range(1, most + 1) if steps % n == 0) for most in batches)
+
+    def _scanned_at_once(self, holds: bool) -> int:
+        """Packs. It makes no difference whether they are whole."""
+        values = sum(len(scan.args) for scan in self._scans) or 2
+        wide = self._real == "float64" or any(scan.kind is Kind.INT for scan in self._scans)
+        most = GpuModel.SCANNED // (values * self._pack * (2 if wide or holds else 1))
+        return clamp(most, 1, GpuModel.STEPS)

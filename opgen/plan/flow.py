@@ -6,7 +6,6 @@ from opgen.ir.node import walk
 from opgen.plan.schedule import Kernel
 from opgen.plan.terms import (
     Access,
-    Buffer,
     Lookup,
     Ordered,
     Reduction,
@@ -15,6 +14,7 @@ from opgen.plan.terms import (
     Term,
     Update,
     Var,
+    read_from,
 )
 
 
@@ -84,8 +84,11 @@ class Flow:
 
     def is_streamed(self, term: Term) -> bool:
         """Whether it is a load of which no two elements of the kernel share a value."""
-        is_load = isinstance(term, Access) and isinstance(term.source, Buffer)
-        return is_load and self._loops[term].issuperset(self.kernel.space)
+        return bool(read_from(term)) and self._loops[term].issuperset(self.kernel.space)
+
+    def loops(self, term: Term) -> frozenset[Var]:
+        """Those along which it differs."""
+        return self._loops[term]
 
     def mode(self, access: Access) -> str:
         """How it runs along the lanes."""

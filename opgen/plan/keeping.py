@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opgen.ir import dtypes
 from opgen.plan.flow import Flow
-from opgen.plan.terms import Access, Buffer, Computed, Term, dtype_for, is_draw
+from opgen.plan.terms import Access, Buffer, Computed, Term, dtype_for, is_draw, read_from
 
 _WORTH_KEEPING = 8  # in `Primitive.cost`: above it, a CPU's row buffer beats computing again
 _DRAW_COST, _GATHER_COST = 30, 12
@@ -133,4 +133,6 @@ class Holder:
     def _dtype(self, term: Term) -> str:
         if isinstance(term, Access) and isinstance(term.source, Buffer):
             return term.source.dtype
+        if (table := read_from(term)) and table.dtype in ("float16", "bfloat16"):
+            return table.dtype
         return dtype_for(term.kind, self._real)

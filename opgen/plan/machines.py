@@ -121,6 +121,16 @@ class GpuModel:
     IDLE_COLUMN = 2048  # the same, where that leaves the card part idle and saves launches
     COLUMN_CHUNK = 128  # the shortest chunk
 
+    # Scans and rankings.
+    SCANNED = 32  # values of its scans that a thread has at once, or entries of a ranking
+    SCANNERS = 1 << 15  # threads, from which each goes down its columns alone
+
+    # Scatters that add.
+    OWNERS = 1024  # the most that look through the same indices
+    OWNED = 8  # the fewest indices for each
+    LOOKS = 4  # indices that a thread loads at once
+    SENT_RUN = 8  # the fewest neighbours with one index that move in packs
+
     # Partial gradients.
     PARTIAL_ROWS = 14  # in a block, from which two partial sums add under 20% to the traffic
     PARTIAL_WAVES = 2  # blocks for each processor

@@ -33,10 +33,11 @@ from opgen.plan.terms import (
 _TYPES = TYPES | {Kind.DTYPE: "DType"}
 # What the templates add to the names of operands, and then of values.
 _SUFFIXES = (
-    *("_at", "_in", "_out", "_step", "_draws", "_held", "_next", "_claim"),
+    *("_at", "_in", "_out", "_step", "_draws", "_held", "_next", "_claim", "_each"),
     *("_acc", "_kept", "_result", "_terms", "_new", "_old", "_carry", "_top", "_reach"),
 )
 _FEWEST_RANKS = 4  # that a kernel has room for, so that one variant serves the smallest k
+_FIELD_WORDS = {"walk", "Walk", "Loops", "Argument", "Wrapping", "owners"}
 _DRIVER_WORDS = """
     Reach fetch fetch_each fetch_run inside_each send send_each lane l sweep_back Carry Carries
     Linear Previous Top Interior interior write_pairs
@@ -47,6 +48,7 @@ _DRIVER_WORDS = """
     start ahead prefetch_line Claim small_iota band_start band_end BAND vector_at
     run rows segments steps pack share Full lesser i64 u64
     b round Loops Held Lanes RowTotal ColumnTotals RowTeams ColumnTeams teams store_one uint4
+    Wrapping Owner owner owned hit hits lowest_lane WARP Scanners
 """
 
 
@@ -185,7 +187,7 @@ class BodyBuilder:
         self._flow, self._kernel, self._hoists = flow, flow.kernel, hoists
         functions = {term.stage.name for term in flow.terms if isinstance(term, StageResult)}
         self._namer = Namer(CPP_RESERVED | functions | set(_DRIVER_WORDS.split()), _suffixless)
-        self._fields = Namer(CPP_RESERVED | {"walk", "Walk", "Loops", "Argument"}, _suffixless)
+        self._fields = Namer(CPP_RESERVED | _FIELD_WORDS, _suffixless)
         self._invoker = Invoker(evaluate, self._namer, flow.resolve, self.variable)
         self._names: dict[Term, str] = {}
         self._operands: dict[tuple[Access, bool], Operand] = {}

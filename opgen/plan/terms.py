@@ -269,6 +269,13 @@ def own_terms(values: Iterable[Term]) -> list[Term]:
     return walk(values, lambda term: () if isinstance(term, Reduction) else term.args)
 
 
+def read_from(term: Term) -> Buffer | None:
+    """The buffer that it is an element of, by a load or a lookup."""
+    access = term.address if isinstance(term, Lookup) else term
+    source = access.source if isinstance(access, Access) else None
+    return source if isinstance(source, Buffer) else None
+
+
 def scans_in(value: Term) -> list[Scan]:
     return [term for term in own_terms([value]) if isinstance(term, Scan)]
 

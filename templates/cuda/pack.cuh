@@ -156,10 +156,8 @@ OPGEN_INLINE Pack<T, Spot::PACK> gather(const T* p, typename Spot::Index stride,
   return pack;
 }
 
-// 16 bytes at a time, where the pack is whole and aligned.
-template <typename T, typename Spot> OPGEN_INLINE Pack<T, Spot::PACK> load(const T* p, const Spot& spot) {
-  using P = Pack<T, Spot::PACK>;
-  if (!moves_whole(p, spot)) return Spot::WHOLE ? P{} : gather(p, 1, spot);
+template <int N, typename T> OPGEN_INLINE Pack<T, N> load_aligned(const T* p) {
+  using P = Pack<T, N>;
   P pack;
   if constexpr (P::WORDS == 1) {
     pack.word[0] = *reinterpret_cast<const unsigned*>(p);
@@ -171,6 +169,13 @@ template <typename T, typename Spot> OPGEN_INLINE Pack<T, Spot::PACK> load(const
     for (int k = 0; k < P::WORDS; k += 4) pack.put_four(k, reinterpret_cast<const uint4*>(p)[k / 4]);
   }
   return pack;
+}
+
+// 16 bytes at a time, where the pack is whole and aligned.
+template <typename T, typename Spot> OPGEN_INLINE Pack<T, Spot::PACK> load(const T* p, const Spot& spot) {
+  using P = Pack<T, Spot::PACK>;
+  if (!moves_whole(p, spot)) return Spot::WHOLE ? P{} : gather(p, 1, spot);
+  return load_aligned<Spot::PACK>(p);
 }
 
 template <typename V, typename T, typename Spot> OPGEN_INLINE V load_one(const T* p, const Spot& spot) {

@@ -9,6 +9,7 @@ namespace opgen {
 struct Sum {
   template <typename T> static OPGEN_INLINE T identity(T) { return T(0); }
   template <typename T> static OPGEN_INLINE T combine(T a, T b) { return a + b; }
+  static OPGEN_INLINE Int combine(Int a, Int b) { return Int(0ull + a + b); }
 };
 
 struct Max {
@@ -66,7 +67,8 @@ template <typename Op, int FROM, int TO, typename T> OPGEN_INLINE T across_warp(
 }
 
 // A block's shared memory for reductions of any type. However many they are, they use this one.
-template <int BYTES> OPGEN_INLINE void* scratch() {
+// Another `User` has memory of its own.
+template <int BYTES, typename User = void> OPGEN_INLINE void* scratch() {
   __shared__ uint4 memory[(BYTES + 15) / 16];
   return memory;
 }

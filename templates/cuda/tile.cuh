@@ -63,6 +63,15 @@ template <typename Loops> struct Spot {
     return opaque((1u << count) - 1) >> skipped << skipped;
   }
 
+  OPGEN_INLINE bool has(int v) const { return present() >> v & 1; }
+
+  // The pack so many further along the run.
+  OPGEN_INLINE Spot further(Index packs) const {
+    Spot spot = *this;
+    spot.lane += PACK * packs, spot.left -= PACK * packs;
+    return spot;
+  }
+
   OPGEN_INLINE void advance(const long long (&stride)[Loops::OPERANDS], Index steps) {
 #pragma unroll
     for (int k = 0; k < Loops::OPERANDS; ++k) at[k] += Index(stride[k]) * steps;
@@ -128,6 +137,11 @@ template <typename Loops> struct Walk {
     }
     spot.left -= spot.lane;
     return spot;
+  }
+
+  // The number of the pack that is so far from the end of a row.
+  OPGEN_INLINE Index mirrored(Index position) const {
+    return position < Index(share) ? Index(share) - 1 - position : position;
   }
 
   static OPGEN_INLINE Index extent(const Span& span, Index digit) {

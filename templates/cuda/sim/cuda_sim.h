@@ -42,20 +42,60 @@ inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 
 // The caller's line tells one barrier or shuffle from another.
-inline void __syncthreads(int line = __builtin_LINE()) { opgen_sim_kernel.sync_block(line); }
+inline void __syncthreads(int line = __builtin_LINE()) { opgen_sim_kernel.sync_block(false, line); }
+inline int __syncthreads_or(int vote, int line = __builtin_LINE()) {
+  return opgen_sim_kernel.sync_block(vote, line);
+}
+
+inline int opgen_sim_lane() { return (threadIdx.y * blockDim.x + threadIdx.x) % 32; }
+
+template <typename T>
+inline const unsigned long long* opgen_sim_post(unsigned members, T value, int line) {
+  static_assert(sizeof(T) == 4 || sizeof(T) == 8, "shuffles move 4 or 8 bytes");
+  if (members != 0xffffffffu) opgen_sim_kernel.fail("a shuffle needs the full mask", line);
+  unsigned long long bits = 0;
+  __builtin_memcpy(&bits, &value, sizeof value);
+  return opgen_sim_kernel.exchange(bits, line);
+}
+
+template <typename T>
+inline T __shfl_sync(unsigned members, T value, int lane, int width = 32, int line = __builtin_LINE()) {
+  if (lane < 0 || lane >= 32 || width != 32) opgen_sim_kernel.fail("a shuffle needs a lane of the warp", line);
+  __builtin_memcpy(&value, opgen_sim_post(members, value, line) + lane, sizeof value);
+  return value;
+}
+
+template <typename T>
+inline T __shfl_up_sync(unsigned members, T value, unsigned by, int width = 32, int line = __builtin_LINE()) {
+  const unsigned lane = opgen_sim_lane();
+  return __shfl_sync(members, value, lane >= by ? lane - by : lane, width, line);
+}
 
 template <typename T>
 inline T __shfl_xor_sync(unsigned members, T value, int lane_mask, int width = 32,
                          int line = __builtin_LINE()) {
-  static_assert(sizeof(T) == 4 || sizeof(T) == 8, "shuffles move 4 or 8 bytes");
-  if (members != 0xffffffffu || lane_mask < 0 || lane_mask >= width || width > 32) {
-    opgen_sim_kernel.fail("a shuffle needs the full mask and a lane mask below its width", line);
+  if (lane_mask < 0 || lane_mask >= width || width > 32) {
+    opgen_sim_kernel.fail("a shuffle needs a lane mask below its width", line);
   }
-  unsigned long long bits = 0;
-  __builtin_memcpy(&bits, &value, sizeof value);
-  bits = opgen_sim_kernel.exchange(bits, lane_mask, line);
-  __builtin_memcpy(&value, &bits, sizeof value);
-  return value;
+  return __shfl_sync(members, value, opgen_sim_lane() ^ lane_mask, 32, line);
+}
+
+inline unsigned opgen_sim_lanes_with(const unsigned long long* posted, unsigned long long value) {
+  unsigned lanes = 0;
+  for (int lane = 0; lane < 32; ++lane) lanes |= unsigned(posted[lane] == value) << lane;
+  return lanes;
+}
+
+inline unsigned __ballot_sync(unsigned members, int vote, int line = __builtin_LINE()) {
+  return opgen_sim_lanes_with(opgen_sim_post(members, vote ? 1ull : 0ull, line), 1);
+}
+
+inline unsigned __match_any_sync(unsigned members, unsigned long long value, int line = __builtin_LINE()) {
+  return opgen_sim_lanes_with(opgen_sim_post(members, value, line), value);
+}
+
+inline void __syncwarp(unsigned members = 0xffffffffu, int line = __builtin_LINE()) {
+  opgen_sim_post(members, 0, line);
 }
 
 #define OPGEN_SIM_BIT_CAST(name, To, From)      \
@@ -72,6 +112,10 @@ OPGEN_SIM_BIT_CAST(__longlong_as_double, double, long long)
 OPGEN_SIM_BIT_CAST(__double_as_longlong, long long, double)
 
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) {
+  return unsigned(((unsigned long long)high << 32 | low) >> by % 32);
+}
 inline float __frcp_rn(float x) { return 1 / x; }
 // The hardware multiplies by a reciprocal, which it flushes to zero for a divisor above 2^126.
 inline float __fdividef(float x, float y) {

@@ -22,8 +22,8 @@ struct Kernel {
 
   // The scheduler sets the rest.
   Index thread, block, block_size, grid_size;
-  void (*sync_block)(int line);
-  unsigned long long (*exchange)(unsigned long long bits, int lane_mask, int line);
+  bool (*sync_block)(bool vote, int line);  // Returns whether any thread voted.
+  const unsigned long long* (*exchange)(unsigned long long bits, int line);  // Returns each lane's.
   void (*fail)(const char* cause, int line);
 };
 

@@ -50,7 +50,6 @@ char* stacks;
 int stacks_used;
 
 // Threads are numbered by their turn, which counts from the last thread in a reversed block.
-// Reversal flips every bit of a lane's number, so `turn ^ lane_mask` is still its partner.
 Index thread_at[2][max_threads];
 int threads, turn, started, reversed;
 Place warp_place, block_place;
@@ -58,6 +57,8 @@ Place warp_place, block_place;
 // Two rounds of values, since a lane posts its next one before later lanes have read its last.
 unsigned long long posted[2][warp_size];
 int shuffle_round;
+bool voted[2];  // Likewise at barriers.
+int barrier_round;
 
 void leave_block() {
   Fiber abandoned;
@@ -98,6 +99,7 @@ inline int next_turn(Place place) {
   if (turn < warp_size) block_place = place;
   if (place != block_place) fail_divergent(place, block_place);
   if (turn + 1 < threads) return turn + 1;
+  voted[barrier_round ^= 1] = false;
   return place.stop == barrier ? 0 : block_finished;
 }
 
@@ -130,18 +132,20 @@ void run_threads() {
   }
 }
 
-void sync_block(int line) {
+bool sync_block(bool vote, int line) {
   Fiber& self = fibers[turn];
+  bool& any = voted[barrier_round];
+  any |= vote;
   resume(self, next_turn({barrier, line}));
+  return any;
 }
 
-unsigned long long exchange(unsigned long long bits, int lane_mask, int line) {
+const unsigned long long* exchange(unsigned long long bits, int line) {
   Fiber& self = fibers[turn];
   unsigned long long* const values = posted[shuffle_round];
-  const int lane = turn % warp_size;
-  values[lane] = bits;
+  values[(reversed ? threads - 1 - turn : turn) % warp_size] = bits;
   resume(self, next_turn({shuffle, line}));
-  return values[lane ^ lane_mask];
+  return values;
 }
 
 bool map_stacks() {
@@ -208,6 +212,7 @@ extern "C" __attribute__((visibility("default"))) const char* opgen_sim_launch(
     kernel->block = {block, 0, 0};
     reversed = block % 2;
     started = stacks_used = 0;
+    voted[barrier_round] = false;
     poison_shared();
     resume(host, 0);
   }

@@ -96,7 +96,7 @@ class Lowerer:
         self._program, self._evaluate, self._survey = program, evaluate, survey
         self._shape, self._build = survey.shape, ExpressionPool(evaluate)
         self.loops = Loops(survey.merged)
-        self.reduced: set[Var] = set()
+        self.whole: set[Var] = set()  # the loops of reductions and scans
         self._terms: dict[Key, Term] = {}
         self._limits: dict[Term, list[_Limit]] = {}  # outside which a lookup gives 0
         self._scans: dict[Term, Node] = {}
@@ -293,6 +293,7 @@ class Lowerer:
             return self._same(values[-1], index)
         if not (loop := self._scanned_loop(node, axis, index)):
             raise Unfused(node)
+        self.whole.add(loop)
 
         def finish(terms: list[Term]) -> Term:
             scan = Scan(how, terms, loop, reverse, self.name(node))
@@ -350,7 +351,7 @@ class Lowerer:
         if _moves(inner):
             raise Unfused(node)
         over = loops_of(at for at, kept in zip(inner, given) if kept is None)
-        self.reduced.update(over)
+        self.whole.update(over)
         kept = [
             loop
             for loop in loops_of(at for at, n in zip(inner, shape) if n > 1)

@@ -204,11 +204,11 @@ class Writer:
         return found
 
     def _spans(self, straddle: Straddle, index: Index, is_root: bool) -> bool:
-        """Whether a loop runs over just the concat's axis, and no reduction needs it whole."""
+        """Whether a loop runs over just the concat's axis, and nothing needs it whole."""
         loop = straddle.position.loop
         if loop is None or straddle.position not in index:
             return False
-        if loop in self._lowerer.reduced and not is_root:
+        if loop in self._lowerer.whole and not is_root:
             return False
         return loop.size == self._shape(straddle.node)[straddle.joined.axis]
 

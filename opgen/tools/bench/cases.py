@@ -14,11 +14,13 @@ from opgen.ir import dtypes
 from opgen.language import library
 from opgen.language.operation import Operation
 from opgen.runtime import loaded
+from opgen.runtime.function import Function
 from opgen.runtime.op import Op
 from opgen.tools.bench.devices import Host
 from opgen.tools.bench.forms import Form
 from opgen.tools.bench.formula import translate
 from opgen.tools.bench.peers import Peer
+from opgen.tools.bench.resolved import Resolved
 from opgen.tools.bench.timing import Thunk
 
 DIRECTIONS = ("forward", "backward")
@@ -43,6 +45,7 @@ class Case(NamedTuple):
     theirs: Callable[[Peer], Entry]
     reference: Thunk | None = None  # the `numpy` back end, with SEED
     held_bytes: int = 0  # of arrays that opgen's call reads without being given them
+    unread_bytes: Callable[[], int] = int  # of those that it is given, such as a table's other rows
 
 
 @lru_cache(maxsize=6)
@@ -107,6 +110,7 @@ class Workload:
                 partial(ours, self.device.backend),
                 theirs,
                 partial(_call, partial(ours, "numpy", SEED)),
+                unread_bytes=partial(self._unread_bytes, direction),
             )
 
     def _place(self, value: Any, backend: str) -> Any:
@@ -148,6 +152,17 @@ class Workload:
         inputs = self._gradient_inputs(backend, seed)
         return partial(self.public.grad, *inputs, **self._options(backend, seed))
 
+    def _on_host(self, direction: str) -> tuple[Function, list[Any]]:
+        if direction == "forward":
+            return self.op.forward, self._arguments
+        attributes = [self.values[name] for name in self.operation.attrs]
+        return self.op.backward, [*self._gradient_inputs("cpu", SEED, on_host=True), *attributes]
+
+    def _unread_bytes(self, direction: str) -> int:
+        if not any(node.op in ("gather", "slice") for node in self.op.forward.program.nodes):
+            return 0
+        return Resolved(*self._on_host(direction), self.dtype).unread_bytes()
+
     def _form(self, peer: Peer) -> tuple[Form, list[Any]] | None:
         """The peer's own form and its inputs, where it has one for these arguments."""
         make = peer.forms().get(self.operation.name) if self.built_in else None
@@ -172,16 +187,14 @@ class Workload:
         if found := self._form(peer):
             form, inputs = found
             return Entry(peer.bind(form.forward, [*inputs, *(peer.randomness() * self.draws)]))
-        formula = translate(self.op.forward, self._arguments, peer, self.dtype)
+        formula = translate(*self._on_host("forward"), peer, self.dtype)
         return Entry(peer.bind(formula.function, formula.arguments), formula.source)
 
     def _their_backward(self, peer: Peer) -> Entry:
         if found := self._form(peer):
             form, (cotangent,) = found[0], self._cotangents.values()
             return Entry(peer.bind(form.backward, [peer.put(cotangent), *form.saved()]))
-        attributes = [self.values[name] for name in self.operation.attrs]
-        arguments = [*self._gradient_inputs("cpu", SEED, on_host=True), *attributes]
-        formula = translate(self.op.backward, arguments, peer, self.dtype)
+        formula = translate(*self._on_host("backward"), peer, self.dtype)
         return Entry(peer.bind(formula.function, formula.arguments), formula.source)
 
 

@@ -14,17 +14,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opgen.codegen.printer import Binding, Printer, Text, call, operate
-from opgen.ir import dtypes, formats
-from opgen.ir.index_maps import Counted, Joined, Permuted, Reduced, Repeated, Sliced
+from opgen.ir import build, dtypes, formats, meta
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES
-from opgen.ir.structural import Index, Reduce, Role, Structural, Uniform, role, structure
+from opgen.ir.structural import structure
 from opgen.plan.naming import Namer
 from opgen.runtime.function import Function
 from opgen.tools.bench.dialects import DIALECTS, Dialect
+from opgen.tools.bench.moves import Moves, Value, position_of
 from opgen.tools.bench.peers import Peer
+from opgen.tools.bench.resolved import Resolved
 
-_RESERVED = (*keyword.kwlist, "xp", "jax", "special", "rng", "real", "device", "key", "slice")
+_RESERVED = (*keyword.kwlist, "xp", "np", "jax", "special", "rng", "real", "device", "key", "slice")
 _TYPES = {Kind.INT: "int64", Kind.BOOL: "bool"}
 
 
@@ -35,43 +36,28 @@ class Formula(NamedTuple):
 
 
 class _Printer(Printer):
-    def __init__(
-        self, function: Function, arguments: Sequence[Any], dialect: Dialect, real: str
-    ) -> None:
-        super().__init__(function.program.names, Namer([*_RESERVED, "formula", "draws"]))
-        self.call, _ = function.prepare(function.bind(arguments)[0])
-        self.dialect, self.real = dialect, real
-        self.namespace = dialect.names | {"real": dialect.dtype(real)}
+    def __init__(self, call: Resolved, names: Mapping[Node, str], dialect: Dialect) -> None:
+        super().__init__(names, Namer([*_RESERVED, *dialect.helpers, "formula", "draws"]))
+        self.resolved, self.call, self.is_constant = call, call.call, call.is_constant
+        self.dialect, self.real = dialect, call.real
+        self.namespace = dialect.names | {"real": dialect.dtype(self.real)}
+        self.helpers: dict[str, str] = {}  # the source of those in use
+        self._moves = Moves(call, dialect, self._fill, self._zero)
         self._constants: dict[Node, str] = {}
 
-    def is_constant(self, node: Node) -> bool:
-        return node.host or node in self.call.scalars
-
-    def shape(self, node: Node) -> tuple[int, ...]:
-        return tuple(map(int, self.call.evaluate(node.shape)))
-
-    def resolve(self, node: Node) -> Node:
-        """Skips the steps that do nothing in this call."""
-        while not node.host:
-            if node.op == "select":
-                node = self.call.evaluate.taken(node)
-            elif self._is_identity(node):
-                node = node.args[0]
-            else:
-                break
-        return node
-
-    def _is_identity(self, node: Node) -> bool:
-        if node.op == "cast":
-            return self.call.evaluate(node.args[1]) in (None, self.real)
-        reshapes = role(node) in (Role.BROADCAST, Role.REDUCTION)
-        return reshapes and self.shape(node) == self.shape(node.args[0])
+    def _sources(self, node: Node) -> Sequence[Node]:
+        found = position_of(self.resolved, node)
+        return found[1:] if found else self.resolved.operands(node)
 
     def operands(self, node: Node) -> Sequence[Node]:
-        if self.is_constant(node):
-            return ()
-        args = op.values() if (op := structure(node)) else node.args
-        return [self.resolve(arg) for arg in args if arg.kind.numeric]
+        """A structural op reshapes its own operands. One that is listed twice gets a variable."""
+        args = self._sources(node)
+        if not structure(node):
+            return args
+        return [self.resolved.flat(arg) for arg in args] * (1 + self._moves.repeats_operands(node))
+
+    def _zero(self, like: Node) -> Text:
+        return self.array(build.convert(meta.FALSE, like.kind), Text(""))
 
     def array(self, node: Node, text: Text) -> Text:
         """A constant as a 0-d array, for the functions that take no Python number."""
@@ -89,7 +75,8 @@ class _Printer(Printer):
         if template is None:
             return call(f"xp.{name}", *texts)
         code = template.format(*(text.within(Binding.ATOM) for text in texts))
-        is_call = template.startswith(("xp.", "jax.", "special.", "rng.", "{0}."))
+        self.helpers |= {n: text for n, text in self.dialect.helpers.items() if f"{n}(" in template}
+        is_call = template.startswith(("xp.", "jax.", "special.", "rng.", "{0}.", *self.helpers))
         return Text(code, Binding.ATOM if is_call else Binding.SUM)
 
     def _astype(self, text: Text, dtype: str, how: str = "astype") -> Text:
@@ -136,7 +123,10 @@ class _Printer(Printer):
         if row:
             return operate(row.operator, arrays) if row.operator else self._fill(node.op, *arrays)
         if op := structure(node):
-            return self._structural(op, self.shape(node), arrays)
+            shape = self.resolved.shape
+            given = zip(arrays, self._sources(node), args)
+            values = [Value(text, shape(source), shape(flat)) for text, source, flat in given]
+            return self._moves.spell(op, shape(node), values)
         return self._conversion(node, arrays)
 
     def _conversion(self, node: Node, arrays: Sequence[Text]) -> Text:
@@ -158,42 +148,6 @@ class _Printer(Printer):
                 bounds = Text(repr(float(limits.min))), Text(repr(float(limits.max)))
                 return self._astype(self._fill("clip", arrays[0], *bounds), "int64")
         raise NotImplementedError(f"`{node.op}` has no spelling for a peer")
-
-    def _structural(self, op: Structural, shape: tuple[int, ...], arrays: Sequence[Text]) -> Text:
-        match op.index_map(self.call.evaluate):
-            case Counted() if isinstance(op, Uniform):
-                return self._fill("uniform", shape, op.draw)
-            case Counted() if isinstance(op, Index):
-                (axis,) = self.call.evaluate(op.axis)
-                laid = (-1, *[1] * (-axis - 1))
-                line = self._fill("reshape", self._fill("arange", shape[axis]), laid)
-                return self._fill("broadcast_to", line, shape)
-            case Repeated():
-                return self._fill("broadcast_to", arrays[0], shape)
-            case Reduced(how, over) if isinstance(op, Reduce):
-                return self._fill(how, arrays[0], over)
-            case Reduced(how, over):
-                text, source = arrays[0], self.shape(op.values()[0])
-                full = np.broadcast_shapes(source, shape)
-                if source != full:
-                    text = self._fill("broadcast_to", text, full)
-                axes = tuple(at + len(full) for at in over)
-                return self._fill("reshape", self._fill(how, text, axes) if axes else text, shape)
-            case Permuted(order):
-                taken = [axis for axis in order if axis is not None]
-                rest = [at for at in range(len(self.shape(op.values()[0]))) if at not in taken]
-                if taken != sorted(taken):
-                    arrays = [self._fill("transpose", arrays[0], (*taken, *rest))]
-                return self._fill("reshape", arrays[0], shape)
-            case Sliced(axis, step, start):
-                span = f"{start}::{step}" if step > 1 else f"{start}:{start + shape[axis]}"
-                return Text(f"{arrays[0].within(Binding.ATOM)}[..., {span}{', :' * (-axis - 1)}]")
-            case Joined(slices) as joined:
-                pieces = f"[{', '.join(text.code for text in arrays)}]"
-                if slices[0].step > 1:
-                    return self._fill("reshape", self._fill("stack", pieces, joined.axis), shape)
-                return self._fill("concatenate", pieces, joined.axis)
-        raise NotImplementedError(f"`{op.name}` has no spelling for a peer")
 
     def define(
         self,
@@ -220,28 +174,25 @@ def translate(function: Function, arguments: Sequence[Any], peer: Peer, dtype: s
     """
     real = "float32" if peer.library == "numpy" and dtype != "float64" else dtype
     real = "float32" if real in dtypes.FLOAT8 else real
-    dialect = DIALECTS[peer.library](peer.device)
-    printer, program = _Printer(function, arguments, dialect, real), function.program
-    outputs = [
-        printer.resolve(value)
-        for value, output in zip(program.outputs, program.graph.outputs)
-        if printer.call.evaluate(output.present)
-    ]
+    resolved = Resolved(function, arguments, real)
+    printer = _Printer(resolved, function.program.names, DIALECTS[peer.library](peer))
+    outputs = resolved.outputs
     nodes = walk(outputs, printer.operands)
-    given = dict(zip(function.graph.parameters, arguments))
     inputs = [node for node in nodes if node.op == "input" and not printer.is_constant(node)]
-    values = [_operand(peer, given[node], node.kind) for node in inputs]
+    values = [_operand(peer, resolved.given[node], node.kind) for node in inputs]
     randomness = peer.randomness() if any(node.op == "uniform" for node in nodes) else ()
     keys = ["key"] * len(randomness)
     source = ""
     if function.redraws and (saved := _draws(printer, nodes, outputs)):
         source = printer.define("draws", keys, saved) + "\n"
-        values += _compiled(source, "draws", printer.namespace)(*randomness)
+        values += _compiled(source, "draws", printer)(*randomness)
         inputs, keys, randomness = inputs + saved, [], ()
     types = [each[1] for each in printer.call.specialise().outputs if each]
     text = printer.define("formula", [*map(printer.bind, inputs), *keys], outputs, types)
-    formula = _compiled(text, "formula", printer.namespace)
-    return Formula(source + text, formula, [*values, *randomness])
+    formula = _compiled(text, "formula", printer)
+    return Formula(
+        "\n".join([*printer.helpers.values(), source + text]), formula, [*values, *randomness]
+    )
 
 
 def _operand(peer: Peer, array: Any, kind: Kind) -> Any:
@@ -260,8 +211,8 @@ def _draws(printer: _Printer, nodes: Sequence[Node], outputs: Sequence[Node]) ->
     return [node for node in dict.fromkeys([*used, *outputs]) if node in random]
 
 
-def _compiled(source: str, name: str, names: Mapping[str, Any]) -> Any:
+def _compiled(source: str, name: str, printer: _Printer) -> Any:
     # The text holds only this module's spellings, numbers and validated identifiers.
-    namespace = dict(names)
+    namespace, source = dict(printer.namespace), "\n".join([*printer.helpers.values(), source])
     exec(compile(source, f"<peer's {name}>", "exec"), namespace)
     return namespace[name]

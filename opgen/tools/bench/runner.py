@@ -31,7 +31,7 @@ class Result(NamedTuple):
     direction: str
     dtype: str
     elements: int
-    traffic: int  # bytes of opgen's arguments and results
+    traffic: int  # bytes of opgen's results, and of what it must read of its arguments
     limit: float  # bytes per second that the best plain copy reads and writes
     timings: dict[str, Timing]
     formulas: dict[str, str]  # the source of each peer that was given the formula
@@ -106,6 +106,7 @@ class Runner:
         results, seconds = self._first(ours)
         given = [*ours.args, *ours.keywords.values()] if isinstance(ours, partial) else []
         traffic = case.held_bytes + _bytes([*given, *agreement.flatten(results)])
+        traffic -= case.unread_bytes()
         expected = [agreement.sample(results)]
         del results
         if case.draws:

@@ -15,12 +15,10 @@ from opgen.language.definition import REQUIRED, Attribute, Input, Result
 from opgen.language.operation import Operation
 from opgen.language.parameters import signature
 from opgen.plan.naming import Namer
-from opgen.plan.program import Program
+from opgen.plan.program import FORMAT, Program
 
 _ANNOTATIONS = {"axis": "int", "axes": "int | Sequence[int] | None"}
 _WIDTH = 96
-# A module names the earliest format that has all its keys, so that earlier releases can run it.
-_FORMAT_OF_KEY = {"autocast": 3}
 _TYPE_IMPORTS = """\
 from __future__ import annotations
 from collections.abc import Sequence
@@ -214,7 +212,7 @@ def module_source(operation: Operation, found: dict[str, Program], origin: str) 
         uses_nm="nm." in numpy,
         uses_literal=any(each.type == "enum" for each in attrs),
         uses_sequence=any(each.type == "axes" for each in attrs),
-        format=max(_FORMAT_OF_KEY.get(key, 2) for each in carried.values() for key in each),
+        format=FORMAT,
         opdefs=_data(carried, 4),
         fingerprints={key: each.fingerprint for key, each in found.items()},
         names=[each.name for each in module.apis()],

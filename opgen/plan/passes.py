@@ -316,7 +316,7 @@ class BodyBuilder:
         return tuple(places), "shared" if modes[-1] == "shared" else "sliding" if slides else "each"
 
     def _fetch(self, lookup: Lookup) -> Fetch:
-        table = lookup.address and self._operand(lookup.address)
+        table = self._operand(lookup.address) if lookup.address else None
         return Fetch(self.variable(lookup), table, *self._places(lookup))
 
     def _send(self, store: Store) -> Send | None:

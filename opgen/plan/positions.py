@@ -124,7 +124,7 @@ class Loops:
 
     def over(self, shape: Shape, given: Sequence[Affine | None] | None = None) -> Index:
         """`given`, with loops of its own wherever it has None."""
-        index = [None] * len(shape) if given is None else list(given)
+        index: list[Affine | None] = [None] * len(shape) if given is None else list(given)
         for axis, size in enumerate(shape):
             if index[axis] is None:
                 index[axis] = self.along(size, loops_of(at for at in index if at))

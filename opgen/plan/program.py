@@ -17,8 +17,8 @@ from opgen.ir.rewrite import Stripper
 from opgen.ir.structural import STRUCTURAL, Role, mixes, role, structure, unwrap
 from opgen.plan.naming import Namer, cpp_spelling, describe, describe_by_use
 
-# The latest of generated packages. Raise it when an earlier release could not run some of them.
-FORMAT = 3
+# That of generated packages. Raise it when an earlier release could not run some of them.
+FORMAT = 4
 # Raise it when old generated code stops working in a way that its graph's digest does not show.
 _REVISION = 1
 SUFFIXES = {"cpu": ".cpp", "cuda": ".cu"}

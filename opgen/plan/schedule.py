@@ -334,7 +334,7 @@ class Scheduler:
             self._machine.MOMENTS and alike and (reduce.how, reduce.kind) == ("sum", Kind.REAL)
         ):
             return False
-        if any(isinstance(term, Lookup | Scan) for term in walk([reduce], lambda each: each.args)):
+        if any(isinstance(t, Lookup | Scan) for t in walk([reduce.value], lambda each: each.args)):
             return False
         kernel = alike[-1]
         assert kernel.chunks

@@ -146,6 +146,14 @@ def test_the_package_and_the_pickles_of_a_release_keep_their_results(name, backe
     )
 
 
+def test_a_package_of_format_4_keeps_its_results(backend, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent / "data")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    recalled = importlib.import_module("format_4").recalled
+    table = np.arange(4.0)[:, None] * [1, 3]
+    assert recalled(table, [1, 6], backend=backend).tolist() == [[2], [5]]
+
+
 def test_a_package_of_a_later_format_says_what_to_do(old_package):
     package = old_package(lambda text: text.replace("format=1,", "format=999,"))
     with pytest.raises(ImportError, match="newer opgen"):

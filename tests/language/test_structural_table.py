@@ -4,6 +4,7 @@ import inspect
 
 import numpy as np
 import pytest
+from indexing_cases import CASES
 from language_support import close, random, same
 
 from opgen.ir import build, meta
@@ -27,6 +28,7 @@ from opgen.ir.structural import (
     Uniform,
     structure,
 )
+from opgen.runtime.op import function_of
 
 SHAPES = {"x": (2, 6, 3), "a": (2, 2, 3), "b": (2, 4, 3), "c": (2, 2, 3), "column": (6, 1)}
 INPUTS = {build.array_input(name, Kind.REAL): shape for name, shape in SHAPES.items()}
@@ -72,7 +74,10 @@ def run(node, data):
 
 
 def test_every_row_is_complete_and_has_an_example():
-    assert {type(op) for op in EXAMPLES.values()} == set(STRUCTURAL.values())
+    """Those that index or scan have theirs in the formulas of indexing_cases.py."""
+    functions = [function_of(each) for case in CASES.values() for each in (case.op(), case.op().grad)]
+    written = {node.op for function in functions for node in function.program.nodes}
+    assert {op.name for op in EXAMPLES.values()} | written >= STRUCTURAL.keys()
     for row in STRUCTURAL.values():
         assert not inspect.isabstract(row) and isinstance(row.role, Role)
 

@@ -30,7 +30,7 @@ def _numpy_backward(x, bias, dy, shape, x_shape, bias_shape, real):
 
 _op = link(
     __file__,
-    format=2,
+    format=4,
     numpy={"17261a36e41a": _numpy_forward, "d5265189231e": _numpy_backward},
     opdefs={
         "bias_gelu": {

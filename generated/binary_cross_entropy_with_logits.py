@@ -108,7 +108,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=3,
+    format=4,
     numpy={"189deab15ff0": _numpy_forward, "0ec3f0b345a0": _numpy_backward},
     opdefs={
         "binary_cross_entropy_with_logits": {

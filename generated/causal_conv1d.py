@@ -71,11 +71,10 @@ def _numpy_backward(
     shape_4,
     shape_5,
     shape_6,
-    shape_7,
     order_6,
-    shape_8,
+    shape_7,
     order_7,
-    shape_9,
+    shape_8,
     order_8,
     real,
 ):
@@ -105,23 +104,22 @@ def _numpy_backward(
     choice = dbiased if no_bias else sum_dbiased
     choice_2 = nm.rearrange(np.broadcast_to(choice, shape_3), order_5)
     choice_times_weight = choice_2 * weight
-    sum_choice_times_weight = nm.sum_to(np.broadcast_to(choice_times_weight, shape_4), shape_5)
     minus_lag = -lag
-    dx_term = nm.shift(sum_choice_times_weight, minus_lag, axes_2)
-    dx_sum = nm.sum_to(np.broadcast_to(dx_term, shape_6), shape_7)
+    dx_term = nm.shift(np.broadcast_to(choice_times_weight, shape_4), minus_lag, axes_2)
+    dx_sum = nm.sum_to(np.broadcast_to(dx_term, shape_5), shape_6)
     dx = nm.rearrange(dx_sum, order_6)
     dweight_term = choice_2 * window
-    dweight_sum = nm.sum_to(np.broadcast_to(dweight_term, shape_4), shape_8)
+    dweight_sum = nm.sum_to(dweight_term, shape_7)
     dweight = nm.rearrange(dweight_sum, order_7)
-    dbias_sum = nm.sum_to(dbiased_2, shape_9)
+    dbias_sum = nm.sum_to(dbiased_2, shape_8)
     dbias = nm.rearrange(dbias_sum, order_8)
     return [dx, dweight, dbias]
 
 
 _op = link(
     __file__,
-    format=2,
-    numpy={"5e420d5198b1": _numpy_forward, "c62ee58c7f4e": _numpy_backward},
+    format=4,
+    numpy={"69962f3afbc5": _numpy_forward, "04adf1ca85ca": _numpy_backward},
     opdefs={
         "causal_conv1d": {
             "name": "causal_conv1d",

@@ -22,7 +22,7 @@ def _numpy_backward(x, dy, x_shape, alpha, real):
 
 _op = link(
     __file__,
-    format=2,
+    format=4,
     numpy={"54fede218b31": _numpy_forward, "cd1f849b9acd": _numpy_backward},
     opdefs={
         "celu": {

@@ -22,7 +22,7 @@ def _numpy_backward(x, dy, x_shape, alpha, real):
 
 _op = link(
     __file__,
-    format=2,
+    format=4,
     numpy={"94de5383d107": _numpy_forward, "9788da8bb285": _numpy_backward},
     opdefs={
         "elu": {

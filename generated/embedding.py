@@ -17,8 +17,8 @@ def _numpy_forward(ids, weight, order, n, axes, axes_2, flag, order_2, flag_2, r
     ids = nm.rearrange(ids, order)
     found = np.where((ids >= 0) & (ids < n), nm.gather(weight, ids, axes), np.nan)
     if not flag_2:
-        masked = np.where(flag, nm.gather(found, 0, axes_2), np.nan)
-    y = found if flag_2 else nm.rearrange(masked, order_2)
+        found_or_fill = np.where(flag, nm.gather(found, 0, axes_2), np.nan)
+    y = found if flag_2 else nm.rearrange(found_or_fill, order_2)
     return [y]
 
 
@@ -30,45 +30,40 @@ def _numpy_backward(
     value,
     ids_is_uint64,
     no_padding_idx,
-    n,
     shape,
     shape_2,
     shape_3,
     order_2,
     axes,
     flag,
-    shape_4,
     axes_2,
     real,
 ):
     # value = padding_idx % size(weight, 0)
     # ids_is_uint64 = ids.dtype == 'uint64'
     # no_padding_idx = padding_idx is None
-    # n = size(weight, 0)
     # flag = ndim(ids) > 0
     ids = nm.rearrange(ids, order)
-    chosen = ids >= 0
     if not no_padding_idx:
-        chosen_2 = ids == value
-        chosen_3 = chosen & chosen_2 if ids_is_uint64 else chosen_2
+        chosen = ids == value
+        chosen_2 = (ids >= 0) & chosen if ids_is_uint64 else chosen
     if not flag:
         dy_2 = nm.rearrange(np.broadcast_to(dy, shape_3), order_2)
         scattered_dy = nm.scatter(np.broadcast_to(real(0), shape_2), 0, dy_2, axes, how='add')
     dfound = np.broadcast_to(dy, shape) if flag else scattered_dy
-    dfound_2 = dfound if no_padding_idx else np.where(chosen_3, 0, dfound)
-    chosen_4 = (np.True_ if no_padding_idx else ~chosen_3) & (chosen & (ids < n))
-    masked_dfound_2 = np.where(chosen_4, dfound_2, 0)
-    sum_masked_dfound_2 = nm.sum_to(np.broadcast_to(masked_dfound_2, shape_2), shape_4)
+    dfound_2 = dfound if no_padding_idx else np.where(chosen_2, 0, dfound)
+    masked_dfound_2 = np.where(np.True_ if no_padding_idx else ~chosen_2, dfound_2, 0)
+    masked_dfound_2_2 = np.broadcast_to(masked_dfound_2, shape_2)
     zero = np.broadcast_to(real(0), weight_shape)
-    dweight_2 = nm.scatter(zero, ids, sum_masked_dfound_2, axes_2, how='add')
+    dweight_2 = nm.scatter(zero, ids, masked_dfound_2_2, axes_2, how='add')
     dweight = np.broadcast_to(dweight_2, weight_shape)
     return [dweight]
 
 
 _op = link(
     __file__,
-    format=2,
-    numpy={"90637f86ba60": _numpy_forward, "7051a84e8795": _numpy_backward},
+    format=4,
+    numpy={"b30c98cd8cc5": _numpy_forward, "3b8fd07fe65c": _numpy_backward},
     opdefs={
         "embedding": {
             "name": "embedding",

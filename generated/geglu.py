@@ -34,7 +34,7 @@ def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
 
 _op = link(
     __file__,
-    format=2,
+    format=4,
     numpy={"cf92680d767f": _numpy_forward, "49732c9f0a40": _numpy_backward},
     opdefs={
         "geglu": {

@@ -42,7 +42,7 @@ def _numpy_backward(x, dy, x_shape, approximate_is_tanh, real):
 
 _op = link(
     __file__,
-    format=2,
+    format=4,
     numpy={"4adeebede803": _numpy_forward, "854067815eb0": _numpy_backward},
     opdefs={
         "gelu": {

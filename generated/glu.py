@@ -30,7 +30,7 @@ def _numpy_backward(x, dy, shape, axes, x_shape, real):
 
 _op = link(
     __file__,
-    format=2,
+    format=4,
     numpy={"a06600963553": _numpy_forward, "24c5a3299cf3": _numpy_backward},
     opdefs={
         "glu": {

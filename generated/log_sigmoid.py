@@ -22,7 +22,7 @@ def _numpy_backward(x, dy, x_shape, real):
 
 _op = link(
     __file__,
-    format=2,
+    format=4,
     numpy={"8bd7c22944af": _numpy_forward, "f4a4ca56bfbd": _numpy_backward},
     opdefs={
         "log_sigmoid": {

@@ -28,7 +28,7 @@ def _numpy_backward(x, dy, x_shape, real):
 
 _op = link(
     __file__,
-    format=2,
+    format=4,
     numpy={"a8305b1e6ef4": _numpy_forward, "9edf3b3907b2": _numpy_backward},
     opdefs={
         "mish": {

@@ -36,28 +36,28 @@ def _numpy_forward(
 ):
     # flag = ndim(row) >= -(head_axis % ndim(x) - ndim(x)) if ndim(row) < ndim(x) else False
     # n = size(cos, 0)
-    # flag_2 = size(masked, -1) == size(x, -1)
+    # flag_2 = size(cos_or_fill, -1) == size(x, -1)
     # n_2 = size(sin, 0)
     x1 = nm.piece(x, axes, interleaved, shape, shape, position=0)
     positions = nm.rearrange(positions, order)
     row = nm.rearrange(positions, order_2) if flag else positions
     chosen = row >= 0
-    masked = np.where(chosen & (row < n), nm.gather(cos, row, axes_2), np.nan)
+    cos_or_fill = np.where(chosen & (row < n), nm.gather(cos, row, axes_2), np.nan)
     if flag_2:
-        masked_part_1 = nm.piece(masked, axes_3, interleaved, shape_2, shape_2, position=0)
-    cos1 = masked_part_1 if flag_2 else masked
+        cos_or_fill_part_1 = nm.piece(cos_or_fill, axes_3, interleaved, shape_2, shape_2, position=0)
+    cos1 = cos_or_fill_part_1 if flag_2 else cos_or_fill
     x2 = nm.piece(x, axes, interleaved, shape, shape, position=1)
-    masked_2 = np.where(chosen & (row < n_2), nm.gather(sin, row, axes_4), np.nan)
+    sin_or_fill = np.where(chosen & (row < n_2), nm.gather(sin, row, axes_4), np.nan)
     if flag_2:
-        masked_2_part_1 = nm.piece(masked_2, axes_5, interleaved, shape_3, shape_3, position=0)
-    sin1 = masked_2_part_1 if flag_2 else masked_2
+        sin_or_fill_part_1 = nm.piece(sin_or_fill, axes_5, interleaved, shape_3, shape_3, position=0)
+    sin1 = sin_or_fill_part_1 if flag_2 else sin_or_fill
     difference = x1 * cos1 - x2 * sin1
     if flag_2:
-        masked_part_2 = nm.piece(masked, axes_3, interleaved, shape_2, shape_2, position=1)
-    cos2 = masked_part_2 if flag_2 else masked
+        cos_or_fill_part_2 = nm.piece(cos_or_fill, axes_3, interleaved, shape_2, shape_2, position=1)
+    cos2 = cos_or_fill_part_2 if flag_2 else cos_or_fill
     if flag_2:
-        masked_2_part_2 = nm.piece(masked_2, axes_5, interleaved, shape_3, shape_3, position=1)
-    sin2 = masked_2_part_2 if flag_2 else masked_2
+        sin_or_fill_part_2 = nm.piece(sin_or_fill, axes_5, interleaved, shape_3, shape_3, position=1)
+    sin2 = sin_or_fill_part_2 if flag_2 else sin_or_fill
     total = x2 * cos2 + x1 * sin2
     y_2 = nm.concat(axes_6, interleaved, difference, total)
     y = nm.cast(y_2, dtype)
@@ -92,30 +92,30 @@ def _numpy_backward(
 ):
     # flag = ndim(row) >= -(head_axis % ndim(x) - ndim(x)) if ndim(row) < ndim(x) else False
     # n = size(sin, 0)
-    # flag_2 = size(masked_2, -1) == size(x, -1)
+    # flag_2 = size(cos_or_fill, -1) == size(x, -1)
     # n_2 = size(cos, 0)
     dy = np.broadcast_to(dy, shape)
     dy_part_2 = nm.piece(dy, axes, interleaved, shape_2, shape_2, position=1)
     positions = nm.rearrange(positions, order)
     row = nm.rearrange(positions, order_2) if flag else positions
     chosen = row >= 0
-    masked = np.where(chosen & (row < n), nm.gather(sin, row, axes_2), np.nan)
+    sin_or_fill = np.where(chosen & (row < n), nm.gather(sin, row, axes_2), np.nan)
     if flag_2:
-        masked_part_2 = nm.piece(masked, axes_3, interleaved, shape_3, shape_3, position=1)
-    sin2 = masked_part_2 if flag_2 else masked
+        sin_or_fill_part_2 = nm.piece(sin_or_fill, axes_3, interleaved, shape_3, shape_3, position=1)
+    sin2 = sin_or_fill_part_2 if flag_2 else sin_or_fill
     dy_part_1 = nm.piece(dy, axes, interleaved, shape_2, shape_2, position=0)
-    masked_2 = np.where(chosen & (row < n_2), nm.gather(cos, row, axes_4), np.nan)
+    cos_or_fill = np.where(chosen & (row < n_2), nm.gather(cos, row, axes_4), np.nan)
     if flag_2:
-        masked_2_part_1 = nm.piece(masked_2, axes_5, interleaved, shape_4, shape_4, position=0)
-    cos1 = masked_2_part_1 if flag_2 else masked_2
+        cos_or_fill_part_1 = nm.piece(cos_or_fill, axes_5, interleaved, shape_4, shape_4, position=0)
+    cos1 = cos_or_fill_part_1 if flag_2 else cos_or_fill
     total = dy_part_2 * sin2 + dy_part_1 * cos1
     sum_total = nm.sum_to(total, shape_5)
     if flag_2:
-        masked_2_part_2 = nm.piece(masked_2, axes_5, interleaved, shape_4, shape_4, position=1)
-    cos2 = masked_2_part_2 if flag_2 else masked_2
+        cos_or_fill_part_2 = nm.piece(cos_or_fill, axes_5, interleaved, shape_4, shape_4, position=1)
+    cos2 = cos_or_fill_part_2 if flag_2 else cos_or_fill
     if flag_2:
-        masked_part_1 = nm.piece(masked, axes_3, interleaved, shape_3, shape_3, position=0)
-    sin1 = masked_part_1 if flag_2 else masked
+        sin_or_fill_part_1 = nm.piece(sin_or_fill, axes_3, interleaved, shape_3, shape_3, position=0)
+    sin1 = sin_or_fill_part_1 if flag_2 else sin_or_fill
     total_2 = dy_part_2 * cos2 + -dy_part_1 * sin1
     sum_total_2 = nm.sum_to(total_2, shape_5)
     dx_2 = nm.concat(axes_6, interleaved, sum_total, sum_total_2)
@@ -125,8 +125,8 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=2,
-    numpy={"fdb3d57eb040": _numpy_forward, "92904619dbae": _numpy_backward},
+    format=4,
+    numpy={"b6ace5656230": _numpy_forward, "67ddf50fca2e": _numpy_backward},
     opdefs={
         "rope_cached": {
             "name": "rope_cached",

@@ -23,7 +23,7 @@ def _numpy_backward(x, dy, x_shape, real):
 
 _op = link(
     __file__,
-    format=2,
+    format=4,
     numpy={"955b1f9fda07": _numpy_forward, "211e43fad2c9": _numpy_backward},
     opdefs={
         "selu": {

@@ -169,7 +169,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=3,
+    format=4,
     numpy={"98f64581f9f7": _numpy_forward, "e93e829a4117": _numpy_backward},
     opdefs={
         "sigmoid_focal_loss": {

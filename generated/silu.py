@@ -25,7 +25,7 @@ def _numpy_backward(x, dy, x_shape, real):
 
 _op = link(
     __file__,
-    format=2,
+    format=4,
     numpy={"cdd79d0cba57": _numpy_forward, "548658c2b223": _numpy_backward},
     opdefs={
         "silu": {

@@ -35,7 +35,7 @@ def _numpy_backward(x, dy, shape, axes, x_shape, real):
 
 _op = link(
     __file__,
-    format=2,
+    format=4,
     numpy={"0722057ae55e": _numpy_forward, "4385e332b419": _numpy_backward},
     opdefs={
         "silu_and_mul": {

@@ -24,7 +24,7 @@ def _numpy_backward(x, dy, x_shape, beta, real):
 
 _op = link(
     __file__,
-    format=2,
+    format=4,
     numpy={"f7748e89b3dc": _numpy_forward, "4d9f8e61a2ab": _numpy_backward},
     opdefs={
         "softplus": {

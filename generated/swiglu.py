@@ -33,7 +33,7 @@ def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
 
 _op = link(
     __file__,
-    format=2,
+    format=4,
     numpy={"b922b9c87117": _numpy_forward, "58679168fdb9": _numpy_backward},
     opdefs={
         "swiglu": {

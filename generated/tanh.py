@@ -22,7 +22,7 @@ def _numpy_backward(x, dy, x_shape, real):
 
 _op = link(
     __file__,
-    format=2,
+    format=4,
     numpy={"ab69437936fd": _numpy_forward, "e97f4d223d41": _numpy_backward},
     opdefs={
         "tanh": {

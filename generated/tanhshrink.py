@@ -25,7 +25,7 @@ def _numpy_backward(x, dy, x_shape, real):
 
 _op = link(
     __file__,
-    format=2,
+    format=4,
     numpy={"0e7cde0099b7": _numpy_forward, "bd5591d056f5": _numpy_backward},
     opdefs={
         "tanhshrink": {

@@ -44,7 +44,6 @@ def _numpy_backward(
     logits_shape,
     axes_3,
     shape_4,
-    shape_5,
     real,
 ):
     # n = size(logits, -1)
@@ -55,15 +54,15 @@ def _numpy_backward(
         sum_value = nm.reduce_sum(value, axes)
         dweights_over_sum_value = dweights / sum_value
     experts = np.broadcast_to(experts, shape_2)
-    chosen = (experts >= 0) & (experts < n)
-    chosen_2 = np.where(chosen, nm.gather(logits, experts, axes_2), np.nan)
+    gathered_logits = nm.gather(logits, experts, axes_2)
+    chosen = np.where((experts >= 0) & (experts < n), gathered_logits, np.nan)
     if not renormalize:
-        value_2 = np.exp(chosen_2 - top)
+        value_2 = np.exp(chosen - top)
         minus = -(dweights_over_sum_value * (value_2 / sum_value))
         sum_minus = nm.sum_to(minus, shape_3)
     if renormalize:
-        max_chosen_2 = nm.reduce_max(chosen_2, axes_3)
-        e = np.exp(chosen_2 - max_chosen_2)
+        max_chosen = nm.reduce_max(chosen, axes_3)
+        e = np.exp(chosen - max_chosen)
         sum_e = nm.reduce_sum(e, axes_3)
         scale = 1 / sum_e
         dweights_times_e = dweights * e
@@ -71,15 +70,13 @@ def _numpy_backward(
         offset = sum_dweights_times_e / sum_e * scale
         de = dweights * scale - offset
         dchosen = de * e
-        masked_dchosen = np.where(chosen, dchosen, 0)
-        sum_masked_dchosen = nm.sum_to(np.broadcast_to(masked_dchosen, shape_4), shape_5)
     if not renormalize:
         dchosen_2 = dweights_over_sum_value * value_2
-        masked_dchosen_2 = np.where(chosen, dchosen_2, 0)
-        sum_masked_dchosen_2 = nm.sum_to(masked_dchosen_2, shape_5)
-    choice = sum_masked_dchosen if renormalize else sum_masked_dchosen_2
+        sum_dchosen_2 = nm.sum_to(dchosen_2, shape_4)
+    choice = dchosen if renormalize else sum_dchosen_2
     zero = np.broadcast_to(real(0), logits_shape)
-    scattered_choice = nm.scatter(zero, experts, choice, axes_2, how='add')
+    choice_2 = np.broadcast_to(choice, shape_4)
+    scattered_choice = nm.scatter(zero, experts, choice_2, axes_2, how='add')
     dlogits_2 = (real(0) if renormalize else sum_minus * value) + scattered_choice
     dlogits = np.broadcast_to(dlogits_2, logits_shape)
     return [dlogits]
@@ -87,8 +84,8 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=2,
-    numpy={"91c246c28b21": _numpy_forward, "c87ff5ad61b2": _numpy_backward},
+    format=4,
+    numpy={"78b170ce351e": _numpy_forward, "cc9a3292ec6f": _numpy_backward},
     opdefs={
         "topk_softmax": {
             "name": "topk_softmax",

@@ -7,7 +7,7 @@
 
 namespace opgen {
 
-// causal_conv1d_forward, graph 5e420d5198b1
+// causal_conv1d_forward, graph 69962f3afbc5
 //   difference = size(weight, -1) - 1
 //   no_bias = bias is None
 //   no_activation = activation is None
@@ -25,7 +25,7 @@ OPGEN_INLINE void causal_conv1d_forward(
   output<4>(pass, y);
 }
 
-// causal_conv1d_backward, graph c62ee58c7f4e
+// causal_conv1d_backward, graph 04adf1ca85ca
 //   difference = size(weight, -1) - 1
 //   no_bias = bias is None
 //   no_activation = activation is None
@@ -42,14 +42,13 @@ OPGEN_INLINE void causal_conv1d_backward(
   const Real dbiased = keep<4>(pass, no_activation ? dy : product);
   const Real sum_dbiased = sum<5>(pass, dbiased);  // over broadcast axes
   const Real choice = rearrange<6>(pass, no_bias ? dbiased : sum_dbiased);  // with axis -2 added
-  const Real sum_choice_times_weight = sum<7>(pass, choice * weight);  // over broadcast axes
-  const Real dx_term = shift<8>(pass, sum_choice_times_weight, -lag);
-  const Real dx = sum<9>(pass, dx_term);  // to the shape of x
-  const Real dweight = sum<10>(pass, choice * window);  // to the shape of weight
-  const Real dbias = sum<11>(pass, dbiased);  // to the shape of bias
-  output<12>(pass, dx);
-  output<13>(pass, dweight);
-  output<14>(pass, dbias);
+  const Real dx_term = shift<7>(pass, choice * weight, -lag);
+  const Real dx = sum<8>(pass, dx_term);  // to the shape of x
+  const Real dweight = sum<9>(pass, choice * window);  // to the shape of weight
+  const Real dbias = sum<10>(pass, dbiased);  // to the shape of bias
+  output<11>(pass, dx);
+  output<12>(pass, dweight);
+  output<13>(pass, dbias);
 }
 
 }  // namespace opgen

@@ -7,7 +7,7 @@
 
 namespace opgen {
 
-// embedding_forward, graph 90637f86ba60
+// embedding_forward, graph b30c98cd8cc5
 //   n = size(weight, 0)
 //   flag = 0 < size(found, 0)
 //   flag_2 = ndim(ids) > 0
@@ -18,32 +18,28 @@ OPGEN_INLINE void embedding_forward(
   const Real found = keep<1>(pass, where(chosen, gathered_weight, Real(NOT_A_NUMBER)));
   const Real gathered_found = gather<2>(pass, found, Int(0));
   // with axis 0 dropped
-  const Real masked = rearrange<3>(pass, where(flag, gathered_found, Real(NOT_A_NUMBER)));
-  const Real y = flag_2 ? found : masked;
+  const Real found_or_fill = rearrange<3>(pass, where(flag, gathered_found, Real(NOT_A_NUMBER)));
+  const Real y = flag_2 ? found : found_or_fill;
   output<4>(pass, y);
 }
 
-// embedding_backward, graph 7051a84e8795
+// embedding_backward, graph 3b8fd07fe65c
 //   value = padding_idx % size(weight, 0)
-//   n = size(weight, 0)
 //   flag = ndim(ids) > 0
 //   ids_is_uint64 = ids.dtype == 'uint64'
 //   no_padding_idx = padding_idx is None
 template <typename Pass>
 OPGEN_INLINE void embedding_backward(
-    Pass pass, Real dy, Real dy_2, Int row, Int value, Int n, bool flag, bool ids_is_uint64,
+    Pass pass, Real dy, Real dy_2, Int row, Int value, bool flag, bool ids_is_uint64,
     bool no_padding_idx) {
   const Real scattered_dy = scatter<1>(pass, Real(0), Int(0), dy_2);
   const Real dfound = flag ? dy : scattered_dy;
-  const Bool chosen = row >= Int(0);
-  const Bool chosen_2 = row == value;
-  const Bool chosen_3 = ids_is_uint64 ? chosen & chosen_2 : chosen_2;
-  const Real dfound_2 = no_padding_idx ? dfound : where(chosen_3, Real(0), dfound);
-  const Bool chosen_4 = (no_padding_idx ? Bool(true) : !chosen_3) & (chosen & (row < n));
-  // over broadcast axes
-  const Real sum_masked_dfound_2 = sum<2>(pass, where(chosen_4, dfound_2, Real(0)));
-  const Real dweight = scatter<3>(pass, Real(0), row, sum_masked_dfound_2);
-  output<4>(pass, dweight);
+  const Bool chosen = row == value;
+  const Bool chosen_2 = ids_is_uint64 ? (row >= Int(0)) & chosen : chosen;
+  const Real dfound_2 = no_padding_idx ? dfound : where(chosen_2, Real(0), dfound);
+  const Real masked_dfound_2 = where(no_padding_idx ? Bool(true) : !chosen_2, dfound_2, Real(0));
+  const Real dweight = scatter<2>(pass, Real(0), row, masked_dfound_2);
+  output<3>(pass, dweight);
 }
 
 }  // namespace opgen

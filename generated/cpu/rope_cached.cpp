@@ -9,11 +9,11 @@
 
 namespace opgen {
 
-// rope_cached_forward, graph fdb3d57eb040
+// rope_cached_forward, graph b6ace5656230
 //   n = size(cos, 0)
 //   n_2 = size(sin, 0)
 //   flag = ndim(row) >= -(head_axis % ndim(x) - ndim(x)) if ndim(row) < ndim(x) else False
-//   flag_2 = size(masked, -1) == size(x, -1)
+//   flag_2 = size(cos_or_fill, -1) == size(x, -1)
 template <typename Pass>
 OPGEN_INLINE void rope_cached_forward(
     Pass pass, Real cos_, Real sin_, Int row, Int row_2, Real x1, Real x2, Int n, Int n_2,
@@ -21,28 +21,28 @@ OPGEN_INLINE void rope_cached_forward(
   const Int row_3 = keep<1>(pass, flag ? row : row_2);
   const Real gathered_cos = gather<2>(pass, cos_, row_3);
   const Bool chosen = row_3 >= Int(0);
-  const Real masked = keep<3>(pass, where(chosen & (row_3 < n), gathered_cos, Real(NOT_A_NUMBER)));
-  const Real masked_part_1 = split<4>(pass, masked);  // part 1 of 2 along axis -1
-  const Real cos1 = flag_2 ? masked_part_1 : masked;
-  const Real masked_part_2 = split<5>(pass, masked);  // part 2 of 2 along axis -1
-  const Real cos2 = flag_2 ? masked_part_2 : masked;
+  const Real cos_or_fill = keep<3>(pass, where(chosen & (row_3 < n), gathered_cos, Real(NOT_A_NUMBER)));
+  const Real cos_or_fill_part_1 = split<4>(pass, cos_or_fill);  // part 1 of 2 along axis -1
+  const Real cos1 = flag_2 ? cos_or_fill_part_1 : cos_or_fill;
+  const Real cos_or_fill_part_2 = split<5>(pass, cos_or_fill);  // part 2 of 2 along axis -1
+  const Real cos2 = flag_2 ? cos_or_fill_part_2 : cos_or_fill;
   const Real gathered_sin = gather<6>(pass, sin_, row_3);
   const Bool chosen_2 = chosen & (row_3 < n_2);
-  const Real masked_2 = keep<7>(pass, where(chosen_2, gathered_sin, Real(NOT_A_NUMBER)));
-  const Real masked_2_part_1 = split<8>(pass, masked_2);  // part 1 of 2 along axis -1
-  const Real sin1 = flag_2 ? masked_2_part_1 : masked_2;
-  const Real masked_2_part_2 = split<9>(pass, masked_2);  // part 2 of 2 along axis -1
-  const Real sin2 = flag_2 ? masked_2_part_2 : masked_2;
+  const Real sin_or_fill = keep<7>(pass, where(chosen_2, gathered_sin, Real(NOT_A_NUMBER)));
+  const Real sin_or_fill_part_1 = split<8>(pass, sin_or_fill);  // part 1 of 2 along axis -1
+  const Real sin1 = flag_2 ? sin_or_fill_part_1 : sin_or_fill;
+  const Real sin_or_fill_part_2 = split<9>(pass, sin_or_fill);  // part 2 of 2 along axis -1
+  const Real sin2 = flag_2 ? sin_or_fill_part_2 : sin_or_fill;
   const Real y_2 = concat<10>(pass, x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2);  // along axis -1
   const Real y = cast(y_2, dtype);
   output<11>(pass, y);
 }
 
-// rope_cached_backward, graph 92904619dbae
+// rope_cached_backward, graph 67ddf50fca2e
 //   n = size(cos, 0)
 //   n_2 = size(sin, 0)
 //   flag = ndim(row) >= -(head_axis % ndim(x) - ndim(x)) if ndim(row) < ndim(x) else False
-//   flag_2 = size(masked_2, -1) == size(x, -1)
+//   flag_2 = size(cos_or_fill, -1) == size(x, -1)
 template <typename Pass>
 OPGEN_INLINE void rope_cached_backward(
     Pass pass, Real cos_, Real sin_, Int row, Int row_2, Real dy_part_2, Real dy_part_1, Int n,
@@ -50,18 +50,18 @@ OPGEN_INLINE void rope_cached_backward(
   const Int row_3 = keep<1>(pass, flag ? row : row_2);
   const Real gathered_cos = gather<2>(pass, cos_, row_3);
   const Bool chosen = row_3 >= Int(0);
-  const Real masked_2 = keep<3>(pass, where(chosen & (row_3 < n), gathered_cos, Real(NOT_A_NUMBER)));
-  const Real masked_2_part_1 = split<4>(pass, masked_2);  // part 1 of 2 along axis -1
-  const Real cos1 = flag_2 ? masked_2_part_1 : masked_2;
-  const Real masked_2_part_2 = split<5>(pass, masked_2);  // part 2 of 2 along axis -1
-  const Real cos2 = flag_2 ? masked_2_part_2 : masked_2;
+  const Real cos_or_fill = keep<3>(pass, where(chosen & (row_3 < n), gathered_cos, Real(NOT_A_NUMBER)));
+  const Real cos_or_fill_part_1 = split<4>(pass, cos_or_fill);  // part 1 of 2 along axis -1
+  const Real cos1 = flag_2 ? cos_or_fill_part_1 : cos_or_fill;
+  const Real cos_or_fill_part_2 = split<5>(pass, cos_or_fill);  // part 2 of 2 along axis -1
+  const Real cos2 = flag_2 ? cos_or_fill_part_2 : cos_or_fill;
   const Real gathered_sin = gather<6>(pass, sin_, row_3);
   const Bool chosen_2 = chosen & (row_3 < n_2);
-  const Real masked = keep<7>(pass, where(chosen_2, gathered_sin, Real(NOT_A_NUMBER)));
-  const Real masked_part_1 = split<8>(pass, masked);  // part 1 of 2 along axis -1
-  const Real sin1 = flag_2 ? masked_part_1 : masked;
-  const Real masked_part_2 = split<9>(pass, masked);  // part 2 of 2 along axis -1
-  const Real sin2 = flag_2 ? masked_part_2 : masked;
+  const Real sin_or_fill = keep<7>(pass, where(chosen_2, gathered_sin, Real(NOT_A_NUMBER)));
+  const Real sin_or_fill_part_1 = split<8>(pass, sin_or_fill);  // part 1 of 2 along axis -1
+  const Real sin1 = flag_2 ? sin_or_fill_part_1 : sin_or_fill;
+  const Real sin_or_fill_part_2 = split<9>(pass, sin_or_fill);  // part 2 of 2 along axis -1
+  const Real sin2 = flag_2 ? sin_or_fill_part_2 : sin_or_fill;
   const Real sum_total = sum<10>(pass, dy_part_2 * sin2 + dy_part_1 * cos1);  // over broadcast axes
   // over broadcast axes
   const Real sum_total_2 = sum<11>(pass, dy_part_2 * cos2 + -dy_part_1 * sin1);

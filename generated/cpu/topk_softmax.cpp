@@ -8,7 +8,7 @@
 
 namespace opgen {
 
-// topk_softmax_forward, graph 91c246c28b21
+// topk_softmax_forward, graph 78b170ce351e
 //   n = size(logits, -1)
 template <typename Pass>
 OPGEN_INLINE void topk_softmax_forward(Pass pass, Real logits, Int n, bool renormalize) {
@@ -29,38 +29,34 @@ OPGEN_INLINE void topk_softmax_forward(Pass pass, Real logits, Int n, bool renor
   output<11>(pass, experts);
 }
 
-// topk_softmax_backward, graph c87ff5ad61b2
+// topk_softmax_backward, graph cc9a3292ec6f
 //   n = size(logits, -1)
 template <typename Pass>
 OPGEN_INLINE void topk_softmax_backward(
     Pass pass, Real logits, Int experts, Real dweights, Real gathered_logits, Int n,
     bool renormalize) {
-  const Bool chosen = keep<1>(pass, (experts >= Int(0)) & (experts < n));
-  const Real chosen_2 = keep<2>(pass, where(chosen, gathered_logits, Real(NOT_A_NUMBER)));
-  const Real max_chosen_2 = amax<3>(pass, chosen_2);  // along axis -1
-  const Real e = keep<4>(pass, exp_nonpositive(chosen_2 - max_chosen_2));
-  const Real sum_e = sum<5>(pass, e);  // along axis -1
-  const Real scale = per_row<6>(pass, Real(1) / sum_e);
-  const Real top = amax<7>(pass, logits);  // along axis -1
-  const Real sum_dweights_times_e = sum<8>(pass, dweights * e);  // along axis -1
-  const Real offset = per_row<9>(pass, sum_dweights_times_e / sum_e * scale);
+  const Bool chosen = (experts >= Int(0)) & (experts < n);
+  const Real chosen_2 = keep<1>(pass, where(chosen, gathered_logits, Real(NOT_A_NUMBER)));
+  const Real max_chosen = amax<2>(pass, chosen_2);  // along axis -1
+  const Real e = keep<3>(pass, exp_nonpositive(chosen_2 - max_chosen));
+  const Real sum_e = sum<4>(pass, e);  // along axis -1
+  const Real scale = per_row<5>(pass, Real(1) / sum_e);
+  const Real top = amax<6>(pass, logits);  // along axis -1
+  const Real sum_dweights_times_e = sum<7>(pass, dweights * e);  // along axis -1
+  const Real offset = per_row<8>(pass, sum_dweights_times_e / sum_e * scale);
   const Real de = dweights * scale - offset;
-  const Real value = keep<10>(pass, exp_nonpositive(logits - top));
-  const Real sum_value = sum<11>(pass, value);  // along axis -1
+  const Real value = keep<9>(pass, exp_nonpositive(logits - top));
+  const Real sum_value = sum<10>(pass, value);  // along axis -1
   const Real dweights_over_sum_value = dweights / sum_value;
   const Real value_2 = exp(chosen_2 - top);
   const Real dchosen_2 = dweights_over_sum_value * value_2;
   const Real dchosen = de * e;
   // along axis -1
-  const Real sum_minus = sum<12>(pass, -(dweights_over_sum_value * (value_2 / sum_value)));
-  // over broadcast axes
-  const Real sum_masked_dchosen = sum<13>(pass, where(chosen, dchosen, Real(0)));
-  // over broadcast axes
-  const Real sum_masked_dchosen_2 = sum<14>(pass, where(chosen, dchosen_2, Real(0)));
-  const Real choice = renormalize ? sum_masked_dchosen : sum_masked_dchosen_2;
-  const Real scattered_choice = scatter<15>(pass, Real(0), experts, choice);
+  const Real sum_minus = sum<11>(pass, -(dweights_over_sum_value * (value_2 / sum_value)));
+  const Real sum_dchosen_2 = sum<12>(pass, dchosen_2);  // over broadcast axes
+  const Real scattered_choice = scatter<13>(pass, Real(0), experts, renormalize ? dchosen : sum_dchosen_2);
   const Real dlogits = (renormalize ? Real(0) : sum_minus * value) + scattered_choice;
-  output<16>(pass, dlogits);
+  output<14>(pass, dlogits);
 }
 
 }  // namespace opgen

@@ -85,8 +85,15 @@ def _implied(atom: Node, others: set[Node], depth: int = 8) -> bool:
     return depth > 0 and all(_implied(part, others, depth - 1) for part in parts)
 
 
+def _broadcast_by(atom: Node) -> list[Node]:
+    """The shapes that the shape of a lookup has broadcast together already."""
+    shapes = {"gathered": atom.args[2:], "shifted": atom.args[::2]}.get(atom.op, ())
+    return [part for shape in shapes for part in _atoms(shape, "broadcast_shapes")]
+
+
 def within(shape: Node, target: Node) -> bool:
-    return _implied(shape, set(_atoms(target, "broadcast_shapes")))
+    atoms = _atoms(target, "broadcast_shapes")
+    return _implied(shape, {*atoms, *(part for atom in atoms for part in _broadcast_by(atom))})
 
 
 def broadcast_shapes(shapes: Iterable[Node]) -> Node:
@@ -95,6 +102,7 @@ def broadcast_shapes(shapes: Iterable[Node]) -> Node:
     if len(distinct) <= 1:
         return next(iter(distinct), SCALAR)
     atoms = {atom for shape in distinct for atom in _atoms(shape, "broadcast_shapes")}
+    atoms -= {part for atom in atoms for part in _broadcast_by(atom)}
     needed = [atom for atom in atoms if atom.op == "shape_of" or not _implied(atom, atoms - {atom})]
     return _merge("broadcast_shapes", Kind.SHAPE, needed)
 

@@ -10,7 +10,7 @@ from opgen.ir import build, meta
 from opgen.ir.build import FormulaError
 from opgen.ir.meta import ABSENT, const
 from opgen.ir.node import Kind, Node
-from opgen.language import arithmetic, indexing
+from opgen.language import indexing
 
 
 class Span(NamedTuple):
@@ -29,9 +29,11 @@ def _expanded(v: Node, axes: Node) -> Node:
 
 def _wrapped(i: Node, v: Node, along: Node) -> Node:
     """A negative index counts from the end."""
-    negative, size = arithmetic.apply("less", i, const(0)), meta.size(v.shape, along)
-    later = build.apply("add", i, size)
-    return build.select(negative, later, i) if i.host else build.apply("where", negative, later, i)
+    negative = build.apply("less", i, const(0))
+    later = build.apply("add", i, meta.size(v.shape, along))
+    if i.host:
+        return build.select(negative, later, i)
+    return build.select(meta.is_uint64(i.dtype), i, build.apply("where", negative, later, i))
 
 
 def _pick(v: Node, i: Node, along: Node) -> Node:

@@ -133,6 +133,8 @@ def describe(node: Node, names: Mapping[Node, str]) -> str:
         return "total"
     if node.op == "piece" and (word := _word(node.args[0], names)):
         return f"{word}_part_{node.param + 1}"
+    if node.op == "where" and node.args[1].op in ("gather", "shift"):
+        return f"{word}_or_fill" if (word := _word(node.args[1].args[0], names)) else "found"
     if node.op == "is_choice" and node.args[0].op == "dtype_of":
         return f"{describe(node.args[0].args[0], names)}_is_{node.param}"
     if is_for_uint64(node):

@@ -244,6 +244,9 @@ class Program:
             while node.op in ("sum_to", "rearrange", "to_int"):
                 node = unwrap(node.args[0])
                 wanted.setdefault(node, f"{output.name}_{'sum' if node.op == 'sum_to' else 'term'}")
+        for node in self.nodes:
+            if node.op in ("gather", "scatter") and is_pointwise(at := unwrap(node.args[1])):
+                wanted.setdefault(at, "where_to" if node.op == "scatter" else "where_from")
         names |= {node: name for node, name in wanted.items() if node.host and node not in names}
         for node in self.nodes:
             if node.op == "rearrange" and unwrap(node.args[0]).op == "input" and node not in names:

@@ -5,6 +5,7 @@ import textwrap
 import numpy as np
 
 import opgen
+from opgen.runtime.op import op_of
 
 
 def block(key, text):
@@ -78,3 +79,9 @@ def finite_differences(function, arrays, step=1e-6):
 
 def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
+
+
+def function_of(public):
+    """What the runtime calls for an op or its gradient."""
+    owner, direction = op_of(public)
+    return getattr(owner, direction)

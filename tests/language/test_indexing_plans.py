@@ -6,10 +6,9 @@ import mmap
 import numpy as np
 import pytest
 from indexing_cases import CASES, case
-from language_support import op, same
+from language_support import function_of, op, same
 
 from opgen.plan.call import Call
-from opgen.runtime.op import function_of
 
 
 def plan(found, target="cpu"):

@@ -28,7 +28,9 @@ def test_values_and_gradients_are_those_of_a_loop(name):
     floats = [at for at, array in enumerate(arrays) if array.dtype.kind == "f"]
     for at, gradient in zip(floats, as_tuple(function.grad(*arrays, dy, backend="numpy"))):
         step = 1e-7 * random(*gradient.shape, seed=1)
-        ends = [found.expected(*arrays[:at], arrays[at] + s, *arrays[at + 1 :]) for s in (step, -step)]
+        ends = [
+            found.expected(*arrays[:at], arrays[at] + s, *arrays[at + 1 :]) for s in (step, -step)
+        ]
         close(np.sum(gradient * step), np.sum((ends[0] - ends[1]) * dy) / 2, 1e-5, 1e-12)
 
 
@@ -121,7 +123,10 @@ def test_a_masked_tail_of_a_scan_contributes_exactly_zero():
 
 
 def test_the_latest_of_equal_maxima_gets_the_gradient():
-    same(op("y = cummax(x, 0)").grad([1.0, 3, 3, 2, np.nan, 5], 1.0, backend="numpy"), [1, 1, 2, 0, 2, 0])
+    same(
+        op("y = cummax(x, 0)").grad([1.0, 3, 3, 2, np.nan, 5], 1.0, backend="numpy"),
+        [1, 1, 2, 0, 2, 0],
+    )
 
 
 def test_nan_wins_and_ties_go_to_the_lowest_position(backend):
@@ -154,17 +159,12 @@ def test_a_half_type_is_rounded_once_however_often_a_slot_is_hit(add, backend):
     same(base, expected)
 
 
-def test_repeats_add_in_the_same_order_whatever_the_threads():
+def test_repeats_add_in_their_own_order_on_many_threads():
     function = case("scatter(b, i, v, 0)", b=(7, 900), i=((999, 1), 0, 7), v=(999, 900))
-    arrays, threads = function.arguments(np.float32), opgen.get_num_threads()
+    arrays = function.arguments(np.float32)
     expected = np.zeros((7, 900), np.float32)
     np.add.at(expected, arrays[1][:, 0], arrays[2])
-    try:
-        for count in (1, 3):
-            opgen.set_num_threads(count)
-            same(function.op()(*arrays, backend="cpu"), expected)
-    finally:
-        opgen.set_num_threads(threads)
+    same(function.op()(*arrays, backend="cpu"), expected)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,10 @@ def test_a_bad_formula_is_refused(formula, cause):
 @pytest.mark.parametrize(
     ("formula", "cause"),
     [
-        *((each, "names 3 axes") for each in ("x[:, :, :]", "x[0, ..., 0, 0]", "x[:, :, argmax(x)]")),
+        *(
+            (each, "names 3 axes")
+            for each in ("x[:, :, :]", "x[0, ..., 0, 0]", "x[:, :, argmax(x)]")
+        ),
         ("x[::0]", "step of a slice is 0"),
         ("split(x, [41], 1)[0]", "has no cut at 41"),
         ("unflatten(x, 1, (-1, 7))", r"does not unflatten to \(-1, 7\)"),

@@ -5,7 +5,7 @@ import inspect
 import numpy as np
 import pytest
 from indexing_cases import CASES
-from language_support import close, random, same
+from language_support import close, function_of, random, same
 
 from opgen.ir import build, meta
 from opgen.ir.batch import Batcher, batch_shape, sample_shape
@@ -28,7 +28,6 @@ from opgen.ir.structural import (
     Uniform,
     structure,
 )
-from opgen.runtime.op import function_of
 
 SHAPES = {"x": (2, 6, 3), "a": (2, 2, 3), "b": (2, 4, 3), "c": (2, 2, 3), "column": (6, 1)}
 INPUTS = {build.array_input(name, Kind.REAL): shape for name, shape in SHAPES.items()}
@@ -75,7 +74,9 @@ def run(node, data):
 
 def test_every_row_is_complete_and_has_an_example():
     """Those that index or scan have theirs in the formulas of indexing_cases.py."""
-    functions = [function_of(each) for case in CASES.values() for each in (case.op(), case.op().grad)]
+    functions = [
+        function_of(each) for case in CASES.values() for each in (case.op(), case.op().grad)
+    ]
     written = {node.op for function in functions for node in function.program.nodes}
     assert {op.name for op in EXAMPLES.values()} | written >= STRUCTURAL.keys()
     for row in STRUCTURAL.values():
@@ -90,7 +91,7 @@ def test_a_node_reads_back_with_its_operands_and_shape(op):
     assert run(node, DATA).shape == evaluator(DATA)(node.shape)
 
 
-@examples(lambda op: op.linear_values() == op.values())
+@examples(lambda op: op.linear_values())
 def test_the_transpose_is_the_adjoint(op):
     results = op.siblings() or [op.node()]
     cotangents = {

@@ -48,8 +48,8 @@ rehearsing: ContextVar[Callable[..., None] | None] = ContextVar("rehearsing", de
 
 
 @contextmanager
-def intercepted(interceptor: Interceptor) -> Iterator[None]:
-    """Sends this thread's calls of any op to `interceptor`."""
+def intercepted(interceptor: Interceptor | None) -> Iterator[None]:
+    """Sends this thread's calls of any op to `interceptor`, or with None lets them run."""
     token = tracing.set(interceptor)
     fast_path.suspensions.append(interceptor)
     try:

@@ -23,6 +23,7 @@ from opgen.plan.naming import Namer
 from opgen.runtime import backends, binding, device_arrays
 from opgen.runtime.function import Function, intercepted
 from opgen.transforms import trees
+from opgen.transforms.dependence import Axis, causes
 from opgen.transforms.diagnostics import SourceLine, TraceError, refuse, refuse_leak, users_line
 from opgen.transforms.numpy_code.pruning import Pruner
 from opgen.transforms.numpy_code.tracers import ArrayTracer, NumberTracer, SizeTracer
@@ -58,13 +59,6 @@ class Pin(NamedTuple):
 
     leaf: int
     axis: int | None
-
-
-def _numbers_read(node: Node) -> Sequence[Node]:
-    """The arguments of a host node, but for the shapes that it takes sizes or axes of."""
-    if node.op in ("size", "axes"):
-        return [arg for arg in node.args if arg.kind is not Kind.SHAPE]
-    return () if node.kind is Kind.SHAPE else [arg for arg in node.args if arg.host]
 
 
 def is_array(value: object) -> bool:
@@ -135,7 +129,7 @@ class Trace:
         self.tests_types = False  # the function has asked `isinstance` about a tracer
         self.gave_pair = False  # a tensor's `max` or `min` has given values and positions
         self.pins: set[Pin] = set()  # the graph holds only where these are as in the traced call
-        self._axes: dict[int, Pin | None] = {}  # for each axis of an input, by the `id` of its size
+        self._axes: dict[Axis, Pin] = {}  # of the arguments
         self.fleeting: str | None = None  # why the graph holds for this call only
         self.unwatched: str | None = None  # likewise, unless what it closes over is frozen
         self.warnings: dict[SourceLine, str] = {}
@@ -192,8 +186,8 @@ class Trace:
         node = build.array_input(self._namer(name), dtypes.KINDS[dtype])
         self._evaluate.bind(node, array_type((tuple(map(bridges.example_size, shape)), dtype)))
         self.feeds[node], self.examples[node] = feed, value
-        for axis, size in enumerate(self.example(node.shape)):
-            self._axes[id(size)] = Pin(feed.what, axis) if feed.source is Origin.ARGUMENT else None
+        for axis in range(len(shape)) if feed.source is Origin.ARGUMENT else ():
+            self._axes[Axis(node.shape, axis - len(shape))] = Pin(feed.what, axis)
         return node
 
     def number(self, name: str, value: Any, feed: Feed, kind: Kind = Kind.REAL) -> Node:
@@ -291,32 +285,45 @@ class Trace:
     def pin(self, node: Node | None) -> Any:
         """A host node's value, to which this ties the graph. None ties it to every size."""
         if node is None:
-            self.pins.update(filter(None, self._axes.values()))
+            self.pins.update(self._axes.values())
             return None
-        for each in walk([node], _numbers_read):
-            if each.op == "size":
-                shape, along = map(self.example, each.args)
-                self._pin_sizes(each.args[0], [shape[axis] for axis in along])
-            elif each.kind is Kind.SHAPE:
-                self._pin_sizes(each, self.example(each))
+        value = self.example(node)
+        for each in causes(node, self._evaluate):
+            if each is None:
+                self.pin(None)
+            elif isinstance(each, Axis):
+                if pin := self._axes.get(each):
+                    self.pins.add(pin)
             elif self._varies(each) and self.feeds[each].source is Origin.ARGUMENT:
                 self.pins.add(Pin(self.feeds[each].what, None))
-        return self.example(node)
+        return value
 
-    def _pin_sizes(self, shape: Node, sizes: Sequence[int]) -> None:
-        """In another call, any axis that was broadcast to a size of 1 may be longer."""
-        for size in sizes:
-            if id(size) not in self._axes or (size == 1 and shape.op != "shape_of"):
-                self.pin(None)
-            elif pin := self._axes[id(size)]:
-                self.pins.add(pin)
+    def elements(self, node: Node) -> Any:
+        """Those of an array that follows from NumPy arguments alone. None for any other.
+
+        The graph then holds for this call only.
+        """
+        used = ancestors([node])
+        given = [each for each in used if each.op in ("input", "attr")]
+        if any(each.op in ("slot", "uniform") for each in used) or not all(
+            each.host or (self.feeds[each].source is Origin.ARGUMENT and self._is_numpy(each))
+            for each in given
+        ):
+            return None
+        self.fleeting = "NumPy reads its ints; pass an array that they index as an argument"
+        graph = Graph("elements", tuple(given), (), (Output("y", node),), (), {})
+        values = [self.example(each) if each.host else self.examples[each] for each in given]
+        with intercepted(None):
+            return Function(graph, prefix="fused").run(values, None, "numpy")[0]
 
     def as_number(self, node: Node) -> Node:
         return self._on_host(node, floats=True)
 
+    def _is_numpy(self, node: Node) -> bool:
+        return isinstance(self.examples.get(node), np.ndarray | np.generic)
+
     def _is_scalar(self, node: Node) -> bool:
-        value = self.examples.get(node)
-        return isinstance(value, np.ndarray | np.generic) and not value.ndim
+        return self._is_numpy(node) and not self.examples[node].ndim
 
     def _on_host(self, node: Node, floats: bool) -> Node:
         """An expression of NumPy scalar arguments, as one of numbers. Any other stays as it is."""

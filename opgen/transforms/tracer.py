@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from opgen import registry
+from opgen.ir import build
 from opgen.ir.graph import Check
 from opgen.ir.node import Kind, Node
 from opgen.runtime.function import tracing
@@ -78,6 +79,8 @@ class Recorder(Protocol):
 
     def pin(self, node: Node | None) -> Any: ...
 
+    def elements(self, node: Node) -> Any: ...
+
 
 class Level:
     """The extent of one transform's call of its function. Its tracers die with it."""
@@ -93,6 +96,7 @@ class Storage:
     outside: bool = False  # it is the caller's
     writes: int = 0
     written_at: SourceLine | None = None
+    overwritten: Node | None = None  # what the view that was last written to held before
 
 
 def home_of(values: Iterable[Any]) -> Home:
@@ -146,8 +150,16 @@ class Tracer:
         if self.level is not trace.level:  # `node` means nothing once the inner transform ends
             return trace.wrap(node, self.home)
         memory.writes, memory.written_at = memory.writes + 1, users_line()
-        self.node, self._writes_seen = node, memory.writes
+        memory.overwritten, self.node, self._writes_seen = self.node, node, memory.writes
         return self
+
+    def is_behind_only(self, view: object, part: Node) -> bool:
+        """Whether all that it has missed is the update of `view`, its `part`, in `a[i] += b`."""
+        memory = self.memory
+        if not isinstance(view, Tracer) or view.memory is not memory:
+            return False
+        last = memory.writes == view._writes_seen == self._writes_seen + 1
+        return last and memory.overwritten in (part, build.stop_gradient(part))
 
     def concrete(self, what: str, advice: str) -> Any:
         value = self.trace.concretise(self.node)

@@ -37,8 +37,10 @@ WEIGHT = torch.ones(4, 4)
         lambda x: WEIGHT @ x,
         lambda x: F.linear(x, WEIGHT),
         lambda x: x.sort().values,
-        lambda x: torch.cumsum(x, 0),
-        lambda x: x.reshape(-1),
+        lambda x: x.repeat(9, 1).topk(33, 0),
+        lambda x: x.repeat_interleave(x[0].long(), 0),
+        lambda x: x.scatter_reduce(0, x.long(), x, "amax"),
+        lambda x: F.embedding(x.long(), x, sparse=True),
         lambda x: x[x > 0],
         lambda x: x * x.sum().item(),
         lambda x: x if x.sum() > 0 else -x,
@@ -49,7 +51,6 @@ WEIGHT = torch.ones(4, 4)
         lambda x: x.view(torch.int16),
         lambda x: torch.exp(x, out=WEIGHT),
         lambda x: torch.normal(x, 1),
-        lambda x: x.__setitem__(0, 1),
         lambda x: setattr(x * 2, "requires_grad", False),
     ],
 )
@@ -60,7 +61,7 @@ def test_the_rest_is_refused_at_its_line(f):
 
 def forgiving(x):
     try:
-        return x.flip(0)
+        return x.sort().values
     except TypeError:
         return x
 
@@ -74,6 +75,7 @@ class Straight(torch.autograd.Function):
     ("f", "message"),
     [
         (lambda x: x.sub_(1), "does not reach the caller's"),
+        (lambda x: (x.__setitem__(0, 1), x), "does not reach the caller's"),
         (lambda x: x.float().data.mul_(2), "does not reach the caller's"),
         (lambda x: WEIGHT.add_(x), "does not reach the caller's"),
         (lambda x: ((y := x * 2)[:2].zero_(), y)[1], "another view"),
@@ -81,7 +83,7 @@ class Straight(torch.autograd.Function):
         (lambda x: ((m := torch.zeros(4)).detach().add_(x[0]), m)[1], "another view"),
         (forgiving, "caught an error"),
         (lambda x: Straight.apply(x), "own backward"),
-        (lambda x: x.cumsum(0) if isinstance(x, torch.Tensor) else x, "another branch"),
+        (lambda x: x.sort() if isinstance(x, torch.Tensor) else x, "another branch"),
     ],
 )
 def test_one_warning_where_the_result_may_differ(f, message):

@@ -14,12 +14,15 @@ from opgen.ir import build, meta
 from opgen.ir.node import Node
 from opgen.language.functions import NUMPY_FUNCTIONS
 from opgen.transforms.diagnostics import TraceError, refuse
+from opgen.transforms.numpy_code import functions
 from opgen.transforms.numpy_code.operands import is_huge
 from opgen.transforms.tracer import Tracer, home_of
 
 _KEYWORDS = {"a_min": "min", "a_max": "max"}
+_FIRST = ("a", "A", "m", "arr", "ary", "array", "arrays", "tup")  # names of first parameters
+_NO_WRITING = "a traced value cannot be written into an array"
 _METHODS = ("var", "std", "squeeze", "swapaxes", "transpose", "moveaxis", "astype", "copy")
-_VIEWS = ("expand_dims", "split")
+_TAKE_AXES = ("sum", "mean", "max", "min", "amax", "amin", "argmax", "argmin", "any", "all")
 
 
 class Numeric(Tracer):
@@ -33,6 +36,8 @@ class Numeric(Tracer):
 
     def _call(self, name: str, *args: Any, **keywords: Any) -> Any:
         """What `np.name(*args)` means in a formula."""
+        if name in functions.FUNCTIONS:
+            return self._moving(name, *args, **keywords)
         trace, function = self.trace, NUMPY_FUNCTIONS.get(name)
         if function is None:
             refuse(
@@ -49,10 +54,8 @@ class Numeric(Tracer):
 
         if "axis" in keywords:
             keywords["axis"] = self._axis(keywords["axis"])
-        if name in ("sum", "mean", "max", "min", "amax", "amin", "expand_dims") and len(args) > 1:
+        if name in (*_TAKE_AXES, "expand_dims") and len(args) > 1:
             args = (args[0], self._axis(args[1]), *args[2:])
-        if name == "split" and len(args) > 1 and isinstance(args[1], int | np.integer | Tracer):
-            args = (args[0], meta.const(int(args[1])), *map(self._axis, args[2:]))
         if keywords.get("dtype") is not None:
             refuse(f"np.{name} takes no dtype while it is traced", "use .astype")
         keywords = {k: v for k, v in keywords.items() if v is not None or k not in ("out", "dtype")}
@@ -65,17 +68,39 @@ class Numeric(Tracer):
             raise
         except TypeError as problem:
             refuse(f"np.{name} cannot be traced like this", _without_caller(problem))
-        home = home_of((*args, *keywords.values()))
-        made = [trace.wrap(node, home) for node in (result if type(result) is tuple else [result])]
-        for each in made if name in _VIEWS else ():
-            each.share(self.memory)
-        return made if type(result) is tuple else made[0]
+        made = trace.wrap(result, home_of((*args, *keywords.values())))
+        if name == "expand_dims":
+            made.share(self.memory)
+        return made
+
+    def _moving(self, name: str, first: Any, *args: Any, **keywords: Any) -> Any:
+        """A call of one of `functions`."""
+        trace, function = self.trace, functions.FUNCTIONS[name]
+        home = home_of((first, *args, *keywords.values()))
+        if keywords.pop("out", None) is not None or (
+            name in functions.UPDATES and not isinstance(first, Tracer)
+        ):
+            refuse(_NO_WRITING, "make that array from a traced one, as with np.zeros_like")
+        try:
+            inspect.signature(function).bind(trace, first, *args, **keywords)
+        except TypeError as problem:
+            refuse(f"np.{name} cannot be traced like this", str(problem))
+        source: Any = [*map(trace.lift, first)] if name in functions.JOINS else trace.lift(first)
+        result = function(trace, source, *args, **keywords)
+        nodes = [result] if isinstance(result, Node) else result
+        if name in functions.MOVES:
+            nodes = [trace.types.moved(node, source) for node in nodes]
+        if name in functions.UPDATES:
+            first.write(nodes[0])
+            return None
+        made = [trace.wrap(node, home) for node in nodes]
+        for each in made if name in functions.VIEWS and isinstance(first, Tracer) else ():
+            each.share(first.memory)
+        return made[0] if isinstance(result, Node) else type(result)(made)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
         if "out" in keywords:
-            refuse(
-                "a traced value cannot be written into an array", "write `a = a + b`, not `a += b`"
-            )
+            refuse(_NO_WRITING, "write `a = a + b`, not `a += b`")
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         return self._call({"expit": "sigmoid"}.get(name, name), *args, **keywords)
 
@@ -83,9 +108,9 @@ class Numeric(Tracer):
         self, function: Callable[..., Any], types: Any, args: Any, keywords: Any
     ) -> Any:
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
-        if not args and "a" in keywords:
+        if not args and (first := next((key for key in _FIRST if key in keywords), None)):
             keywords = dict(keywords)
-            args = (keywords.pop("a"),)
+            args = (keywords.pop(first),)
         if name in ("ndim", "shape") or (name == "size" and len(args) + len(keywords) == 1):
             return getattr(self.as_array(), name)
         if name == "transpose":

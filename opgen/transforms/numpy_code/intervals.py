@@ -49,9 +49,9 @@ def image(op: str, args: Sequence[Interval]) -> Interval | None:
         return Interval(min(corners), max(corners))
     natural = all(arg.low >= 0 for arg in args)
     match op:
-        case "where" | "concat" | "max" | "min":
+        case "where" | "concat" | "max" | "min" | "cummax" | "cummin":
             return Interval(min(arg.low for arg in args), max(arg.high for arg in args))
-        case "sum":
+        case "sum" | "cumsum":
             return Interval(min(first.low, 0) * _TERMS, max(first.high, 0) * _TERMS)
         case "reciprocal":
             return Interval(max(min(first.low, 0), -1), 1)

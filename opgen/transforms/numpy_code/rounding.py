@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from opgen.ir import build, comparisons, dtypes
 from opgen.ir.node import Kind, Node, walk
-from opgen.ir.rewrite import rebuild
+from opgen.ir.rewrite import Rewriter, rebuild
 from opgen.transforms.numpy_code import float8
 
 _HALVES = ("float16", "bfloat16")
-VIEWS = ("rearrange", "broadcast", "piece")
+VIEWS = ("rearrange", "broadcast", "piece", "slice", "regroup")
 
 
 def _in_dtype(node: Node, dtype: str) -> Node:
@@ -63,6 +63,12 @@ class Roundings:
             self._dtypes.setdefault(node, dtype)
             if step:
                 self._steps.setdefault(node, step)
+
+    def remember(self, node: Node, dtype: str, operands: Sequence[Node]) -> None:
+        """As `record`, for a value that can be made again by replacing its operands."""
+        reals = [each for each in operands if each.kind is Kind.REAL and not each.host]
+        step = FloatStep(lambda exact: Rewriter(dict(zip(reals, exact)))(node), reals)
+        self.record(node, dtype, step)
 
     def settled(self, node: Node, dtype: str) -> Node:
         """An operand as earlier decisions saw it, for `where(x >= 0.1, sqrt(x - 0.1), 0)`."""

@@ -11,20 +11,10 @@ import numpy as np
 
 from opgen.ir import build, dtypes, meta
 from opgen.ir.node import Kind, Node
+from opgen.transforms import parts
 from opgen.transforms.diagnostics import refuse, refuse_leak
 from opgen.transforms.numpy_code.calls import ARITHMETIC, Numeric
 from opgen.transforms.tracer import Tracer, home_of
-
-
-def is_whole_index(index: Any) -> bool:
-    """Whether it has only `:`, `...` and None."""
-    parts = index if isinstance(index, tuple) else (index,)
-    return all(
-        part.start is part.stop is part.step is None
-        if isinstance(part, slice)
-        else part is None or part is ...
-        for part in parts
-    )
 
 
 class _Disguised(Numeric):
@@ -117,7 +107,17 @@ class ArrayTracer(_TakenByTorch):
 
     sum, mean = partialmethod(_method, "sum"), partialmethod(_method, "mean")
     max, min = partialmethod(_method, "max"), partialmethod(_method, "min")
-    clip = partialmethod(_method, "clip")
+    argmax, argmin = partialmethod(_method, "argmax"), partialmethod(_method, "argmin")
+    any, all = partialmethod(_method, "any"), partialmethod(_method, "all")
+    cumsum, cumprod = partialmethod(_method, "cumsum"), partialmethod(_method, "cumprod")
+    clip, take = partialmethod(_method, "clip"), partialmethod(_method, "take")
+    ravel, repeat = partialmethod(_method, "ravel"), partialmethod(_method, "repeat")
+
+    def reshape(self, first: Any, /, *others: Any, **keywords: Any) -> Any:
+        return self._call("reshape", self, (first, *others) if others else first, **keywords)
+
+    def flatten(self, order: str = "C") -> Any:
+        return self._call("ravel", self, order).__copy__()
 
     def var(self, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
         call = self._call
@@ -194,23 +194,16 @@ class ArrayTracer(_TakenByTorch):
         return self._rearranged([at for at in range(self.ndim) if at not in dropped])
 
     def __getitem__(self, index: Any) -> Tracer:
-        if not is_whole_index(index):
-            refuse(
-                "a traced array takes only `:`, `...` and None as indices",
-                "use np.split, or index outside",
-            )
-        parts = index if isinstance(index, tuple) else (index,)
-        rest = self.ndim - sum(isinstance(part, slice) for part in parts)
-        if sum(part is ... for part in parts) > 1:
-            raise IndexError("an index can only have a single `...`")
-        if rest < 0:
-            raise IndexError(f"too many indices for an array of {self.ndim} axes")
-        axes, order = iter(range(self.ndim)), list[int | None]()
-        for part in parts:
-            order += (
-                [None] if part is None else [next(axes) for _ in range(rest if part is ... else 1)]
-            )
-        return self._rearranged([*order, *axes])
+        trace, whole = self.trace, self.read()
+        part = parts.subscript(trace, whole, index)
+        found = trace.wrap(trace.types.moved(part.node, whole), home_of([self, index]))
+        items = index if isinstance(index, tuple) else (index,)
+        if part.is_view and (part.rank or any(item is ... for item in items)):  # else a scalar
+            found.share(self.memory)
+        return found
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.write(parts.assigned(self, index, value))
 
     T = property(transpose)
 
@@ -231,6 +224,16 @@ class ArrayTracer(_TakenByTorch):
     def size(self) -> Any:
         return self._call("size", self.node)
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray[Any, Any]:
+        """In `table[ids]`, NumPy gives a traced index no other say."""
+        trace, node = self.trace, self.read()
+        is_index = node.kind is Kind.INT and trace.concretise(node) is None
+        if not is_index or (elements := trace.elements(node)) is None:
+            return super().__array__(dtype, copy)
+        found = np.array(elements, dtype)
+        found.flags.writeable = bool(copy)  # An update would not reach this array.
+        return found
+
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("len() of a 0-d traced value")
@@ -240,11 +243,10 @@ class ArrayTracer(_TakenByTorch):
         refuse(f"{what} cannot be traced", "do it outside the function, and pass the result in")
 
     __matmul__ = __rmatmul__ = partialmethod(_unsupported, "a matrix product")
-    __setitem__ = partialmethod(_unsupported, "assigning to elements")
 
     def __iter__(self) -> Iterator[Any]:
         if self.node not in self.trace.known:
-            self._unsupported("iterating over an array")
+            return (self[at] for at in range(len(self)))
         values: list[Any] = self.trace.concretise(self.node)
         return iter(values)
 

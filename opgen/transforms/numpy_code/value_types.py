@@ -47,10 +47,14 @@ _PRIMITIVE_OF = ALIASES | {
 }
 _TRUTH_TESTS = ("logical_and", "logical_or", "logical_not")
 _REDUCTIONS = ("sum", "mean", "max", "min")
+_SEARCHES = ("argmax", "argmin", "any", "all")
+# For a scan that NumPy has no function for, one whose result has the same type.
+_TYPED_LIKE = {"cummax": "max", "cummin": "min", "logcumsumexp": "exp"}
 _DECISIONS = (*ROUNDINGS, "floor_divide", "remainder", "sign", "isnan", "isinf", "isfinite")
 _REPEATABLE = (
     *("add", "subtract", "multiply", "divide", "negative", "abs", "square", "sqrt", "reciprocal"),
     *("where", "minimum", "maximum", "clip", "max", "min", "concat", "copysign"),
+    *("cummax", "cummin"),
 )
 # They magnify the rounding of a large operand.
 _SENSITIVE = ("add", "subtract", "sin", "cos", "tan")
@@ -122,6 +126,11 @@ class NumpyTypes:
             return function(*([tuple(nodes)] if joins else nodes), *rest, **named)
 
         typed = op in PRIMITIVES or op in _REDUCTIONS or op == "reciprocal" or joins
+        if op in _SEARCHES and isinstance(values[0], Node):
+            found = make([self._decisive(values[0])])
+            if found.kind is Kind.INT:
+                self._ranges.setdefault(found, intervals.SIZES)
+            return found
         if not typed or not all(
             is_huge(v) or (isinstance(v, Node) and v.kind.numeric) for v in values
         ):
@@ -129,6 +138,23 @@ class NumpyTypes:
         if name in _TRUTH_TESTS:
             return make([self._decisive(self._real_if_huge(v)) for v in values])
         return self._typed(name, op, make, list(map(self._operand, values)))
+
+    def scanned(self, op: str, make: Callable[[Sequence[Node]], Node], node: Node) -> Node:
+        return self._typed(_TYPED_LIKE.get(op, op), op, make, [self._operand(node)])
+
+    def moved(self, result: Node, source: Node, *others: Node) -> Node:
+        """`result`, which has the type of `source`, and elements of that and of `others`."""
+        start = result
+        while start is not source and start.op in VIEWS:
+            start = start.args[0]
+        if start is source:
+            return result
+        result = build.typed(build.convert(result, source.kind), source.dtype)
+        if source.kind is Kind.REAL:
+            self.floats.remember(result, self.floats.dtype(source), [source, *others])
+            if self._is_lossy(self._operand(source)):
+                self._lossy.add(result)
+        return result
 
     def _typed(
         self, name: str, op: str, make: Callable[[Sequence[Node]], Node], operands: list[Typed]

@@ -19,7 +19,7 @@ from opgen.ir import build
 from opgen.ir.node import Kind, Node, arrays, walk
 from opgen.ir.structural import Role, role
 from opgen.transforms.diagnostics import TraceError, refuse, users_line
-from opgen.transforms.numpy_code.tracers import ArrayTracer
+from opgen.transforms.numpy_code.tracers import ArrayTracer, SizeTracer
 from opgen.transforms.pytorch import pointwise
 from opgen.transforms.pytorch.arguments import leaves, mapped
 from opgen.transforms.pytorch.lowering import TorchLowering
@@ -34,6 +34,7 @@ _FACTS = frozenset(
     | {"is_floating_point", "is_complex", "element_size", "itemsize"}
 )
 _SIZES = frozenset({"shape", "size", "numel", "nelement", "__len__"})
+_SUBSCRIPTS = ("__getitem__", "__setitem__")
 _LAYOUT = frozenset({"is_contiguous", "stride", "storage_offset", "is_leaf"})
 _CUSTOM = "a torch.autograd.Function's own backward is not traced: its forward is differentiated"
 
@@ -72,6 +73,13 @@ def _name(function: Any) -> str:
     return getattr(function.__self__, "__name__", name) if name == "__get__" else name
 
 
+def _keeps_sizes(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether it is a call that needs no help from PyTorch, which takes only plain sizes."""
+    if kwargs or len(args) < 2 or not isinstance(args[0], TensorTracer):
+        return False
+    return name in _SUBSCRIPTS or (name in ("view", "reshape") and type(args[1]) is not torch.dtype)
+
+
 class Calls(TorchFunctionMode):
     def __init__(self, trace: Recorder) -> None:
         super().__init__()
@@ -101,7 +109,8 @@ class Calls(TorchFunctionMode):
         given = leaves((args, kwargs))
         tensors = any(isinstance(each, Tensor) for each in given)
         if not (tensors and pointwise.is_arithmetic(name)) and any(map(_is_foreign, given)):
-            args, kwargs = mapped(functools.partial(self._settled, tensors), (args, kwargs))
+            settled = functools.partial(self._settled, tensors, _keeps_sizes(name, args, kwargs))
+            args, kwargs = mapped(settled, (args, kwargs))
             given = leaves((args, kwargs))
         if not any(isinstance(each, Tracer) or self.real.written(each) for each in given):
             return self.real.run(name, function, args, kwargs)
@@ -116,9 +125,9 @@ class Calls(TorchFunctionMode):
         advice = "do it outside the function, and pass the result in"
         refuse(f"`{name.strip('_')}` cannot be traced ({reason})", advice)
 
-    def _settled(self, beside_tensors: bool, value: Any) -> Any:
+    def _settled(self, beside_tensors: bool, keeps_sizes: bool, value: Any) -> Any:
         """A size as an int. With no tensor to compute on, a float argument has to be known too."""
-        if not _is_foreign(value):
+        if not _is_foreign(value) or (keeps_sizes and type(value) is SizeTracer):
             return value
         if value.node in self._trace.known and value.home is list:
             return self._trace.concretise(value.node)
@@ -172,23 +181,19 @@ class Calls(TorchFunctionMode):
         self.contiguous |= name == "contiguous" and not kwargs
         device = home_of(leaves((args, kwargs)))
         args, kwargs = mapped(functools.partial(self._as_tensor, device), (args, kwargs))
-        if name == "__getitem__":
-            self._pin_sliced(*args)
+        lowering = self._lowering
         with self._undisturbed():
-            result = self._lowering.composite(lambda: function(*args, **kwargs), (args, kwargs))
+            if not _keeps_sizes(name, args, kwargs):
+                result = lowering.composite(name, lambda: function(*args, **kwargs), (args, kwargs))
+            elif name in _SUBSCRIPTS:
+                result = lowering.subscript(*args)
+            else:
+                result = lowering.reshape(args[0], args[1:] if args[2:] else args[1])
         if result is NotImplemented:
             return result
         if not all(isinstance(each, Tensor) for each in leaves(result)):
             raise Unsupported("it gives no tensor")
         return result
-
-    def _pin_sliced(self, tensor: TensorTracer, index: Any) -> None:
-        """PyTorch drops a slice that happens to take a whole axis, so the table never sees it."""
-        parts = [p for p in (index if isinstance(index, tuple) else [index]) if p is not None]
-        ellipsis = next((at for at, part in enumerate(parts) if part is ...), len(parts))
-        for at, part in enumerate(parts):
-            if isinstance(part, slice) and part.stop is not None:
-                int(tensor.as_array().shape[at if at < ellipsis else at - len(parts)])
 
     def _replay(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The traced form of a call that has run on real tensors, or None."""
@@ -234,6 +239,10 @@ class Calls(TorchFunctionMode):
         if _CUSTOM not in self._trace.warnings.values():
             self._trace.warnings[users_line()] = _CUSTOM
         return False
+
+    def tensor(self, array: np.ndarray[Any, Any], device: torch.device) -> Tensor:
+        with private.no_torch_function():
+            return torch.tensor(array, device=device)
 
     def autocasts(self, device: torch.device) -> bool:
         return autocasts_on(device.type)

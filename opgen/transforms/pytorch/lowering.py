@@ -14,14 +14,14 @@ from torch import Tag, Tensor
 from opgen.bridges.pytorch import private
 from opgen.ir import build, dtypes, meta
 from opgen.ir.node import Kind, Node
-from opgen.ir.rewrite import Rewriter
-from opgen.transforms.numpy_code.rounding import FloatStep
-from opgen.transforms.pytorch import pointwise
+from opgen.transforms import parts
+from opgen.transforms.pytorch import indexing, pointwise
 from opgen.transforms.pytorch.arguments import leaves, mapped
 from opgen.transforms.pytorch.decompositions import DECOMPOSITIONS
 from opgen.transforms.pytorch.movement import VIEWS
 from opgen.transforms.pytorch.operators import Operator, as_array, dtype_name
-from opgen.transforms.pytorch.table import ROWS
+from opgen.transforms.pytorch.subscripts import checked_index
+from opgen.transforms.pytorch.table import MOVES, ROWS
 from opgen.transforms.pytorch.tensors import Invalid, TensorTracer, Unsupported
 from opgen.transforms.tracer import Recorder, home_of
 
@@ -31,6 +31,21 @@ _SAMPLERS = frozenset(
     {"rand_like", "randn_like", "randint_like", "bernoulli_", "uniform_", "normal_", "random_"}
     | {"exponential_", "cauchy_", "geometric_", "log_normal_"}
 )
+# Their rows serve every size, though the code that calls them may have computed with its sizes.
+_TAKE_SIZES = frozenset(
+    {"view", "reshape", "_unsafe_view", "unflatten", "slice", "narrow", "select", "roll"}
+    | {"repeat", "repeat_interleave", "pad", "constant_pad_nd", "topk", "one_hot"}
+)
+# What stands for an argument in the run on small tensors, which its own value might not fit.
+_SMALL: dict[str, dict[str, Callable[[Any], Any]]] = {
+    "topk": {"k": lambda _: 1},
+    "pad": {"pad": lambda given: [0] * len(given)},
+    "constant_pad_nd": {"pad": lambda given: [0] * len(given)},
+    "repeat": {"repeats": lambda given: [min(count, 1) for count in given]},
+    "repeat_interleave": {"output_size": lambda _: None},
+    "one_hot": {"num_classes": lambda given: 2 if given > 0 else given},
+    "embedding": {"padding_idx": lambda _: -1},
+}
 
 
 def _name(op: Any) -> str:
@@ -56,6 +71,12 @@ def _schema(op: Any) -> _Schema:
     )
 
 
+def _viewing(view: TensorTracer, base: TensorTracer) -> TensorTracer:
+    view.share(base.memory)
+    view.is_view = True
+    return view
+
+
 class TorchLowering:
     def __init__(self, trace: Recorder) -> None:
         self._trace = trace
@@ -63,7 +84,9 @@ class TorchLowering:
         self._seen: list[Any] = []  # those that the innermost composite has called
         self.replaying = False
 
-    def composite(self, run: Callable[[], Any], arguments: Any, is_pointwise: bool = False) -> Any:
+    def composite(
+        self, name: str, run: Callable[[], Any], arguments: Any, is_pointwise: bool = False
+    ) -> Any:
         """Runs PyTorch's code, which sees the sizes of this call.
 
         Unless it only forwards to one operator, or is pointwise, it may have computed with them.
@@ -74,7 +97,8 @@ class TorchLowering:
         finally:
             seen, self._seen = self._seen, outer
         working = [op for op in seen if _name(op) not in _CONVERSIONS]
-        if not is_pointwise and len(working) > 1 and not all(map(pointwise.is_pointwise, working)):
+        is_long = len(working) > 1 and not all(map(pointwise.is_pointwise, working))
+        if not is_pointwise and (is_long or any(_name(op) in _TAKE_SIZES - {name} for op in seen)):
             self._pin(arguments)
         return result
 
@@ -91,6 +115,23 @@ class TorchLowering:
             return self._lowered(op, args, kwargs)
         finally:
             self._open.pop()
+
+    def subscript(self, tensor: TensorTracer, index: Any, *value: Any) -> Any:
+        """`tensor[index]`, or the assignment of a value to it. Traced sizes in it stay so."""
+        self._seen.append(torch.ops.aten.slice.Tensor)
+        trace, index = self._trace, checked_index(index)
+        if value:
+            node = parts.assigned(tensor, index, value[0], tensor.device)
+            return self._write(tensor, TensorTracer(node, trace.level, tensor.device))
+        whole = tensor.read()
+        part = parts.subscript(trace, whole, index, tensor.device)
+        found = self._wrap(trace.types.moved(part.node, whole), tensor.device)
+        return _viewing(found, tensor) if part.is_view else found
+
+    def reshape(self, tensor: TensorTracer, sizes: Any) -> Any:
+        """As the operator, which would take no traced size."""
+        call = Operator(self._trace, "reshape", dtype_name(tensor.dtype), rounds=False)
+        return _viewing(self._wrap(VIEWS["reshape"](call, tensor, sizes), tensor.device), tensor)
 
     def _adopted(self, value: Any) -> Any:
         """A real tensor here is one that PyTorch's code has made from numbers and sizes."""
@@ -117,7 +158,7 @@ class TorchLowering:
         if name.endswith("_") and _schema(op).is_mutable:
             plain = name.replace("__i", "__") if name.startswith("__") else name[:-1]
             run = getattr(torch.ops.aten, plain)
-            return self._write(args[0], self.composite(lambda: run(*args, **kwargs), args))
+            return self._write(args[0], self.composite(plain, lambda: run(*args, **kwargs), args))
         if op is torch.ops.aten.view.dtype:
             return self._reinterpreted(*args, **kwargs)
         if op.namespace == "aten" and name in ROWS:
@@ -134,10 +175,7 @@ class TorchLowering:
             (dtype_name(tensor.dtype), dtype_name(dtype)),
         )
         node = node if dtype == tensor.dtype else self._trace.types.reinterpreted(node, *names)
-        view = self._wrap(node, tensor.device)
-        view.share(tensor.memory)
-        view.is_view = True
-        return view
+        return _viewing(self._wrap(node, tensor.device), tensor)
 
     def _decomposed(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def run() -> Any:
@@ -156,7 +194,7 @@ class TorchLowering:
 
         if _schema(op).takes_sizes:
             self._pin(args)
-        return mapped(self._adopted, self.composite(run, args, pointwise.is_pointwise(op)))
+        return mapped(self._adopted, self.composite("", run, args, pointwise.is_pointwise(op)))
 
     def _by_row(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         trace, name = self._trace, _name(op)
@@ -175,20 +213,15 @@ class TorchLowering:
         nodes = [found] if isinstance(found, Node) else found
         if not all(each.node.host for each in given if isinstance(each, TensorTracer)):
             nodes = list(map(self._typed, nodes, itertools.cycle(types)))
-        if name in pointwise.ROWS and nodes[0].kind is Kind.REAL and not nodes[0].host:
-            self._remember(nodes[0], given, types[0])
+        repeatable = name in pointwise.ROWS or name in MOVES
+        if repeatable and nodes[0].kind is Kind.REAL and not nodes[0].host:
+            # Should a comparison follow, this step is repeated with PyTorch's roundings.
+            operands = [each.node for each in given if isinstance(each, TensorTracer)]
+            trace.types.floats.remember(nodes[0], types[0], operands)
         results = [self._wrap(node, device) for node in nodes]
         for each in results if is_view else ():
-            each.share(args[0].memory)
-            each.is_view = True
+            _viewing(each, args[0])
         return results[0] if isinstance(found, Node) else type(found)(results)
-
-    def _remember(self, node: Node, given: list[Any], dtype: str) -> None:
-        """Should a comparison follow, this step is repeated with PyTorch's roundings."""
-        tensors = (each.node for each in given if isinstance(each, TensorTracer))
-        operands = [each for each in tensors if each.kind is Kind.REAL and not each.host]
-        step = FloatStep(lambda exact: Rewriter(dict(zip(operands, exact)))(node), operands)
-        self._trace.types.floats.record(node, dtype, step)
 
     def _wrap(self, node: Node, device: Any) -> TensorTracer:
         node = build.stop_gradient(node) if self._trace.torch.detaches() else node
@@ -202,7 +235,14 @@ class TorchLowering:
                 return torch.device("cpu") if isinstance(value, torch.device) else value
             if numbers and value.node.host:
                 return self._trace.example(value.node)
+            if _name(op) in indexing.ROWS:  # where the only position that always fits is 0
+                return torch.zeros((1,) * value.ndim, dtype=value.dtype)
             return torch.ones((2,) * value.ndim, dtype=value.dtype)
+
+        if changes := _SMALL.get(_name(op)):
+            args, kwargs = (), dict(zip(_schema(op).defaults, args)) | kwargs
+            kwargs |= {key: fit(kwargs[key]) for key, fit in changes.items() if key in kwargs}
+            args = [kwargs.pop("self")] if "self" in kwargs else []
 
         def run(function: Any, numbers: bool) -> list[str]:
             small_args, small_kwargs = mapped(partial(small, numbers), (args, kwargs))

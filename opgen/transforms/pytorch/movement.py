@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +12,17 @@ from opgen.ir import build, meta
 from opgen.ir.node import Kind, Node
 from opgen.ir.structural import Piece
 from opgen.language import limits
-from opgen.transforms.pytorch.operators import Operator, Rows, axes_of
+from opgen.transforms import axes, parts, reshaping
+from opgen.transforms.parts import Part, sliced
+from opgen.transforms.pytorch.operators import Operator, Rows, axes_of, position
 from opgen.transforms.pytorch.tensors import Invalid, Unsupported
+
+_PADDING_LIMITS = {
+    "constant": "size + minimum(before, 0) + minimum(after, 0) >= 0",
+    "reflect": "(maximum(before, after) < size) & (size + before + after > 0)",
+    "replicate": "size + before + after > 0",
+    "circular": "(maximum(before, after) <= size) & (size + before + after >= 0)",
+}
 
 
 def _cat(op: Operator, /, tensors: Sequence[Any], dim: int) -> Node:
@@ -26,65 +35,58 @@ def _stack(op: Operator, /, tensors: Sequence[Any], dim: int) -> Node:
     return _cat(op, [each.unsqueeze(dim) for each in tensors], dim)
 
 
-def _position(tensor: Any, dim: int, extra: int = 0) -> int:
-    rank = max(tensor.ndim + extra, 1)
-    if not -rank <= dim < rank:
-        raise IndexError(f"dimension {dim} is out of range for a tensor of {tensor.ndim} axes")
-    return dim % rank
-
-
 def _size(op: Operator, tensor: Any, dim: int) -> int:
     """The size of one axis, to which this ties the trace."""
-    _position(tensor, dim)
+    position(tensor, dim)
     size: int = op.trace.pin(meta.size(tensor.node.shape, axes_of(tensor, dim)))
     return size
 
 
 def _rearranged(tensor: Any, order: Sequence[int | None]) -> Node:
-    return build.rearrange(tensor.read(), meta.literal(tuple(order), Kind.ORDER))
+    return axes.rearranged(tensor.read(), order)
 
 
 def _permute(op: Operator, /, self: Any, dims: Sequence[int]) -> Node:
-    order = [_position(self, dim) for dim in dims]
+    order = [position(self, dim) for dim in dims]
     if sorted(order) != list(range(self.ndim)):
         raise Invalid(f"{dims} is no order of {self.ndim} axes")
     return _rearranged(self, order)
 
 
 def _transpose(op: Operator, /, self: Any, dim0: int, dim1: int) -> Node:
-    first, second = _position(self, dim0), _position(self, dim1)
+    first, second = position(self, dim0), position(self, dim1)
     return _rearranged(self, [{first: second, second: first}.get(a, a) for a in range(self.ndim)])
 
 
 def _unsqueeze(op: Operator, /, self: Any, dim: int) -> Node:
-    at = _position(self, dim, 1)
+    at = position(self, dim, 1)
     return _rearranged(self, [*range(at), None, *range(at, self.ndim)])
 
 
 def _squeeze(op: Operator, /, self: Any, dim: Any = None) -> Node:
     listed = range(self.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
-    ones = [_position(self, each) for each in listed if _size(op, self, each) == 1]
+    ones = [position(self, each) for each in listed if _size(op, self, each) == 1]
     return _rearranged(self, [axis for axis in range(self.ndim) if axis not in ones])
 
 
-def _paired(shape: Sequence[int]) -> tuple[int, ...]:
-    return (*shape[:-2], 2 * shape[-2])
-
-
 def _view(op: Operator, /, self: Any, size: Any = None, shape: Any = None) -> Node:
-    op.trace.pin(self.node.shape)
-    wanted = torch.empty(self.shape, device="meta").view(shape if size is None else size).shape
-    last = partial(meta.axis, meta.const(-1))
-    if self.shape[-1:] == (2,) and self.ndim > 1 and wanted == _paired(self.shape):
-        pair = [each.read() for each in self.unbind(-1)]
-        return build.concat(last(pair[0].shape), meta.TRUE, *pair)
-    if wanted[-1:] == (2,) and len(wanted) > 1 and self.shape == _paired(wanted):
-        halves: Node = torch.stack([self[..., ::2], self[..., 1::2]], -1).read()  # type: ignore[attr-defined]
-        return halves
-    if [n for n in wanted if n != 1] != [n for n in self.shape if n != 1]:
-        raise Unsupported("a new shape can only add or drop axes of 1, or a last axis of 2")
-    axes = (axis for axis, n in enumerate(self.shape) if n != 1)
-    return _rearranged(self, [None if n == 1 else next(axes) for n in wanted])
+    sizes = axes.whole_numbers(op.trace, shape if size is None else size)
+    try:
+        return reshaping.reshaped(op.trace, self.read(), sizes)
+    except ValueError as problem:
+        raise Invalid(str(problem)) from None
+
+
+def _flatten(op: Operator, /, self: Any, start_dim: int, end_dim: int) -> Node:
+    first, last = position(self, start_dim), position(self, end_dim)
+    if first > last:
+        raise Invalid("flatten's start_dim cannot come after its end_dim")
+    return reshaping.merged(op.trace, self.read(), first, min(last - first + 1, self.ndim))
+
+
+def _unflatten(op: Operator, /, self: Any, dim: int, sizes: Sequence[int]) -> Node:
+    given = axes.whole_numbers(op.trace, sizes)
+    return reshaping.divided(op.trace, self.read(), position(self, dim), given)
 
 
 def _sized(op: Operator, shape: Node, dim: int, size: int) -> Node:
@@ -110,7 +112,8 @@ def _broadcast(op: Operator, /, self: Any, other: Any) -> Node:
 def _pieces(op: Operator, node: Node, dim: int, sizes: Sequence[int]) -> list[Node]:
     along = meta.axis(meta.const(dim), node.shape)
     if len(sizes) > limits.PIECES:
-        raise Unsupported(f"it makes more than {limits.PIECES} pieces")
+        edges = [meta.const(at) for at in itertools.accumulate(sizes, initial=0)]
+        return [sliced(node, dim, start, stop) for start, stop in itertools.pairwise(edges)]
     if len(set(sizes)) == 1:
         return build.split(node, len(sizes), along, meta.FALSE) if len(sizes) > 1 else [node]
     shapes = tuple(_sized(op, node.shape, dim, size) for size in sizes)
@@ -130,25 +133,26 @@ def _split_evenly(op: Operator, /, self: Any, dim: int, **given: Any) -> list[No
 
 
 def _slice(op: Operator, /, self: Any, dim: int, start: Any, end: Any, step: int) -> Node:
-    size = _size(op, self, dim)
-    taken = range(size)[start:end:step]
-    step = step if len(taken) > 1 else 1
-    span = len(taken) * step  # it is every `step`-th element of a window this long
-    first = min(taken.start, size - span)
-    if first < 0 or step > limits.PIECES:
-        raise Unsupported(f"its step must divide the size, and be at most {limits.PIECES}")
-    before, after = [first] * bool(first), [size - first - span] * (first + span < size)
-    window = _pieces(op, self.read(), dim, [*before, span, *after])[len(before)]
-    if step == 1:
-        return window
-    along = meta.axis(meta.const(dim), window.shape)
-    return build.split(window, step, along, meta.TRUE)[taken.start - first]
+    if step <= 0:
+        raise Invalid("slice step must be positive")
+    start, end = (at if at is None else axes.whole_number(op.trace, at) for at in (start, end))
+    return Part(op.trace, self.read()).slice(position(self, dim), start, end, step).node
+
+
+def _narrow(op: Operator, /, self: Any, dim: int, start: Any, length: int) -> Node:
+    x, at = self.read(), position(self, dim)
+    given = {"start": axes.whole_number(op.trace, start), "size": axes.length(x, at)}
+    axes.require(op.trace, IndexError, "narrow", "abs(start) <= size", **given)
+    first, count = parts.from_start(*given.values()), axes.whole_number(op.trace, length)
+    given |= {"start": first, "length": count}
+    axes.require(op.trace, Invalid, "narrow", "(length >= 0) & (length <= size - start)", **given)
+    return Part(op.trace, x).slice(at, first, build.apply("add", first, count)).node
 
 
 def _select(op: Operator, /, self: Any, dim: int, index: int) -> Node:
-    at = range(_size(op, self, dim))[index]
-    piece = _slice(op, self, dim, at, at + 1, 1)
-    return build.squeeze(piece, meta.axes(meta.const(dim), piece.shape))
+    return parts.subscript(
+        op.trace, self.read(), (*[slice(None)] * position(self, dim), index)
+    ).node
 
 
 def _unbind(op: Operator, /, self: Any, dim: int) -> list[Node]:
@@ -156,26 +160,74 @@ def _unbind(op: Operator, /, self: Any, dim: int) -> list[Node]:
     return [build.squeeze(each, meta.axes(meta.const(dim), each.shape)) for each in pieces]
 
 
-def _pad(op: Operator, /, self: Any, pad: Sequence[int], value: float) -> Node:
+def _pad(
+    op: Operator, /, self: Any, pad: Sequence[int], value: Any, mode: str = "constant"
+) -> Node:
     """A negative amount cuts elements off."""
-    ends = [(-1 - at, *pad[2 * at : 2 * at + 2]) for at in range(len(pad) // 2)]
-    for dim, before, after in ends:
+    trace, x = op.trace, op.trace.lift(self)
+    fill = parts.stored_like(trace, 0 if value is None else value, x)
+    for axis, before, after in zip(reversed(range(self.ndim)), pad[::2], pad[1::2]):
+        size, ends = axes.length(x, axis), [trace.lift(before), trace.lift(after)]
+        widths = [trace.lift(max(amount, 0)) for amount in (before, after)]
+        test = _PADDING_LIMITS[mode]
+        axes.require(trace, Invalid, "pad", test, size=size, before=ends[0], after=ends[1])
+        if mode in ("reflect", "replicate"):  # These may repeat elements that are cut off.
+            x = reshaping.extended(trace, x, axis, ends, "edge" if mode == "replicate" else mode)
+            continue
         if min(before, after) < 0:
-            first = max(-before, 0)
-            self = self.narrow(dim, first, _size(op, self, dim) - first + min(after, 0))
-    node = op.operand(self)
-    for dim, *amounts in ends:
-        head, tail = (
-            [build.broadcast(op.operand(value), _sized(op, node.shape, dim, n))] if n > 0 else []
-            for n in amounts
-        )
-        if head or tail:
-            along = meta.axis(meta.const(dim), node.shape)
-            node = build.concat(along, meta.FALSE, *head, node, *tail)
-    return node
+            x = sliced(x, axis, trace.lift(max(-before, 0)), ends[1] if after < 0 else None)
+        if mode == "circular":
+            x = reshaping.extended(trace, x, axis, widths, "wrap")
+        else:
+            x = reshaping.padded(x, axis, widths, [fill, fill])
+    return x
 
 
-JOINS: Rows = {"cat": _cat, "stack": _stack, "constant_pad_nd": _pad}
+def _flip(op: Operator, /, self: Any, dims: Sequence[int]) -> Node:
+    x: Node = self.read()
+    for dim in dims if self.ndim else ():
+        x = sliced(x, dim, None, None, -1)
+    return x
+
+
+def _roll(op: Operator, /, self: Any, shifts: Sequence[int], dims: Sequence[int]) -> Node:
+    given = axes.whole_numbers(op.trace, shifts)
+    return reshaping.rolled(op.trace, self.read(), given, dims or None)
+
+
+def _repeat(op: Operator, /, self: Any, repeats: Sequence[int]) -> Node:
+    return reshaping.tiled(op.trace, self.read(), axes.whole_numbers(op.trace, repeats))
+
+
+def _repeat_interleave(
+    op: Operator, /, repeats: Any, self: Any = None, dim: Any = None, output_size: Any = None
+) -> Node:
+    if isinstance(repeats, torch.Tensor):
+        raise Unsupported("its shape depends on the counts in a tensor")
+    x = reshaping.raveled(op.trace, self.read()) if dim is None else self.read()
+    at = 0 if dim is None else position(self, dim)
+    return reshaping.repeated(op.trace, x, at, axes.whole_number(op.trace, repeats))
+
+
+def _diff(op: Operator, /, self: Any, n: int, dim: int, prepend: Any, append: Any) -> Node:
+    pieces = [each for each in (prepend, self, append) if each is not None]
+    x = _cat(op, pieces, dim) if n and pieces[1:] else op.operand(self)
+    for _ in range(n):
+        sides = sliced(x, dim, meta.const(1), None), sliced(x, dim, None, meta.const(-1))
+        x = build.apply("not_equal" if x.kind is Kind.BOOL else "subtract", *sides)
+    return x
+
+
+COPIES: Rows = {
+    "cat": _cat,
+    "stack": _stack,
+    **dict.fromkeys(("pad", "constant_pad_nd"), _pad),
+    "flip": _flip,
+    "roll": _roll,
+    "repeat": _repeat,
+    "repeat_interleave": _repeat_interleave,
+    "diff": _diff,
+}
 VIEWS: Rows = {
     "alias": lambda op, self: self.read(),
     "detach": lambda op, self: build.stop_gradient(self.read()),
@@ -184,11 +236,14 @@ VIEWS: Rows = {
     "unsqueeze": _unsqueeze,
     "squeeze": _squeeze,
     **dict.fromkeys(("view", "reshape", "_unsafe_view"), _view),
+    "flatten": _flatten,
+    "unflatten": _unflatten,
     "expand": _expand,
     "expand_as": _broadcast,
     "split_with_sizes": _split,
     **dict.fromkeys(("split", "chunk"), _split_evenly),
     "slice": _slice,
+    "narrow": _narrow,
     "select": _select,
     "unbind": _unbind,
 }

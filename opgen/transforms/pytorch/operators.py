@@ -46,6 +46,10 @@ class Operator(NamedTuple):
     dtype: str  # of the first result
     rounds: bool
 
+    @property
+    def is_real(self) -> bool:
+        return dtypes.KINDS[self.dtype] is Kind.REAL
+
     def operand(self, value: Any) -> Node:
         """A tensor or a number, as the kind of the result unless that is bool."""
         return self._as_result(self.trace.lift(value))
@@ -69,6 +73,14 @@ class Operator(NamedTuple):
         if name in dtypes.FLOAT8 and not held and not saturates(name):
             return float8.overflowing(node, name)
         return node if held else build.store_as(node, dtypes.KINDS[name], meta.dtype(name))
+
+
+def position(tensor: Any, dim: int, extra: int = 0) -> int:
+    """An axis, counted from the first."""
+    rank = max(tensor.ndim + extra, 1)
+    if not -rank <= dim < rank:
+        raise IndexError(f"dimension {dim} is out of range for a tensor of {tensor.ndim} axes")
+    return int(dim % rank)
 
 
 def axes_of(tensor: Any, dim: Any) -> Node:

@@ -12,8 +12,8 @@ import torch
 from opgen.bridges.pytorch import private
 from opgen.ir import build, dtypes, meta
 from opgen.ir.node import Kind, Node
+from opgen.language import indexing
 from opgen.transforms.pytorch.operators import Operator, Rows, axes_of
-from opgen.transforms.pytorch.tensors import Unsupported
 
 
 def _mean(x: Node, axes: Node, correction: float = 0) -> Node:
@@ -85,19 +85,12 @@ def _extreme(
     top = build.reduce(how, x, axes)
     if dim is None and op.name == how:
         return build.squeeze(top, axes)
-    position = meta.const(0)
-    for axis in range(self.ndim) if dim is None else [dim] * bool(self.ndim):
-        along = axes_of(self, axis)
-        index, size = build.index(x.shape, along), meta.size(x.shape, along)
-        position = build.formula("at * n + i", at=position, n=size, i=index)
-    stored = op.exact(self, self.dtype)
-    hit = build.formula("(x == top) | (x != x)", x=stored, top=build.reduce(how, stored, axes))
-    candidates = build.formula(
-        "where(hit, at, n)", hit=hit, at=position, n=meta.size(x.shape, axes)
-    )
-    first = build.reduce("min", candidates, axes)
+    filled = meta.host("filled_axes", Kind.AXES, axes, x.shape)
+    first = indexing.position_of(how, op.exact(self, self.dtype), filled)
     if x.kind is Kind.REAL:
-        chosen = build.formula("where(at == first, x, 0)", at=position, first=first, x=x)
+        chosen = build.formula(
+            "where(at == first, x, 0)", at=build.index(x.shape, axes), first=first, x=x
+        )
         top = build.surrogate(top, build.reduce("sum", chosen, axes))
     values, positions = (each if keepdim else build.squeeze(each, axes) for each in (top, first))
     op.trace.gave_pair |= op.name == how
@@ -110,19 +103,6 @@ def _softmax(op: Operator, /, self: Any, dim: int, **_: Any) -> Node:
     total = build.reduce("sum", build.apply("exp", shifted), axes)
     text = "exp(x) / total" if op.name == "_softmax" else "x - log(total)"
     return build.formula(text, x=shifted, total=total)
-
-
-def _gather(op: Operator, /, self: Any, dim: int, index: Any, **_: Any) -> Node:
-    """Of one element in each row, as losses do. A position outside the row gives NaN."""
-    wanted = [1 if axis == dim % self.ndim else size for axis, size in enumerate(self.shape)]
-    if list(index.shape) != wanted or not self.is_floating_point():
-        raise Unsupported("it can only take one float from each row")
-    op.trace.pin(index.node.shape), op.trace.pin(self.node.shape)
-    x, at, axes = self.read(), index.read(), axes_of(self, dim)
-    hits = build.formula("where(i == at, x, 0)", i=build.index(x.shape, axes), at=at, x=x)
-    found, size = build.reduce("sum", hits, axes), meta.size(x.shape, axes)
-    text = "where((at >= 0) & (at < n), found, nan)"
-    return build.formula(text, at=at, n=size, found=found, nan=meta.const(math.nan))
 
 
 def _binary_loss(op: Operator, /, self: Any, target: Any, weight: Any, reduction: int) -> Node:
@@ -142,8 +122,8 @@ def _binary_loss(op: Operator, /, self: Any, target: Any, weight: Any, reduction
 ROWS: Rows = {
     **dict.fromkeys(_REDUCTIONS, _reduce),
     **dict.fromkeys(("max", "min", "argmax", "argmin"), _extreme),
-    **dict.fromkeys(("_softmax", "_log_softmax"), _softmax),
     **dict.fromkeys(("var_mean", "std_mean"), _variance_and_mean),
-    "gather": _gather,
+    "_softmax": _softmax,
+    "_log_softmax": _softmax,
     "binary_cross_entropy": _binary_loss,
 }

@@ -6,6 +6,8 @@ A row takes the operator's arguments by their names in its schema. Unless it mak
 not check them, since PyTorch has run the call on small tensors.
 """
 
-from opgen.transforms.pytorch import movement, pointwise, reductions
+from opgen.transforms.pytorch import indexing, movement, pointwise, reductions, scans
 
-ROWS = pointwise.ROWS | reductions.ROWS | movement.JOINS | movement.VIEWS
+# Each element of their results is one of an operand's, or is made from few by exact steps.
+MOVES = movement.COPIES | indexing.ROWS
+ROWS = pointwise.ROWS | reductions.ROWS | scans.ROWS | MOVES | movement.VIEWS

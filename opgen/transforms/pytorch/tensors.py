@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partialmethod
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from opgen.bridges.pytorch import private
 from opgen.ir.node import Node
-from opgen.transforms.diagnostics import refuse, refuse_leak
+from opgen.transforms.diagnostics import refuse_leak
 from opgen.transforms.numpy_code.calls import ARITHMETIC, OTHER_OPERATORS, Numeric
-from opgen.transforms.numpy_code.tracers import ArrayTracer, is_whole_index
+from opgen.transforms.numpy_code.tracers import ArrayTracer
 from opgen.transforms.pytorch.arguments import leaves
 from opgen.transforms.tracer import Level, Tracer
 
@@ -108,12 +108,10 @@ class TensorTracer(Numeric, Tensor):  # type: ignore[misc]
         return self.trace.torch.call(getattr(Tensor, method), (self, *others), {})
 
     def __getitem__(self, index: Any) -> Any:
-        if is_whole_index(index):
-            return self.as_array()[index]
         return self.trace.torch.call(Tensor.__getitem__, (self, index), {})
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        refuse("assigning to elements cannot be traced", "use torch.where or torch.cat")
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.trace.torch.call(Tensor.__setitem__, (self, index, value), {})
 
     def __iter__(self) -> Any:
         return iter(self.unbind())

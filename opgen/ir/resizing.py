@@ -34,7 +34,7 @@ def takes_all(bounds: Sequence[Node]) -> bool:
 
 
 def _at_least_0(least: Least, value: Any) -> Any:
-    return value - least(value, 0)
+    return -least(-value, 0)
 
 
 def _slice_length(least: Least, length: Any, start: Any, stop: Any, step: Any) -> list[Any]:

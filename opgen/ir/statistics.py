@@ -1,6 +1,6 @@
 """A forward that also gives some of its reductions, and a gradient that takes them.
 
-Such a reduction is a *statistic*. Equal expressions are one node, so those that a gradient repeats
+Such a reduction, or a top-k, is a *statistic*. Equal expressions are one node, so those that a gradient repeats
 are found by looking them up in the forward, whether the gradient was derived or written.
 """
 
@@ -13,7 +13,9 @@ from opgen.ir.graph import Graph, Output, Pullback
 from opgen.ir.node import Kind, Node, arrays
 from opgen.ir.primitives import PRIMITIVES, Typing
 from opgen.ir.rewrite import Rewriter, Stripper
-from opgen.ir.structural import subtracted_maximum
+from opgen.ir.structural import structure, subtracted_maximum
+
+KINDS = ("reduce", "argtopk")  # the ops whose results may be statistics
 
 
 def reads_same_inputs(forward: Graph, gradient: Pullback) -> bool:
@@ -29,7 +31,9 @@ def searched_for(nodes: Sequence[Node]) -> set[Node]:
     A kept one might equal no element, if another kernel rounds them otherwise or a hook stores the
     inputs with fewer bits. The gradient would then go nowhere.
     """
-    extremes: dict[Node, set[Node]] = {}  # for each value that is made of reductions alone
+    extremes: dict[
+        Node, set[Node]
+    ] = {}  # for each value that is made of reductions alone, or moves some
     found: set[Node] = set()
     for node in nodes:
         args = [arg for arg in node.args if not arg.host]
@@ -37,6 +41,8 @@ def searched_for(nodes: Sequence[Node]) -> set[Node]:
         if node.op == "reduce":
             extremes[node] = set() if node.param == "sum" else {node}
         elif args and all(arg in extremes for arg in args):
+            extremes[node] = behind
+        elif behind and (node.op == "where" or structure(node)):  # which only move them
             extremes[node] = behind
         elif node.op in PRIMITIVES and PRIMITIVES[node.op].typing is Typing.COMPARISON:
             found |= behind
@@ -84,7 +90,7 @@ def taking(gradient: Pullback, statistics: Mapping[Node, str], first: int) -> Pu
     replacements = {
         node: _in_place_of(node, given[strip(node)])
         for node in arrays(output.value for output in graph.outputs)
-        if node.op == "reduce" and strip(node) in given
+        if node.op in KINDS and strip(node) in given
     }
     count = len(graph.inputs)
     parameters = (*graph.parameters[:count], *given.values(), *graph.parameters[count:])
@@ -101,6 +107,8 @@ def taking(gradient: Pullback, statistics: Mapping[Node, str], first: int) -> Pu
 def _in_place_of(reduction: Node, kept: Node) -> Node:
     """The kept value, with the reduction's derivatives: it is no constant to a second gradient."""
     shape, axes = reduction.shape, reduction.args[1]
+    if reduction.op != "reduce":
+        return build.broadcast(kept, shape)
     # Over axes of length 1 this computes nothing, but it tells kernels that the value is a row's.
     value = build.reduce(reduction.param, build.broadcast(kept, shape), axes)
     value = build.broadcast(value, shape)

@@ -13,7 +13,7 @@ import numpy as np
 from opgen import registry
 from opgen.caching import Memo, cached_property
 from opgen.codegen.code import Code, Generated
-from opgen.ir import build, derive, dtypes, meta
+from opgen.ir import build, derive, dtypes, meta, statistics
 from opgen.ir.graph import Graph, Output, Pullback
 from opgen.ir.node import Node
 from opgen.plan.call import Call
@@ -127,7 +127,7 @@ class Function:
     @cached_property
     def reduces(self) -> bool:
         """Whether a call may have statistics to keep for its gradient: see `keeper.py`."""
-        return any(node.op == "reduce" for node in self.program.nodes)
+        return any(node.op in statistics.KINDS for node in self.program.nodes)
 
     def gradient_for(self, wanted: Sequence[bool]) -> Gradient | None:
         """The gradient for the wanted parameters. None for an op that has none."""

@@ -112,7 +112,7 @@ class Keepers:
         for node in filter(forward.live.__contains__, function.program.nodes):
             if not again.isdisjoint(call.evaluate.live_args(node)):
                 again.add(node)
-            elif node.op == "reduce" and node in backward.live and node not in again:
+            elif node.op in statistics.KINDS and node in backward.live and node not in again:
                 if size(node) <= room and size(node) < size(node.args[0]):
                     kept.append(node)
                     room -= size(node)

@@ -98,12 +98,18 @@ def check_target(name: str, target: Any) -> None:
         memory.require_memory(name, "out", target)
 
 
+def check_fit(name: str, types: Sequence[Any], targets: Sequence[Any]) -> None:
+    """`types` has each result's shape, dtype and device, or None where it is absent."""
+    for target, wanted in zip(targets, types):
+        if target is not None and _type_of(target) != wanted:
+            raise ValueError(f"{name}: `out` must match its result, {wanted}: {_type_of(target)}")
+
+
 def deliver(name: str, results: Sequence[Any], targets: Sequence[Any]) -> list[Any]:
     """Copies each result that has a target, once all are known to fit."""
-    for target, result in zip(targets, results):
-        if target is not None and (result is None or _type_of(target) != _type_of(result)):
-            wanted = None if result is None else _type_of(result)
-            raise ValueError(f"{name}: `out` must match its result, {wanted}: {_type_of(target)}")
+    pairs = zip(results, targets)
+    types = [None if made is None or given is None else _type_of(made) for made, given in pairs]
+    check_fit(name, types, targets)
     return [made if given is None else given.copy_(made) for made, given in zip(results, targets)]
 
 

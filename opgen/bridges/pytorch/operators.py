@@ -2,7 +2,9 @@
 
 One operator serves every function, a gradient of any order too. Its first argument is the function
 as text, so a captured graph, and any cache that goes by that graph, holds all that it does.
-Exported programs store these operators' names, their schema and both of their texts.
+Exported programs store these operators' names, their schemas and both of their texts.
+
+A second operator writes `out=` in place, for calls that touch only a part of it.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opgen.bridges.pytorch import memory, private, shapes
+from opgen.bridges.pytorch import checks, memory, private, shapes
 from opgen.bridges.pytorch.shapes import Deferred
 from opgen.ir.serial import require
 from opgen.runtime import backends, binding, stored
@@ -24,10 +26,12 @@ from opgen.runtime.function import Function
 
 # `tensors.apply`, which takes a function, its arguments, a back end and seeds.
 Apply = Callable[[Function, Sequence[Any], str | None, Any], list[Any]]
+# `tensors.write`, which also takes a tensor or None for each output.
+Write = Callable[[Function, Sequence[Any], str | None, Any, tuple[Any, ...]], list[Any]]
 
 LIBRARY: Any = torch.library.Library("opgen", "FRAGMENT")  # type: ignore[no-untyped-call]
 
-_SCHEMA = "(str function, str wiring, Tensor[] tensors, SymInt[] ints) -> Tensor[]"
+_OPERANDS = "str function, str wiring, Tensor[] tensors, SymInt[] ints"
 # Where the wiring says that an argument is: in `tensors`, in `ints`, or in the wiring itself.
 _TENSOR, _DEFERRED, _INT, _FIXED = "tensor", "number in tensor", "int", "fixed"
 
@@ -67,6 +71,11 @@ def _laid_out(tensor: Tensor, order: tuple[int, ...] | None) -> Tensor:
     return permuted.contiguous().permute([order.index(axis) for axis in range(len(order))])
 
 
+def _device(arguments: Sequence[Any]) -> torch.device:
+    devices = (v.device for v in arguments if isinstance(v, Tensor) and not v.is_cpu)
+    return next(devices, torch.device("cpu"))
+
+
 class _Site:
     """What an operator's two texts say. Seeds follow the arguments: a tensor, or two ints each."""
 
@@ -76,7 +85,7 @@ class _Site:
         with stored.reading(wiring) as data:
             places, self._fixed = zip(*data["arguments"], strict=True)
             self.orders = [None if o == sorted(o) else tuple(o) for o in data["orders"]]
-            self._backend = data["backend"]
+            self._backend, self._written = data["backend"], list(data.get("written", ()))
             backends.check_name(self.function.name, self._backend)
             known = {_TENSOR, _DEFERRED, _INT, _FIXED}.issuperset(places)
             require(known and len(places) == len(self.function.parameters), "its wiring is amiss")
@@ -104,8 +113,7 @@ class _Site:
 
     def describe(self, tensors: Sequence[Tensor], ints: Sequence[Any]) -> list[Tensor]:
         arguments, _ = self._unpack(tensors, ints)
-        devices = (v.device for v in arguments if isinstance(v, Tensor) and not v.is_cpu)
-        device, types = next(devices, "cpu"), shapes.result_types(self.function, arguments)
+        device, types = _device(arguments), shapes.result_types(self.function, arguments)
         return [
             torch.empty_permuted(shape, order or [*range(len(shape))], dtype=dtype, device=device)
             for (shape, dtype), order in zip(filter(None, types), self.orders, strict=True)
@@ -119,6 +127,14 @@ class _Site:
             raise ValueError(f"{self.function.name}: its operator expects other results")
         return list(map(_laid_out, present, self.orders))
 
+    def write(
+        self, write: Write, tensors: Sequence[Tensor], ints: Sequence[Any], out: Sequence[Tensor]
+    ) -> None:
+        arguments, seeds = self._unpack(tensors, ints)
+        targets = dict(zip(self._written, out, strict=True))
+        given = tuple(map(targets.get, range(len(self.function.graph.outputs))))
+        write(self.function, arguments, self._backend, seeds, given)
+
 
 _site = lru_cache(maxsize=4096)(_Site)
 
@@ -127,12 +143,18 @@ def _run(apply: Apply, function: str, wiring: str, tensors: Any, ints: Any) -> l
     return _site(function, wiring).run(apply, tensors, ints)
 
 
+def _write(write: Write, function: str, wiring: str, tensors: Any, ints: Any, out: Any) -> None:
+    _site(function, wiring).write(write, tensors, ints, out)
+
+
 def _describe(function: str, wiring: str, tensors: Any, ints: Any) -> list[Tensor]:
     return _site(function, wiring).describe(tensors, ints)
 
 
-def _compute(function: Function, arguments: Sequence[Any], backend: str | None, seeds: Any) -> Any:
-    return memory.compute(function, arguments, backend, seed_values(seeds))
+def _compute(
+    function: Function, arguments: Sequence[Any], backend: str | None, seeds: Any, out: Any = None
+) -> Any:
+    return memory.compute(function, arguments, backend, seed_values(seeds), out)
 
 
 @cache
@@ -157,17 +179,22 @@ def _looped(function: str, wiring: str, tensors: list[Tensor], ints: list[int]) 
     return [results] if count == 1 else list(results)
 
 
-def register(apply: Apply) -> None:
+def register(apply: Apply, write: Write) -> None:
     """Through `apply`, a captured graph can be differentiated like the code that it came from."""
     # A CUDA graph would replay the seeds, and any other number that the host reads from a tensor.
-    for name, tags in (("call", []), ("call_uncaptured", [torch.Tag.cudagraph_unsafe])):
-        LIBRARY.define(name + _SCHEMA, tags=[torch.Tag.pt2_compliant_tag, *tags])
+    for suffix, unsafe in (("", []), ("_uncaptured", [torch.Tag.cudagraph_unsafe])):
+        call, into, tags = f"call{suffix}", f"write{suffix}", [torch.Tag.pt2_compliant_tag, *unsafe]
+        LIBRARY.define(f"{call}({_OPERANDS}) -> Tensor[]", tags=tags)
+        LIBRARY.define(f"{into}({_OPERANDS}, Tensor(a!)[] out) -> ()", tags=tags)
         for key in ("CPU", "CUDA"):
-            LIBRARY.impl(name, partial(_run, _compute), key)
+            LIBRARY.impl(call, partial(_run, _compute), key)
+            LIBRARY.impl(into, partial(_write, _compute), key)
         for key in ("Autograd", "FuncTorchDynamicLayerFrontMode"):
-            LIBRARY.impl(name, partial(_run, apply), key)
-        LIBRARY.impl(name, _looped, "Batched")
-        torch.library.register_fake(f"opgen::{name}", _describe, lib=LIBRARY)
+            LIBRARY.impl(call, partial(_run, apply), key)
+            LIBRARY.impl(into, partial(_write, write), key)
+        LIBRARY.impl(call, _looped, "Batched")
+        torch.library.register_fake(f"opgen::{call}", _describe, lib=LIBRARY)
+        torch.library.register_fake(f"opgen::{into}", lambda *_: None, lib=LIBRARY)
 
 
 def composite(name: str, body: Callable[..., Any]) -> Any:
@@ -183,12 +210,18 @@ def composite(name: str, body: Callable[..., Any]) -> Any:
 
 
 def dispatch(
-    function: Function, arguments: Sequence[Any], backend: str | None, seeds: Any
+    function: Function,
+    arguments: Sequence[Any],
+    backend: str | None,
+    seeds: Any,
+    out: Sequence[Any] = (),
 ) -> list[Any]:
     """Runs a call as an operator, below autograd. One tensor or None for each output."""
     backends.check_name(function.name, backend)
     arguments = [_normalised(function, *pair) for pair in zip(function.parameters, arguments)]
     types = shapes.result_types(function, arguments)
+    device = _device(arguments)
+    checks.check_fit(function.name, [t and (tuple(t[0]), t[1], device) for t in types], out)
     if not any(types):
         return [None] * len(types)
     arrays = [value for value in arguments if isinstance(value, Tensor)]
@@ -209,11 +242,24 @@ def dispatch(
         tensors.append(seeds)
     else:  # in halves, since a graph's ints are int64
         ints += [half for seed in seeds for half in (seed // 2**32, seed % 2**32)]
-    orders = [shapes.axis_order(found[0], arrays) for found in types if found]
-    wiring = stored.packed("wiring", {"arguments": places, "orders": orders, "backend": backend})
+    orders = shapes.axis_orders(function, arguments, types)
+    data = {"arguments": places, "orders": [*orders.values()], "backend": backend}
+    wiring = stored.packed("wiring", data | {"written": [*orders]} if out else data)
     on_host = sum(each.is_cpu for each in tensors)
     unsafe = function.graph.seeds or len(tensors) > len(arrays) or 0 < on_host < len(tensors)
-    operator = torch.ops.opgen.call_uncaptured if unsafe else torch.ops.opgen.call
+    name = ("write" if out else "call") + ("_uncaptured" if unsafe else "")
+    operator = partial(getattr(torch.ops.opgen, name).default, stored.text_of(function), wiring)
     with private.below_autograd():
-        results = iter(operator.default(stored.text_of(function), wiring, tensors, ints))
-    return [found and next(results) for found in types]
+        if not out:
+            results = iter(operator(tensors, ints))
+            return [found and next(results) for found in types]
+        # PyTorch cannot trace an operator that both writes tensors and returns a list of them.
+        made = [
+            torch.empty_permuted(found[0], orders[at], dtype=found[1], device=device)
+            if found and given is None
+            else given
+            for at, (found, given) in enumerate(zip(types, out))
+        ]
+        operator(tensors, ints, [each for each in made if each is not None])
+    private.bump_versions([each for each in out if each is not None])
+    return made

@@ -13,7 +13,9 @@ from torch import Tensor
 from opgen.bridges.pytorch.memory import dtype_name
 from opgen.bridges.pytorch.symbols import Symbols
 from opgen.ir.evaluate import Evaluator
+from opgen.ir.indexing import Scatter, TopK
 from opgen.ir.node import Kind, Node, ancestors
+from opgen.ir.structural import structure
 from opgen.plan.call import Call
 from opgen.plan.planner import Specialised
 from opgen.runtime import binding
@@ -116,7 +118,22 @@ def _types(call: Call, given: dict[Node, Any], assumed: dict[Node, bool]) -> Typ
     ]
 
 
-def axis_order(shape: Sequence[Any], tensors: Sequence[Tensor]) -> tuple[int, ...]:
+def axis_orders(
+    function: Function, arguments: Sequence[Any], types: Types
+) -> dict[int, tuple[int, ...]]:
+    """How the kernels are expected to lay out each result that is present."""
+    evaluate, orders = prepare(function, arguments)[0].evaluate, {}
+    tensors = [value for value in arguments if isinstance(value, Tensor)]
+    for at, (node, found) in enumerate(zip(function.program.outputs, types)):
+        if found:
+            while node.op == "select" and evaluate.or_none(node.args[0]) is not None:
+                node = evaluate.taken(node)
+            in_c_order = isinstance(structure(node), Scatter | TopK)
+            orders[at] = _axis_order(found[0], () if in_c_order else tensors)
+    return orders
+
+
+def _axis_order(shape: Sequence[Any], tensors: Sequence[Tensor]) -> tuple[int, ...]:
     """A result's axes from slowest to fastest: as in the first full tensor of its shape."""
     sizes = list(map(example, shape))
     order = list(range(len(sizes)))

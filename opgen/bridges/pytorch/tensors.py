@@ -19,6 +19,7 @@ from opgen.bridges.pytorch import checks, memory, operators, private, recipes, r
 from opgen.bridges.pytorch.memory import is_plain
 from opgen.bridges.pytorch.operators import seed_values
 from opgen.bridges.pytorch.recipes import Drawn, Recipe
+from opgen.ir.indexing import Scatter
 from opgen.runtime import binding, overlap
 from opgen.runtime.fast_path import Learn
 from opgen.runtime.function import Function
@@ -56,7 +57,7 @@ def intercept(
         if function.autocast is not function and checks.is_autocasting(arguments):
             function = function.autocast
         return apply(function, arguments, backend, seeds, learn)
-    return _write(function, arguments, out, backend, seeds, learn)
+    return write(function, arguments, backend, seeds, out, learn)
 
 
 _uncompiled: Any = private.disable_dynamo(intercept)
@@ -133,9 +134,6 @@ def apply(
     return memory.compute(function, arguments, backend, seed_values(seeds), None, learn)
 
 
-operators.register(apply)
-
-
 def _sharded(arguments: Sequence[Any]) -> Any:
     """The module for DTensors, if there is one among the arguments."""
     kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
@@ -153,14 +151,15 @@ def _run(
     return operators.dispatch(function, arguments, backend, seeds)
 
 
-def _write(
+def write(
     function: Function,
     arguments: Sequence[Any],
-    out: Any,
     backend: str | None,
     seeds: TorchSeeds,
-    learn: Learn | None,
+    out: Any,
+    learn: Learn | None = None,
 ) -> list[Any]:
+    """Runs a checked call that has `out=`."""
     name = function.name
     targets = overlap.unpack(name, out, len(function.graph.outputs))
     given = [target for target in targets if target is not None]
@@ -180,9 +179,25 @@ def _write(
         )
     if given and (sharded := _sharded(arguments)):
         results = sharded.run(function, arguments, backend, seeds, targets)
+    elif given and _writes_in_place(function, tensors, given):
+        return operators.dispatch(function, arguments, backend, seeds, targets)
     else:
         results = apply(function, arguments, backend, seeds)
     return checks.deliver(name, results, targets)
+
+
+def _writes_in_place(function: Function, tensors: Sequence[Tensor], out: Sequence[Tensor]) -> bool:
+    """Whether a tracer should see `out` written by the call: a scatter touches only part of it."""
+    # Transforms and other libraries' subclasses know `copy_`, but no operator of ours that writes.
+    if private.transforming() or any(hasattr(each, "__tensor_flatten__") for each in tensors):
+        return False
+    # Inductor may hand such an operator a view at offset 0, where the true offset is a symbol.
+    if any(isinstance(each.storage_offset(), torch.SymInt) for each in out):
+        return False
+    return any(node.op == Scatter.name for node in function.program.nodes)
+
+
+operators.register(apply, write)
 
 
 def _remember(ctx: Any, recipe: Recipe, args: Sequence[Any], results: Sequence[Any]) -> None:

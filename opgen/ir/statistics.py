@@ -1,7 +1,7 @@
 """A forward that also gives some of its reductions, and a gradient that takes them.
 
-Such a reduction, or a top-k, is a *statistic*. Equal expressions are one node, so those that a gradient repeats
-are found by looking them up in the forward, whether the gradient was derived or written.
+Such a reduction, or a top-k, is a *statistic*. Equal expressions are one node, so those that a
+gradient repeats are found by looking them up in the forward, whether it was derived or written.
 """
 
 from __future__ import annotations
@@ -38,11 +38,10 @@ def searched_for(nodes: Sequence[Node]) -> set[Node]:
     for node in nodes:
         args = [arg for arg in node.args if not arg.host]
         behind = set[Node]().union(*(extremes.get(arg, ()) for arg in args))
+        moves = node.op == "where" or structure(node)
         if node.op == "reduce":
             extremes[node] = set() if node.param == "sum" else {node}
-        elif args and all(arg in extremes for arg in args):
-            extremes[node] = behind
-        elif behind and (node.op == "where" or structure(node)):  # which only move them
+        elif (args and all(arg in extremes for arg in args)) or (behind and moves):
             extremes[node] = behind
         elif node.op in PRIMITIVES and PRIMITIVES[node.op].typing is Typing.COMPARISON:
             found |= behind

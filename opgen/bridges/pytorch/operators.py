@@ -62,7 +62,7 @@ def _normalised(function: Function, parameter: binding.Parameter, value: Any) ->
 
 
 def _laid_out(tensor: Tensor, order: tuple[int, ...] | None) -> Tensor:
-    """A copy is rare: kernels lay results out like their inputs, as `order` expects."""
+    """A copy is rare: `order` is the one that the kernels chose for the example's strides."""
     if order is None:
         return tensor.contiguous()
     permuted = tensor.permute(order)
@@ -242,7 +242,7 @@ def dispatch(
         tensors.append(seeds)
     else:  # in halves, since a graph's ints are int64
         ints += [half for seed in seeds for half in (seed // 2**32, seed % 2**32)]
-    orders = shapes.axis_orders(function, arguments, types)
+    orders = shapes.axis_orders(function, arguments)
     data = {"arguments": places, "orders": [*orders.values()], "backend": backend}
     wiring = stored.packed("wiring", data | {"written": [*orders]} if out else data)
     on_host = sum(each.is_cpu for each in tensors)

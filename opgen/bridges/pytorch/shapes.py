@@ -13,17 +13,17 @@ from torch import Tensor
 from opgen.bridges.pytorch.memory import dtype_name
 from opgen.bridges.pytorch.symbols import Symbols
 from opgen.ir.evaluate import Evaluator
-from opgen.ir.indexing import Scatter, TopK
 from opgen.ir.node import Kind, Node, ancestors
-from opgen.ir.structural import structure
 from opgen.plan.call import Call
 from opgen.plan.planner import Specialised
+from opgen.plan.terms import Buffer
 from opgen.runtime import binding
 from opgen.runtime.function import Function
 
 _UNKNOWN_SIZE = 5040  # stands in for one that depends on data; it splits into up to ten pieces
 _MOST_TESTS = 6
 
+Order = tuple[int, ...]
 Types = list[tuple[list[Any], torch.dtype] | None]
 
 
@@ -118,30 +118,27 @@ def _types(call: Call, given: dict[Node, Any], assumed: dict[Node, bool]) -> Typ
     ]
 
 
-def axis_orders(
-    function: Function, arguments: Sequence[Any], types: Types
-) -> dict[int, tuple[int, ...]]:
-    """How the kernels are expected to lay out each result that is present."""
-    evaluate, orders = prepare(function, arguments)[0].evaluate, {}
-    tensors = [value for value in arguments if isinstance(value, Tensor)]
-    for at, (node, found) in enumerate(zip(function.program.outputs, types)):
-        if found:
-            while node.op == "select" and evaluate.or_none(node.args[0]) is not None:
-                node = evaluate.taken(node)
-            in_c_order = isinstance(structure(node), Scatter | TopK)
-            orders[at] = _axis_order(found[0], () if in_c_order else tensors)
+def axis_orders(function: Function, arguments: Sequence[Any]) -> dict[int, Order]:
+    """For each result that is present, its axes from slowest to fastest, as kernels lay it out."""
+    call, _ = prepare(function, arguments)
+    strides = {
+        node: tuple(example(step) * value.itemsize for step in value.stride())
+        for node, value in zip(function.graph.parameters, arguments)
+        if isinstance(value, Tensor)
+    }
+
+    def plan() -> dict[int, Order]:
+        buffers = call.plan("cpu", strides, [None] * len(function.graph.outputs)).outputs
+        return {at: _axis_order(buffer) for at, buffer in enumerate(buffers) if buffer}
+
+    orders: dict[int, Order] = call.memo.get(("orders", *strides.items()), plan)
     return orders
 
 
-def _axis_order(shape: Sequence[Any], tensors: Sequence[Tensor]) -> tuple[int, ...]:
-    """A result's axes from slowest to fastest: as in the first full tensor of its shape."""
-    sizes = list(map(example, shape))
-    order = list(range(len(sizes)))
-    moving = [axis for axis in order if sizes[axis] > 1]
-    for tensor in tensors:
-        strides = list(map(example, tensor.stride()))
-        if list(map(example, tensor.shape)) == sizes and all(strides[axis] for axis in moving):
-            for place, axis in zip(moving, sorted(moving, key=lambda axis: -strides[axis])):
-                order[place] = axis
-            break
+def _axis_order(buffer: Buffer) -> Order:
+    """Axes of length 1 stay in their places."""
+    strides, order = buffer.strides or (), list(range(len(buffer.shape)))
+    moving = [axis for axis in order if buffer.shape[axis] > 1]
+    for place, axis in zip(moving, sorted(moving, key=lambda axis: -strides[axis])):
+        order[place] = axis
     return tuple(order)

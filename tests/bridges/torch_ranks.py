@@ -30,13 +30,15 @@ torch.manual_seed(0)
 X, DY = torch.randn(2, 7, 10, dtype=torch.float64)
 ROW, COLUMN, TARGET = X[0] + 4, DY[:, :1].clone(), torch.tensor([3, 0, 9, -100, 5, 5, 1])
 CUBE = torch.randn(2, 3, 5, dtype=torch.float64)
+IDS = torch.tensor([[3, 0, 6], [5, 5, 1], [6, 2, 3]])
 HOLED = X.where(torch.eye(7, 10) == 0, torch.nan)
 
 same = partial(assert_close, rtol=1e-11, atol=1e-13, equal_nan=True)
 
 
 def formula(text, inputs="x"):
-    return opgen.loads(f"{{name: f, inputs: [{inputs}], outputs: [y], forward: '{text}'}}")
+    inputs = ", ".join(f"{n}: {{dtype: {'int' if n == 'i' else 'float'}}}" for n in inputs)
+    return opgen.loads(f"{{name: f, inputs: {{{inputs}}}, outputs: [y], forward: '{text}'}}")
 
 
 def regularised(x, w):
@@ -61,6 +63,12 @@ CASES = {
     "no rows": (ops.bias_gelu, X[:0], ROW),
     "fused": (opgen.fuse(regularised), X, ROW),
     "grad": (opgen.grad(lambda x, w: regularised(x, w).sum(), (0, 1)), X, ROW),
+    "embedding": (lambda w, ids, **given: ops.embedding(ids, w, **given), X, IDS),
+    "cache": (ops.kv_cache_write, X, torch.tensor([5, -1, 0]), DY[:3]),
+    "scatter": (formula("y = scatter(x, i[:, None], x[i] + 1, 0)", "xi"), X, IDS.view(-1)),
+    "scan": (formula("y = recur(tanh(x), x[::-1], 0) * arange(size(x, 1))"), X),
+    "ranks": (formula("y = gather(x, argtopk(x, 3, 1), 1) * argmax(x) + argmin(x, 0)[:, :3]"), X),
+    "groups": (partial(ops.group_norm, num_groups=5), X, ROW),
 }
 
 
@@ -133,6 +141,30 @@ def communication(mesh):
     logits = spread(X, mesh, [Shard(1)])
     assert ops.softmax(logits).placements == (Shard(1),)
     same(ops.mse_loss(logits, 0.0).item(), X.square().mean().item())
+
+
+def lookups(mesh):
+    """Neither a table nor the positions in it are gathered, and a cache stays where it is."""
+    rows, copies = partial(spread, mesh=mesh, placements=[Shard(0)]), [Replicate()]
+    table, ids, expected = spread(X, mesh, copies).requires_grad_(), rows(IDS), X.clone()
+    with CommDebugMode() as log:
+        y = ops.embedding(ids, table, backend="cpu")
+        y.backward(y.detach())
+    assert log.get_total_counts() == 0
+    assert [*y.placements, *table.grad.placements] == [Shard(0), Partial()]
+    F.embedding(IDS, expected.requires_grad_()).backward(X[IDS])
+    same(table.grad.full_tensor(), expected.grad)
+    table, ids = rows(X), spread(IDS, mesh, copies)
+    with CommDebugMode() as log:
+        y = ops.embedding(ids, table, backend="cpu")
+    assert [str(kind) for kind in log.get_comm_counts()] == ["c10d_functional.all_reduce"]
+    same(y.full_tensor(), X[IDS])
+    slots, values = torch.tensor([6, -1, 2, 2**62]), DY[:4]
+    given = spread(slots, mesh, copies), spread(values, mesh, copies)
+    with CommDebugMode() as log:
+        assert ops.kv_cache_write(table, *given, out=table, backend="cpu") is table
+    assert log.get_total_counts() == 0
+    same(table.full_tensor(), X.index_copy(0, slots[::2], values[::2]))
 
 
 def half_sums(mesh):
@@ -306,7 +338,7 @@ def compiled(mesh):
 CHECKS = [
     *(data_parallel, fsdp, sequence_parallel, fsdp_over_sequence_parallel, placements),
     *(two_dimensions, communication, half_sums, seeds, second_order, plain_tensors, bad_calls),
-    *(in_place, lists, compiled),
+    *(lookups, in_place, lists, compiled),
 ]
 
 

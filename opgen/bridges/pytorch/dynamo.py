@@ -7,6 +7,7 @@ its disk cache by that graph, and then runs the node on fake tensors like any ot
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -15,8 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Proxy
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from opgen.bridges.pytorch import private, rules, tensors  # noqa: F401 (it registers the operators)
+from opgen.bridges.pytorch import private, rules, shapes, tensors  # noqa: F401 (it has operators)
 from opgen.bridges.pytorch.operators import composite
 from opgen.codegen.code import generator_digest
 from opgen.runtime import stored
@@ -62,6 +64,12 @@ def _refuse_hidden_tangents(values: list[Any]) -> None:
 def fake(proxy: Proxy) -> Any:
     """The fake tensor or the symbol of a value in Dynamo's graph."""
     return proxy.node.meta["example_value"]
+
+
+def _guard_if_fixed(size: Any, builder: Any, guard: Any) -> None:
+    """Dynamo calls this once the backward is traced too, which may have fixed more sizes."""
+    if statically_known_true(size == shapes.example(size)):
+        builder.EQUALS_MATCH(guard)
 
 
 class Frame:
@@ -118,6 +126,20 @@ class Frame:
         item = partial(private.sources.GetItemSource, private.sources.GlobalSource(name))
         return [private.builder(self.translator, item(at))(each) for at, each in enumerate(inputs)]
 
+    def _guard_whole_shapes(self) -> None:
+        """Dynamo guards a DTensor's fixed sizes only through its shard, which may be the same for
+        another whole. The code of a sharded call holds the whole length, and where shards start.
+        """
+        kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+        guarded = vars(self.output).setdefault("opgen_guarded", set())
+        for source, variable in list(self.output.input_source_to_var.items()) if kind else ():
+            if source not in guarded and variable.python_type() is kind:
+                guarded.add(source)
+                shape = private.sources.AttrSource(source, "shape")
+                for axis, size in enumerate(fake(variable.as_proxy()).shape):
+                    place = private.sources.GetItemSource(shape, axis)
+                    private.install_guard(place.make_guard(partial(_guard_if_fixed, size)))
+
     def add_call(
         self, function: Function, detail: object, call: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
@@ -130,6 +152,7 @@ class Frame:
         identity = stored.text_of(function), detail, generator_digest("cpu")
         key = f"{stored.label(function.name)}_{stored.digest(identity)}"
         _callables.setdefault(key, call)
+        self._guard_whole_shapes()
         proxy = self.output.create_proxy("call_function", _INVOKE, (key, *args), kwargs)
         return private.wrap_proxy(self.output.current_tx, proxy)
 

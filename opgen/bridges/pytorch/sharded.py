@@ -180,7 +180,8 @@ def _tied(function: Function, node: Node, value: Any) -> Any:
         raise TypeError(
             f"{function.name}: with DTensors, compiled code needs a number for `{node.param[0]}`"
         )
-    return {torch.SymInt: int, torch.SymFloat: float}.get(type(value), type(value))(value)
+    number = {torch.SymInt: int, torch.SymFloat: float}.get(type(value))
+    return number(value) if number else value
 
 
 def run(

@@ -14,7 +14,7 @@ from opgen.ir.indexing import Embed, Regroup, TopK
 from opgen.ir.node import Node
 from opgen.ir.scans import Scan
 from opgen.ir.shapes import Shape, ShapeError
-from opgen.ir.structural import Broadcast, Index, Piece, Rearrange, Structural, structure
+from opgen.ir.structural import Broadcast, Index, Piece, Rearrange, Reduce, Structural, structure
 
 _MOST_ELEMENTS = 2**60  # so that an offset in bytes fits an int64
 
@@ -22,19 +22,24 @@ _MOST_ELEMENTS = 2**60  # so that an offset in bytes fits an int64
 def check(node: Node, evaluate: Evaluator) -> None:
     """Evaluates an array node's shape, and raises ShapeError if its operands do not fit that."""
     op = structure(node)
-    if op and not (_has_its_axis(op, evaluate) and _fits(op, evaluate)):
+    if op and not (_has_its_axes(op, evaluate) and _fits(op, evaluate)):
         raise ShapeError(f"the shapes of a `{node.op}` disagree")
     shape = evaluate(node.shape)
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= _MOST_ELEMENTS:
         raise ShapeError(f"no array can have shape {shape}")
 
 
-def _has_its_axis(op: Structural, evaluate: Evaluator) -> bool:
-    if isinstance(op, Index) or not hasattr(op, "axis"):
+def _has_its_axes(op: Structural, evaluate: Evaluator) -> bool:
+    named = getattr(op, "axis", None) or getattr(op, "axes", None)
+    if named is None:
         return True
-    along = evaluate(op.axis)
-    shape = op.shape() if isinstance(op, Scan) else op.values()[0].shape
-    return type(along) is tuple and len(along) == 1 and -len(evaluate(shape)) <= along[0] < 0
+    along, shape = (
+        evaluate(named),
+        op.shape() if isinstance(op, Scan | Index) else op.values()[0].shape,
+    )
+    if type(along) is not tuple or not (len(along) == 1 or isinstance(op, Reduce | Index)):
+        return False
+    return len(set(along).intersection(range(-len(evaluate(shape)), 0))) == len(along)
 
 
 def _merges_to(longer: Shape, minor: shapes.Axes, shorter: Shape) -> bool:

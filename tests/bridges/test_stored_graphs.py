@@ -17,6 +17,7 @@ from opgen.ir.node import Kind
 from opgen.ir.structural import STRUCTURAL
 from opgen.runtime import stored
 from opgen.runtime.op import op_of
+from tests.language.indexing_cases import CASES
 
 RUN = """
 import sys
@@ -131,6 +132,76 @@ def test_shapes_that_would_take_a_kernel_outside_its_array_are_refused():
     second_of_two_wholes = with_rows(shape, axis, flag, ["piece", 1, [0, 2, 3, 1, 1]])
     with pytest.raises(ValueError, match="shapes of a `piece` disagree"):
         loaded(second_of_two_wholes).run([np.ones(4)], backend="cpu")
+
+
+def number(value):
+    return ["const", ["i", value], []]
+
+
+# On an array of shape (4, 6). After these rows, node 1 is its shape, 2 its last axis, 3 to 5 the
+# ints 0, 1 and 9, node 6 the shape (4, 9), and node 7 an int array of shape (4, 6).
+START = [
+    *(["shape_of", None, [0]], ["const", ["a", [-1]], []], number(0), number(1), number(9)),
+    *(["sized", None, [1, 2, 5]], ["index", None, [1, 2]]),
+]
+MISFITS = {
+    "a regrouping to more elements": [["join_shapes", None, [6, 1]], ["regroup", None, [0, 2, 8]]],
+    "a regrouping of no axis": [["regroup", None, [0, 2, 1]]],
+    "a regrouping of another array": [
+        ["flattened", None, [6, 2]],
+        ["regroup", None, [0, 2, 8]],
+    ],
+    "a slice that the source does not fill": [["embed", None, [0, 2, 3, 5, 4, 6]]],
+    "a slice that the source overflows": [["embed", None, [0, 2, 3, 4, 4, 6]]],
+    "a step of 0": [["slice", None, [0, 2, 3, 5, 3]]],
+    "a distance for each element": [["shift", None, [0, 7, 2]]],
+    "a distance that is no int": [["shift", None, [0, 0, 2]]],
+    "an axis counted from the left": [["const", ["a", [1]], []], ["gather", None, [0, 7, 8]]],
+    "an axis that is not there": [["const", ["a", [-3]], []], ["cummax", None, [0, 8]]],
+    "a sum over such an axis": [["const", ["a", [-3]], []], ["reduce", "sum", [0, 8]]],
+    "two axes for one": [["const", ["a", [-1, -2]], []], ["scatter", "add", [0, 7, 0, 8]]],
+    "more updates than positions": [["broadcast", None, [4, 6]], ["scatter", "put", [0, 7, 8, 2]]],
+    "a negative size": [number(-2), ["sized", None, [1, 2, 8]], ["index", None, [9, 2]]],
+    "a size that overflows": [number(2**62), ["line", None, [8]], ["index", None, [9, 2]]],
+    "more ranks than a chunk has elements": [
+        *(["const", ["a", [0, 99]], []], ["window", 1, [1, 8]], ["broadcast", None, [0, 9]]),
+        ["argtopk", None, [10, 2, 5]],
+    ],
+    "a chunk that would broadcast": [
+        *(["const", ["a", [0, 1]], []], ["window", 1, [1, 8]], ["broadcast", None, [0, 9]]),
+        *(["index", None, [6, 2]], ["add", None, [10, 11]]),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", MISFITS)
+def test_rows_that_do_not_fit_their_operands_are_refused(name):
+    """Also in a function derived from the stored one, as `vmap` runs without the stored one."""
+    x, why = (
+        np.arange(24.0).reshape(4, 6),
+        "disagree|wrong kind|no array|no chunk|size 1|is 0|do not",
+    )
+    fitting = loaded(with_rows(*START, ["gather", None, [0, 7, 2]]))
+    np.testing.assert_array_equal(fitting.run([x], backend="numpy")[0], x)
+    with pytest.raises(ValueError, match=why):
+        loaded(with_rows(*START, *MISFITS[name])).run([x], backend="cpu")
+    with pytest.raises(ValueError, match=why):
+        function = loaded(with_rows(*START, *MISFITS[name]))
+        function.derived("same", lambda: function.graph).run([x], backend="cpu")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_indexing_and_its_gradient_can_be_stored(name):
+    case = CASES[name]
+    arrays, op = case.arguments(), case.op()
+    function, forward = loaded(data_of(op)), op_of(op)[0].forward
+    (y,) = function.run(arrays, backend="numpy")
+    np.testing.assert_allclose(y, case.expected(*arrays), rtol=1e-12, atol=1e-13)
+    gradient = forward.gradient_for([each.dtype.kind == "f" for each in arrays])
+    with stored.reading(stored.text_of(gradient.function)) as data:
+        both = loaded(data), gradient.function
+    arguments = gradient.arguments(forward, arrays, [y], [y])
+    np.testing.assert_equal(*(each.run(arguments, backend="numpy") for each in both))
 
 
 def test_no_text_reaches_the_generated_code():

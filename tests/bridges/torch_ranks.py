@@ -335,10 +335,19 @@ def compiled(mesh):
         same(whole(with_gradients(partial(function, smoothing=smoothing), given, place)), expected)
 
 
+def compiled_for_another_length(mesh):
+    """The first rank's shard has 4 rows of either table."""
+    function = torch.compile(lambda *a: ops.embedding(*a), fullgraph=True, backend="aot_eager")
+    ids = spread(IDS + 1, mesh, [Replicate()])
+    for table in (X, torch.cat([X, DY[:1]])):
+        expected = F.pad(table, (0, 0, 0, 1), value=torch.nan)[IDS + 1]
+        same(function(ids, spread(table, mesh, [Shard(0)])).full_tensor(), expected)
+
+
 CHECKS = [
     *(data_parallel, fsdp, sequence_parallel, fsdp_over_sequence_parallel, placements),
     *(two_dimensions, communication, half_sums, seeds, second_order, plain_tensors, bad_calls),
-    *(lookups, in_place, lists, compiled),
+    *(lookups, in_place, lists, compiled, compiled_for_another_length),
 ]
 
 

@@ -274,8 +274,9 @@ def assigned(target: Tracer, index: Any, value: Any, device: Any = None) -> Node
     trace, whole = target.trace, target.node
     new = stored_like(trace, value, whole)
     only = index[0] if isinstance(index, tuple) and len(index) == 1 else index
-    if isinstance(only, Tracer) and only.node.kind is Kind.BOOL and not axes.rank(trace, new):
-        result = build.apply("where", _mask(trace, only.read(), target.read()), new, whole)
+    mask = trace.lift(only) if isinstance(only, Tracer | np.ndarray) else meta.ABSENT
+    if mask.kind is Kind.BOOL and not axes.rank(trace, new):
+        result = build.apply("where", _mask(trace, mask, target.read()), new, whole)
     else:
         part = subscript(trace, whole, index, device)
         if not target.is_behind_only(value, part.node):

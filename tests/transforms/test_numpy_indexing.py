@@ -46,6 +46,13 @@ def assigned(x, i):
     return y
 
 
+def interleaved(x, i):
+    y, z = np.empty_like(x), np.full_like(x, 3, shape=(2, x.shape[-1]))
+    y[..., ::2], y[..., 1::2] = x[..., 1::2], x[..., ::2]
+    z[0, : x.shape[-1] // 2] = x[0, 0, 1::2]
+    return y, z
+
+
 def accumulated(x, i):
     y, z = np.zeros_like(x), x.copy()
     np.add.at(y, i, x[0])
@@ -92,6 +99,7 @@ MOVES = {
     "broadcasts": lambda x, i: np.broadcast_to(x[:, :1], (2, *x.shape)),
     "rows": lambda x, i: ([*x], np.unstack(x, axis=1)),
     "assignments": assigned,
+    "new arrays": interleaved,
     "sums in place": accumulated,
 }
 COMPUTED = {

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from opgen.ir import build, meta
 from opgen.ir.node import Node
 from opgen.language.functions import NUMPY_FUNCTIONS
 from opgen.transforms.diagnostics import TraceError, refuse
@@ -19,7 +18,17 @@ from opgen.transforms.numpy_code.operands import is_huge
 from opgen.transforms.tracer import Tracer, home_of
 
 _KEYWORDS = {"a_min": "min", "a_max": "max"}
-_FIRST = ("a", "A", "m", "arr", "ary", "array", "arrays", "tup")  # names of first parameters
+_FIRST = (
+    "a",
+    "A",
+    "m",
+    "arr",
+    "ary",
+    "array",
+    "arrays",
+    "tup",
+    "prototype",
+)  # names of first parameters
 _NO_WRITING = "a traced value cannot be written into an array"
 _METHODS = ("var", "std", "squeeze", "swapaxes", "transpose", "moveaxis", "astype", "copy")
 _TAKE_AXES = ("sum", "mean", "max", "min", "amax", "amin", "argmax", "argmin", "any", "all")
@@ -122,12 +131,6 @@ class Numeric(Tracer):
             except TypeError as problem:
                 refuse(f"np.{name} cannot be traced like this", str(problem))
             return method(*args[1:], **keywords)
-        if name in ("zeros_like", "ones_like"):
-            if len(args) + len(keywords) > 1:
-                refuse(f"np.{name} takes one argument while it is traced", "use .astype")
-            value = build.convert(meta.const(int(name == "ones_like")), self.node.kind)
-            filled = build.typed(build.broadcast(value, self.node.shape), self.node.dtype)
-            return self.trace.wrap(filled, home_of([self]))
         return self._call(name, *args, **keywords)
 
     def _axis(self, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""NumPy's functions that index, reshape and scan.
+"""NumPy's functions that index, reshape, fill and scan.
 
 Each takes the trace and the node of its first array, and then NumPy's own parameters.
 """
@@ -42,6 +42,13 @@ def _or_flat(trace: Recorder, a: Node, axis: Any) -> tuple[Node, int]:
     return a, _axis(trace, axis or 0, rank(trace, a))
 
 
+def dtype_name(dtype: Any) -> str:
+    name = dtypes.name_of(np.dtype(dtype))
+    if name is None:
+        refuse(f"{np.dtype(dtype)} is no type that kernels hold", "use a real type")
+    return name
+
+
 def _in_c_order(order: str) -> None:
     if order != "C":
         refuse(f"order={order!r} cannot be traced", "transpose the array instead")
@@ -64,12 +71,32 @@ def _flip(trace: Recorder, a: Node, axis: Any = None) -> Node:
     return a
 
 
+def _shape(trace: Recorder, sizes: Any) -> Node:
+    shape = SCALAR
+    for size in whole_numbers(trace, sizes):
+        axes.require(trace, ValueError, "a shape", "size >= 0", size=size)
+        shape = meta.host("join_shapes", Kind.SHAPE, shape, meta.host("line", Kind.SHAPE, size))
+    return shape
+
+
 def _broadcast_to(trace: Recorder, a: Node, shape: Any) -> Node:
-    target = SCALAR
-    for size in whole_numbers(trace, shape):
-        axes.require(trace, ValueError, "broadcast_to", "size >= 0", size=size)
-        target = meta.host("join_shapes", Kind.SHAPE, target, meta.host("line", Kind.SHAPE, size))
-    return axes.fitted(trace, a, target, "broadcast_to")
+    return axes.fitted(trace, a, _shape(trace, shape), "broadcast_to")
+
+
+def _full_like(
+    trace: Recorder, a: Node, fill_value: Any, dtype: Any = None, *, shape: Any = None
+) -> Node:
+    like = a if dtype is None else trace.types.astype(const(0), dtype_name(dtype))
+    target = a.shape if shape is None else _shape(trace, shape)
+    if type(fill_value) is int and fill_value in (0, 1):  # Every type holds these.
+        filled = build.broadcast(build.convert(const(fill_value), like.kind), target)
+    else:
+        filled = axes.fitted(trace, stored_like(trace, fill_value, like), target, "full_like")
+    return build.typed(filled, like.dtype)
+
+
+def _filled(value: int, trace: Recorder, a: Node, dtype: Any = None, *, shape: Any = None) -> Node:
+    return _full_like(trace, a, value, dtype, shape=shape)
 
 
 def _cut(trace: Recorder, a: Node, axis: int, cuts: Sequence[Node]) -> list[Node]:
@@ -250,9 +277,7 @@ def _diff(
 
 def _scan(name: str, trace: Recorder, a: Node, axis: Any = None, dtype: Any = None) -> Node:
     a, at = _or_flat(trace, a, axis)
-    wanted = None if dtype is None else dtypes.name_of(np.dtype(dtype))
-    if dtype is not None and wanted is None:
-        refuse(f"{np.dtype(dtype)} is no type that kernels hold", "use a real type")
+    wanted = None if dtype is None else dtype_name(dtype)
     a = trace.types.astype(a, wanted) if wanted else a
     total = trace.types.scanned(name, lambda nodes: SCANS[name](nodes[0], at), a)
     return trace.types.astype(total, wanted) if wanted else total
@@ -313,6 +338,10 @@ MOVES: Functions = (VIEWS | UPDATES) | {
 # These take a sequence of arrays first.
 JOINS: Functions = {"stack": _stack, "hstack": _hstack, "vstack": _vstack}
 FUNCTIONS: Functions = (MOVES | JOINS) | {
+    "full_like": _full_like,
+    "ones_like": partial(_filled, 1),
+    "zeros_like": partial(_filled, 0),
+    "empty_like": partial(_filled, 0),
     "diff": _diff,
     "cumsum": partial(_scan, "cumsum"),
     "cumprod": partial(_scan, "cumprod"),

@@ -14,6 +14,7 @@ from opgen.ir.node import Kind, Node
 from opgen.transforms import parts
 from opgen.transforms.diagnostics import refuse, refuse_leak
 from opgen.transforms.numpy_code.calls import ARITHMETIC, Numeric
+from opgen.transforms.numpy_code.functions import dtype_name
 from opgen.transforms.tracer import Tracer, home_of
 
 
@@ -129,10 +130,7 @@ class ArrayTracer(_TakenByTorch):
         return np.sqrt(self.var(axis, ddof=ddof, keepdims=keepdims))
 
     def _stored(self, node: Node, dtype: Any) -> Node:
-        name = dtypes.name_of(np.dtype(dtype))
-        if name is None:
-            refuse(f"{np.dtype(dtype)} is no type that kernels hold", "use a real type")
-        return self.trace.types.astype(node, name)
+        return self.trace.types.astype(node, dtype_name(dtype))
 
     def astype(self, dtype: Any, copy: bool = True) -> Tracer:
         result = self.trace.wrap(self._stored(self.read(), dtype), home_of([self]))

@@ -18,17 +18,8 @@ from opgen.transforms.numpy_code.operands import is_huge
 from opgen.transforms.tracer import Tracer, home_of
 
 _KEYWORDS = {"a_min": "min", "a_max": "max"}
-_FIRST = (
-    "a",
-    "A",
-    "m",
-    "arr",
-    "ary",
-    "array",
-    "arrays",
-    "tup",
-    "prototype",
-)  # names of first parameters
+# What NumPy's functions call their first parameter.
+_FIRST = ("a", "A", "m", "arr", "ary", "array", "arrays", "tup", "prototype")
 _NO_WRITING = "a traced value cannot be written into an array"
 _METHODS = ("var", "std", "squeeze", "swapaxes", "transpose", "moveaxis", "astype", "copy")
 _TAKE_AXES = ("sum", "mean", "max", "min", "amax", "amin", "argmax", "argmin", "any", "all")

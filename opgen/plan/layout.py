@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 from opgen.ir import dtypes
 from opgen.ir.node import walk
-from opgen.plan.survey import View
-from opgen.plan.terms import Access, Buffer, Ordered, Reduction, Scan, Store, Term, Var
+from opgen.plan.survey import Region
+from opgen.plan.terms import Access, Address, Buffer, Ordered, Reduction, Scan, Store, Term, Var
 from opgen.plan.writes import Root, store_at
 
 
@@ -15,8 +16,11 @@ def arrange(loops: Sequence[Var], accesses: Iterable[Access]) -> list[Var]:
     """`loops` from slowest to fastest, in the order that most of the bytes lie in."""
     votes: dict[tuple[Var, ...], float] = {tuple(loops): 0.5}
     for each in accesses:
-        if isinstance(each.source, Buffer) and all(loop in each.strides for loop in loops):
-            order = tuple(sorted(loops, key=lambda loop: -abs(each.strides[loop])))
+        steps = [abs(each.strides.get(loop, math.inf)) for loop in loops]
+        # A lookup of whole runs lacks the loops of its index, which should be the slowest.
+        runs = isinstance(each, Address) and 1 in steps
+        if isinstance(each.source, Buffer) and (runs or math.inf not in steps):
+            order = tuple(sorted(loops, key=lambda loop: -steps[loops.index(loop)]))
             votes[order] = votes.get(order, 0) + dtypes.ITEM_BYTES[each.source.dtype]
     return list(max(votes, key=votes.__getitem__))
 
@@ -62,7 +66,7 @@ def plan_layout(roots: Sequence[Root | Store]) -> tuple[list[Store], list[Term]]
         if isinstance(root, Root) and root.buffer.strides is None:
             _lay_out(root, loads)
         stores.append(
-            root if isinstance(root, Store) else store_at(View.of(root.buffer), *root[1:])
+            root if isinstance(root, Store) else store_at(Region.of(root.buffer), *root[1:])
         )
     groups = [store.space for store in stores]
     groups += [g for term in terms if isinstance(term, Reduction) for g in (term.kept, term.over)]

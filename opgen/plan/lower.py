@@ -29,7 +29,7 @@ from opgen.plan.expressions import ExpressionPool
 from opgen.plan.naming import describe
 from opgen.plan.positions import Affine, Index, Key, Loops, flat, loops_of, replaced
 from opgen.plan.program import Program
-from opgen.plan.survey import Survey, View
+from opgen.plan.survey import Region, Survey
 from opgen.plan.terms import (
     Access,
     Address,
@@ -214,7 +214,7 @@ class Lowerer:
         position = Position(_COUNTER, Kind.INT, "position", *flat((limit.position,), (1,)))
         return Bound(position, self._distance(limit.position), int(limit.size), stride)
 
-    def load(self, view: View, kind: Kind, name: str, index: Index) -> Recipe:
+    def load(self, view: Region, kind: Kind, name: str, index: Index) -> Recipe:
         limits = [*map(_Limit, index, view.shape)]
         unsure = [at for at, (position, size) in enumerate(limits) if not position.fits(size)]
         place = view.buffer, kind, name, *flat(index, view.strides, view.offset)

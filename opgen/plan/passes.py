@@ -40,7 +40,7 @@ _FEWEST_RANKS = 4  # that a kernel has room for, so that one variant serves the 
 _FIELD_WORDS = {"walk", "Walk", "Loops", "Argument", "Wrapping", "owners"}
 _DRIVER_WORDS = """
     Reach fetch fetch_each fetch_run inside_each send send_each lane l sweep_back Carry Carries
-    Linear Previous Top Interior interior write_pairs
+    Linear Previous Top fetch_at send_at Interior interior write_pairs
     p walk task tile row segment at first last j v s count way spot place begin end scratch stream
     Params Index Walk Tile Spot Pack Total Totals Sum Max Min Draws Argument Half BFloat16
     read write sweep splat gather scatter load store iota prefetch item uniform locate min max

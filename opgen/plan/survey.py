@@ -31,7 +31,7 @@ _WORTH_STORING = 48  # in `Primitive.cost`: of an element's repeats, above which
 _DISPLACING = ("gather", "shift", "slice", "embed")
 
 
-class View(NamedTuple):
+class Region(NamedTuple):
     """Where the elements of a node lie in a buffer."""
 
     buffer: Buffer
@@ -40,10 +40,10 @@ class View(NamedTuple):
     offset: int = 0
 
     @staticmethod
-    def of(buffer: Buffer) -> View:
-        return View(buffer, buffer.shape, buffer.strides or ())
+    def of(buffer: Buffer) -> Region:
+        return Region(buffer, buffer.shape, buffer.strides or ())
 
-    def regrouped(self, axis: int, shape: Shape) -> View | None:
+    def regrouped(self, axis: int, shape: Shape) -> Region | None:
         """With an axis as two, or two as one if they step through memory as one."""
         strides, sizes = list(self.strides), tuple(map(int, shape))
         if len(shape) > len(self.shape):
@@ -67,7 +67,7 @@ class Survey:
         inputs: Mapping[Node, Buffer],
     ) -> None:
         self._stage, self._evaluate = program.stage, evaluate
-        self._views = {node: View.of(buffer) for node, buffer in inputs.items()}
+        self._views = {node: Region.of(buffer) for node, buffer in inputs.items()}
         self._needs: dict[Node, tuple[list[Node], int]] = {}
         self._costs: dict[Node, int] = {}
         self._visits: dict[Node, dict[Index, int]] = {}
@@ -117,11 +117,11 @@ class Survey:
         op = structure(node)
         return op.index_map(self._evaluate) if op else None
 
-    def view(self, node: Node) -> View | None:
+    def view(self, node: Node) -> Region | None:
         return self._views.get(self.passed(node) if self._displaces else node)
 
     def store(self, node: Node, buffer: Buffer) -> None:
-        self._views |= dict.fromkeys((node, self.passed(node)), View.of(buffer))
+        self._views |= dict.fromkeys((node, self.passed(node)), Region.of(buffer))
         self._costs.clear()
 
     def passed(self, node: Node) -> Node:

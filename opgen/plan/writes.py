@@ -11,7 +11,7 @@ from opgen.ir.index_maps import Embedded, Joined, Permuted, Ranked, Regrouped, S
 from opgen.ir.node import Kind, Node
 from opgen.plan.lower import Lowerer, Straddle, Unfused, zero
 from opgen.plan.positions import Affine, Index, flat, loops_of, replaced
-from opgen.plan.survey import Survey, View
+from opgen.plan.survey import Region, Survey
 from opgen.plan.terms import (
     Access,
     Buffer,
@@ -26,6 +26,8 @@ from opgen.plan.terms import (
 
 T = TypeVar("T")
 
+_MOST_UNROLLED = 4  # A loop so short would leave most of each vector empty.
+
 
 class Root(NamedTuple):
     """A value to be written to part of a buffer that has yet to be laid out."""
@@ -35,9 +37,16 @@ class Root(NamedTuple):
     value: Term
 
 
-def store_at(view: View, index: Index, value: Term) -> Store:
+def store_at(view: Region, index: Index, value: Term) -> Store:
     place = flat(index, view.strides, view.offset)
     return Store(Access(view.buffer, value.kind, view.buffer.name, *place), value, loops_of(index))
+
+
+def _unrolled(index: Index) -> list[Index]:
+    """One index for each of the few steps that a flattened last axis takes fastest."""
+    if len(steps := index[-1].steps if index else ()) < 2 or steps[-1][0].size > _MOST_UNROLLED:
+        return [index]
+    return [replaced(index, -1, Affine(steps[:-1], at)) for at in range(steps[-1][0].size)]
 
 
 class Writer:
@@ -64,7 +73,7 @@ class Writer:
         if buffer.strides is None:
             self.roots += [Root(buffer, *each) for each in self._elements(node)]
         else:
-            self._fill(View.of(buffer), node)
+            self._fill(Region.of(buffer), node)
 
     def _innermost(self, node: Node) -> list[Node]:
         """The node, and those that it only has the axes of in another arrangement."""
@@ -102,7 +111,7 @@ class Writer:
                 return abs(part.step) > 1
         return False
 
-    def _seen_from(self, view: View, node: Node) -> View | None:
+    def _seen_from(self, view: Region, node: Node) -> Region | None:
         """Where the operand of a node of `_innermost` lies."""
         shape, found = self._shape(node.args[0]), self._survey.index_map(node)
         if isinstance(found, Regrouped):
@@ -113,7 +122,7 @@ class Writer:
             shape=shape, strides=tuple(strides.get(n, 0) for n in range(len(shape)))
         )
 
-    def _fill(self, view: View, node: Node, after: Sequence[Store] = ()) -> None:
+    def _fill(self, view: Region, node: Node, after: Sequence[Store] = ()) -> None:
         *outer, inner = chain = self._innermost(node)
         place = view if self._is_written_inside(chain) else None
         for each in outer:
@@ -150,7 +159,7 @@ class Writer:
         self._stores.setdefault(store.target.source, []).append(store)
         self.roots.append(store)
 
-    def _written(self, view: View) -> list[Store]:
+    def _written(self, view: Region) -> list[Store]:
         return list(self._stores.get(view.buffer, ()))
 
     def _retrying(self, attempt: Callable[[], T]) -> T:
@@ -187,7 +196,7 @@ class Writer:
     def _elements(self, node: Node) -> list[tuple[Index, Term]]:
         """The node's value at all its positions: in one part for each piece of a concat."""
         lowerer, found = self._lowerer, []
-        pending = [] if 0 in self._shape(node) else [self._loops_over(node)]
+        pending = [] if 0 in self._shape(node) else _unrolled(self._loops_over(node))
         while pending:
             index = pending.pop(0)
             try:
@@ -220,12 +229,12 @@ class Writer:
             if (size := self._shape(piece)[part.axis])
         ]
 
-    def _embed(self, view: View, node: Node, part: Sliced, after: Sequence[Store]) -> None:
+    def _embed(self, view: Region, node: Node, part: Sliced, after: Sequence[Store]) -> None:
         index = self._lowerer.loops.over(self._shape(node))
         self._add(store_at(view, index, zero(node.kind)), after)
         strides, stride = list(view.strides), view.strides[part.axis]
         strides[part.axis] *= part.step
-        inner = View(
+        inner = Region(
             view.buffer,
             self._shape(node.args[0]),
             tuple(strides),
@@ -236,7 +245,7 @@ class Writer:
     def _ordered_value(self, node: Node, index: Index) -> Term:
         return self._lowerer.admit_scans(self._lowerer.lower(self._lowerer.key(node, index)), ())
 
-    def _rank(self, view: View, node: Node, axis: int, after: Sequence[Store]) -> None:
+    def _rank(self, view: Region, node: Node, axis: int, after: Sequence[Store]) -> None:
         source = node.args[0]
         index = self._lowerer.loops.over(self._shape(source))
         value, loop = self._retrying(lambda: self._ordered_value(source, index)), index[axis].loop
@@ -246,7 +255,9 @@ class Writer:
         store.space = loops_of(index)
         self._add(store, after)
 
-    def _scatter(self, view: View, node: Node, axis: int, how: str, after: Sequence[Store]) -> None:
+    def _scatter(
+        self, view: Region, node: Node, axis: int, how: str, after: Sequence[Store]
+    ) -> None:
         lowerer, (base, indices, updates) = self._lowerer, node.args[:3]
         shape = shapes.gathered(self._shape(base), (axis,), *map(self._shape, (indices, updates)))
         if 0 in shape:
@@ -258,12 +269,12 @@ class Writer:
         ]
         own[axis] = slot[axis]
 
-        def element(target: View) -> Lookup:
+        def element(target: Region) -> Lookup:
             found = lowerer.follow(lowerer.load(target, node.kind, target.buffer.name, tuple(own)))
             assert isinstance(found, Lookup)
             return found
 
-        def update(target: View, how: str, value: Callable[[], Term]) -> Update:
+        def update(target: Region, how: str, value: Callable[[], Term]) -> Update:
             place = element(target)
             assert place.address
             over = [loop for loop in loops_of(index) if loop not in place.address.strides]
@@ -271,7 +282,7 @@ class Writer:
             lowerer.admit_scans(found, ())
             return found
 
-        def send(target: View, how: str, value: Callable[[], Term]) -> None:
+        def send(target: Region, how: str, value: Callable[[], Term]) -> None:
             found = self._retrying(lambda: update(target, how, value))
             assert found.slot.address
             earlier = [*after, *self._written(target)]
@@ -289,7 +300,7 @@ class Writer:
             self._fill(view, base, after)
             return send(view, how, sent)
         # A narrow type would round after each addition, so the slots that are hit add up elsewhere.
-        totals, start = View.of(self._temporary(node)), lowerer.key(base, slot)
+        totals, start = Region.of(self._temporary(node)), lowerer.key(base, slot)
         cleared = self._survey.passed(base)
         is_put = self._survey.index_map(cleared) == Sent(axis, "put")
         if is_put and cleared.args[1] is indices and cleared.args[2].host:

@@ -150,6 +150,50 @@ template <bool ADDS, typename V, typename Each> OPGEN_INLINE void send_each(V va
   }
 }
 
+// ---- Where that is one index, for one axis. Lane l is `step` elements on from lane l - 1.
+
+namespace detail {
+
+// Whether a whole vector's indices are inside, which leaves nothing but their lower words to use.
+OPGEN_INLINE bool all_inside(Int by, i64 size, int count) {
+  const Word limit = Word(lesser(size, 0xffffffff));
+#if OPGEN_REAL_BITS == 32
+  return count == LANES && !any_lane((by.high != 0) | (by.low >= limit));
+#else
+  return count == LANES && !any_lane(Mask(by.v >= limit));
+#endif
+}
+
+template <typename T, int... L>
+OPGEN_INLINE Stored<T> read_inside(const T* p, i64 step, Int by, i64 stride, Indices<L...>) {
+  return Stored<T>{read<Lane<T>>(p + L * step + u32(lane(by, L)) * stride)...};
+}
+
+template <typename T>
+inline __attribute__((noinline, pure, visibility("hidden"))) Stored<T> read_checked(const T* p, i64 step, Int by, i64 size, i64 stride, int count) {
+  Stored<T> v = {};
+  for (int l = 0; l < count; ++l) v[l] = read_or_zero(Reach().at(0, lane(by, l), size, stride).of(p + l * step), true);
+  return v;
+}
+
+}  // namespace detail
+
+template <typename V, typename T>
+OPGEN_INLINE V fetch_at(const T* p, i64 step, Int by, i64 size, i64 stride, int count) {
+  using namespace detail;
+  const bool inside = __builtin_expect(all_inside(by, size, count), 1);
+  return decode<V, T>(inside ? read_inside(p, step, by, stride, Count<LANES>()) : read_checked(p, step, by, size, stride, count));
+}
+
+template <bool ADDS, typename T, typename V>
+OPGEN_INLINE void send_at(V value, T* p, i64 step, Int by, i64 size, i64 stride, int count) {
+  if (__builtin_expect(detail::all_inside(by, size, count), 1)) {
+    send_each<ADDS>(value, LANES, [&](int l) OPGEN_INLINED { return Maybe<T>{p + l * step + u32(lane(by, l)) * stride, true}; });
+  } else {
+    for (int l = 0; l < count; ++l) send_lane<ADDS>(Reach().at(0, lane(by, l), size, stride).of(p + l * step), value, l);
+  }
+}
+
 }  // namespace opgen
 
 #endif

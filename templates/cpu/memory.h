@@ -101,6 +101,8 @@ template <typename T> OPGEN_INLINE void write_first(void* p, const Vector<T>& v,
 // Every other element, from two vectors that share one.
 constexpr int alternate_lanes(int i) { return 2 * i + (2 * i >= LANES); }
 
+constexpr int reversed_lanes(int i) { return LANES - 1 - i; }
+
 template <typename T, int... I>
 OPGEN_INLINE Vector<T> read_strided(const void* p, i64 stride, int count, Indices<I...>) {
   constexpr i64 UNIT = sizeof(T);
@@ -108,6 +110,7 @@ OPGEN_INLINE Vector<T> read_strided(const void* p, i64 stride, int count, Indice
     if constexpr (UNIT <= sizeof(Scalar)) {
       if (stride == 2)
         return shuffle<alternate_lanes>(read<Vector<T>>(p), read<Vector<T>>(p, (LANES - 1) * UNIT));
+      if (stride == -1) return shuffle<reversed_lanes>(read<Vector<T>>(p, (1 - LANES) * UNIT), Vector<T>{});
     }
     return Vector<T>{read<T>(p, I * stride * UNIT)...};
   }

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from itertools import permutations
-
 from opgen.ir import dtypes
 from opgen.ir.evaluate import Evaluator
 from opgen.plan.flow import Flow
 from opgen.plan.keeping import in_cache
-from opgen.plan.launch import Launch, Variant, form_of, pack, tile_of
+from opgen.plan.launch import Launch, Variant, form_of, pack, paired, tile_of
 from opgen.plan.machines import CpuModel, clamp
 from opgen.plan.passes import Body, BodyBuilder
 from opgen.plan.schedule import Kernel
@@ -82,18 +80,6 @@ def _crossed(kernel: Kernel, builder: BodyBuilder, rows: Var) -> tuple[int, ...]
     )
 
 
-def _paired(kernel: Kernel, builder: BodyBuilder) -> tuple[tuple[int, int], ...]:
-    """The stores that fill the even and the odd elements of one run."""
-    stores = [op.slot for op, _ in builder.body.passes[-1].writes if op.role == "store"]
-    places = [(slot, builder.accesses[slot]) for slot in stores]
-    return tuple(
-        (first, second)
-        for (first, even), (second, odd) in permutations(places, 2)
-        if (even.source, even.offset + 1, even.strides) == (odd.source, odd.offset, odd.strides)
-        and even.strides.get(kernel.lane) == 2
-    )
-
-
 def _row_loop(kernel: Kernel, builder: BodyBuilder) -> Var:
     """The loop to block: the one along which a strided operand is contiguous, or the fastest."""
     outer = [loop for loop in kernel.rows if loop is not kernel.lane]
@@ -135,7 +121,7 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
     segmented = tile.segments.loop in kernel.over
     head = [streaming, buffer_bytes, band, len(grid), len(segments)]
     return Launch(
-        Variant(real, form_of(kernel), body, None, segmented, crossed, _paired(kernel, builder)),
+        Variant(real, form_of(kernel), body, None, segmented, crossed, paired(kernel, builder)),
         pack(builder, head, tile, [*grid, *segments]),
         tasks=volume(each.counter for each in grid),
         parallel=elements * cost >= _PARALLEL_WORK,

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 
 from opgen.ir import dtypes
 from opgen.ir.evaluate import Evaluator
 from opgen.plan import traffic
-from opgen.plan.cuda_teams import Team, TeamPlanner, unrolled_steps
+from opgen.plan.cuda_teams import Team, TeamPlanner, slides, unrolled_steps
 from opgen.plan.flow import Flow
 from opgen.plan.launch import (
     Held,
@@ -19,6 +20,7 @@ from opgen.plan.launch import (
     divisor,
     form_of,
     pack,
+    paired,
     tile_of,
     whole,
 )
@@ -28,11 +30,13 @@ from opgen.plan.schedule import Kernel
 from opgen.plan.terms import (
     Access,
     Address,
+    Bound,
     Buffer,
     Computed,
     Cut,
     Lookup,
     Ordered,
+    Scan,
     Update,
     Var,
     ceil_div,
@@ -60,24 +64,28 @@ def _lookups(flow: Flow) -> list[tuple[Address, Lookup]]:
     return [(each.address, each) for each in found if isinstance(each, Lookup) and each.address]
 
 
-def _moves_as_one(flow: Flow, lookup: Lookup) -> bool:
-    """Whether all of a pack is at the same place on every axis that is checked."""
-    slides = any(flow.kernel.lane in bound.position.strides for bound in lookup.bounds)
-    return not slides and not any(flow.along_lanes(flow.resolve(by)) for by in lookup.args)
+def _has_one_index(flow: Flow, lookup: Lookup) -> bool:
+    """For all the elements of a pack."""
+    return not any(flow.along_lanes(flow.resolve(by)) for by in lookup.args)
 
 
 def _pack_size(flow: Flow, real: str) -> int:
     """Enough elements for 16 bytes of a half type, and for all four words of a Philox call."""
+    scanned = sum(len(term.args) for term in flow.terms if isinstance(term, Scan))
+    if flow.kernel.columns and scanned > 1:
+        return 4  # Each column of a pack has its own carries, which would fill the registers.
     accesses = [*_accesses(flow), *(address for address, _ in _lookups(flow))]
     buffers = [each.source for each in accesses if flow.mode(each) == "unit"]
     sizes = [dtypes.ITEM_BYTES[each.dtype] for each in buffers if isinstance(each, Buffer)]
-    return 8 if 2 in sizes and real == "float32" else 4
+    taps = sum(slides(flow, term) for term in flow.terms)  # each has some work for each pack
+    return 8 if (2 in sizes or taps > 1) and real == "float32" else 4
 
 
-def _is_aligned(access: Access, lane: Var, size: int, moves: Sequence[int] = ()) -> bool:
+def _is_aligned(access: Access, lane: Var, size: int, bounds: Sequence[Bound] = ()) -> bool:
     """Whether each pack starts at a vector's first byte, or at a Philox call's first word.
 
-    Indices add any multiples of `moves` to its address.
+    Where a lookup's packs slide along one of its `bounds`, it is that axis that must start and end
+    at a vector's boundary.
     """
     source, unit = access.source, _PHILOX_WORDS
     if access.strides.get(lane) != 1 or (not isinstance(source, Buffer) and source.op == "index"):
@@ -86,16 +94,24 @@ def _is_aligned(access: Access, lane: Var, size: int, moves: Sequence[int] = ())
         if not source.aligned:
             return False
         unit = min(size, _VECTOR // dtypes.ITEM_BYTES[source.dtype])
-    starts = [step for loop, step in access.strides.items() if loop is not lane]
-    return all(start % unit == 0 for start in (access.offset, *starts, *moves))
+    offset, steps, starts = access.offset, Counter(access.strides), list[int]()
+    del steps[lane]
+    for position, by, length, stride in bounds:
+        if lane in position.strides:
+            offset -= position.offset
+            steps.subtract({loop: n for loop, n in position.strides.items() if loop is not lane})
+            starts.append(length)
+        elif by:
+            starts.append(stride)
+    return all(start % unit == 0 for start in (offset, *steps.values(), *starts))
 
 
 def _all_aligned(flow: Flow, size: int) -> bool:
     lane = flow.kernel.lane
     return all(_is_aligned(each, lane, size) for each in _accesses(flow)) and all(
-        _is_aligned(address, lane, size, [bound.stride for bound in lookup.bounds if bound.by])
+        _is_aligned(address, lane, size, lookup.bounds)
         for address, lookup in _lookups(flow)
-        if _moves_as_one(flow, lookup)
+        if _has_one_index(flow, lookup)
     )
 
 
@@ -195,7 +211,7 @@ def _adding(kernel: Kernel, update: Update, evaluate: Evaluator, real: str) -> L
     size, (address, (bound,)) = _pack_size(flow, real), (update.slot.address, update.slot.bounds)
     assert address
     in_packs = address.strides.get(lane) == 1 and lane.size >= GpuModel.SENT_RUN
-    if in_packs and _moves_as_one(flow, update.slot):
+    if in_packs and _has_one_index(flow, update.slot):
         team, run = _WARP, _WARP * size
     else:
         alone = kernel.columns and volume(kernel.rows) >= GpuModel.SCANNERS
@@ -279,7 +295,7 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
     )
     rounds = ceil_div(tile.rows.step, team.teams)
     return Launch(
-        Variant(real, form, builder.body, threads),
+        Variant(real, form, builder.body, threads, paired=paired(kernel, builder)),
         pack(builder, [tasks, share, *divisor(packs)], tile, [*grid, *segments]),
         tasks=ceil_div(tasks, per_block),
         block=block,

@@ -8,7 +8,17 @@ from opgen.plan.flow import Flow
 from opgen.plan.keeping import Holder, Kept
 from opgen.plan.machines import GpuModel, clamp
 from opgen.plan.schedule import Kernel
-from opgen.plan.terms import Computed, Ranking, Scan, Store, Term, ceil_div, read_from, volume
+from opgen.plan.terms import (
+    Computed,
+    Lookup,
+    Ranking,
+    Scan,
+    Store,
+    Term,
+    ceil_div,
+    read_from,
+    volume,
+)
 
 _WARP = 32
 _REGISTER, _VECTOR = 4, 16  # bytes
@@ -37,6 +47,12 @@ def _steps(share: int, team: int) -> int:
     """Of 1, 2, 3, 4, 6, 8, 12 and so on, so that few variants serve all lengths."""
     most = _power_of_two(ceil_div(share, team))
     return most * 3 // 4 if most * 3 // 4 * team >= share else most
+
+
+def slides(flow: Flow, term: Term) -> bool:
+    """Whether it is a lookup whose packs go along an axis, so that each may lie in two vectors."""
+    bounds = term.bounds if isinstance(term, Lookup) and term.address else ()
+    return any(flow.kernel.lane in bound.position.strides for bound in bounds)
 
 
 def unrolled_steps(flow: Flow, real: str, pack: int) -> int:
@@ -98,6 +114,8 @@ class TeamPlanner:
         if size == 1 or (tasks >= GpuModel.SCANNERS and not self._holds):
             return self._team(1, GpuModel.ROW_BLOCK, longest)
         width = min(_power_of_two(packs), GpuModel.COALESCED)
+        while width > GpuModel.NARROWEST and tasks < width * GpuModel.PROCESSORS:
+            width //= 2
         size = min(size, GpuModel.BLOCK // width)
         return self._team(size, max(width, _WARP // size), longest)
 
@@ -180,7 +198,7 @@ class TeamPlanner:
                 for after in (at - 1, at)
             )
             loaded = sum(
-                dtypes.ITEM_BYTES[source.dtype]
+                dtypes.ITEM_BYTES[source.dtype] * (2 if slides(flow, term) else 1)
                 for term in flow.needed(roots, given)
                 if (source := read_from(term))
                 if flow.along_lanes(term) and flow.along_row(term) and term not in kept

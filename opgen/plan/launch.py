@@ -6,6 +6,7 @@ others: a run of *lanes*, the *segments* that a reduction spans besides, and a b
 """
 
 from collections.abc import Sequence
+from itertools import permutations
 from typing import NamedTuple
 
 from opgen.ir import dtypes
@@ -51,6 +52,7 @@ class Variant(NamedTuple):
     # For the CPU:
     segmented: bool = False  # a row is more than one run
     crossed: tuple[int, ...] = ()  # the operands that each tile transposes first
+    # For both:
     paired: tuple[tuple[int, int], ...] = ()  # stores of even and odd elements, made as one
     # For CUDA:
     listed: bool = False  # one launch serves many calls, whose `Params` it finds in a table
@@ -107,6 +109,18 @@ def tile_of(kernel: Kernel, run: int, rows: Cut) -> Tile:
         lanes = whole(lane) if lane in kernel.over else cut(lane, run)
     others = [loop for loop in kernel.over if loop is not lane]
     return Tile(lanes, chunks or whole(others[-1] if others else Var(1)), rows)
+
+
+def paired(kernel: Kernel, builder: BodyBuilder) -> tuple[tuple[int, int], ...]:
+    """The stores that fill the even and the odd elements of one run."""
+    stores = [op.slot for op, _ in builder.body.passes[-1].writes if op.role == "store"]
+    places = [(slot, builder.accesses[slot]) for slot in stores]
+    return tuple(
+        (first, second)
+        for (first, even), (second, odd) in permutations(places, 2)
+        if (even.source, even.offset + 1, even.strides) == (odd.source, odd.offset, odd.strides)
+        and even.strides.get(kernel.lane) == 2
+    )
 
 
 def divisor(size: int) -> tuple[int, int, int]:

@@ -124,6 +124,7 @@ class GpuModel:
     # Scans and rankings.
     SCANNED = 32  # values of its scans that a thread has at once, or entries of a ranking
     SCANNERS = 1 << 15  # threads, from which each goes down its columns alone
+    NARROWEST = 4  # packs side by side in a block, where wider blocks would be too few
 
     # Scatters that add.
     OWNERS = 1024  # the most that look through the same indices

@@ -48,7 +48,7 @@ _DRIVER_WORDS = """
     start ahead prefetch_line Claim small_iota band_start band_end BAND vector_at
     run rows segments steps pack share Full lesser i64 u64
     b round Loops Held Lanes RowTotal ColumnTotals RowTeams ColumnTeams teams store_one uint4
-    Wrapping Owner owner owned hit hits lowest_lane WARP Scanners
+    Wrapping Owner owner owned hit hits lowest_lane WARP Scanners store_pairs
 """
 
 
@@ -312,7 +312,11 @@ class BodyBuilder:
             "shared"
         }:
             return tuple(places), "each"
-        slides = modes[-1] == "unit" and (not lookup.address or flow.mode(lookup.address) == "unit")
+        in_a_run = not lookup.address or (flow.mode(lookup.address), bounds[-1].stride) == (
+            "unit",
+            1,
+        )
+        slides = modes[-1] == "unit" and in_a_run
         return tuple(places), "shared" if modes[-1] == "shared" else "sliding" if slides else "each"
 
     def _fetch(self, lookup: Lookup) -> Fetch:

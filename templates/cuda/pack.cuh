@@ -201,21 +201,47 @@ OPGEN_INLINE void scatter(T* p, typename Spot::Index stride, const V (&x)[N], co
     if (present >> v & 1) store_one(p + v * stride, x[v]);
 }
 
-template <typename T, typename V, int N, typename Spot>
-OPGEN_INLINE void store(T* p, const V (&x)[N], const Spot& spot) {
-  using P = Pack<T, N>;
-  if (!moves_whole(p, spot)) {
-    if (!Spot::WHOLE) scatter(p, 1, x, spot);
+// Beside a branch that stores single elements, the compiler would cut a vector into its words.
+template <bool BRANCHES> OPGEN_INLINE void store_four(uint4* p, uint4 four) {
+#ifdef __CUDA_ARCH__
+  if constexpr (BRANCHES) {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(p), "r"(four.x), "r"(four.y), "r"(four.z), "r"(four.w) : "memory");
     return;
   }
-  const P pack = pack_of<T>(x);
+#endif
+  *p = four;
+}
+
+template <bool BRANCHES, typename T, int N> OPGEN_INLINE void store_aligned(T* p, const Pack<T, N>& pack) {
+  using P = Pack<T, N>;
   if constexpr (P::WORDS == 1) {
     *reinterpret_cast<unsigned*>(p) = pack.word[0];
   } else if constexpr (P::WORDS == 2) {
     *reinterpret_cast<uint2*>(p) = make_uint2(pack.word[0], pack.word[1]);
   } else {
 #pragma unroll
-    for (int k = 0; k < P::WORDS; k += 4) reinterpret_cast<uint4*>(p)[k / 4] = pack.four(k);
+    for (int k = 0; k < P::WORDS; k += 4) store_four<BRANCHES>(reinterpret_cast<uint4*>(p) + k / 4, pack.four(k));
+  }
+}
+
+template <typename T, typename V, int N, typename Spot>
+OPGEN_INLINE void store(T* p, const V (&x)[N], const Spot& spot) {
+  if (moves_whole(p, spot)) store_aligned<!Spot::WHOLE>(p, pack_of<T>(x));
+  else if (!Spot::WHOLE) scatter(p, 1, x, spot);
+}
+
+// The even and the odd elements of a run of twice the length.
+template <typename T, typename V, typename W, int N, typename Spot>
+OPGEN_INLINE void store_pairs(T* p, const V (&even)[N], const W (&odd)[N], const Spot& spot) {
+  constexpr int BYTES = Pack<T, 2 * N>::BYTES;
+  if (spot.is_full() && reinterpret_cast<size_t>(p) % (BYTES < 16 ? BYTES : 16) == 0) {
+    Pack<T, 2 * N> pack = {};
+#pragma unroll
+    for (int v = 0; v < N; ++v) pack.put(2 * v, Storage<T>::encode(even[v])), pack.put(2 * v + 1, Storage<T>::encode(odd[v]));
+    store_aligned<true>(p, pack);
+  } else {
+    scatter(p, 2, even, spot);
+    scatter(p + 1, 2, odd, spot);
   }
 }
 

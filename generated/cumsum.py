@@ -16,7 +16,7 @@ def _numpy_forward(x, axes, reverse, real):
 
 
 def _numpy_backward(dy, x_shape, axes, flag, real):
-    # flag = False if reverse else True
+    # flag = not reverse
     dx = nm.recur(real(1), np.broadcast_to(dy, x_shape), axes, flag)
     return [dx]
 

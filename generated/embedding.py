@@ -76,7 +76,6 @@ _op = link(
                 "padding_idx is None or -size(weight, 0) <= padding_idx < size(weight, 0)",
             ],
             "samples": {
-                "ranges": {"ids": ["0", "4"]},
                 "attrs": {"padding_idx": ["2", "-1"]},
                 "shapes": [
                     {"ids": ["3", "7"], "weight": ["5", "37"]},

@@ -29,8 +29,8 @@ def _numpy_backward(
     x_shape,
     real,
 ):
-    # flag = False if reverse else True
-    # choice = -1 if (False if reverse else True) else 1
+    # flag = not reverse
+    # choice = -1 if (not reverse) else 1
     # choice_2 = -1 if reverse else 1
     dh = np.broadcast_to(dh, shape)
     gate_times_dh = gate * dh

@@ -27,7 +27,7 @@ def _numpy_forward(
     no_bias,
     real,
 ):
-    # n = size(groups, axes_range(2, ndim(groups)))
+    # n = size(groups, range(2, ndim(groups)))
     # no_weight = weight is None
     # no_bias = bias is None
     groups = nm.regroup(x, axes, shape)
@@ -88,7 +88,7 @@ def _numpy_backward(
     # no_bias = bias is None
     # flag_2 = True if (weight is None if bias is None else False) else ~(bias is None)
     # flag_3 = ~(weight is None) if bias is None else False
-    # n = size(groups, axes_range(2, ndim(groups)))
+    # n = size(groups, range(2, ndim(groups)))
     # flag_4 = True if (True if (weight is None if bias is None else False) else ~(bias is None))
     # else ~(weight is None) if bias is None else False
     # flag_5 = False if bias is None else ~(weight is None)

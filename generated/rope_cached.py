@@ -150,7 +150,6 @@ _op = link(
                 "ndim(positions) == ndim(x) - 1 or (-ndim(x) <= head_axis < ndim(x) - 1 and head_axis != -1)",
             ],
             "samples": {
-                "ranges": {"positions": ["0", "6"]},
                 "attrs": {"head_axis": ["-2"]},
                 "shapes": [
                     {

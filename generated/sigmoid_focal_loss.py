@@ -107,7 +107,7 @@ def _numpy_backward(
     # flag_5 = True if alpha == 0 else alpha == 1
     # gamma_minus_one = gamma - 1
     # flag_6 = gamma != 0
-    # flag_7 = False if (True if alpha == 0 else alpha == 1) else True
+    # flag_7 = not (True if alpha == 0 else alpha == 1)
     minus_inputs = -inputs
     value_2 = nm.sigmoid(minus_inputs)
     one_minus_targets = 1 - targets

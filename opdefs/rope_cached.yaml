@@ -21,7 +21,6 @@ require:
   - ndim(x) >= 2 and ndim(positions) < ndim(x)
   - ndim(positions) == ndim(x) - 1 or (-ndim(x) <= head_axis < ndim(x) - 1 and head_axis != -1)
 samples:
-  ranges: {positions: [0, 6]}
   attrs: {head_axis: [-2]}
   shapes:
     - {x: [5, 3, 16], cos: [7, 8], sin: [7, 8], positions: [5]}

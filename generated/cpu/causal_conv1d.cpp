@@ -16,7 +16,7 @@ OPGEN_INLINE void causal_conv1d_forward(
     Pass pass, Int position, Real x, Real weight, Real bias, Int difference, bool no_bias,
     bool no_activation) {
   const Int lag = rearrange<1>(pass, difference - position);  // with axis -1 added
-  const Real window = shift<2>(pass, x, lag);
+  const Real window = shift<2>(pass, x, lag);  // along axis -1
   const Real total = sum<3>(pass, window * weight);  // along axis -2
   const Real biased = no_bias ? total : total + bias;
   const Real low = maximum(biased, Real(-1000));
@@ -34,7 +34,7 @@ OPGEN_INLINE void causal_conv1d_backward(
     Pass pass, Real dy, Int position, Real x, Real weight, Real bias, Int difference, bool no_bias,
     bool no_activation) {
   const Int lag = rearrange<1>(pass, difference - position);  // with axis -1 added
-  const Real window = shift<2>(pass, x, lag);
+  const Real window = shift<2>(pass, x, lag);  // along axis -1
   const Real total = sum<3>(pass, window * weight);  // along axis -2
   const Real biased = no_bias ? total : total + bias;
   const Real low = maximum(biased, Real(-1000));
@@ -42,7 +42,7 @@ OPGEN_INLINE void causal_conv1d_backward(
   const Real dbiased = keep<4>(pass, no_activation ? dy : product);
   const Real sum_dbiased = sum<5>(pass, dbiased);  // over broadcast axes
   const Real choice = rearrange<6>(pass, no_bias ? dbiased : sum_dbiased);  // with axis -2 added
-  const Real dx_term = shift<7>(pass, choice * weight, -lag);
+  const Real dx_term = shift<7>(pass, choice * weight, -lag);  // along axis -1
   const Real dx = sum<8>(pass, dx_term);  // to the shape of x
   const Real dweight = sum<9>(pass, choice * window);  // to the shape of weight
   const Real dbias = sum<10>(pass, dbiased);  // to the shape of bias

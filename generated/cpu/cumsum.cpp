@@ -9,14 +9,14 @@ namespace opgen {
 // cumsum_forward, graph b7265b027a91
 template <typename Pass>
 OPGEN_INLINE void cumsum_forward(Pass pass, Real x) {
-  const Real y = recur<1>(pass, Real(1), x);
+  const Real y = recur<1>(pass, Real(1), x);  // along axis
   output<2>(pass, y);
 }
 
 // cumsum_backward, graph a66615e6f5fd
 template <typename Pass>
 OPGEN_INLINE void cumsum_backward(Pass pass, Real dy) {
-  const Real dx = recur<1>(pass, Real(1), dy);
+  const Real dx = recur<1>(pass, Real(1), dy);  // along axis
   output<2>(pass, dx);
 }
 

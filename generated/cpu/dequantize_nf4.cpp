@@ -28,7 +28,7 @@ OPGEN_INLINE void dequantize_nf4_forward(Pass pass, Int blocks, Real scale, bool
       0.7229568362236023, 1}; });
   const Real second = entry_2 * scale;
   const Real joined = concat<1>(pass, first, second);  // along axis -1
-  const Real y = regroup<2>(pass, joined);
+  const Real y = regroup<2>(pass, joined);  // with axis -2 and the next as one
   output<3>(pass, y);
 }
 

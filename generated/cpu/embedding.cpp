@@ -16,7 +16,7 @@ OPGEN_INLINE void embedding_forward(
     Pass pass, Int row, Real gathered_weight, Int n, Bool flag, bool flag_2) {
   const Bool chosen = (row >= Int(0)) & (row < n);
   const Real found = keep<1>(pass, where(chosen, gathered_weight, Real(NOT_A_NUMBER)));
-  const Real gathered_found = gather<2>(pass, found, Int(0));
+  const Real gathered_found = gather<2>(pass, found, Int(0));  // along axis 0
   // with axis 0 dropped
   const Real found_or_fill = rearrange<3>(pass, where(flag, gathered_found, Real(NOT_A_NUMBER)));
   const Real y = flag_2 ? found : found_or_fill;
@@ -32,13 +32,13 @@ template <typename Pass>
 OPGEN_INLINE void embedding_backward(
     Pass pass, Real dy, Real dy_2, Int row, Int value, bool flag, bool ids_is_uint64,
     bool no_padding_idx) {
-  const Real scattered_dy = scatter<1>(pass, Real(0), Int(0), dy_2);
+  const Real scattered_dy = scatter<1>(pass, Real(0), Int(0), dy_2);  // adds along axis 0
   const Real dfound = flag ? dy : scattered_dy;
   const Bool chosen = row == value;
   const Bool chosen_2 = ids_is_uint64 ? (row >= Int(0)) & chosen : chosen;
   const Real dfound_2 = no_padding_idx ? dfound : where(chosen_2, Real(0), dfound);
   const Real masked_dfound_2 = where(no_padding_idx ? Bool(true) : !chosen_2, dfound_2, Real(0));
-  const Real dweight = scatter<2>(pass, Real(0), row, masked_dfound_2);
+  const Real dweight = scatter<2>(pass, Real(0), row, masked_dfound_2);  // adds along axis 0
   output<3>(pass, dweight);
 }
 

@@ -10,20 +10,21 @@ namespace opgen {
 // gated_recurrence_forward, graph 12cc13fa3d60
 template <typename Pass>
 OPGEN_INLINE void gated_recurrence_forward(Pass pass, Real gate, Real x) {
-  const Real h = recur<1>(pass, gate, x);
+  const Real h = recur<1>(pass, gate, x);  // along axis
   output<2>(pass, h);
 }
 
 // gated_recurrence_backward, graph bbae38b5f518
-//   choice = -1 if (False if reverse else True) else 1
+//   choice = -1 if (not reverse) else 1
 //   choice_2 = -1 if reverse else 1
 template <typename Pass>
 OPGEN_INLINE void gated_recurrence_backward(
     Pass pass, Real gate, Real x, Real dh, Int choice, Int choice_2) {
-  const Real h = recur<1>(pass, gate, x);
-  const Real running_gate_times_dh = recur<2>(pass, gate, gate * dh);
+  const Real h = recur<1>(pass, gate, x);  // along axis
+  const Real running_gate_times_dh = recur<2>(pass, gate, gate * dh);  // along axis
+  // along axis
   const Real shifted_running_gate_times_dh = shift<3>(pass, running_gate_times_dh, choice);
-  const Real shifted_h = shift<4>(pass, h, choice_2);
+  const Real shifted_h = shift<4>(pass, h, choice_2);  // along axis
   const Real dx_term = dh + shifted_running_gate_times_dh;
   const Real dgate = sum<5>(pass, dx_term * shifted_h);  // to the shape of gate
   const Real dx = sum<6>(pass, dx_term);  // to the shape of x

@@ -10,13 +10,13 @@ namespace opgen {
 //   n = size(x, axis)
 template <typename Pass>
 OPGEN_INLINE void logcumsumexp_forward(Pass pass, Real x, Int position, Int n) {
-  const Real top = cummax<1>(pass, x);
-  const Real shifted_top = shift<2>(pass, top, Int(1));
+  const Real top = cummax<1>(pass, x);  // along axis
+  const Real shifted_top = shift<2>(pass, top, Int(1));  // along axis
   const Bool chosen = (Int(1) <= position) & (Int(1) > position - n);
   const Real before = where(chosen, shifted_top, Real(-INF));
   const Real ratio = exp(where(x == before, Real(0), -abs(x - before)));
   const Real rescale = where(x > before, ratio, Real(1));
-  const Real rest = recur<3>(pass, rescale, ratio);
+  const Real rest = recur<3>(pass, rescale, ratio);  // along axis
   const Real y = top + log1p(rest);
   output<4>(pass, y);
 }
@@ -25,16 +25,17 @@ OPGEN_INLINE void logcumsumexp_forward(Pass pass, Real x, Int position, Int n) {
 //   n = size(x, axis)
 template <typename Pass>
 OPGEN_INLINE void logcumsumexp_backward(Pass pass, Real x, Real dy, Int position, Int n) {
-  const Real top = cummax<1>(pass, x);
-  const Real shifted_top = shift<2>(pass, top, Int(1));
+  const Real top = cummax<1>(pass, x);  // along axis
+  const Real shifted_top = shift<2>(pass, top, Int(1));  // along axis
   const Bool chosen = (Int(1) <= position) & (Int(1) > position - n);
   const Real before = where(chosen, shifted_top, Real(-INF));
   const Real ratio = exp(where(x == before, Real(0), -abs(x - before)));
   const Real rescale = keep<3>(pass, where(x > before, ratio, Real(1)));
-  const Real rest = recur<4>(pass, rescale, ratio);
+  const Real rest = recur<4>(pass, rescale, ratio);  // along axis
   const Real ratio_2 = keep<5>(pass, dy / (Real(1) + rest));
+  // backwards along axis
   const Real running_rescale_times_ratio_2 = recur<6>(pass, rescale, rescale * ratio_2);
-  const Real shifted = shift<7>(pass, running_rescale_times_ratio_2, Int(-1));
+  const Real shifted = shift<7>(pass, running_rescale_times_ratio_2, Int(-1));  // along axis
   const Real dx = where(x == Real(-INF), Real(0), (ratio_2 + shifted) * exp(x - top));
   output<8>(pass, dx);
 }

@@ -14,8 +14,8 @@ OPGEN_INLINE void quantize_fp8_forward(Pass pass, Real groups) {
   const Real max_abs_groups = amax<1>(pass, abs(groups));  // along axis -1
   const Real ratio = maximum(max_abs_groups, Real(1e-10)) / Real(448);
   const Real step = per_row<2>(pass, cast(ratio, DType::float32));
-  const Real q_2 = regroup<3>(pass, groups / step);
-  const Real scale_2 = regroup<4>(pass, step);
+  const Real q_2 = regroup<3>(pass, groups / step);  // with axis -2 and the next as one
+  const Real scale_2 = regroup<4>(pass, step);  // with axis -2 and the next as one
   const Real scale = cast(scale_2, DType::float32);
   output<5>(pass, q_2);
   output<6>(pass, scale);

@@ -60,7 +60,7 @@ OPGEN_INLINE void sigmoid_focal_loss_forward(
 //   reduction_is_none = reduction == 'none'
 //   flag_7 = True if (False if (0 < gamma) & (gamma < 1) else gamma != 0) else (0 < gamma) &
 //   (gamma < 1)
-//   flag_8 = False if (True if alpha == 0 else alpha == 1) else True
+//   flag_8 = not (True if alpha == 0 else alpha == 1)
 template <typename Pass>
 OPGEN_INLINE void sigmoid_focal_loss_backward(
     Pass pass, Real inputs, Real targets, Real dloss, Real dloss_2, Real alpha, Real gamma,

@@ -17,7 +17,7 @@ __device__ void causal_conv1d_forward(
     Pass pass, Int position, Real x, Real weight, Real bias, Int difference, bool no_bias,
     bool no_activation) {
   const Int lag = rearrange<1>(pass, Int(0ull + difference - position));  // with axis -1 added
-  const Real window = shift<2>(pass, x, lag);
+  const Real window = shift<2>(pass, x, lag);  // along axis -1
   const Real total = sum<3>(pass, window * weight);  // along axis -2
   const Real biased = no_bias ? total : total + bias;
   const Real low = maximum(biased, Real(-1000));
@@ -35,7 +35,7 @@ __device__ void causal_conv1d_backward(
     Pass pass, Real dy, Int position, Real x, Real weight, Real bias, Int difference, bool no_bias,
     bool no_activation) {
   const Int lag = rearrange<1>(pass, Int(0ull + difference - position));  // with axis -1 added
-  const Real window = shift<2>(pass, x, lag);
+  const Real window = shift<2>(pass, x, lag);  // along axis -1
   const Real total = sum<3>(pass, window * weight);  // along axis -2
   const Real biased = no_bias ? total : total + bias;
   const Real low = maximum(biased, Real(-1000));
@@ -43,7 +43,7 @@ __device__ void causal_conv1d_backward(
   const Real dbiased = keep<4>(pass, no_activation ? dy : product);
   const Real sum_dbiased = sum<5>(pass, dbiased);  // over broadcast axes
   const Real choice = rearrange<6>(pass, no_bias ? dbiased : sum_dbiased);  // with axis -2 added
-  const Real dx_term = shift<7>(pass, choice * weight, Int(0ull - lag));
+  const Real dx_term = shift<7>(pass, choice * weight, Int(0ull - lag));  // along axis -1
   const Real dx = sum<8>(pass, dx_term);  // to the shape of x
   const Real dweight = sum<9>(pass, choice * window);  // to the shape of weight
   const Real dbias = sum<10>(pass, dbiased);  // to the shape of bias

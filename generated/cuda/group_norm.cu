@@ -9,30 +9,30 @@
 namespace opgen {
 
 // group_norm_forward, graph d90ea2f5c052
-//   n = size(groups, axes_range(2, ndim(groups)))
+//   n = size(groups, range(2, ndim(groups)))
 //   no_weight = weight is None
 //   no_bias = bias is None
 template <typename Real, typename Pass>
 __device__ void group_norm_forward(
     Pass pass, Real groups, Real weight, Real bias, Real eps, Real n, bool no_weight,
     bool no_bias) {
-  const Real sum_groups = sum<1>(pass, groups);
+  const Real sum_groups = sum<1>(pass, groups);  // along the axes from 2 on
   const Real mean_groups = per_row<2>(pass, sum_groups / n);
   const Real shifted = keep<3>(pass, groups - mean_groups);
-  const Real sum_shifted = sum<4>(pass, shifted);
+  const Real sum_shifted = sum<4>(pass, shifted);  // along the axes from 2 on
   const Real rest = per_row<5>(pass, sum_shifted / n);
   const Real centred = keep<6>(pass, shifted - rest);
-  const Real sum_square_centred = sum<7>(pass, square(centred));
+  const Real sum_square_centred = sum<7>(pass, square(centred));  // along the axes from 2 on
   const Real variance = sum_square_centred / n + eps;
   const Real rstd = per_row<8>(pass, rsqrt(variance));
-  const Real normal = regroup<9>(pass, centred * rstd);
+  const Real normal = regroup<9>(pass, centred * rstd);  // with axis 1 and the next as one
   const Real scaled = no_weight ? normal : normal * weight;
   const Real y = no_bias ? scaled : scaled + bias;
   output<10>(pass, y);
 }
 
 // group_norm_backward, graph 053f6ee0dd98
-//   n = size(groups, axes_range(2, ndim(groups)))
+//   n = size(groups, range(2, ndim(groups)))
 //   flag = weight is None if bias is None else False
 //   no_weight = weight is None
 //   no_bias = bias is None
@@ -47,32 +47,32 @@ template <typename Real, typename Pass>
 __device__ void group_norm_backward(
     Pass pass, Real dy, Real groups, Real weight, Real eps, Real n, bool flag, bool no_weight,
     bool no_bias, bool flag_2, bool flag_3, bool flag_4, bool flag_5, bool flag_6) {
-  const Real sum_groups = sum<1>(pass, groups);
+  const Real sum_groups = sum<1>(pass, groups);  // along the axes from 2 on
   const Real mean_groups = per_row<2>(pass, sum_groups / n);
   const Real shifted = keep<3>(pass, groups - mean_groups);
-  const Real sum_shifted = sum<4>(pass, shifted);
+  const Real sum_shifted = sum<4>(pass, shifted);  // along the axes from 2 on
   const Real rest = per_row<5>(pass, sum_shifted / n);
   const Real centred = keep<6>(pass, shifted - rest);
-  const Real sum_square_centred = sum<7>(pass, square(centred));
+  const Real sum_square_centred = sum<7>(pass, square(centred));  // along the axes from 2 on
   const Real variance = per_row<8>(pass, sum_square_centred / n + eps);
   const Real rstd = per_row<9>(pass, rsqrt(variance));
-  const Real normal = regroup<10>(pass, centred * rstd);
+  const Real normal = regroup<10>(pass, centred * rstd);  // with axis 1 and the next as one
   const Real dy_times_weight = dy * weight;
   const Real sum_choice = sum<11>(pass, no_weight ? dy : dy_times_weight);  // over broadcast axes
   const Real offset = per_row<12>(pass, no_bias ? Real(0) : sum_choice);
   const Real sum_dy_times_weight = sum<13>(pass, dy_times_weight);  // over broadcast axes
   const Real offset_2 = per_row<14>(pass, flag_3 ? sum_dy_times_weight : Real(0));
   const Real total = (flag_2 ? (flag ? dy : Real(0)) + offset : Real(0)) + offset_2;
-  const Real regrouped_total = regroup<15>(pass, total);
-  const Real sum_product = sum<16>(pass, regrouped_total * centred);
+  const Real regrouped_total = regroup<15>(pass, total);  // with axis 1 and the next apart again
+  const Real sum_product = sum<16>(pass, regrouped_total * centred);  // along the axes from 2 on
   const Real dvariance = Real(-0.5) * sum_product * rstd / variance;
   const Real dcentred = keep<17>(pass, regrouped_total * rstd);
-  const Real sum_minus_dcentred = sum<18>(pass, -dcentred);
+  const Real sum_minus_dcentred = sum<18>(pass, -dcentred);  // along the axes from 2 on
   const Real drest = Real(2) * -dvariance * (rest - rest) + sum_minus_dcentred;
   const Real factor = per_row<19>(pass, Real(2) * (dvariance / n));
   const Real offset_3 = per_row<20>(pass, drest / n);
   const Real dshifted = factor * centred + dcentred + offset_3;
-  const Real regrouped_dshifted = regroup<21>(pass, dshifted);
+  const Real regrouped_dshifted = regroup<21>(pass, dshifted);  // with axis 1 whole again
   const Real dx = flag_4 ? regrouped_dshifted : Real(0);
   const Real dy_times_normal = dy * normal;
   const Real sum_dy_times_normal = sum<22>(pass, dy_times_normal);  // to the shape of weight

@@ -12,14 +12,14 @@ namespace opgen {
 // kv_cache_write_forward, graph 88fd929675dc
 template <typename Real, typename Pass>
 __device__ void kv_cache_write_forward(Pass pass, Real cache, Real values, Int slot) {
-  const Real new_cache = scatter<1>(pass, cache, slot, values);
+  const Real new_cache = scatter<1>(pass, cache, slot, values);  // puts along axis 0
   output<2>(pass, new_cache);
 }
 
 // kv_cache_write_backward, graph c8ae852d81f3
 template <typename Real, typename Pass>
 __device__ void kv_cache_write_backward(Pass pass, Real dnew_cache, Int slot, Real dvalues_term) {
-  const Real dcache_term = scatter<1>(pass, dnew_cache, slot, Real(0));
+  const Real dcache_term = scatter<1>(pass, dnew_cache, slot, Real(0));  // puts along axis 0
   const Real dcache = sum<2>(pass, dcache_term);  // to the shape of cache
   const Real dvalues = sum<3>(pass, dvalues_term);  // to the shape of values
   output<4>(pass, dcache);

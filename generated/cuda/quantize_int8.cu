@@ -15,8 +15,8 @@ __device__ void quantize_int8_forward(Pass pass, Real groups) {
   const Real max_abs_groups = amax<1>(pass, abs(groups));  // along axis -1
   const Real ratio = maximum(max_abs_groups, Real(1e-10)) / Real(127);
   const Real step = per_row<2>(pass, cast(ratio, DType::float32));
-  const Real q_2 = regroup<3>(pass, rint(groups / step));
-  const Real scale_2 = regroup<4>(pass, step);
+  const Real q_2 = regroup<3>(pass, rint(groups / step));  // with axis -2 and the next as one
+  const Real scale_2 = regroup<4>(pass, step);  // with axis -2 and the next as one
   const Int q = to_int(q_2, DType::int8);
   const Real scale = cast(scale_2, DType::float32);
   output<5>(pass, q);

@@ -20,7 +20,7 @@ __device__ void rope_cached_forward(
     Pass pass, Real cos_, Real sin_, Int row, Int row_2, Real x1, Real x2, Int n, Int n_2,
     DType dtype, bool flag, bool flag_2) {
   const Int row_3 = keep<1>(pass, flag ? row : row_2);
-  const Real gathered_cos = gather<2>(pass, cos_, row_3);
+  const Real gathered_cos = gather<2>(pass, cos_, row_3);  // along axis 0
   const bool chosen = row_3 >= Int(0);
   const bool chosen_2 = chosen && (row_3 < n);
   const Real cos_or_fill = keep<3>(pass, where(chosen_2, gathered_cos, Real(NOT_A_NUMBER)));
@@ -28,7 +28,7 @@ __device__ void rope_cached_forward(
   const Real cos1 = flag_2 ? cos_or_fill_part_1 : cos_or_fill;
   const Real cos_or_fill_part_2 = split<5>(pass, cos_or_fill);  // part 2 of 2 along axis -1
   const Real cos2 = flag_2 ? cos_or_fill_part_2 : cos_or_fill;
-  const Real gathered_sin = gather<6>(pass, sin_, row_3);
+  const Real gathered_sin = gather<6>(pass, sin_, row_3);  // along axis 0
   const bool chosen_3 = chosen && (row_3 < n_2);
   const Real sin_or_fill = keep<7>(pass, where(chosen_3, gathered_sin, Real(NOT_A_NUMBER)));
   const Real sin_or_fill_part_1 = split<8>(pass, sin_or_fill);  // part 1 of 2 along axis -1
@@ -50,7 +50,7 @@ __device__ void rope_cached_backward(
     Pass pass, Real cos_, Real sin_, Int row, Int row_2, Real dy_part_2, Real dy_part_1, Int n,
     Int n_2, bool flag, bool flag_2) {
   const Int row_3 = keep<1>(pass, flag ? row : row_2);
-  const Real gathered_cos = gather<2>(pass, cos_, row_3);
+  const Real gathered_cos = gather<2>(pass, cos_, row_3);  // along axis 0
   const bool chosen = row_3 >= Int(0);
   const bool chosen_2 = chosen && (row_3 < n);
   const Real cos_or_fill = keep<3>(pass, where(chosen_2, gathered_cos, Real(NOT_A_NUMBER)));
@@ -58,7 +58,7 @@ __device__ void rope_cached_backward(
   const Real cos1 = flag_2 ? cos_or_fill_part_1 : cos_or_fill;
   const Real cos_or_fill_part_2 = split<5>(pass, cos_or_fill);  // part 2 of 2 along axis -1
   const Real cos2 = flag_2 ? cos_or_fill_part_2 : cos_or_fill;
-  const Real gathered_sin = gather<6>(pass, sin_, row_3);
+  const Real gathered_sin = gather<6>(pass, sin_, row_3);  // along axis 0
   const bool chosen_3 = chosen && (row_3 < n_2);
   const Real sin_or_fill = keep<7>(pass, where(chosen_3, gathered_sin, Real(NOT_A_NUMBER)));
   const Real sin_or_fill_part_1 = split<8>(pass, sin_or_fill);  // part 1 of 2 along axis -1

@@ -13,8 +13,8 @@ namespace opgen {
 //   n = size(logits, -1)
 template <typename Real, typename Pass>
 __device__ void topk_softmax_forward(Pass pass, Real logits, Int n, bool renormalize) {
-  const Int experts_2 = argtopk<1>(pass, logits);
-  const Real gathered_logits = gather<2>(pass, logits, experts_2);
+  const Int experts_2 = argtopk<1>(pass, logits);  // the largest along axis -1
+  const Real gathered_logits = gather<2>(pass, logits, experts_2);  // along axis -1
   const bool chosen = (experts_2 >= Int(0)) && (experts_2 < n);
   const Real chosen_2 = keep<3>(pass, where(chosen, gathered_logits, Real(NOT_A_NUMBER)));
   const Real max_chosen = amax<4>(pass, chosen_2);  // along axis -1
@@ -55,6 +55,7 @@ __device__ void topk_softmax_backward(
   const Real minus = -(dweights_over_sum_value * divide_by_total(value_2, sum_value));
   const Real sum_minus = sum<11>(pass, minus);  // along axis -1
   const Real sum_dchosen_2 = sum<12>(pass, dchosen_2);  // over broadcast axes
+  // adds along axis -1
   const Real scattered_choice = scatter<13>(pass, Real(0), experts, renormalize ? dchosen : sum_dchosen_2);
   const Real dlogits = (renormalize ? Real(0) : sum_minus * value) + scattered_choice;
   output<14>(pass, dlogits);

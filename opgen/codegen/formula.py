@@ -7,12 +7,16 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from opgen.caching import cached_property
+from opgen.codegen import positions
+from opgen.codegen.plain import Plain
 from opgen.codegen.printer import Binding, Printer, Text, call, conditional, number, operate
 from opgen.ir import build, dtypes, formats, meta
 from opgen.ir.comparisons import is_widened
+from opgen.ir.indexing import Embed, Gather, Regroup, Scatter, Shift, Slice, TopK
 from opgen.ir.node import SCALAR, Kind, Node, arrays, walk
 from opgen.ir.primitives import PRIMITIVES
 from opgen.ir.rewrite import Stripper
+from opgen.ir.scans import Scan
 from opgen.ir.structural import (
     Broadcast,
     Concat,
@@ -28,17 +32,22 @@ from opgen.language.functions import CONSTANTS, FUNCTIONS, LATE_FUNCTIONS
 from opgen.language.operation import Operation
 from opgen.plan.naming import Namer, reduced_axes
 
-_TRANSPARENT = (
-    *("to_real", "to_int", "threshold", "axis_number", "axes", "axis", "dtype_or"),
-    *("indexed_axis", "filled_axes", "cut"),
-)
+_CHECKED = ("axes", "axis", "indexed_axis", "filled_axes", "axis_number", "cut")
+_TRANSPARENT = ("to_real", "to_int", "threshold", "dtype_or", *_CHECKED)
 _COMMENT_WIDTH = 144
 _REARRANGEMENTS = {  # each order, and its inverse
     "along_order": ("laid along {}", "with all but {} dropped"),
     "expand_order": ("with {} added", "with {} dropped"),
     "squeeze_order": ("with {} dropped", "with {} added"),
 }
+_REGROUPINGS = {  # by how the axis was given, and whether two axes become one
+    ("axis", False): "with {} as two",
+    ("axis", True): "with {} whole again",
+    ("next_axis", True): "with {} and the next as one",
+    ("next_axis", False): "with {} and the next apart again",
+}
 _POWERS = {"square": 2, "cube": 3}
+_RENAMED = {"indexed_ndim": "ndim", "axes_range": "range"}
 
 
 def _by_shape(nodes: Sequence[Node]) -> dict[Node, Node]:
@@ -46,8 +55,15 @@ def _by_shape(nodes: Sequence[Node]) -> dict[Node, Node]:
     return {node.shape: node for node in reversed(nodes) if not node.host and node.op != "call"}
 
 
+def _spelt_by_parts(shape: Node) -> Sequence[Node]:
+    """The shapes that broadcast to this one, or the choice between two."""
+    if shape.op == "scattered":
+        return shape.args[:1]
+    return shape.args if shape.op in ("broadcast_shapes", "select") else ()
+
+
 class FormulaPrinter(Printer):
-    """A shape is written as an array that has it, chosen from `known`.
+    """A shape is written as an array that has it, chosen from `known`, or else by `alike`.
 
     A draw names its shape unless that is `draw_shape`.
     """
@@ -58,20 +74,23 @@ class FormulaPrinter(Printer):
         namer: Namer,
         known: Iterable[Node],
         draw_shape: Node | None = None,
+        alike: Mapping[Node, Node] | None = None,
     ) -> None:
         super().__init__(names, namer)
         self._draw_shape, self._known = draw_shape, list(known)
-        self._like = _by_shape(self._known)
+        self._like = {**(alike or {}), **_by_shape(self._known)}
 
     def _stand_in(self, node: Node) -> Node:
         """What is written for an operand: an axis as it was given, and an array for a shape."""
-        if node.op in ("axes", "axis") and node not in self.bound:
-            return node.args[0]
+        while node.op in _CHECKED and node not in self.bound:
+            node = node.args[0]
         return self._example(node) if node.kind is Kind.SHAPE else node
 
     def _example(self, shape: Node) -> Node:
-        if shape in self._like:
-            return self._like[shape]
+        like = self._like.get(shape)
+        # An array that is made from the shape cannot say what that is, unless it has a name.
+        if like and (like in self.names or not (shape in like.args and _spelt_by_parts(shape))):
+            return like
         if shape.op == "shape_of":
             return shape.args[0]
         return meta.const(0) if shape is SCALAR else shape
@@ -99,10 +118,10 @@ class FormulaPrinter(Printer):
             args = args[:1]
         elif build.is_for_uint64(node):  # the formula gets the other branch again when it is read
             args = args[2:]
-        elif node.op == "slot" or (
-            node.kind is Kind.SHAPE and node.op not in ("broadcast_shapes", "select")
-        ):
-            args = ()
+        elif node.op == "slot" or node.kind is Kind.SHAPE:
+            args = _spelt_by_parts(node)
+        elif found := positions.spelling(node):
+            return [self._stand_in(arg) for arg in found.operands]
         match structure(node):
             case Rearrange(source, order):
                 made = order.args[0] if order.op == "inverse_order" else order
@@ -118,6 +137,10 @@ class FormulaPrinter(Printer):
         op = node.op
         if op in _TRANSPARENT or is_widened(node) or build.is_for_uint64(node):
             return operands[0]
+        if found := positions.spelling(node):
+            return found.spell(*operands)
+        if op == "subtract" and node.args[0] is positions.FIRST:
+            return operate("-", operands[1:])
         if op in _POWERS:
             return operate("**", [operands[0], number(_POWERS[op])])
         if op == "sigmoid_slope":
@@ -143,6 +166,8 @@ class FormulaPrinter(Printer):
                 return Text("0" if op == "zero" else "None")
             case "input" | "attr":
                 return Text(node.param[0])
+            case "select" if node.args[1:] == (meta.FALSE, meta.TRUE):
+                return Text(f"not {operands[0].within(Binding.SUM)}", Binding.CONDITIONAL)
             case "select":
                 return conditional(*operands)
             case "to_bool":
@@ -160,14 +185,14 @@ class FormulaPrinter(Printer):
                     "(" + " + ".join(o.code.removesuffix(".dtype") for o in operands) + ").dtype"
                 )
             case "axes_tuple":
-                return Text("(" + "".join(f"{each.code}, " for each in operands).rstrip() + ")")
+                return Text(f"({', '.join(o.code for o in operands)}{',' * (len(operands) == 1)})")
             case "lookup":
                 return Text(f"{list(node.param)}[{operands[0].code}]")
             case "saturate":
                 return call("cast", *operands)
-            case "broadcast_shapes":
+            case "broadcast_shapes" | "scattered":
                 return _nested("broadcast_like", operands)
-        return call(op, *operands)
+        return call(_RENAMED.get(op, op), *operands)
 
     def _structural(self, op: Structural, operands: Sequence[Text]) -> Text:
         """An op that the language calls by its own name, on its own operands, has no case here."""
@@ -218,6 +243,10 @@ def _flag(interleaved: Text) -> list[str]:
     return [] if interleaved.code == "False" else [f"interleaved={interleaved.code}"]
 
 
+def _may_be_none(axes: Node, text: Text) -> bool:
+    return text.code.isidentifier() and meta.is_none(positions.given_axis(axes)) is not meta.FALSE
+
+
 def _rearranged(op: Rearrange, operands: Sequence[Text]) -> Text:
     order = op.order
     inverse = order.op == "inverse_order"
@@ -234,7 +263,7 @@ def _rearranged(op: Rearrange, operands: Sequence[Text]) -> Text:
     if axis.code == "None":
         return value
     expanded = call("expand_dims", value, axis)
-    if made == "squeeze_order" and axis.code.isidentifier():
+    if made == "squeeze_order" and _may_be_none(order.args[0].args[0], axis):
         return conditional(operate("is", [axis, Text("None")]), value, expanded)
     return expanded
 
@@ -249,11 +278,13 @@ def gradient_formula(operation: Operation) -> str:
     found, readable = operation.open_gradients()
     strip = Stripper()
     readable = {name: strip(node) for name, node in readable.items()}
-    roots = {f"d{name}": _as_written(strip(node), readable[name]) for name, node in found.items()}
-    namer = Namer([*keyword.kwlist, *readable, *roots, *FUNCTIONS, *CONSTANTS])
     known = [*readable.values(), *arrays(readable.values())]
+    plain, found = Plain({node: node for node in known}), {n: strip(d) for n, d in found.items()}
+    roots = {f"d{name}": _as_written(plain(node), readable[name]) for name, node in found.items()}
+    namer = Namer([*keyword.kwlist, *readable, *roots, *FUNCTIONS, *CONSTANTS])
     known += arrays(roots.values())
-    printer = FormulaPrinter({}, namer, known, strip(operation.draw_shape))
+    earlier = {shape: plain(node) for shape, node in _by_shape(arrays(found.values())).items()}
+    printer = FormulaPrinter({}, namer, known, strip(operation.draw_shape), earlier)
     printer.bound = {node: name for name, node in reversed(readable.items()) if node.op != "const"}
     printer.names = dict(printer.bound)
     lines = _redraws(printer, list(roots.values()))
@@ -338,7 +369,7 @@ def host_comments(
 
 
 class AxisComments:
-    """Says in a few words along what a reduction or a view works. `known` may stand for shapes."""
+    """Says in a few words along what a structural op works. `known` may stand for shapes."""
 
     def __init__(self, names: Mapping[Node, str], known: Sequence[Node]) -> None:
         self._names = names
@@ -354,8 +385,10 @@ class AxisComments:
             axis = axis.args[0]
         if axis in self._names:
             return self._names[axis]
-        if axis.op == "const":
-            return f"axis {axis.param}"
+        if (at := positions.position(axis)) is not None:
+            return f"axis {at}"
+        if axis.op == "axes_range" and axis.args[1].op == "ndim" and axis.args[0].op == "const":
+            return f"the axes from {axis.args[0].param} on"
         if axis.op == "axes_tuple" and all(each.op == "const" for each in axis.args):
             return f"axes {', '.join(str(each.param) for each in axis.args)}".rstrip()
         return "all axes" if axis.op == "absent" else ""
@@ -368,8 +401,19 @@ class AxisComments:
                 return f"to the shape of {self._names[like]}" if like else "over broadcast axes"
             case Piece(axis=axis, shapes=shapes, position=position):
                 words = f"part {position + 1} of {len(shapes)} along {{}}"
-            case Concat(axis=axis):
+            case Regroup(axis=axis) as op if axis.op in ("axis", "next_axis"):
+                merges = (axis.op == "next_axis") != (op.target is axis.args[1])
+                words, axis = _REGROUPINGS[axis.op, merges], axis.args[0]
+            case Shift(axis=axis) | Gather(axis=axis) | Slice(axis=axis) | Concat(axis=axis):
                 pass
+            case Embed(axis=axis):
+                words = "into zeros, along {}"
+            case Scatter(axis=axis, how=how):
+                words = "adds along {}" if how == "add" else "puts along {}"
+            case TopK(axis=axis):
+                words = "the largest along {}"
+            case Scan(axis=axis, backwards=backwards):
+                words = "backwards along {}" if backwards is meta.TRUE else words
             case Rearrange(order=order):
                 inverse = order.op == "inverse_order"
                 made = order.args[0] if inverse else order

@@ -36,7 +36,7 @@ def _wrapped(i: Node, v: Node, along: Node) -> Node:
     return build.select(meta.is_uint64(i.dtype), i, build.apply("where", negative, later, i))
 
 
-def _pick(v: Node, i: Node, along: Node) -> Node:
+def pick(v: Node, i: Node, along: Node) -> Node:
     """`i` has size 1 along the axis, which the result therefore drops."""
     found = indexing.gather(v, _wrapped(i, v, along), along)
     return build.squeeze(found, along)
@@ -50,7 +50,7 @@ def take(v: Node, i: Node, axis: Node, in_front: bool = False) -> Node:
     else:
         first = axis
         v = _expanded(v, indexing.axes_range(build.apply("subtract", axis, rank), axis))
-    return _pick(v, _expanded(i, indexing.axes_range(first, const(0))), meta.axis(axis, v.shape))
+    return pick(v, _expanded(i, indexing.axes_range(first, const(0))), meta.axis(axis, v.shape))
 
 
 def subscript(v: Node, items: Sequence[Item]) -> Node:
@@ -87,7 +87,7 @@ def subscript(v: Node, items: Sequence[Item]) -> Node:
     if len(arrays) > 1:
         raise FormulaError("a subscript takes at most one array", "use `gather`, axis by axis")
     for at in sorted(picks.keys() - arrays, key=abs, reverse=True):  # Others keep their numbers.
-        v, count = _pick(v, picks[at], axis(at)), count - 1
+        v, count = pick(v, picks[at], axis(at)), count - 1
     for at in arrays:
         place = at - sum(0 <= other < at for other in picks) + sum(at < n < 0 for n in picks)
         rank = meta.host("indexed_ndim", Kind.INT, v.shape, param=count)

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 from opgen.language import folder, library
+from opgen.runtime.op import op_of
 from opgen.tools import samples
 from opgen.tools.bench import agreement, peers
 from opgen.tools.bench.cases import DIRECTIONS, SEED, Workload
 from opgen.tools.bench.devices import Host, installed
+from tests.language.indexing_cases import CASES
+from tests.language.indexing_cases import case as formula
 
 LIBRARIES = ["numpy", *(pytest.param(name, marks=pytest.mark.peers) for name in ("torch", "jax"))]
 SNAKE = """
@@ -58,6 +61,40 @@ def test_peers_agree_on_the_library(name, own_form, device):
     assert not problems
 
 
+def workload_of(example, device):
+    arguments = dict(zip(example.shapes, example.arguments(np.float32)))
+    return Workload(op_of(example.op())[0].operation, arguments, "float32", device)
+
+
+LONG_ROWS = formula("recur(a, x, 0, reverse=True)", a=(5, 130), x=(5, 130))  # which take a loop
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_peers_agree_on_lookups_scans_and_ranks(name, device):
+    peer = load(name, device)
+    examples = [LONG_ROWS, *CASES.values()]
+    assert not [each for e in examples for each in disagreements(workload_of(e, device), peer)]
+
+
+def test_a_peer_tests_no_index_that_is_valid(device):
+    def source(low):
+        workload = workload_of(formula("t[i]", t=(11, 40), i=((30,), low, 11)), device)
+        return "".join(
+            each.theirs(load("numpy", device)).source for each in workload.cases("", 0, DIRECTIONS)
+        )
+
+    assert "xp.take(t, i, 0)" in source(0)
+    assert "where" not in source(0)
+    assert "where" in source(-11)
+
+
+def test_a_table_counts_with_the_rows_that_are_read(device):
+    operation = op_of(formula("2 * t[i]", t=(), i=((), 0, 1)).op())[0].operation
+    given = {"t": np.ones((100, 8), np.float32), "i": np.array([3, 7, 3])}
+    cases = Workload(operation, given, "float32", device).cases("", 0, DIRECTIONS)
+    assert [each.unread_bytes() for each in cases] == [98 * 32, 100 * 32]
+
+
 def sources(operation, arguments, device):
     cases = Workload(operation, arguments, "float32", device).cases("op", 8, ["forward"])
     return next(cases).theirs(load("numpy", device)).source
@@ -79,7 +116,7 @@ def test_a_peers_gradient_does_not_pay_for_drawing_the_mask_again(device):
     text = "{inputs: [x], outputs: [y], forward: 'y = where(uniform() > 0.5, x, 0)'}"
     workload = Workload(folder.load_text(text), {"x": np.ones(256, np.float32)}, "float32", device)
     forward, backward = (
-        case.theirs(load("numpy", device)).call for case in workload.cases("op", 256, DIRECTIONS)
+        each.theirs(load("numpy", device)).call for each in workload.cases("op", 256, DIRECTIONS)
     )
     assert not np.array_equal(forward(), forward())
     assert np.array_equal(backward(), backward())

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opgen.codegen.positions import extreme_position
 from opgen.codegen.printer import Binding, Text, operate
 from opgen.ir import index_maps as maps
 from opgen.ir.indexing import Gather, Scatter, Shift
@@ -35,19 +36,10 @@ class Value(NamedTuple):
 
 
 def position_of(call: Resolved, node: Node) -> tuple[str, Node] | None:
-    """The function and its operand, if the node is what `argmax` or `argmin` of one axis makes."""
-    op = structure(node)
-    if not isinstance(op, Reduce) or op.how != "min" or op.source.op != "where":
-        return None
-    hit, at, beyond = op.source.args
-    if at.op != "index" or at.args[1] is not op.axes or beyond.op != "size":
-        return None
-    hit = hit.args[0] if hit.op == "logical_or" and hit.args[1].op == "isnan" else hit
-    top = structure(hit.args[1]) if hit.op == "equal" else None
-    if not isinstance(top, Reduce) or top.how == "sum" or len(call.evaluate(op.axes)) != 1:
-        return None
-    is_own = (top.source, top.axes) == (hit.args[0], op.axes) and beyond.args[1] is op.axes
-    return (f"arg{top.how}", call.resolve(top.source)) if is_own else None
+    """The function and its operand, for an `argmax` or `argmin` along one axis."""
+    found = extreme_position(node)
+    is_along_one = found and len(call.evaluate(node.args[1])) == 1
+    return (found[0], call.resolve(found[1])) if found and is_along_one else None
 
 
 def _with(shape: Sequence[int], axis: int, size: int) -> Shape:

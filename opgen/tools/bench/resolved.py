@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from opgen.caching import cached_property
-from opgen.ir import build, meta, numpy_math
+from opgen.ir import build, meta
 from opgen.ir.graph import Graph, Output
 from opgen.ir.indexing import Gather, Scatter, Slice, TopK
 from opgen.ir.node import Node, arrays, walk
 from opgen.ir.structural import Rearrange, Role, role, structure
 from opgen.runtime.function import Function
+from opgen.tools.samples.indices import count_hits
 
 
 class Resolved:
@@ -130,10 +131,7 @@ class Resolved:
             return math.prod(self.shape(reader)) / max(math.prod(shape), 1)
         if not isinstance(op, Gather) or self.resolve(op.indices) is source or 0 in shape:
             return 1
-        at, axis = self.value(op.indices), self.evaluate(op.axis)
-        varies = (1,) * len(shape) + at.shape
-        slots = [n if k in axis or varies[k] > 1 else 1 for k, n in enumerate(shape, -len(shape))]
-        return float(np.mean(numpy_math.scatter(np.zeros(slots, bool), at, True, axis, "put")))
+        return float(np.mean(count_hits(shape, self.value(op.indices), self.evaluate(op.axis)) > 0))
 
     def unread_bytes(self) -> int:
         """Of the arguments: the parts that no lookup or slice touches, and nothing else reads."""

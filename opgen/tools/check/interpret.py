@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from opgen.codegen.positions import extreme_position
 from opgen.ir import dtypes
 from opgen.ir.evaluate import ArrayType, Evaluator
 from opgen.ir.graph import Graph
 from opgen.ir.index_maps import Joined, Looked, Ranked, Reduced, Scanned, Sent
+from opgen.ir.indexing import TopK
 from opgen.ir.node import Kind, Node, walk
+from opgen.ir.scans import Scan
 from opgen.ir.shapes import Dim
 from opgen.ir.structural import Index, Role, Structural, Uniform, mixes, structure
 from opgen.tools.check import bit_bounds, positions, precise, scans
@@ -68,6 +71,14 @@ class Interpreter:
         """Whether each element of an output reads one element of each input."""
         return all(
             not mixes(node) or (node.op == "rearrange" and node.args[0].op == "input")
+            for node in self.nodes
+        )
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether it scans along an axis, or ranks elements."""
+        return any(
+            isinstance(structure(node), Scan | TopK) or extreme_position(node)
             for node in self.nodes
         )
 

@@ -89,6 +89,7 @@ class _Drawer(NamedTuple):
     reach: Reach
     constants: Sequence[float]
     pointwise: bool
+    ordered: bool  # It scans or ranks.
     rng: np.random.Generator
 
     def _places(self, shape: samples.Shape, first: bool) -> Array:
@@ -140,6 +141,14 @@ class _Drawer(NamedTuple):
         in_rows = first and not self.pointwise and len(shape) > 1 and shape[0] > 2
         if in_rows and each.kind is Kind.REAL and self.reach is not Reach.WIDE and not hint:
             found[-1] = ordinary[-1].astype(np.float64) + 1000  # a large mean, little spread
+        if (
+            self.ordered
+            and each.kind is Kind.REAL
+            and self.reach is Reach.EXTREME
+            and found.size > 8
+        ):
+            # Chance alone would seldom put these in the middle of a row.
+            found.flat[rng.integers(found.size // 3, found.size, 3)] = -np.inf, np.inf, np.nan
         return found.astype(ordinary.dtype)
 
 
@@ -210,7 +219,7 @@ def draw(subject: Subject, case: Case, reaches: Sequence[Reach]) -> Iterator[Sam
         drawn = _ordinary(subject, case, ranges, rng)
         seed = int(rng.integers(2**64, dtype=np.uint64))
         call = Interpreter(forward, drawn | case.attrs, seed)
-        drawer = _Drawer(subject, reach, call.constants(), call.is_pointwise, rng)
+        drawer = _Drawer(subject, reach, call.constants(), call.is_pointwise, call.is_ordered, rng)
         drawn |= {e.name: drawer.vary(e, drawn[e.name]) for e in present if e.name not in uses}
         for inputs in _with_indices(drawn, uses, reach, rng):
             for each in scalars:

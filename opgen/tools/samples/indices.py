@@ -13,7 +13,7 @@ from opgen.ir import numpy_math
 from opgen.ir.indexing import Scatter, Shift
 from opgen.ir.node import Node
 from opgen.ir.structural import unwrap
-from opgen.tools.samples.probe import Lookup, Probe, lookups, origins
+from opgen.tools.samples.probe import Lookup, Probe, Shape, lookups, origins
 
 _STARTS = (0, 1, 2, 3, 4, 8, 16, 64, 256, 1024, -1, -2)
 _REACH = 4096  # How far beyond its axis an index is followed: the formula may divide it first.
@@ -28,7 +28,7 @@ class Use(NamedTuple):
     unique: bool  # A scatter has promised that it has no repeats.
 
 
-def _promises_unique(op: Lookup) -> bool:
+def _promises_unique(op: Lookup | Node) -> bool:
     """Repeats do no harm where all of them put the same number."""
     return isinstance(op, Scatter) and op.how == "put" and not unwrap(op.updates).host
 
@@ -38,20 +38,23 @@ class Indices:
 
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
-        self._lookups: dict[str, list[Lookup]] = {}
-        for op in lookups(probe.nodes):
+        self._lookups: dict[str, list[Lookup | Node]] = {}  # A node looks in a constant table.
+        tables = [node for node in probe.nodes if node.op == "lookup"]
+        for op in (*lookups(probe.nodes), *tables):
             for name in origins(self._index(op), probe.operands):
                 self._lookups.setdefault(name, []).append(op)
         self.uses = self._uses() if self._lookups else {}
 
     @staticmethod
-    def _index(op: Lookup) -> Node:
-        return op.values()[1]
+    def _index(op: Lookup | Node) -> Node:
+        return op.args[0] if isinstance(op, Node) else op.values()[1]
 
-    def _size(self, op: Lookup) -> int:
+    def _size(self, op: Lookup | Node) -> int:
+        if isinstance(op, Node):
+            return len(op.param)
         return self._probe.shape(op.values()[0])[self._probe.evaluate(op.axis)[0]]
 
-    def _positions(self, name: str, arrays: Mapping[str, Any]) -> Iterator[tuple[Lookup, Any]]:
+    def _positions(self, name: str, arrays: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
         ops = self._lookups[name]
         return zip(ops, self._probe.values([*map(self._index, ops)], arrays))
 
@@ -109,15 +112,13 @@ class Indices:
 
     def are_unique(self, arrays: Mapping[str, Any]) -> bool:
         """Whether they keep every promise of that."""
-        return not any(self._collides(name, arrays) for name in self.uses)
+        return not any(self._collides(n, arrays) for n, use in self.uses.items() if use.unique)
 
     def _collides(self, name: str, arrays: Mapping[str, Any]) -> bool:
         for op, at in self._positions(name, arrays):
             if _promises_unique(op):
-                base, axis = self._probe.shape(op.values()[0]), self._probe.evaluate(op.axis)
-                varies = [1] * len(base) + list(at.shape)
-                slots = [n if k in axis or varies[k] > 1 else 1 for k, n in _from_end(base)]
-                hits = numpy_math.scatter(np.zeros(slots, np.int64), at, 1, axis, "add")
+                base, axis = self._probe.shape(op.base), self._probe.evaluate(op.axis)
+                hits = count_hits(base, at, axis)
                 if np.any(hits > 1):
                     return True
         return False
@@ -139,5 +140,8 @@ class Indices:
         return np.where(drawn < count, low + drawn, -1)
 
 
-def _from_end(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
-    return enumerate(shape, -len(shape))
+def count_hits(shape: Shape, at: Any, axis: tuple[int]) -> Any:
+    """How many indices name each element. It has size 1 where they name whole rows."""
+    varies = (1,) * len(shape) + np.shape(at)
+    slots = [n if k in axis or varies[k] > 1 else 1 for k, n in enumerate(shape, -len(shape))]
+    return numpy_math.scatter(np.zeros(slots, np.int64), at, 1, axis, "add")

@@ -29,7 +29,9 @@ def _least(first: Any, second: Any) -> Any:
 
     if statically_known_true(first <= second):
         return first
-    return second if statically_known_true(second <= first) else torch.sym_min(first, second)
+    if statically_known_true(second <= first):
+        return second
+    return torch.sym_min(first, second)  # type: ignore[no-untyped-call]
 
 
 def _by_positive(divide: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

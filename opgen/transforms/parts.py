@@ -137,14 +137,18 @@ class Part:
         return self
 
     def crop(self, sizes: dict[int, Node]) -> Part:
-        """The first elements along some axes. That is no step in a call where they are all."""
+        """The first elements along some axes. Where the traced call takes all, so do most others.
+
+        Those calls then skip this step, which would cost a scatter one more pass.
+        """
         whole, corner, same = self.node, Part(self._trace, self.node), meta.TRUE
         for axis, size in sizes.items():
             if size is not length(whole, axis):
                 corner.slice(axis, None, size)
                 same = build.formula("same & (n == m)", same=same, n=size, m=length(whole, axis))
-        self.node = build.select(same, whole, corner.node)
-        self._undo.append(lambda new, _: build.select(same, new, corner._restored(new, "put")))
+        skips = same if self._trace.example(same) else meta.FALSE
+        self.node = build.select(skips, whole, corner.node)
+        self._undo.append(lambda new, _: build.select(skips, new, corner._restored(new, "put")))
         return self
 
     def merge(self, axis: int) -> Part:

@@ -81,7 +81,8 @@ CODE = {
         x.view(-1),
         x.transpose(0, 2).reshape(x.size(0), -1),
         x.view(*x.shape[:2], 2, -1),
-        x.reshape(shape=(-1, 2)),
+        x.reshape(shape=(-1, 3 if x.size(0) == 3 else 5)),
+        x.view(-1, 2),
         x.flatten(1),
         x.unflatten(2, (-1, 2)),
         x.flatten().view_as(x),
@@ -101,7 +102,7 @@ OF_FLOATS = {
     "logcumsumexp": lambda x, i: (x.logcumsumexp(1), (x.double() * 900).logcumsumexp(-1)),
     "topk": lambda x, i: (*x.topk(3), *x.topk(2, 0, largest=False), *x.topk(0, 1)),
     "losses": lambda x, i: (
-        F.nll_loss(x[0, :3].log_softmax(1), i[0], x[1, 1].abs().detach(), ignore_index=1),
+        F.nll_loss(x[0, :3].log_softmax(1), i[1], x[1, 1].abs().detach(), ignore_index=0),
         F.cross_entropy(x[:2, :, :3], i, reduction="none"),
     ),
     "group_norm": lambda x, i: F.group_norm(x.mT, 2, x[0, 0], x[1, 1]),
@@ -122,6 +123,27 @@ def test_code_keeps_its_meaning_for_other_sizes_and_types(name):
         assert_same(fused, f, *arguments(*shape), rtol=1e-4, atol=1e-4)
     if name in CODE:
         assert_same(fused, f, *arguments(3, 4, 6, dtype=torch.int8))
+
+
+def test_an_index_may_cover_less_in_a_later_call():
+    def f(x, i):
+        return x.gather(2, i), x.scatter(2, i, 3)
+
+    fused, (x, i) = fuse(f), arguments(3, 4, 6)
+    for index in (x.argsort(2)[..., :3], i[None], i[None, :1]):
+        assert_same(fused, f, x, index)
+
+
+def test_second_order_where_the_index_covers_a_corner():
+    x, i = arguments(3, 4, 6, dtype=torch.float64)
+
+    def loss(x, i):
+        return x.scatter(2, i, 3).sin().sum() + x.gather(2, i).exp().sum()
+
+    product = fuse(opgen.grad(lambda x, i: opgen.grad(loss)(x, i) * x.detach()))
+    for index in (i[None], x.argmax(2, True)):
+        expected = torch.autograd.functional.vhp(lambda x, i=index: loss(x, i), x, x)[1]
+        torch.testing.assert_close(product(x, index), expected)
 
 
 def test_the_smallest_have_nan_after_inf():

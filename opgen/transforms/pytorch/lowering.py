@@ -131,7 +131,8 @@ class TorchLowering:
     def reshape(self, tensor: TensorTracer, sizes: Any) -> Any:
         """As the operator, which would take no traced size."""
         call = Operator(self._trace, "reshape", dtype_name(tensor.dtype), rounds=False)
-        return _viewing(self._wrap(VIEWS["reshape"](call, tensor, sizes), tensor.device), tensor)
+        node = self._trace.types.moved(VIEWS["reshape"](call, tensor, sizes), tensor.node)
+        return _viewing(self._wrap(node, tensor.device), tensor)
 
     def _adopted(self, value: Any) -> Any:
         """A real tensor here is one that PyTorch's code has made from numbers and sizes."""

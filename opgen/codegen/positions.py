@@ -26,7 +26,7 @@ class Spelling(NamedTuple):
     spell: Callable[..., Text]  # from their texts
 
 
-def _call(name: str, *operands: Node, **keywords: Node) -> Spelling:
+def _call(name: str, /, *operands: Node, **keywords: Node) -> Spelling:
     def spell(*texts: Text) -> Text:
         named = (f"{key}={text.code}" for key, text in zip(keywords, texts[len(operands) :]))
         return call(name, *texts[: len(operands)], *named)

@@ -17,6 +17,7 @@ from opgen.codegen.build import package_files
 from opgen.codegen.formula import gradient_formula
 from opgen.language import folder, library
 from opgen.language.definition import REQUIRED
+from opgen.tools.samples import Sampler
 
 # Each is finite for any finite arguments, and its kinks are too rare to be hit.
 FORMS = """
@@ -164,9 +165,7 @@ def test_a_called_ops_draw_keeps_its_shape_when_pasted_back(forward):
         close(again, actual)
 
 
-DIFFERENTIABLE = [
-    path.stem for path in library.opdef_files(resources.OPDEFS) if path.stem != "adamw"
-]
+DIFFERENTIABLE = [name for name, op in library.built_in().items() if op.differentiable]
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
@@ -174,21 +173,20 @@ def test_every_library_ops_derived_gradient_can_be_pasted_back(name):
     text = re.sub(r"(?ms)^backward:.*", "", (resources.OPDEFS / f"{name}.yaml").read_text("utf-8"))
     text = re.sub(r"(?m)^saves:.*", "", text)
     function, again = opgen.loads(text), pasted(text)
-    definition, rng = folder.load_text(text).definition, np.random.default_rng(0)
-    rank = {"dropout1d": 3, "dropout2d": 4, "dropout3d": 5}.get(name, 2)
+    sampler, rng = Sampler(folder.load_text(text)), np.random.default_rng(0)
+    definition = sampler.definition
     choices = [(each.name, choice) for each in definition.attrs for choice in each.choices]
     choices += [(each.name, not each.default) for each in definition.attrs if each.type == "bool"]
     for case, keys in enumerate([{}, {}, *({key: value} for key, value in choices)]):
-        shapes = definition.samples.shapes or [{}]
-        arrays = []
-        for each in definition.inputs:
-            shape = (4,) * (1 if each.along is not None or "bias" in each.name else rank)
-            shape = shapes[case % len(shapes)].get(each.name, shape)
-            values = rng.uniform(*definition.samples.ranges.get(each.name, (-3, 3)), shape)
-            absent = case == 1 and each.default is not REQUIRED
-            arrays.append(
-                None if absent else values.astype(int if each.kind.name == "INT" else float)
-            )
+        keys = sampler.defaults | keys
+        hinted = sampler.hinted(keys) or [sampler.shapes(keys, 32)]
+        shapes = hinted[case % len(hinted)]
+        types = dict.fromkeys(shapes, "float64")
+        drawn = sampler.arrays(keys, shapes, sampler.ranges(keys, shapes), types, rng)
+        arrays = [
+            None if case == 1 and each.default is not REQUIRED else drawn[each.name]
+            for each in definition.inputs
+        ]
         keys |= {"backend": "numpy"} | ({"seed": 5} if "uniform" in text else {})
         results = as_tuple(function(*arrays, **keys))
         dys = [rng.standard_normal(y.shape) for y in results if y.dtype == float]

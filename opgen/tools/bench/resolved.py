@@ -60,7 +60,7 @@ class Resolved:
         size = self.shape(op.values()[0])[self.evaluate(op.axis)[0]]
         ranks = structure(op.indices)
         if isinstance(ranks, TopK):
-            return self.shape(ranks.source)[self.evaluate(ranks.axis)[0]] <= size
+            return bool(self.shape(ranks.source)[self.evaluate(ranks.axis)[0]] <= size)
         found = self.value(op.indices)
         return bool(np.all((found >= 0) & (found < size)))
 

@@ -91,5 +91,5 @@ def ranked(source: Bounds, axis: int, count: int) -> Bounds:
     overtaken = np.maximum.accumulate(worst, -1)[..., :-1] > chasing[..., 1:]
     overtaken = np.pad(overtaken, [(0, 0)] * (value.ndim - 1) + [(1, 1)])
     in_doubt = overtaken[..., :-1] | overtaken[..., 1:]
-    order, in_doubt = (np.moveaxis(each[..., :count], -1, axis) for each in (order, in_doubt))
-    return Bounds.exactly(order).spanning(in_doubt, 0, value.shape[-1] - 1)
+    found = Bounds.exactly(order).spanning(in_doubt, 0, value.shape[-1] - 1).broadcast(order.shape)
+    return found.map(lambda field: np.moveaxis(field[..., :count], -1, axis))

@@ -52,7 +52,7 @@ class Indices:
     def _size(self, op: Lookup | Node) -> int:
         if isinstance(op, Node):
             return len(op.param)
-        return self._probe.shape(op.values()[0])[self._probe.evaluate(op.axis)[0]]
+        return self._probe.shape(op.values()[0])[int(self._probe.evaluate(op.axis)[0])]
 
     def _positions(self, name: str, arrays: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
         ops = self._lookups[name]
@@ -65,7 +65,7 @@ class Indices:
         for op, at in self._positions(name, arrays):
             size = self._size(op)
             lowest = 1 - size if isinstance(op, Shift) else 0
-            count += np.count_nonzero((at < lowest) | (at >= size))
+            count += int(np.count_nonzero((at < lowest) | (at >= size)))
         return count
 
     def _highest(self, name: str, lows: Mapping[str, int]) -> int:

@@ -91,9 +91,12 @@ class Probe:
 
     @cached_property
     def shapes(self) -> list[Shape] | None:
-        """Of those arrays. None where they do not fit together; `require` has no say in that."""
+        """Of those arrays and of all inputs. None where they do not fit; `require` has no say."""
         try:
-            return [self.shape(node) for node in self.nodes]
+            for node in self.nodes:  # The axis of a scan has no part in its shape.
+                for arg in (arg for arg in node.args if arg.kind is Kind.AXES):
+                    self.evaluate(arg)
+            return [*self.given.values(), *map(self.shape, self.nodes)]
         except (AbsentError, ShapeError):
             return None
 

@@ -30,7 +30,7 @@ from opgen.tools.samples.probe import (
 
 Attrs = Mapping[str, Any]
 
-_RANK_TRIES, _GROWTH_TRIES, _SIZE_TRIES = 150, 8, 64
+_RANK_TRIES, _GROWTH_TRIES, _SIZE_TRIES = 150, 12, 64
 _FEW = 4  # the least size of a free axis: a convolution's width, or a state's
 _LARGEST_STEP = 2**14
 _CUTTING = ("unflattened", "sliced", "top_shape")
@@ -187,17 +187,22 @@ class ShapeSearch:
         if any(alone.or_none(shape) is None for shape in self._lead_only):
             return None
         options = [[given[n]] if n in given else self._starts(n, lead) for n in self._names]
-        starts = []
+        starts = self._ranked_starts(attrs, options)
+        trials = (self._completed(attrs, s, given) for s in itertools.islice(starts, _GROWTH_TRIES))
+        return next(filter(None, trials), None)
+
+    def _ranked_starts(self, attrs: Attrs, options: Sequence[Sequence[Shape]]) -> Iterator[Shapes]:
+        """The combinations whose ranks go together, the least odd first."""
+        odd = []
         for chosen in itertools.islice(nearest_first(options), _RANK_TRIES):
             shapes = dict(zip(self._names, chosen))
             probe = self._probe(attrs, shapes)
             if all(map(probe.evaluate.or_none, self._rank_checks)) and probe.shapes is not None:
-                starts.append((self.oddness(attrs, shapes), shapes))
-                if not starts[-1][0] and (found := self._completed(attrs, shapes, given)):
-                    return found
-        odd = sorted((start for start in starts if start[0]), key=lambda start: start[0])
-        trials = (self._completed(attrs, shapes, given) for _, shapes in odd[:_GROWTH_TRIES])
-        return next(filter(None, trials), None)
+                if oddness := self.oddness(attrs, shapes):
+                    odd.append((oddness, shapes))
+                else:
+                    yield shapes
+        yield from (shapes for _, shapes in sorted(odd, key=lambda pair: pair[0]))
 
     def _completed(self, attrs: Attrs, shapes: Shapes, fixed: Iterable[str]) -> Shapes | None:
         return self._resized(attrs, *self._grown(attrs, shapes, fixed), _FEW)

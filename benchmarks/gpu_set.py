@@ -1,7 +1,7 @@
 """Times ops on a GPU beside PyTorch and a copy, most informative first.
 
 `rows` has the shapes of language models, `set` the CPU's set and the fused chain on rows of 1024,
-and `launches` the cost of a call.
+`models` the ops that look up, scan and rank, and `launches` the cost of a call.
 """
 
 from __future__ import annotations
@@ -9,21 +9,22 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from benchmarks import common, fused, gpu_items, overhead, workloads
+from benchmarks import common, fused, gpu_items, model_workloads, overhead, workloads
 from opgen.errors import BackendUnavailable
 from opgen.tools.bench import report
+from opgen.tools.bench.cases import Case
 from opgen.tools.bench.devices import Host, TorchGraphs
 from opgen.tools.bench.peers import TITLES
 from opgen.tools.bench.runner import OURS, Result, Runner
 
 CHAIN = "chain"
 LAUNCHES = "launches"
-TABLES = (LAUNCHES, "rows", "set")
+TABLES = (LAUNCHES, "rows", "models", "set")
 
 
 class Item(NamedTuple):
@@ -50,10 +51,19 @@ def _items(options: argparse.Namespace, graphs: bool) -> Iterator[Item]:
                 yield Item("Few rows" if rows else "Long rows", name, dtype, elements, length)
                 if rows and graphs:
                     yield Item("Few rows, in a CUDA graph", name, dtype, elements, length, True)
+        for dtype in dtypes if "models" in options.tables else ():
+            for name in model_workloads.SET:
+                yield Item(f"Lookups, scans, quantizers and routers, {dtype}", name, dtype, size)
         for dtype in dtypes if "set" in options.tables else ():
             for name in workloads.SET:
                 yield Item(f"{report.size_text(size)} {dtype}", name, dtype, size)
             yield Item("The fused chain", CHAIN, dtype, size)
+
+
+def _model_cases(
+    name: str, elements: int, dtype: str, device: Host, directions: Sequence[str]
+) -> Iterator[Case]:
+    return model_workloads.workload(name, elements, dtype, device).cases(name, elements, directions)
 
 
 def _cells(result: Result, shape: str) -> dict[str, str]:
@@ -87,7 +97,9 @@ class _Figures:
 
     def time(self, runner: Runner, item: Item) -> None:
         make = fused.cases
-        if item.name != CHAIN:
+        if item.name in model_workloads.SET:
+            make = partial(_model_cases, item.name)
+        elif item.name != CHAIN:
             make = partial(workloads.cases, item.name, length=item.length)
         for case in make(item.elements, item.dtype, runner.device, self.options.directions):
             (result,) = common.run_cases(runner, [case])
@@ -111,7 +123,7 @@ class _Figures:
 
 def measure(options: argparse.Namespace, device: Host) -> common.Table:
     """A case that fails is reported, and the rest still run: time on a GPU is dear."""
-    names = [*workloads.SET, CHAIN]
+    names = [*workloads.SET, *model_workloads.SET, CHAIN]
     if unknown := set(options.ops or ()) - set(names):
         raise SystemExit(f"unknown: {', '.join(sorted(unknown))}; choose from {', '.join(names)}")
     runners = {False: common.runner(options, device)}

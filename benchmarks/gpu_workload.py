@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from benchmarks import gpu_items, workloads
+from benchmarks import gpu_items, model_workloads, workloads
 from opgen.language import library
 from opgen.tools.bench import agreement
 from opgen.tools.bench.cases import DIRECTIONS, SEED, Workload, random_array
@@ -44,6 +44,14 @@ def _calls() -> Iterator[tuple[str, str, str, dict[str, Any]]]:
     ):
         arguments = workloads.arguments(name, rows * length, dtype, length)
         yield name, dtype, f"{rows}x{length}", arguments
+    for name in (
+        *("embedding", "cumsum:columns", "gated_recurrence", "causal_conv1d"),
+        *("dequantize_nf4", "topk_softmax", "kv_cache_write"),
+    ):
+        arguments = model_workloads.arguments(name, 1 << 17, "float32")
+        yield model_workloads.op_of(name), "float32", name.partition(":")[2] or "128K", arguments
+    yield "logcumsumexp", "float32", "skewed, in a loop", {"x": array(2, 9001)}
+    yield "topk_softmax", "float32", "of a long row", {"logits": array(2, 9001), "k": 32}
 
 
 def _check(device: Host, name: str, dtype: str, arguments: dict[str, Any]) -> None:

@@ -137,9 +137,13 @@ def chosen(names: Sequence[str] | None) -> list[str]:
     return [name for name in SET if not names or name in names or op_of(name) in names]
 
 
+def arguments(name: str, elements: int, dtype: str) -> Arguments:
+    return SET[name](_Arrays(elements, dtype))
+
+
 def workload(name: str, elements: int, dtype: str, device: Host) -> Workload:
-    arguments = SET[name](_Arrays(elements, dtype))
-    return Workload(library.built_in()[op_of(name)], arguments, dtype, device)
+    operation = library.built_in()[op_of(name)]
+    return Workload(operation, arguments(name, elements, dtype), dtype, device)
 
 
 def cache_write(elements: int, dtype: str, tokens: int | None = None) -> list[Any]:

@@ -122,6 +122,10 @@ STEPS = {
     ),
     "sanitizer": Step(_sanitizer, 150, "each form of kernel under compute-sanitizer's four tools"),
     "ops": Step(partial(_tests, _OPS), 330, "every op, layout and schedule, on host arrays"),
-    "set": Step(partial(_benchmark, ["set"]), 240, "times of the CPU's set, on rows of 1024"),
+    "set": Step(
+        partial(_benchmark, ["models", "set"]),
+        420,
+        "times of lookups and scans, and of the CPU's set",
+    ),
     "language": Step(partial(_tests, _LANGUAGE), 150, "the language and the transforms"),
 }

@@ -30,7 +30,9 @@ template <typename T, typename Loops, int SIZE, int TEAMS, int BATCH> struct Top
     OPGEN_INLINE bool beats(const Entry& other) const {
       return (key > other.key) | ((key == other.key) & (position < other.position));
     }
-    template <typename F> OPGEN_INLINE Entry map(F f) const { return {f(key), f(position)}; }
+    OPGEN_INLINE Entry of_lane(int lane) const {
+      return {__shfl_sync(WARP, key, lane), __shfl_sync(WARP, position, lane)};
+    }
   };
 
   int count;
@@ -63,19 +65,19 @@ template <typename T, typename Loops, int SIZE, int TEAMS, int BATCH> struct Top
 
   // In each round, the best of all that is left goes into the list, until none is good enough.
   template <int N> OPGEN_INLINE void take(Entry (&entries)[N]) {
+    const int lane = lane_in_warp(), last = lane - member() + count - 1;
     for (;;) {
       Entry best = entries[0];
 #pragma unroll
       for (int n = 1; n < N; ++n)
         if (entries[n].beats(best)) best = entries[n];
-      const int last = lane_in_warp() - member() + count - 1;
-      if (!__ballot_sync(WARP, best.beats(own.map([&](auto x) { return __shfl_sync(WARP, x, last); })))) return;
+      if (!__ballot_sync(WARP, best.beats(own.of_lane(last)))) return;
 #pragma unroll
       for (int distance = 1; distance < GROUP; distance *= 2) {
-        const Entry other = best.map([&](auto x) { return __shfl_xor_sync(WARP, x, distance); });
+        const Entry other = best.of_lane(lane ^ distance);
         if (other.beats(best)) best = other;
       }
-      const Entry above = own.map([](auto x) { return __shfl_up_sync(WARP, x, 1); });
+      const Entry above = own.of_lane(lane - (member() > 0));
       if (best.beats(own)) own = member() && best.beats(above) ? above : best;
 #pragma unroll
       for (int n = 0; n < N; ++n)

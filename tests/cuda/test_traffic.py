@@ -48,3 +48,29 @@ def test_a_pullback_reads_long_rows_once_with_the_forwards_statistics():
     launches = byte_counter.moved(lambda: opgen.vjp(ops.cross_entropy, logits, target)[1](1.0))
     read = [each["logits"].read / logits.nbytes for each in launches if "logits" in each]
     assert [each for each in read if each] == [1, 1]  # cross_entropy_grad alone reads them twice
+
+
+def _ones(*shape):
+    return np.ones(shape, "e")
+
+
+@pytest.mark.parametrize(
+    ("f", "args", "untouched"),
+    [
+        (ops.embedding, (np.arange(0, 60, 3), _ones(100, 1024)), 80 * 2048),
+        (ops.causal_conv1d, (_ones(2, 3, 1024), _ones(3, 4), _ones(3)), 0),
+        pytest.param(ops.cumsum, (_ones(3, 20001),), 0, marks=SLOW),
+        pytest.param(ops.quantize_int8, (_ones(8, 1024),), 0, marks=SLOW),
+        pytest.param(ops.quantize_fp8, (_ones(8, 1024),), 0, marks=SLOW),
+    ],
+    ids=["embedding", "causal_conv1d", "cumsum", "quantize_int8", "quantize_fp8"],
+)
+def test_lookups_and_scans_move_only_what_they_must(f, args, untouched):
+    result, (plan,), (launch,) = byte_counter.measure(lambda: f(*args))
+    outputs = result if isinstance(result, tuple) else (result,)
+    moved = sum(each.written + each.distinct_read for each in launch.values())
+    assert moved == sum(each.nbytes for each in (*args, *outputs)) - untouched
+    assert moved == sum(size for _, size in plan.launches[0].moved) and plan.traffic == 1
+    # The taps of a window read the same cache lines, each from the two vectors that it lies in.
+    large = max(launch.values(), key=lambda each: each.distinct_read)
+    assert large.read <= large.distinct_read * (7 if f is ops.causal_conv1d else 1)

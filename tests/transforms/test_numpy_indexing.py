@@ -148,6 +148,16 @@ def test_gradients_match_differences(name):
     assert found == pytest.approx((loss(x + step, i) - loss(x - step, i)) / 2, rel=1e-5)
 
 
+def test_on_every_back_end(backend):
+    def f(x, i):
+        y = np.pad(x, ((0, 0), (1, 0), (0, 0)), "edge")[i, i[0]].reshape(-1, 3)
+        y[::2] += np.roll(y, 1, 0)[1::2]
+        return y.cumprod(-1)
+
+    given = arguments((3, 4, 6))
+    assert_same(opgen.fuse(f, backend=backend)(*given), f(*given))
+
+
 def test_logaddexp_accumulates_without_overflow():
     x = np.array([[-np.inf, -np.inf, -2000, -2001, 900, 3], [1, np.inf, 2, np.nan, 0, 0]])
     with np.errstate(invalid="ignore"):

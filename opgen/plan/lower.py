@@ -23,6 +23,7 @@ from opgen.ir.index_maps import (
     Sliced,
 )
 from opgen.ir.node import SCALAR, Kind, Node, walk
+from opgen.ir.shapes import Dim
 from opgen.ir.structural import Index as Counter
 from opgen.ir.structural import Structural, structure, unwrap
 from opgen.plan.expressions import ExpressionPool
@@ -47,6 +48,7 @@ from opgen.plan.terms import (
 
 Recipe = tuple[list[Key], Callable[[list[Term]], Term]]
 
+MOST_UNROLLED = 4  # positions that get a store each, where a loop would leave vectors empty
 _COUNTER = Counter(SCALAR, meta.literal((), Kind.AXES)).node()
 _ZEROS = {Kind.REAL: meta.const(0.0), Kind.INT: meta.const(0), Kind.BOOL: meta.FALSE}
 _COMBINATIONS = {"sum": "add", "max": "maximum", "min": "minimum"}
@@ -60,10 +62,10 @@ class Unfused(Exception):
 
 
 class Straddle(Unfused):
-    """A loop runs across several pieces of a concat."""
+    """A position runs across several parts of an axis, each of which could be fused alone."""
 
-    def __init__(self, concat: Node, pieces: Sequence[Node], joined: Joined, at: Affine) -> None:
-        self.node, self.pieces, self.joined, self.position = concat, pieces, joined, at
+    def __init__(self, node: Node, parts: Sequence[tuple[Dim, Sliced]], position: Affine) -> None:
+        self.node, self.parts, self.position = node, parts, position
 
 
 class _Limit(NamedTuple):
@@ -306,7 +308,15 @@ class Lowerer:
     def _embed(self, node: Node, source: Node, part: Sliced, index: Index) -> Recipe:
         position, rest = index[part.axis].plus(Affine(offset=-part.start)).divided(part.step)
         if rest.steps or rest.moves:
-            raise Unfused(node)
+            length, own, step = (
+                self._shape(node)[part.axis],
+                self._shape(source)[part.axis],
+                abs(part.step),
+            )
+            if step > MOST_UNROLLED or length != step * own:
+                raise Unfused(node)
+            parts = [(own, Sliced(part.axis, step, start)) for start in range(step)]
+            raise Straddle(node, parts, index[part.axis])
         if rest.offset:
             return [], lambda _: zero(node.kind)
         return self._at(source, part.axis, position, index)
@@ -328,7 +338,8 @@ class Lowerer:
             position, rest = index[axis].plus(Affine(offset=-start)).divided(step)
             if rest == Affine() and position.fits(self._shape(piece)[axis]):
                 return self._same(piece, replaced(index, axis, position))
-        raise Straddle(node, pieces, joined, index[joined.axis])
+        sizes = [self._shape(piece)[joined.axis] for piece in pieces]
+        raise Straddle(node, [*zip(sizes, joined.slices)], index[joined.axis])
 
     def _reduce(self, node: Node, source: Node, reduced: Reduced, index: Index) -> Recipe:
         how, shape, name = reduced.how, self._shape(source), self.name(node)

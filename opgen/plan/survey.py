@@ -76,15 +76,22 @@ class Survey:
         self._taps: set[int] = set()
         wanted = set(live)
         nodes = [node for node in program.nodes if node in wanted]
-        for node in nodes:  # before any family is read
-            self._join_renamed(node)
         self._displaces = any(node.op in _DISPLACING for node in nodes)
+        for node in nodes:  # before any family is read
+            self._join_alike(node)
         whole = {size.family for node in nodes for size in self._note(node)}
         self.merged = {key: parts for key, parts in self.merged.items() if key not in whole}
 
-    def _join_renamed(self, node: Node) -> None:
-        """An axis that is regrouped with one of size 1 stays the same axis."""
-        if isinstance(found := self.index_map(node), Regrouped):
+    def _join_alike(self, node: Node) -> None:
+        """Gives one loop to slices of one length in a concat, and to an axis that is regrouped
+        with one of size 1.
+        """
+        found = self.index_map(node)
+        if isinstance(found, Joined) and self._displaces:
+            sizes: dict[int, Dim] = {}
+            for size in (self.shape(piece)[found.axis] for piece in node.args if not piece.host):
+                sizes.setdefault(size, size).join(size)
+        elif isinstance(found, Regrouped):
             one, two = sorted((self.shape(node), self.shape(node.args[0])), key=len)
             for part in two[found.axis - 1], two[found.axis]:
                 if part == one[found.axis] > 1:

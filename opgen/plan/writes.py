@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from opgen.ir import shapes
 from opgen.ir.index_maps import Embedded, Joined, Permuted, Ranked, Regrouped, Sent, Sliced
 from opgen.ir.node import Kind, Node
-from opgen.plan.lower import Lowerer, Straddle, Unfused, zero
+from opgen.plan.lower import MOST_UNROLLED, Lowerer, Straddle, Unfused, zero
 from opgen.plan.positions import Affine, Index, flat, loops_of, replaced
 from opgen.plan.survey import Region, Survey
 from opgen.plan.terms import (
@@ -25,8 +25,6 @@ from opgen.plan.terms import (
 )
 
 T = TypeVar("T")
-
-_MOST_UNROLLED = 4  # A loop so short would leave most of each vector empty.
 
 
 class Root(NamedTuple):
@@ -44,7 +42,7 @@ def store_at(view: Region, index: Index, value: Term) -> Store:
 
 def _unrolled(index: Index) -> list[Index]:
     """One index for each of the few steps that a flattened last axis takes fastest."""
-    if len(steps := index[-1].steps if index else ()) < 2 or steps[-1][0].size > _MOST_UNROLLED:
+    if len(steps := index[-1].steps if index else ()) < 2 or steps[-1][0].size > MOST_UNROLLED:
         return [index]
     return [replaced(index, -1, Affine(steps[:-1], at)) for at in range(steps[-1][0].size)]
 
@@ -213,20 +211,20 @@ class Writer:
         return found
 
     def _spans(self, straddle: Straddle, index: Index, is_root: bool) -> bool:
-        """Whether a loop runs over just the concat's axis, and nothing needs it whole."""
+        """Whether a loop runs over just that axis, and nothing needs it whole."""
         loop = straddle.position.loop
         if loop is None or straddle.position not in index:
             return False
         if loop in self._lowerer.whole and not is_root:
             return False
-        return loop.size == self._shape(straddle.node)[straddle.joined.axis]
+        return loop.size == sum(size for size, _ in straddle.parts)
 
     def _parts(self, straddle: Straddle, index: Index) -> list[Affine]:
-        """For each piece, a loop over its share of the concat's axis."""
+        """For each part, a loop over its share of the axis."""
         return [
             self._lowerer.loops.along(size, loops_of(index)).within(part)
-            for piece, part in zip(straddle.pieces, straddle.joined.slices)
-            if (size := self._shape(piece)[part.axis])
+            for size, part in straddle.parts
+            if size
         ]
 
     def _embed(self, view: Region, node: Node, part: Sliced, after: Sequence[Store]) -> None:

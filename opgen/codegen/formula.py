@@ -16,7 +16,7 @@ from opgen.ir.indexing import Embed, Gather, Regroup, Scatter, Shift, Slice, Top
 from opgen.ir.node import SCALAR, Kind, Node, arrays, walk
 from opgen.ir.primitives import PRIMITIVES
 from opgen.ir.rewrite import Stripper
-from opgen.ir.scans import Scan
+from opgen.ir.scans import Sequential
 from opgen.ir.structural import (
     Broadcast,
     Concat,
@@ -412,7 +412,7 @@ class AxisComments:
                 words = "adds along {}" if how == "add" else "puts along {}"
             case TopK(axis=axis):
                 words = "the largest along {}"
-            case Scan(axis=axis, backwards=backwards):
+            case Sequential(axis=axis, backwards=backwards):
                 words = "backwards along {}" if backwards is meta.TRUE else words
             case Rearrange(order=order):
                 inverse = order.op == "inverse_order"

@@ -16,7 +16,7 @@ from opgen.ir.build import formula, select
 from opgen.ir.meta import FALSE, TRUE, ZERO, const
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES
-from opgen.ir.scans import Scan
+from opgen.ir.scans import Sequential
 from opgen.ir.structural import Broadcast, Structural, mixes, structure
 
 _NOTHING = const(0.0)
@@ -194,7 +194,7 @@ class _Sweep:
     def through_structure(self, node: Node, term: _Term) -> None:
         op = structure(node)
         assert op
-        if isinstance(op, Scan):
+        if isinstance(op, Sequential):
             return self.through_scan(op, term)
         if not op.linear_values():
             term = term._replace(value=op.weighted(term.value, build), clean=False)
@@ -210,7 +210,7 @@ class _Sweep:
             else:
                 self.move([term], op, at)
 
-    def through_scan(self, op: Scan, term: _Term) -> None:
+    def through_scan(self, op: Sequential, term: _Term) -> None:
         """An element counts if any of the results that follow from it does."""
         mask = self.always
         if term.mask.depth:

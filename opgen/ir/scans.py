@@ -23,7 +23,7 @@ from opgen.ir.rows import Batch, Builder, Role, Structural
 _ONE = meta.const(1.0)
 
 
-class Scan(Structural):
+class Sequential(Structural):
     role = Role.SWEEP
     axis: Node
 
@@ -57,7 +57,7 @@ class Scan(Structural):
 
 
 @dataclass(frozen=True)
-class Recur(Scan):
+class Recur(Sequential):
     """`h[t] = factor[t] * h[t - 1] + term[t]`, from `h[0] = term[0]`; or from the other end."""
 
     name = "recur"
@@ -107,7 +107,7 @@ class Recur(Scan):
 
 
 @dataclass(frozen=True)
-class CumMax(Scan):
+class CumMax(Sequential):
     """The running maximum. As in PyTorch, the latest of equal elements gets its gradient."""
 
     name = "cummax"

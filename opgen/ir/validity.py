@@ -12,7 +12,7 @@ from opgen.ir import shapes
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.indexing import Embed, Regroup, TopK
 from opgen.ir.node import Node
-from opgen.ir.scans import Scan
+from opgen.ir.scans import Sequential
 from opgen.ir.shapes import Shape, ShapeError
 from opgen.ir.structural import Broadcast, Index, Piece, Rearrange, Reduce, Structural, structure
 
@@ -35,7 +35,7 @@ def _has_its_axes(op: Structural, evaluate: Evaluator) -> bool:
         return True
     along, shape = (
         evaluate(named),
-        op.shape() if isinstance(op, Scan | Index) else op.values()[0].shape,
+        op.shape() if isinstance(op, Sequential | Index) else op.values()[0].shape,
     )
     if type(along) is not tuple or not (len(along) == 1 or isinstance(op, Reduce | Index)):
         return False

@@ -75,7 +75,7 @@ class Assignment(NamedTuple):
     operands: tuple[str, ...]
 
 
-class Place(NamedTuple):
+class Bounded(NamedTuple):
     """A `Bound`. `size` and `stride` are fields."""
 
     position: Operand | None  # None for 0
@@ -93,7 +93,7 @@ class Fetch(NamedTuple):
 
     target: Variable
     table: Operand | None  # None where it only tests the places
-    places: tuple[Place, ...]
+    places: tuple[Bounded, ...]
     mode: str
 
 
@@ -110,18 +110,18 @@ class Send(NamedTuple):
 
     how: str  # add or put
     slots: Operand
-    places: tuple[Place, ...]
+    places: tuple[Bounded, ...]
     mode: str  # shared or each
     value: str
 
 
 class Rank(NamedTuple):
-    """A `Ranking`. `count` and `stride` are fields, and the count is at most `most`."""
+    """A `Ranking`. `k` and `stride` are fields, and k is at most `most`."""
 
     ranks: Operand
     value: Variable
     most: int
-    count: str
+    k: str
     stride: str
 
 
@@ -292,7 +292,7 @@ class BodyBuilder:
             self.numbers[field] = value
         return self._number_fields[owner, what]
 
-    def _places(self, lookup: Lookup) -> tuple[tuple[Place, ...], str]:
+    def _places(self, lookup: Lookup) -> tuple[tuple[Bounded, ...], str]:
         """With their mode."""
         flow, places = self._flow, []
         bounds = sorted(lookup.bounds, key=lambda bound: flow.mode(bound.position) != "shared")
@@ -301,7 +301,7 @@ class BodyBuilder:
             counts = position.strides or position.offset or not by
             moves = by and lookup.address
             places.append(
-                Place(
+                Bounded(
                     self._operand(position) if counts else None,
                     self._name(by) if by else "",
                     self._number(position, f"{lookup.name}_size", size),

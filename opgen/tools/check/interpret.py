@@ -15,7 +15,7 @@ from opgen.ir.graph import Graph
 from opgen.ir.index_maps import Joined, Looked, Ranked, Reduced, Scanned, Sent
 from opgen.ir.indexing import TopK
 from opgen.ir.node import Kind, Node, walk
-from opgen.ir.scans import Scan
+from opgen.ir.scans import Sequential
 from opgen.ir.shapes import Dim
 from opgen.ir.structural import Index, Role, Structural, Uniform, mixes, structure
 from opgen.tools.check import bit_bounds, positions, precise, scans
@@ -78,7 +78,7 @@ class Interpreter:
     def is_ordered(self) -> bool:
         """Whether it scans along an axis, or ranks elements."""
         return any(
-            isinstance(structure(node), Scan | TopK) or extreme_position(node)
+            isinstance(structure(node), Sequential | TopK) or extreme_position(node)
             for node in self.nodes
         )
 

@@ -15,7 +15,7 @@ from typing import Any
 from opgen.caching import cached_property
 from opgen.ir.indexing import Gather, Regroup, Shift, Slice, TopK
 from opgen.ir.node import Kind, Node, ancestors, walk
-from opgen.ir.scans import Scan
+from opgen.ir.scans import Sequential
 from opgen.ir.structural import structure
 from opgen.runtime.function import Function
 from opgen.tools.samples.probe import (
@@ -53,7 +53,7 @@ class ShapeSearch:
         # Tables come first, and then indices, as the others take their sizes from those.
         self._names = sorted(names, key=lambda n: (n not in self._tables, n not in self._indices))
         self._declared = names
-        kinds = (Slice, Regroup, TopK, Scan)
+        kinds = (Slice, Regroup, TopK, Sequential)
         self.is_needed = bool(found) or any(isinstance(structure(n), kinds) for n in self._nodes)
 
     def _probe(self, attrs: Attrs, shapes: Mapping[str, Shape]) -> Probe:

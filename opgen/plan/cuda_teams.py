@@ -126,7 +126,9 @@ class TeamPlanner:
 
     def _team(self, size: int, count: int, most_steps: int) -> Team:
         steps = _steps(self._share, size)
-        if steps <= (most_steps if self._holds else self._unrolled):
+        # The code of a scan is long, and its batches wait for each other, so it is not repeated.
+        unrolled = min(self._unrolled, self._scanned_at_once(False) if self._scans else steps)
+        if steps <= (most_steps if self._holds else unrolled):
             return self._holding(size, count, steps)
         if self._partials:
             raise NoRoom

@@ -92,7 +92,13 @@ def check(names, dtype, arch, folder):
         if dtype != "float64":
             assert not re.search(r"\b(DFMA|DMUL|DADD|DSETP)|\.F64", code[at]), name
     wide = {name for at, (name, _) in enumerate(found) if "LDG.E.128" in code[at]}
-    assert wide == set(names)
+    # An op that unpacks ints writes more than it reads.
+    pairs = {
+        name
+        for at, (name, driver) in enumerate(found)
+        if "store_pairs(" in driver and "STG.E.128" in code[at]
+    }
+    assert wide | pairs == set(names)
 
 
 @pytest.mark.sweep

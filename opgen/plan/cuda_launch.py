@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections import Counter
 from collections.abc import Sequence
 
-from opgen.ir import dtypes
 from opgen.ir.evaluate import Evaluator
 from opgen.plan import traffic
-from opgen.plan.cuda_teams import Team, TeamPlanner, slides, unrolled_steps
+from opgen.plan.cuda_packs import all_aligned, has_one_index, pack_size, skewing
+from opgen.plan.cuda_teams import Team, TeamPlanner, unrolled_steps
 from opgen.plan.flow import Flow
 from opgen.plan.launch import (
     Held,
@@ -29,14 +28,8 @@ from opgen.plan.passes import BodyBuilder
 from opgen.plan.schedule import Kernel
 from opgen.plan.terms import (
     Access,
-    Address,
-    Bound,
-    Buffer,
     Computed,
     Cut,
-    Lookup,
-    Ordered,
-    Scan,
     Update,
     Var,
     ceil_div,
@@ -46,86 +39,7 @@ from opgen.plan.terms import (
 )
 
 _INT_REACH = 2**31 - 2**16  # leaves room for the threads past the end
-_VECTOR = 16  # bytes in the widest load
-_PHILOX_WORDS = 4
 _WARP = 32
-
-
-def _accesses(flow: Flow) -> list[Access]:
-    """Those that no index moves."""
-    stores = [*flow.kernel.stores, *flow.kernel.row_stores]
-    targets = [store.target for store in stores if not isinstance(store.value, Ordered)]
-    return [*(t for t in flow.terms if isinstance(t, Access)), *targets]
-
-
-def _lookups(flow: Flow) -> list[tuple[Address, Lookup]]:
-    """With the slots of a scatter."""
-    found = [term.slot if isinstance(term, Update) else term for term in flow.terms]
-    return [(each.address, each) for each in found if isinstance(each, Lookup) and each.address]
-
-
-def _has_one_index(flow: Flow, lookup: Lookup) -> bool:
-    """For all the elements of a pack."""
-    return not any(flow.along_lanes(flow.resolve(by)) for by in lookup.args)
-
-
-def _pack_size(flow: Flow, real: str) -> int:
-    """Enough elements for 16 bytes of a half type, and for all four words of a Philox call."""
-    scanned = sum(len(term.args) for term in flow.terms if isinstance(term, Scan))
-    if flow.kernel.columns and scanned > 1:
-        return 4  # Each column of a pack has its own carries, which would fill the registers.
-    accesses = [*_accesses(flow), *(address for address, _ in _lookups(flow))]
-    buffers = [each.source for each in accesses if flow.mode(each) == "unit"]
-    sizes = [dtypes.ITEM_BYTES[each.dtype] for each in buffers if isinstance(each, Buffer)]
-    taps = sum(slides(flow, term) for term in flow.terms)  # each has some work for each pack
-    return 8 if (2 in sizes or taps > 1) and real == "float32" else 4
-
-
-def _is_aligned(access: Access, lane: Var, size: int, bounds: Sequence[Bound] = ()) -> bool:
-    """Whether each pack starts at a vector's first byte, or at a Philox call's first word.
-
-    Where a lookup's packs slide along one of its `bounds`, it is that axis that must start and end
-    at a vector's boundary.
-    """
-    source, unit = access.source, _PHILOX_WORDS
-    if access.strides.get(lane) != 1 or (not isinstance(source, Buffer) and source.op == "index"):
-        return True
-    if isinstance(source, Buffer):
-        if not source.aligned:
-            return False
-        unit = min(size, _VECTOR // dtypes.ITEM_BYTES[source.dtype])
-    offset, steps, starts = access.offset, Counter(access.strides), list[int]()
-    del steps[lane]
-    for position, by, length, stride in bounds:
-        if lane in position.strides:
-            offset -= position.offset
-            steps.subtract({loop: n for loop, n in position.strides.items() if loop is not lane})
-            starts.append(length)
-        elif by:
-            starts.append(stride)
-    return all(start % unit == 0 for start in (offset, *steps.values(), *starts))
-
-
-def _all_aligned(flow: Flow, size: int) -> bool:
-    lane = flow.kernel.lane
-    return all(_is_aligned(each, lane, size) for each in _accesses(flow)) and all(
-        _is_aligned(address, lane, size, lookup.bounds)
-        for address, lookup in _lookups(flow)
-        if _has_one_index(flow, lookup)
-    )
-
-
-def _skewed(flow: Flow, size: int) -> Access | None:
-    """An array whose long rows start at different places in a pack. Addresses play no part."""
-    kernel, lane = flow.kernel, flow.kernel.lane
-    if kernel.over not in ([], [lane]) or kernel.blocks or lane.size < GpuModel.RUN:
-        return None
-    for each in _accesses(flow):
-        if isinstance(each.source, Buffer) and each.strides.get(lane) == 1:
-            starts = [each.strides.get(loop, 0) for loop in kernel.space if loop is not lane]
-            if all(starts) and each.offset % size == 0:
-                return each if any(start % size for start in starts) else None
-    return None
 
 
 def _in_runs(flow: Flow, real: str, size: int) -> Kernel | None:
@@ -135,7 +49,7 @@ def _in_runs(flow: Flow, real: str, size: int) -> Kernel | None:
         return None
     run = GpuModel.ROW_BLOCK * unrolled_steps(flow, real, size) * size
     if len(kernel.space) > 1:
-        skewed = _skewed(flow, size)
+        skewed = skewing(flow, size)
         shares = any(
             isinstance(t, Access | Computed) and not flow.along_lanes(t) for t in flow.terms
         )
@@ -201,6 +115,14 @@ def _index_type(accesses: Sequence[Access], lane: Var, overshoot: int, most: int
     return "int" if max(reach, most) < _INT_REACH else "long long"
 
 
+def _tracks(flow: Flow, accesses: Sequence[Access]) -> tuple[int, ...]:
+    """The taps of a window step alike, and are too many to have strides of their own."""
+    if not flow.looks_up:
+        return tuple(range(len(accesses)))
+    found: dict[frozenset[tuple[Var, int]], int] = {}
+    return tuple(found.setdefault(frozenset(each.strides.items()), len(found)) for each in accesses)
+
+
 def _adding(kernel: Kernel, update: Update, evaluate: Evaluator, real: str) -> Launch:
     """Owners share out the slots: see send.cuh. Each has a team for each row of the kernel.
 
@@ -208,10 +130,10 @@ def _adding(kernel: Kernel, update: Update, evaluate: Evaluator, real: str) -> L
     single elements, which to the templates are packs along a loop that nothing moves with.
     """
     flow, lane, share = Flow(kernel), kernel.lane, volume(kernel.over)
-    size, (address, (bound,)) = _pack_size(flow, real), (update.slot.address, update.slot.bounds)
+    size, (address, (bound,)) = pack_size(flow, real), (update.slot.address, update.slot.bounds)
     assert address
     in_packs = address.strides.get(lane) == 1 and lane.size >= GpuModel.SENT_RUN
-    if in_packs and _has_one_index(flow, update.slot):
+    if in_packs and has_one_index(flow, update.slot):
         team, run = _WARP, _WARP * size
     else:
         alone = kernel.columns and volume(kernel.rows) >= GpuModel.SCANNERS
@@ -230,13 +152,14 @@ def _adding(kernel: Kernel, update: Update, evaluate: Evaluator, real: str) -> L
     threads = Threads(
         _index_type(builder.accesses, lane, run, counted),
         size,
-        _all_aligned(flow, size) and lane.size % size == 0,
+        all_aligned(flow, size) and lane.size % size == 0,
         *(-1, team, teams, 1, (GpuModel.LOOKS,), (), ()),
         *(len(grid), len(segments) + 1, tiled),
+        _tracks(flow, builder.accesses),
     )
     return Launch(
         Variant(real, "columns", builder.body._replace(numbers=(*builder.numbers,)), threads),
-        pack(builder, [tasks, share, *divisor(1)], tile, [*grid, *segments]),
+        pack(builder, [tasks, share, *divisor(1)], tile, [*grid, *segments], threads.tracks),
         tasks=ceil_div(tasks * owners, teams),
         block=(team, teams),
         trips=ceil_div(share, team * GpuModel.LOOKS),
@@ -251,20 +174,20 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
         kernel = copy.copy(kernel)
         kernel.over = []  # What is put needs no order.
     form, flow = form_of(kernel), Flow(kernel)
-    size = _pack_size(flow, real)
+    size = pack_size(flow, real)
     kernel = _in_runs(flow, real, size) or kernel
     tile = tile_of(kernel, size, kernel.blocks or whole(Var(1)))
     (grid, tiled), segments = _grid(kernel, tile), tile.rest(kernel.over)
     tasks = volume(each.counter for each in grid)
     packs = ceil_div(tile.lanes.step, size)  # in a run
-    skewed = _skewed(flow, size) if kernel.over else None
+    skewed = skewing(flow, size) if kernel.over else None
     if skewed and (packs + 1) * size > GpuModel.ROW >= packs * size:
         skewed = None  # With one more pack, the row would no longer stay on chip.
     elif skewed:
         packs = ceil_div(tile.lanes.step + size - 1, size)
     share = packs * tile.segments.step * volume(each.loop for each in segments)  # in a row
     lane = kernel.lane
-    all_whole = _all_aligned(flow, size) and not skewed and lane.size % size == 0
+    all_whole = all_aligned(flow, size) and not skewed and lane.size % size == 0
 
     if not kernel.over:
         team = _packs_alone(flow, real, size)
@@ -278,25 +201,26 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
     made = {term: each.made for term, each in team.kept.items()}
     builder = BodyBuilder(team.flow, evaluate, made, hoists=True)
 
-    accesses = builder.accesses
+    accesses, tracks = builder.accesses, _tracks(flow, builder.accesses)
     overshoot = 64 + team.size * (team.steps or GpuModel.STEPS) * size * (lane in kernel.over)
     counted = max(tasks, share * size, *(loop.size for loop in kernel.space))
     threads = Threads(
         _index_type(accesses, lane, overshoot, counted),
         size,
         all_whole,
-        accesses.index(skewed) if skewed else -1,
+        tracks[accesses.index(skewed)] if skewed else -1,
         *(team.size, team.teams, team.steps, team.batches),
         _held(team, builder, real),
         _prefetched(team, builder),
         len(grid),
         len(segments) + (tile.segments.loop in kernel.over),
         tiled,
+        tracks,
     )
     rounds = ceil_div(tile.rows.step, team.teams)
     return Launch(
         Variant(real, form, builder.body, threads, paired=paired(kernel, builder)),
-        pack(builder, [tasks, share, *divisor(packs)], tile, [*grid, *segments]),
+        pack(builder, [tasks, share, *divisor(packs)], tile, [*grid, *segments], tracks),
         tasks=ceil_div(tasks, per_block),
         block=block,
         trips=rounds if team.steps else ceil_div(share, team.size * min(team.batches)),

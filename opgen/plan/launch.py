@@ -40,6 +40,7 @@ class Threads(NamedTuple):
     grid_rank: int
     segment_rank: int
     tiled: tuple[int, ...]  # where the grid counts runs, segments and rows, or -1
+    tracks: tuple[int, ...]  # for each operand, which of the `Walk`'s strides are its own
 
 
 class Variant(NamedTuple):
@@ -129,8 +130,14 @@ def divisor(size: int) -> tuple[int, int, int]:
     return size, ((((1 << shift) - size) << 32) // size + 1) & 0xFFFFFFFF, shift
 
 
-def pack(builder: BodyBuilder, head: Sequence[int], tile: Tile, counters: Sequence[Cut]) -> Params:
-    """`head` is the start of the `Walk`, which differs between targets."""
+def pack(
+    builder: BodyBuilder,
+    head: Sequence[int],
+    tile: Tile,
+    counters: Sequence[Cut],
+    tracks: Sequence[int] = (),
+) -> Params:
+    """`head` is the start of the `Walk`, which differs between targets. `tracks` are `Threads`'."""
     accesses, words, buffers = builder.accesses, list[int](), []
     for access in accesses:
         if isinstance(access.source, Buffer):
@@ -140,12 +147,13 @@ def pack(builder: BodyBuilder, head: Sequence[int], tile: Tile, counters: Sequen
             words.append(access.offset)
     values = list(enumerate([*builder.scalars, *builder.seeds], len(words)))
     words += [*[0] * len(values), *builder.numbers.values(), *head]
+    walked = dict(zip(tracks, accesses)).values() if tracks else accesses
     for loop, step, counter, dealt in tile:
         # Where rows are dealt out, the size is that of the tasks which get one in the last round.
         size, apart = (loop.size - (step - 1) * counter.size, counter.size) if dealt else (0, 1)
-        words += [size or loop.size, step, *(a.strides.get(loop, 0) * apart for a in accesses)]
+        words += [size or loop.size, step, *(a.strides.get(loop, 0) * apart for a in walked)]
     for loop, step, counter, dealt in counters:
         words += divisor(counter.size)
         apart = 1 if dealt else step
-        words += [a.strides.get(loop, 0) * apart + a.strides.get(counter, 0) for a in accesses]
+        words += [a.strides.get(loop, 0) * apart + a.strides.get(counter, 0) for a in walked]
     return Params(accesses, words, buffers, values)

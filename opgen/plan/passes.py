@@ -196,7 +196,7 @@ class BodyBuilder:
         self.scalars: dict[Node, Variable] = {}
         self.seeds: dict[Node, str] = {}
         self.numbers: dict[str, int] = {}
-        self._number_fields: dict[tuple[Term, str], str] = {}
+        self._number_fields: dict[tuple[str, int], str] = {}
         self._starts: list[Operand] = []  # of the pass that is being built
         self.body = self._build(kept)
 
@@ -286,11 +286,11 @@ class BodyBuilder:
             self._starts.append(self._operands[key])
         return self._operands[key]
 
-    def _number(self, owner: Term, what: str, value: int) -> str:
-        if (owner, what) not in self._number_fields:
-            self._number_fields[owner, what] = field = self._fields(what)
+    def _number(self, what: str, value: int) -> str:
+        if (what, value) not in self._number_fields:
+            self._number_fields[what, value] = field = self._fields(what)
             self.numbers[field] = value
-        return self._number_fields[owner, what]
+        return self._number_fields[what, value]
 
     def _places(self, lookup: Lookup) -> tuple[tuple[Bounded, ...], str]:
         """With their mode."""
@@ -304,8 +304,8 @@ class BodyBuilder:
                 Bounded(
                     self._operand(position) if counts else None,
                     self._name(by) if by else "",
-                    self._number(position, f"{lookup.name}_size", size),
-                    self._number(position, f"{lookup.name}_stride", stride) if moves else "",
+                    self._number(f"{lookup.name}_size", size),
+                    self._number(f"{lookup.name}_stride", stride) if moves else "",
                 )
             )
         if any(flow.along_lanes(flow.resolve(by)) for by in lookup.args) or {*modes[:-1]} - {
@@ -341,8 +341,8 @@ class BodyBuilder:
             self._operand(store.target, store),
             self.variable(self._flow.resolve(ranking.value)),
             max(1 << (ranking.count - 1).bit_length(), _FEWEST_RANKS),
-            self._number(ranking, f"{ranking.name}_count", ranking.count),
-            self._number(ranking, f"{ranking.name}_stride", ranking.stride),
+            self._number(f"{ranking.name}_count", ranking.count),
+            self._number(f"{ranking.name}_stride", ranking.stride),
         )
 
     def _pass(

@@ -33,7 +33,7 @@ struct Divisor {
 //   WHOLE      whether every pack is full and aligned, so that nothing is checked for an element
 //   SKEWED_BY  unless -1, the operand whose rows start anywhere in a pack. Each row's packs are
 //              moved back to that operand's boundaries, so that only the first and last are partial
-//   OPERANDS   how many there are
+//   OPERANDS   how many there are. Several with the same strides may count as one
 //   GRID       the axes of the grid of tasks. Those numbered LANES_AT, SEGMENTS_AT and ROWS_AT,
 //              unless -1, cut the three spans
 //   SEGMENTS   the loops that a reduction covers besides the lanes

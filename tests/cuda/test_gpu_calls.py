@@ -364,3 +364,14 @@ def test_a_list_takes_one_launch_for_each_variant():
             add.each(arrays, arrays, out=arrays)
     for array, host in zip(arrays, hosts):
         assert_array_equal(array.get(), 4 * host)
+
+
+@pytest.mark.exhaustive
+@on_standin("no compiler")
+def test_lookups_scans_and_scatters_need_no_executor():
+    ids, dy = np.array([3, 19, 3]), X[:3]
+    window = opgen.loads("inputs: [x]\noutputs: [y]\nforward: y = recur(1, shift(x, 2, -1), -1)")
+    assert_array_equal(window(X, backend="cuda")[:, 2:], np.cumsum(X, -1)[:, :-2])
+    assert_array_equal(opgen.ops.embedding(ids, X, backend="cuda"), X[ids])
+    dweight = opgen.ops.embedding_grad(ids, X, dy, backend="cuda")
+    assert_array_equal(dweight[[3, 19, 0]], [dy[0] + dy[2], dy[1], np.zeros(30)])

@@ -133,3 +133,13 @@ def test_rows_of_a_table_that_start_between_two_packs(backend):
     assert_array_equal(opgen.ops.embedding(ids, table, backend=backend), table[ids])
     opgen.ops.kv_cache_write(table, ids, rows, out=table, backend=backend)
     assert_array_equal(table[ids], rows)
+
+
+@pytest.mark.exhaustive
+def test_a_window_of_49_taps_fits_a_kernel_s_parameters(backend):
+    taps = "shift(shift(x, arange(7)[:, None, None, None], -2), arange(7)[:, None, None], -1)"
+    total = f"sum(sum({taps} * w[..., None, None], 1, keepdims=False), 0, keepdims=False)"
+    x, w = (np.random.default_rng(0).integers(9, size=n).astype("f") for n in [(9, 16), (7, 7)])
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, (6, 0)), (7, 7))
+    expected = np.tensordot(windows, w[::-1, ::-1])
+    assert_array_equal(op("[x, w]", y=total)(x, w, backend=backend), expected)

@@ -71,8 +71,9 @@ def test_bounds_are_a_few_ulp_wide_until_something_cancels():
 def test_an_example_is_a_valid_call_of_about_the_size_asked_for(name):
     operation = library.built_in()[name]
     arguments = example(operation, 2**14, "float16")
-    first = arguments[operation.definition.inputs[0].name]
-    assert (first.shape[-1], first.dtype) == (1024, np.float16)
+    arrays = (arguments[each.name] for each in operation.definition.inputs)
+    first = next(each for each in arrays if each.size > 2**10)  # Ids may come before their table.
+    assert first.shape[-1] == 1024
     assert 2**13 < first.size < 2**15
     for each in operation.definition.inputs:
         assert (arguments[each.name].dtype == np.float16) == (each.kind is Kind.REAL)

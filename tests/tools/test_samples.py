@@ -79,6 +79,11 @@ def test_rows_hold_whole_groups_and_each_has_a_scale():
         assert ELEMENTS <= x.size < 1.1 * ELEMENTS
 
 
+@pytest.mark.parametrize("k", ["many", 2.5, None])
+def test_a_value_that_an_attribute_cannot_take_is_left_for_the_op_to_refuse(k):
+    assert found("y = argtopk(x, k, -1)", given={"k": k}, k=3)["k"] == 3
+
+
 @pytest.mark.parametrize("forward", ["y = argtopk(x, n, -1)", "y = x[..., n:]"])
 def test_a_short_row_is_made_long_enough(forward):
     assert found(forward, elements=256, n=32)["x"].shape[-1] > 32

@@ -15,6 +15,8 @@ from opgen.ir.index_maps import Scanned
 from opgen.tools.check.bounds import Arithmetic, Bounds
 from opgen.tools.check.precise import Array
 
+_LONG, _THIN = 256, 16
+
 
 def scanned(arithmetic: Arithmetic, scan: Scanned, args: Sequence[Bounds]) -> Bounds:
     order = slice(None, None, -1 if scan.reverse else 1)
@@ -52,9 +54,16 @@ def _running_sum(arithmetic: Arithmetic, terms: Bounds) -> Bounds:
 
 
 def _steps(a: Array, b: Array) -> Array:
+    """The recurrence along axis 0. A long, thin one goes by doubling, to spare a slow loop."""
     h = np.array(b)
-    for t in range(1, len(h)):
-        h[t] += a[t] * h[t - 1]
+    if len(h) <= _LONG or h[0].size > _THIN:
+        for t in range(1, len(h)):
+            h[t] += a[t] * h[t - 1]
+        return h
+    a = np.array(a)
+    for span in (2**level for level in range((len(h) - 1).bit_length())):
+        h[span:] += a[span:] * h[:-span]
+        a[span:] = a[span:] * a[:-span]
     return h
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -193,17 +194,19 @@ class Sampler:
         first = shapes[name]
         if not first or not math.prod(first):
             return shapes
+
+        def widened(divisors: Container[int]) -> Shapes:
+            """A last axis that is such a fraction of the lead's stays that fraction."""
+            return {
+                key: (*shape[:-1], shape[-1] * _ROW // first[-1])
+                if shape and shape[-1] and first[-1] / shape[-1] in divisors
+                else shape
+                for key, shape in shapes.items()
+            }
+
         trials = [shapes]
         if len(first) > 1 and elements >= 4 * _ROW:
-            # A last axis that is a fixed fraction of the lead's stays that fraction.
-            trials[:0] = [
-                {
-                    key: (*shape[:-1], shape[-1] * _ROW // first[-1])
-                    if shape and first[-1] in (shape[-1], 2 * shape[-1])
-                    else shape
-                    for key, shape in shapes.items()
-                }
-            ]
+            trials[:0] = widened((1, 2)), widened(range(_ROW))
         for trial in trials:
             length = max(round(elements / math.prod(trial[name][1:])), 1)
             options = [
@@ -263,6 +266,15 @@ class Sampler:
             for check in graph.checks
             if all(node.host for node in ancestors([check.condition]))
         )
+
+    def settled(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults, changed by those of a user's values that an attribute can take."""
+        found = dict(self.defaults)
+        for each in self._function.parameters:
+            if each.name in attrs and each.name in found:
+                with contextlib.suppress(TypeError, ValueError):
+                    (found[each.name],) = self._function.bind([attrs[each.name]], [each])[0]
+        return found if self.attributes_allowed(found) else self.defaults
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
@@ -357,7 +369,7 @@ def example(
     The shapes go with `attrs`, if the op accepts those at all.
     """
     sampler = Sampler(operation)
-    for chosen in (sampler.defaults | dict(attrs or {}), sampler.defaults):
+    for chosen in (sampler.settled(attrs or {}), sampler.defaults):
         if small := sampler.shapes(chosen, 256):
             break
     assert small is not None  # `defaults` has found that it fits

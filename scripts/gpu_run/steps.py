@@ -124,7 +124,7 @@ STEPS = {
     "ops": Step(partial(_tests, _OPS), 330, "every op, layout and schedule, on host arrays"),
     "set": Step(
         partial(_benchmark, ["models", "set"]),
-        420,
+        240,
         "times of lookups and scans, and of the CPU's set",
     ),
     "language": Step(partial(_tests, _LANGUAGE), 150, "the language and the transforms"),

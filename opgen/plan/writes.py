@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from itertools import permutations
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from opgen.ir import shapes
 from opgen.ir.index_maps import Embedded, Joined, Permuted, Ranked, Regrouped, Sent, Sliced
@@ -25,6 +25,8 @@ from opgen.plan.terms import (
 )
 
 T = TypeVar("T")
+# Work that yields what must be done before it goes on. Calls would nest as deep as the formula.
+Steps = Generator[Generator[Any, None, None], None, T]
 
 
 class Root(NamedTuple):
@@ -63,15 +65,24 @@ class Writer:
         self.roots: list[Root | Store] = []
 
     def write(self, buffer: Buffer, node: Node) -> None:
+        stack = [self._write(buffer, node)]
+        while stack:
+            if first := next(stack[-1], None):
+                stack.append(first)
+            else:
+                stack.pop()
+
+    def _write(self, buffer: Buffer, node: Node) -> Steps[None]:
         if 0 in buffer.shape:
             return
         self._survey.being_written.add(node)
         if buffer.strides is None and self._is_written_inside(self._innermost(node)):
             buffer.lay_out(range(len(buffer.shape)))
         if buffer.strides is None:
-            self.roots += [Root(buffer, *each) for each in self._elements(node)]
+            elements = yield from self._elements(node)
+            self.roots += [Root(buffer, *each) for each in elements]
         else:
-            self._fill(Region.of(buffer), node)
+            yield self._fill(Region.of(buffer), node)
 
     def _innermost(self, node: Node) -> list[Node]:
         """The node, and those that it only has the axes of in another arrangement."""
@@ -120,7 +131,7 @@ class Writer:
             shape=shape, strides=tuple(strides.get(n, 0) for n in range(len(shape)))
         )
 
-    def _fill(self, view: Region, node: Node, after: Sequence[Store] = ()) -> None:
+    def _fill(self, view: Region, node: Node, after: Sequence[Store] = ()) -> Steps[None]:
         *outer, inner = chain = self._innermost(node)
         place = view if self._is_written_inside(chain) else None
         for each in outer:
@@ -129,13 +140,13 @@ class Writer:
             view, node = place, inner
         match self._survey.index_map(node) if self._takes_steps(node) else None:
             case Sent(axis, how):
-                self._scatter(view, node, axis, how, after)
+                yield self._scatter(view, node, axis, how, after)
             case Ranked(axis):
-                self._rank(view, node, axis, after)
+                yield self._rank(view, node, axis, after)
             case Embedded(part):
-                self._embed(view, node, part, after)
+                yield self._embed(view, node, part, after)
             case _:
-                for index, value in self._elements(node):
+                for index, value in (yield from self._elements(node)):
                     store = store_at(view, index, value)
                     if after or not self._copies_onto_itself(store):
                         self._add(store, after)
@@ -160,17 +171,17 @@ class Writer:
     def _written(self, view: Region) -> list[Store]:
         return list(self._stores.get(view.buffer, ()))
 
-    def _retrying(self, attempt: Callable[[], T]) -> T:
+    def _retrying(self, attempt: Callable[[], T]) -> Steps[T]:
         while True:
             try:
                 return attempt()
             except Unfused as unfused:
-                self._materialise(unfused)
+                yield self._materialise(unfused)
 
-    def _materialise(self, unfused: Unfused) -> None:
+    def _materialise(self, unfused: Unfused) -> Steps[None]:
         node = unfused.node
         buffer = self._temporary(node)
-        self.write(buffer, node)
+        yield self._write(buffer, node)
         self._survey.store(node, buffer)
         if not isinstance(unfused, Straddle):
             self._lowerer.forget(node)
@@ -191,7 +202,7 @@ class Writer:
             given[found.axis] = loops.along_both(major, minor, ())
         return loops.over(shape, given)
 
-    def _elements(self, node: Node) -> list[tuple[Index, Term]]:
+    def _elements(self, node: Node) -> Steps[list[tuple[Index, Term]]]:
         """The node's value at all its positions: in one part for each piece of a concat."""
         lowerer, found = self._lowerer, []
         pending = [] if 0 in self._shape(node) else _unrolled(self._loops_over(node))
@@ -206,7 +217,7 @@ class Writer:
                         for part in self._parts(cause, index)
                     ]
                 else:
-                    self._materialise(cause)
+                    yield self._materialise(cause)
                     pending.insert(0, index)
         return found
 
@@ -227,7 +238,7 @@ class Writer:
             if size
         ]
 
-    def _embed(self, view: Region, node: Node, part: Sliced, after: Sequence[Store]) -> None:
+    def _embed(self, view: Region, node: Node, part: Sliced, after: Sequence[Store]) -> Steps[None]:
         index = self._lowerer.loops.over(self._shape(node))
         self._add(store_at(view, index, zero(node.kind)), after)
         strides, stride = list(view.strides), view.strides[part.axis]
@@ -238,15 +249,16 @@ class Writer:
             tuple(strides),
             view.offset + part.start * stride,
         )
-        self._fill(inner, node.args[0], self._written(view))
+        yield self._fill(inner, node.args[0], self._written(view))
 
     def _ordered_value(self, node: Node, index: Index) -> Term:
         return self._lowerer.admit_scans(self._lowerer.lower(self._lowerer.key(node, index)), ())
 
-    def _rank(self, view: Region, node: Node, axis: int, after: Sequence[Store]) -> None:
+    def _rank(self, view: Region, node: Node, axis: int, after: Sequence[Store]) -> Steps[None]:
         source = node.args[0]
         index = self._lowerer.loops.over(self._shape(source))
-        value, loop = self._retrying(lambda: self._ordered_value(source, index)), index[axis].loop
+        value = yield from self._retrying(lambda: self._ordered_value(source, index))
+        loop = index[axis].loop
         assert loop
         ranking = Ranking(value, loop, view.shape[axis], view.strides[axis], view.buffer.name)
         store = store_at(view, replaced(index, axis, Affine()), ranking)
@@ -255,11 +267,12 @@ class Writer:
 
     def _scatter(
         self, view: Region, node: Node, axis: int, how: str, after: Sequence[Store]
-    ) -> None:
+    ) -> Steps[None]:
         lowerer, (base, indices, updates) = self._lowerer, node.args[:3]
         shape = shapes.gathered(self._shape(base), (axis,), *map(self._shape, (indices, updates)))
         if 0 in shape:
-            return self._fill(view, base, after)
+            yield self._fill(view, base, after)
+            return
         index = lowerer.loops.over(shape)
         slot = replaced(index, axis, Affine(moves=((lowerer.key(indices, index), 1),)))
         own = [
@@ -280,8 +293,8 @@ class Writer:
             lowerer.admit_scans(found, ())
             return found
 
-        def send(target: Region, how: str, value: Callable[[], Term]) -> None:
-            found = self._retrying(lambda: update(target, how, value))
+        def send(target: Region, how: str, value: Callable[[], Term]) -> Steps[None]:
+            found = yield from self._retrying(lambda: update(target, how, value))
             assert found.slot.address
             earlier = [*after, *self._written(target)]
             self._add(Store(found.slot.address, found, loops_of(index)), earlier)
@@ -295,15 +308,16 @@ class Writer:
             return value
 
         if how == "put" or node.kind is not Kind.REAL or view.buffer.dtype == self._real:
-            self._fill(view, base, after)
-            return send(view, how, sent)
+            yield self._fill(view, base, after)
+            yield send(view, how, sent)
+            return
         # A narrow type would round after each addition, so the slots that are hit add up elsewhere.
         totals, start = Region.of(self._temporary(node)), lowerer.key(base, slot)
         cleared = self._survey.passed(base)
         is_put = self._survey.index_map(cleared) == Sent(axis, "put")
         if is_put and cleared.args[1] is indices and cleared.args[2].host:
             base, start = cleared.args[0], (cleared.args[2], ())
-        send(totals, "put", lambda: lowerer.lower(start))
-        send(totals, "add", sent)
-        self._fill(view, base, after)
-        send(view, "put", lambda: element(totals))
+        yield send(totals, "put", lambda: lowerer.lower(start))
+        yield send(totals, "add", sent)
+        yield self._fill(view, base, after)
+        yield send(view, "put", lambda: element(totals))

@@ -1,7 +1,9 @@
 """What lookups, scans and scatters are fused with, and what a write in place touches."""
 
 import ctypes
+import inspect
 import mmap
+import sys
 
 import numpy as np
 import pytest
@@ -68,3 +70,14 @@ def test_out_may_be_what_is_looked_up_in(backend):
     x = np.arange(200.0)
     op("y = x[::-1] + shift(x, 1, 0)")(x, out=x, backend=backend)
     same(x, [199] + [198] * 199)
+
+
+@pytest.mark.parametrize("step", ["scatter(v, i, x, 0)", "scatter(x, i, v, 0, add=True)"])
+def test_a_chain_of_scatters_is_planned_without_recursion(step):
+    found = case("; ".join(["v = x", *[f"v = {step}"] * 40, "v"]), x=(8,), i=((8,), 0, 8))
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(len(inspect.stack(0)) + 100)
+    try:
+        assert len(plan(found).launches) > 40
+    finally:
+        sys.setrecursionlimit(limit)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from opgen.ir.evaluate import Evaluator
@@ -18,8 +18,8 @@ from opgen.ir.index_maps import (
     Scanned,
     Sent,
 )
-from opgen.ir.node import Node, walk
-from opgen.ir.primitives import PRIMITIVES
+from opgen.ir.node import Kind, Node, walk
+from opgen.ir.primitives import PRIMITIVES, Typing
 from opgen.ir.shapes import Dim, Shape
 from opgen.ir.structural import structure, unwrap
 from opgen.plan.positions import Index, loops_of
@@ -81,6 +81,28 @@ class Survey:
             self._join_alike(node)
         whole = {size.family for node in nodes for size in self._note(node)}
         self.merged = {key: parts for key, parts in self.merged.items() if key not in whole}
+        self.searched = self._searched(nodes)
+
+    def _searched(self, nodes: Sequence[Node]) -> list[Node]:
+        """The scans whose elements are compared with each other, as in `h == max(h)`.
+
+        Two kernels may round one scan differently, so these must be computed only once.
+        """
+        behind: dict[Node, set[Node]] = {}
+        found: set[Node] = set()
+        for node in nodes:
+            sides = [behind[arg] for arg in node.args if arg in behind]
+            if node.op == "recur" and node.kind is Kind.REAL:
+                behind[node] = {node}
+            elif node.op in PRIMITIVES and PRIMITIVES[node.op].typing is Typing.COMPARISON:
+                found |= set.intersection(*sides) if sides[1:] else set()
+            elif (
+                sides
+                and node.kind is Kind.REAL
+                and not (node.op == "reduce" and node.param == "sum")
+            ):
+                behind[node] = set.union(*sides)
+        return [node for node in nodes if node in found]
 
     def _join_alike(self, node: Node) -> None:
         """Gives one loop to slices of one length in a concat, and to an axis that is regrouped

@@ -49,6 +49,15 @@ def _unrolled(index: Index) -> list[Index]:
     return [replaced(index, -1, Affine(steps[:-1], at)) for at in range(steps[-1][0].size)]
 
 
+def _run(steps: Steps[None]) -> None:
+    stack = [steps]
+    while stack:
+        if first := next(stack[-1], None):
+            stack.append(first)
+        else:
+            stack.pop()
+
+
 class Writer:
     """`aliases` are the pairs of an input and an output that are the very same memory."""
 
@@ -63,14 +72,11 @@ class Writer:
         self._real, self._aliases = real, aliases
         self._stores: dict[object, list[Store]] = {}
         self.roots: list[Root | Store] = []
+        for node in survey.searched:
+            _run(self._materialise(Unfused(node)))
 
     def write(self, buffer: Buffer, node: Node) -> None:
-        stack = [self._write(buffer, node)]
-        while stack:
-            if first := next(stack[-1], None):
-                stack.append(first)
-            else:
-                stack.pop()
+        _run(self._write(buffer, node))
 
     def _write(self, buffer: Buffer, node: Node) -> Steps[None]:
         if 0 in buffer.shape:

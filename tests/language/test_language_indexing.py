@@ -116,6 +116,13 @@ def test_a_long_running_sum_keeps_its_accuracy(backend):
     close(op("y = recur(1, x, 0)")(x, backend=backend), np.cumsum(x, dtype=np.float64), 4e-7)
 
 
+def test_the_maximum_of_a_scan_equals_one_of_its_elements():
+    function = op("h = recur(a, b, -2)\ny = where(h == max(h, -2), w, 0)", "[a, b, w]")
+    a, b = (np.float32(1 + scale * random(20, 300, 1)) for scale in (0.01, 0.5))
+    y = function(a, b, np.ones((20, 300, 64), np.float32), backend="cpu")
+    same(y.sum(1), np.ones((20, 64)))
+
+
 def test_a_masked_tail_of_a_scan_contributes_exactly_zero():
     function = op("y = where(x > 0, recur(log(x), log(x), 0), 0)")
     dx = function.grad([2.0, 3.0, 0.0, -1.0], 1.0, backend="numpy")

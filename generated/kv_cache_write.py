@@ -44,13 +44,14 @@ _op = link(
     opdefs={
         "kv_cache_write": {
             "name": "kv_cache_write",
-            "doc": "The cache, with each token's `values` in its slot on axis 0. Pass `out=cache` to touch only those slots. A slot outside the cache, such as -1 for padding, is skipped. If tokens share a slot, one of them lands there. Reshape a paged cache to (slots, heads, width) first, which copies nothing.\n",
+            "doc": "The cache, with each token's `values` in its slot on axis 0. Pass `out=cache` to touch only those slots. A slot outside the cache, such as -1 for padding, is skipped. If tokens share a slot, one of them lands there. Reshape a paged cache to (slots, heads, width) first, which copies nothing. The cache holds floats, which may be float8: view a cache of bytes as that type.\n",
             "inputs": {"cache": {}, "slots": {"dtype": "int"}, "values": {}},
             "outputs": {"new_cache": {"dtype": "cache"}},
             "require": [
                 "ndim(cache) >= 1, \"the slots are axis 0\"",
                 "ndim(values) == ndim(slots) + ndim(cache) - 1, \"values has the axes of slots, and then those of one slot\"",
                 "size(values) * size(cache, 0) == size(slots) * size(cache), \"each token fills one slot\"",
+                "size(values) == size(values + gather(cache, expand_dims(slots, range(1 - ndim(cache), 0)), 0)), \"values has the shape of slots, and then that of one slot\"",
             ],
             "samples": {
                 "shapes": [
@@ -86,7 +87,8 @@ def kv_cache_write(
     """The cache, with each token's `values` in its slot on axis 0. Pass `out=cache` to touch only
     those slots. A slot outside the cache, such as -1 for padding, is skipped. If tokens share a
     slot, one of them lands there. Reshape a paged cache to (slots, heads, width) first, which
-    copies nothing.
+    copies nothing. The cache holds floats, which may be float8: view a cache of bytes as that
+    type.
 
         slot = expand_dims(slots, range(1 - ndim(cache), 0))
         new_cache = scatter(cache, slot, values, 0, unique=True)

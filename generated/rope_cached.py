@@ -148,6 +148,7 @@ _op = link(
                 "2 * size(cos, -1) == size(x, -1) or size(cos, -1) == size(x, -1), \"a row has one entry for each pair, or for each element\"",
                 "ndim(x) >= 2 and ndim(positions) < ndim(x)",
                 "ndim(positions) == ndim(x) - 1 or (-ndim(x) <= head_axis < ndim(x) - 1 and head_axis != -1)",
+                "ndim(positions) == ndim(x) - 1 or size(x) == 0 or size(positions) * size(x, (head_axis, -1)) <= size(x), \"each position has a token in x; if x has no axis of heads, give positions all its axes but the last\"",
             ],
             "samples": {
                 "attrs": {"head_axis": ["-2"]},

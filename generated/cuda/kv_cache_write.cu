@@ -3,7 +3,8 @@
 // The op kv_cache_write. The cache, with each token's `values` in its slot on axis 0. Pass
 // `out=cache` to touch only those slots. A slot outside the cache, such as -1 for padding, is
 // skipped. If tokens share a slot, one of them lands there. Reshape a paged cache to (slots,
-// heads, width) first, which copies nothing.
+// heads, width) first, which copies nothing. The cache holds floats, which may be float8: view
+// a cache of bytes as that type.
 #include "opgen.cuh"
 #include "hooks.cuh"
 

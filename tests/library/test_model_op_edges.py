@@ -100,6 +100,8 @@ REFUSED = [
     ("topk_softmax", [normal(2, 3)], {"k": 4}, "at least k experts"),
     ("kv_cache_write", [normal(4, 3, 2, 8), IDS, normal(3, 2, 8)], {}, "axes of slots"),
     ("kv_cache_write", [normal(9, 2, 8), IDS, normal(3, 1, 8)], {}, "fills one slot"),
+    ("kv_cache_write", [normal(9, 1, 8), IDS, normal(3, 8, 1)], {}, "that of one slot"),
+    ("rope_cached", [normal(1, 3, 8), normal(5, 4), normal(5, 4), IDS], {}, "no axis of heads"),
     ("quantize_int8", [normal(2, 100)], {}, "whole groups"),
 ]
 

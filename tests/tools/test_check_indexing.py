@@ -67,6 +67,12 @@ def test_only_the_right_backward_passes(name):
         assert [failure.check for failure in each.failures] == ["derived gradient"]
 
 
+def test_gradients_are_not_judged_where_different_indices_name_one_unique_slot():
+    forward = "y = scatter(b, where(i < 0, i + size(b, 0), i) // 2, v, 0, unique=True)"
+    found = quick(Subject(opgen.loads(opdef(forward, inputs=SLOTS))))
+    assert not found.failures, found.message
+
+
 def _highest_of_ties(right, x, axis, k):
     return x.shape[axis[0]] - 1 - right(np.flip(x, axis), axis, k)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opgen.language import folder
-from opgen.tools.samples import example
+from opgen.tools.samples import Sampler, example
 from tests.tools.test_check_verdicts import opdef
 
 ELEMENTS = 2**16
@@ -87,3 +87,18 @@ def test_a_value_that_an_attribute_cannot_take_is_left_for_the_op_to_refuse(k):
 @pytest.mark.parametrize("forward", ["y = argtopk(x, n, -1)", "y = x[..., n:]"])
 def test_a_short_row_is_made_long_enough(forward):
     assert found(forward, elements=256, n=32)["x"].shape[-1] > 32
+
+
+def test_an_index_that_is_sliced_lines_up_with_its_source():
+    inputs = "{x: {}, t: {dtype: int}}"
+    x, t = found("y = gather(x[:, :-1], t[:, 1:, None], -1)[..., 0]", inputs).values()
+    assert t.shape == x.shape[:-1]
+
+
+@pytest.mark.parametrize(("k", "n"), [(0, 2), (-1, 2), (33, 2), (2, 0), (2, -1)])
+def test_counts_that_suit_no_shape_are_refused_without_a_search(k, n):
+    forward = "y = argtopk(unflatten(x + b, -1, (n, -1)), k, -1)"
+    text = opdef(forward, inputs="[x, b]", attrs="{k: {type: int}, n: {type: int}}")
+    sampler = Sampler(folder.load_text(text))
+    assert sampler.attributes_allowed({"k": 32, "n": 3})
+    assert not sampler.attributes_allowed({"k": k, "n": n})

@@ -102,7 +102,11 @@ def _all_trials(
 @np.errstate(all="ignore")
 def _attempt(subject: Subject, trial: Trial) -> _Outcome:
     outcome = _Outcome([], [])
+    indices = subject.sampler.indices(trial.case.attrs, trial.case.shapes)
     for sample in values.draw(subject, trial.case, trial.reaches):
+        # Different indices may still name one slot, where the formula wraps them or looks them up.
+        if not trial.compiles and not indices.are_unique(sample.inputs):
+            continue
         for each in trial.judge(sample):
             key = each.check, each.direction, trial.case.dtype
             outcome.tallies.append((key, Tally.of(sample, each)))

@@ -257,11 +257,11 @@ class Sampler:
         return min(found, key=lambda pair: pair[0], default=None)
 
     def attributes_allowed(self, attrs: Mapping[str, Any]) -> bool:
-        """Whether the conditions that read no shape hold."""
+        """Whether the conditions that read no shape hold, and some shape could go with them."""
         graph = self._function.graph
         bound = {node: attrs.get(node.param[0]) for node in graph.parameters if node.host}
         evaluate = Evaluator(bound)
-        return all(
+        return not self._search.is_hopeless(attrs) and all(
             evaluate.or_none(check.condition)
             for check in graph.checks
             if all(node.host for node in ancestors([check.condition]))

@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from opgen.caching import cached_property
-from opgen.ir.indexing import Gather, Regroup, Shift, Slice, TopK
+from opgen.ir.evaluate import Evaluator
+from opgen.ir.indexing import Gather, Regroup, Scatter, Shift, Slice, TopK
 from opgen.ir.node import Kind, Node, ancestors, walk
 from opgen.ir.scans import Sequential
+from opgen.ir.shapes import Dim
 from opgen.ir.structural import structure
 from opgen.runtime.function import Function
 from opgen.tools.samples.probe import (
@@ -65,18 +67,36 @@ class ShapeSearch:
         return [c for c in conditions if all(node.op != "size" for node in ancestors([c]))]
 
     @cached_property
-    def _lead_only(self) -> list[Node]:
-        """The shapes that no other input has a part in, whatever branches are taken."""
+    def _certain(self) -> list[Node]:
+        """The shapes of the arrays that are computed whatever branches are taken."""
 
         def always(node: Node) -> Sequence[Node]:
             return () if node.op == "select" else any_branch(node)
 
         outputs = (out.value for out in self._function.graph.outputs if not out.value.host)
+        return [node.shape for node in walk(outputs, always)]
+
+    @cached_property
+    def _lead_only(self) -> list[Node]:
+        """Those that no other input has a part in."""
         return [
-            node.shape
-            for node in walk(outputs, always)
-            if all(n.op != "input" or n.param[0] == self.lead for n in ancestors([node.shape]))
+            shape
+            for shape in self._certain
+            if all(n.op != "input" or n.param[0] == self.lead for n in ancestors([shape]))
         ]
+
+    def is_hopeless(self, attrs: Attrs) -> bool:
+        """Whether they cut an axis in a way that suits no length, as a top-k of 0 does."""
+        for node in (shape for shape in self._certain if shape.op in _CUTTING):
+            source, axis, *counts = node.args
+            evaluate = self._probe(attrs, {}).evaluate
+            numbers = [evaluate.or_none(count) for count in counts]
+            if None not in numbers:
+                length = Dim(math.prod(abs(number) or 1 for number in numbers))
+                given = {source: (length,), axis: (-1,), **dict(zip(counts, numbers))}
+                if Evaluator(given).or_none(node) is None:
+                    return True
+        return False
 
     @cached_property
     def _counts(self) -> list[Node]:
@@ -111,7 +131,8 @@ class ShapeSearch:
         rank = len(lead)
         first = [1] if name in self._indices else [2] if name in self._tables else [rank]
         ranks = dict.fromkeys([*first, *range(rank, 0, -1), rank + 1, 0])
-        return list(dict.fromkeys([*((1,) * each for each in ranks), lead]))
+        ones = ((1,) * each for each in ranks)  # which a slice or a split may not take
+        return list(dict.fromkeys([*ones, lead, lead[:-1], lead[1:]]))
 
     def loses_all(self, attrs: Attrs, shapes: Shapes) -> bool:
         """Whether some value is empty though the lead is not, as a slice of a short axis is."""
@@ -132,6 +153,8 @@ class ShapeSearch:
                 count += len(probe.shape(source)) != len(probe.shape(index))
                 tables = origins(source, probe.operands) if isinstance(op, Gather) else []
                 count += any(len(shapes[n]) < 2 for n in tables if n not in self._indices)
+                if isinstance(op, Scatter):
+                    count += len(probe.shape(op.updates)) > len(probe.shape(index))
         return count
 
     def _grown(
@@ -163,13 +186,17 @@ class ShapeSearch:
         for label in free:
             rest = [math.prod(sizes.get(n, n) for n in each) for each in arrays if label in each]
             sizes[label] = max(math.prod(lead) * 3 // 4 // max([1, *rest]), least or label)
+        room = 4 * max(self._largest(attrs, shapes), 1024)  # A slice hides an axis's label.
         options = [list(dict.fromkeys([sizes[label], label, 2, *lead, 1])) for label in free]
         for chosen in itertools.islice(nearest_first(options), _SIZE_TRIES):
             new = dict(zip(free, chosen))
             trial = {name: tuple(new.get(n, n) for n in shapes[name]) for name in self._declared}
-            if self._accepts(attrs, trial):
+            if self._accepts(attrs, trial) and self._largest(attrs, trial) <= room:
                 return trial
         return None
+
+    def _largest(self, attrs: Attrs, shapes: Shapes) -> int:
+        return max(map(math.prod, self._probe(attrs, shapes).shapes or ()), default=0)
 
     def enlarged(self, attrs: Attrs, shapes: Shapes) -> Shapes:
         """Hinted shapes whose lead was made larger, with tables and indices to match."""

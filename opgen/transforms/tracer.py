@@ -186,6 +186,8 @@ class Tracer:
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray[Any, Any]:
         advice = "use ops, operators and the functions of the opdef language"
+        if self.node.kind is Kind.INT and not self.node.host:
+            advice += ". To index a table with it, pass the table as an argument"
         return np.array(self.concrete("this call", advice), dtype)
 
     def __round__(self, digits: int | None = None) -> Any:

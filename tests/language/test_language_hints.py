@@ -11,10 +11,11 @@ from opgen.language import folder
 ENUM = "{m: {type: enum, choices: [mean, sum, bilinear]}, beta1: {type: float}}"
 # In each place, the words that are tried: `word>meant`, or a bare one that gets no guess.
 PLACES = {
-    opdef("y = §(x)"): "topk any all sort flip prod std median fmax log10 exp10 erfinv erfcx cot "
-    "sub sinc softmin relu5 dropout4d group_norm cumsum expm sigmod>sigmoid sqaure>square "
-    "LayerNorm>layer_norm logsoftmax>log_softmax clamp>clip expit>sigmoid tahn>tanh",
-    opdef("y = np.§(x)"): "any sort fmod logical_xor nanmax rand maximun>maximum",
+    opdef("y = §(x)"): "topk sort flip prod std median fmax log10 exp10 erfinv erfcx cot "
+    "sub sinc softmin relu5 dropout4d expm sigmod>sigmoid sqaure>square "
+    "LayerNorm>layer_norm logsoftmax>log_softmax clamp>clip expit>sigmoid tahn>tanh "
+    "take_along_axis>gather index_add>scatter xor>bitwise_xor",
+    opdef("y = np.§(x)"): "sort fmod logical_xor nanmax rand maximun>maximum",
     opdef("y = x * np.§"): "tau newaxis float128 PI>pi",
     opdef("y = cast(x, §)"): "float8_e4m3 float8 int4 complex64 flaot16>float16 bf16>bfloat16",
     opdef("y = x * §", attrs=ENUM): "z phi tan beta2 X>x bta1>beta1 true>True NaN>nan",

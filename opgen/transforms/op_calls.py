@@ -67,6 +67,8 @@ class OpCalls:
         example, dtype = self._trace.example, node.dtype
         if dtype.op == "promote" and any(example(each) in dtypes.FLOAT8 for each in dtype.args):
             return build.typed(node, meta.dtype(example(dtype)))  # it no longer yields to a half
+        if example(dtype) in dtypes.FLOAT8:  # So coarse a rounding is part of the result's meaning.
+            return build.typed(build.store_as(node, Kind.REAL, dtype), dtype)
         is_weak = node.kind is Kind.REAL and example(dtype) is None
         return build.typed(node, meta.dtype("float64")) if is_weak else node
 

@@ -138,3 +138,12 @@ def test_pytorchs_conversions_and_views():
     assert_as_pytorch(lambda q: [q.bfloat16() * 2, q.clone()], torch.tensor(CODES).view(e4m3))
     with pytest.warns(opgen.TraceWarning, match="saturates at 57344"):
         fuse(lambda x: x.to(e5m2))(torch.tensor(VALUES))
+
+
+def test_a_result_in_the_float8_of_an_input_is_rounded_before_it_is_read():
+    def written(cache, slots, values):
+        return ops.kv_cache_write(cache, slots, values).astype(np.float32)
+
+    cache, values = np.zeros((2, 2), E4M3), np.array([[0.3, 1e4]], np.float32)
+    found = fuse(written)(cache, np.array([1]), values)
+    assert found.tolist() == [[0, 0], [0.3125, 448]]

@@ -91,6 +91,10 @@ def subscript(v: Node, items: Sequence[Item]) -> Node:
     for at in arrays:
         place = at - sum(0 <= other < at for other in picks) + sum(at < n < 0 for n in picks)
         rank = meta.host("indexed_ndim", Kind.INT, v.shape, param=count)
-        from_end = const(place) if at < 0 else build.apply("subtract", const(place), rank)
+        from_end = const(place)
+        if at >= 0:
+            from_end = build.apply("subtract", from_end, rank)
+        elif count > -place:  # It stays as it is, but the call checks that there are so many axes.
+            from_end = build.apply("minimum", from_end, rank)
         v = take(v, picks[at], from_end, in_front=indices[-1] - indices[0] >= len(indices))
     return v

@@ -84,7 +84,8 @@ class Call:
                 for node, value in self._given.items()
                 if node.kind is Kind.AXES or (not node.host and isinstance(value, tuple))
             ]
-            raise ValueError(f"{self.name}: {problem} ({', '.join(shown)})") from None
+            given = f" ({', '.join(shown)})" if shown else ""
+            raise ValueError(f"{self.name}: {problem}{given}") from None
         except AbsentError as problem:
             raise TypeError(f"{self.name}: {problem}") from None
 

@@ -201,6 +201,7 @@ def test_a_bad_formula_is_refused(formula, cause):
             (each, "names 3 axes")
             for each in ("x[:, :, :]", "x[0, ..., 0, 0]", "x[:, :, argmax(x)]")
         ),
+        ("x[:, :, ..., argmax(x)]", "names 3 axes"),
         ("x[::0]", "step of a slice is 0"),
         ("split(x, [41], 1)[0]", "has no cut at 41"),
         ("unflatten(x, 1, (-1, 7))", r"does not unflatten to \(-1, 7\)"),

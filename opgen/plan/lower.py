@@ -49,6 +49,7 @@ from opgen.plan.terms import (
 Recipe = tuple[list[Key], Callable[[list[Term]], Term]]
 
 MOST_UNROLLED = 4  # positions that get a store each, where a loop would leave vectors empty
+_MOST_NESTED = 32  # moves in an index, with those in theirs: each lookup may double them
 _COUNTER = Counter(SCALAR, meta.literal((), Kind.AXES)).node()
 _ZEROS = {Kind.REAL: meta.const(0.0), Kind.INT: meta.const(0), Kind.BOOL: meta.FALSE}
 _COMBINATIONS = {"sum": "add", "max": "maximum", "min": "minimum"}
@@ -85,6 +86,10 @@ def zero(kind: Kind) -> Scalar:
 
 def _moves(index: Iterable[Affine]) -> list[Key]:
     return [key for position in index for key, _ in position.moves]
+
+
+def _nested(index: Index) -> int:
+    return sum(1 + _nested(inner) for _, inner in _moves(index))
 
 
 class Lowerer:
@@ -183,7 +188,7 @@ class Lowerer:
                 return self._embed(node, values[0], part, index)
             case Regrouped(axis, merges):
                 return self._regroup(node, values[0], axis, merges, index)
-            case Looked(axis, relative):
+            case Looked(axis, relative) if _nested(index) <= _MOST_NESTED:
                 return self._look(op, axis, relative, index)
             case Scanned() as scanned:
                 return self._scan(node, values, scanned, index)

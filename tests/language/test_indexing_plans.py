@@ -72,6 +72,12 @@ def test_out_may_be_what_is_looked_up_in(backend):
     same(x, [199] + [198] * 199)
 
 
+def test_a_chain_of_gathers_along_two_axes_is_cut_into_kernels():
+    steps = ["v = gather(gather(v, i, 0), i, 1)"] * 8
+    found = case("; ".join(["v = x", *steps, "v"]), x=(8, 8), i=((8, 8), 0, 8))
+    assert 2 < len(plan(found).launches) <= 4
+
+
 @pytest.mark.parametrize("step", ["scatter(v, i, x, 0)", "scatter(x, i, v, 0, add=True)"])
 def test_a_chain_of_scatters_is_planned_without_recursion(step):
     found = case("; ".join(["v = x", *[f"v = {step}"] * 40, "v"]), x=(8,), i=((8,), 0, 8))

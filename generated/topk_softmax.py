@@ -32,60 +32,47 @@ def _numpy_forward(logits, axes, k, n, axes_2, axes_3, renormalize, real):
 
 def _numpy_backward(
     logits,
+    weights,
     experts,
     dweights,
-    shape,
-    axes,
-    shape_2,
-    n,
-    axes_2,
-    shape_3,
-    renormalize,
     logits_shape,
+    shape,
+    shape_2,
+    axes,
+    axes_2,
     axes_3,
-    shape_4,
+    axes_4,
+    renormalize,
     real,
 ):
-    # n = size(logits, -1)
-    dweights = np.broadcast_to(dweights, shape)
-    if not renormalize:
-        top = nm.reduce_max(logits, axes)
-        value = np.exp(logits - top)
-        sum_value = nm.reduce_sum(value, axes)
-        dweights_over_sum_value = dweights / sum_value
-    experts = np.broadcast_to(experts, shape_2)
-    gathered_logits = nm.gather(logits, experts, axes_2)
-    chosen = np.where((experts >= 0) & (experts < n), gathered_logits, np.nan)
-    if not renormalize:
-        value_2 = np.exp(chosen - top)
-        minus = -(dweights_over_sum_value * (value_2 / sum_value))
-        sum_minus = nm.sum_to(minus, shape_3)
     if renormalize:
-        max_chosen = nm.reduce_max(chosen, axes_3)
-        e = np.exp(chosen - max_chosen)
+        value = real(np.broadcast_to(0, logits_shape))
+    experts = np.broadcast_to(experts, shape)
+    weights = np.broadcast_to(weights, shape_2)
+    shares = weights * np.broadcast_to(dweights, shape_2)
+    total = nm.reduce_sum(shares, axes)
+    if renormalize:
+        difference = shares - weights * total
+        scattered_difference = nm.scatter(value, experts, difference, axes_2, how='put')
+        sum_scattered_difference = nm.sum_to(scattered_difference, logits_shape)
+    if not renormalize:
+        minus_total = -total
+        max_logits = nm.reduce_max(logits, axes_3)
+        e = np.exp(logits - max_logits)
         sum_e = nm.reduce_sum(e, axes_3)
         scale = 1 / sum_e
-        dweights_times_e = dweights * e
-        sum_dweights_times_e = nm.reduce_sum(np.broadcast_to(dweights_times_e, shape_4), axes_3)
-        offset = sum_dweights_times_e / sum_e * scale
-        de = dweights * scale - offset
-        dchosen = de * e
-    if not renormalize:
-        dchosen_2 = dweights_over_sum_value * value_2
-        sum_dchosen_2 = nm.sum_to(dchosen_2, shape_4)
-    choice = dchosen if renormalize else sum_dchosen_2
-    zero = np.broadcast_to(real(0), logits_shape)
-    choice_2 = np.broadcast_to(choice, shape_4)
-    scattered_choice = nm.scatter(zero, experts, choice_2, axes_2, how='add')
-    dlogits_2 = (real(0) if renormalize else sum_minus * value) + scattered_choice
-    dlogits = np.broadcast_to(dlogits_2, logits_shape)
+        y = e * scale
+        minus_total_times_y = minus_total * y
+        scattered_shares = nm.scatter(minus_total_times_y, experts, shares, axes_4, how='add')
+        sum_scattered_shares = nm.sum_to(scattered_shares, logits_shape)
+    dlogits = sum_scattered_difference if renormalize else sum_scattered_shares
     return [dlogits]
 
 
 _op = link(
     __file__,
     format=4,
-    numpy={"78b170ce351e": _numpy_forward, "cc9a3292ec6f": _numpy_backward},
+    numpy={"78b170ce351e": _numpy_forward, "90fb79fae619": _numpy_backward},
     opdefs={
         "topk_softmax": {
             "name": "topk_softmax",
@@ -101,7 +88,7 @@ _op = link(
                 "k <= size(logits, -1), \"there are at least k experts\"",
             ],
             "samples": {"attrs": {"k": ["2", "1", "5"]}},
-            "saves": ["logits", "experts"],
+            "saves": ["logits", "weights", "experts"],
             "forward": (
                 "experts = argtopk(logits, k, -1)\n"
                 "chosen = gather(logits, experts, -1)\n"
@@ -110,6 +97,14 @@ _op = link(
                 "else:\n"
                 "    top = stop_gradient(max(logits, -1))\n"
                 "    weights = exp(chosen - top) / sum(exp(logits - top), -1)\n"
+            ),
+            "backward": (
+                "shares = weights * dweights\n"
+                "total = sum(shares, -1)\n"
+                "if renormalize:\n"
+                "    dlogits = scatter(broadcast_like(0, logits), experts, shares - weights * total, -1, unique=True)\n"
+                "else:\n"
+                "    dlogits = scatter(-total * softmax(logits), experts, shares, -1, add=True)\n"
             ),
         },
         "softmax": {
@@ -156,6 +151,7 @@ def topk_softmax(
 
 def topk_softmax_grad(
     logits: ArrayLike,
+    weights: ArrayLike,
     experts: ArrayLike,
     dweights: ArrayLike | None,
     k: int,
@@ -166,9 +162,26 @@ def topk_softmax_grad(
 ) -> Any:
     """The gradient of `topk_softmax`. A cotangent of None is zero.
 
+        shares = weights * dweights
+        total = sum(shares, -1)
+        if renormalize:
+            dlogits = scatter(broadcast_like(0, logits), experts, shares - weights * total, -1, unique=True)
+        else:
+            dlogits = scatter(-total * softmax(logits), experts, shares, -1, add=True)
+
     Returns dlogits.
     """
-    return _op.backward.entry.call(logits, experts, dweights, k, renormalize, out, backend, None)
+    return _op.backward.entry.call(
+        logits,
+        weights,
+        experts,
+        dweights,
+        k,
+        renormalize,
+        out,
+        backend,
+        None,
+    )
 
 
 _op.publish(topk_softmax, topk_softmax_grad)

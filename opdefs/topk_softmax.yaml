@@ -13,7 +13,7 @@ require:
   - k <= size(logits, -1), "there are at least k experts"
 samples:
   attrs: {k: [2, 1, 5]}
-saves: [logits, experts]
+saves: [logits, weights, experts]
 forward: |
   experts = argtopk(logits, k, -1)
   chosen = gather(logits, experts, -1)
@@ -22,3 +22,10 @@ forward: |
   else:
       top = stop_gradient(max(logits, -1))
       weights = exp(chosen - top) / sum(exp(logits - top), -1)
+backward: |
+  shares = weights * dweights
+  total = sum(shares, -1)
+  if renormalize:
+      dlogits = scatter(broadcast_like(0, logits), experts, shares - weights * total, -1, unique=True)
+  else:
+      dlogits = scatter(-total * softmax(logits), experts, shares, -1, add=True)

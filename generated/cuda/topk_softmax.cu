@@ -30,35 +30,27 @@ __device__ void topk_softmax_forward(Pass pass, Real logits, Int n, bool renorma
   output<11>(pass, experts);
 }
 
-// topk_softmax_backward, graph cc9a3292ec6f
-//   n = size(logits, -1)
+// topk_softmax_backward, graph 90fb79fae619
 template <typename Real, typename Pass>
 __device__ void topk_softmax_backward(
-    Pass pass, Real logits, Int experts, Real dweights, Real gathered_logits, Int n,
-    bool renormalize) {
-  const bool chosen = (experts >= Int(0)) && (experts < n);
-  const Real chosen_2 = keep<1>(pass, where(chosen, gathered_logits, Real(NOT_A_NUMBER)));
-  const Real max_chosen = amax<2>(pass, chosen_2);  // along axis -1
-  const Real e = keep<3>(pass, exp(chosen_2 - max_chosen));
-  const Real sum_e = sum<4>(pass, e);  // along axis -1
-  const Real scale = per_row<5>(pass, Real(1) / sum_e);
-  const Real top = amax<6>(pass, logits);  // along axis -1
-  const Real sum_dweights_times_e = sum<7>(pass, dweights * e);  // along axis -1
-  const Real offset = per_row<8>(pass, sum_dweights_times_e / sum_e * scale);
-  const Real de = dweights * scale - offset;
-  const Real value = keep<9>(pass, exp(logits - top));
-  const Real sum_value = sum<10>(pass, value);  // along axis -1
-  const Real dweights_over_sum_value = divide_by_total(dweights, sum_value);
-  const Real value_2 = exp(chosen_2 - top);
-  const Real dchosen_2 = dweights_over_sum_value * value_2;
-  const Real dchosen = de * e;
-  const Real minus = -(dweights_over_sum_value * divide_by_total(value_2, sum_value));
-  const Real sum_minus = sum<11>(pass, minus);  // along axis -1
-  const Real sum_dchosen_2 = sum<12>(pass, dchosen_2);  // over broadcast axes
+    Pass pass, Real logits, Real weights, Int experts, Real dweights, bool renormalize) {
+  const Real shares = keep<1>(pass, weights * dweights);
+  const Real total = sum<2>(pass, shares);  // along axis -1
+  const Real max_logits = amax<3>(pass, logits);  // along axis -1
+  const Real e = keep<4>(pass, exp(logits - max_logits));
+  const Real sum_e = sum<5>(pass, e);  // along axis -1
+  const Real scale = per_row<6>(pass, Real(1) / sum_e);
+  const Real y = e * scale;
+  // puts along axis -1
+  const Real scattered_difference = scatter<7>(pass, Real(Int(0)), experts, shares - weights * total);
+  // to the shape of logits
+  const Real sum_scattered_difference = sum<8>(pass, scattered_difference);
+  const Real minus_total = per_row<9>(pass, -total);
   // adds along axis -1
-  const Real scattered_choice = scatter<13>(pass, Real(0), experts, renormalize ? dchosen : sum_dchosen_2);
-  const Real dlogits = (renormalize ? Real(0) : sum_minus * value) + scattered_choice;
-  output<14>(pass, dlogits);
+  const Real scattered_shares = scatter<10>(pass, minus_total * y, experts, shares);
+  const Real sum_scattered_shares = sum<11>(pass, scattered_shares);  // to the shape of logits
+  const Real dlogits = renormalize ? sum_scattered_difference : sum_scattered_shares;
+  output<12>(pass, dlogits);
 }
 
 }  // namespace opgen

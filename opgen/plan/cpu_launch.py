@@ -20,6 +20,7 @@ _STREAM_BYTES = 12 << 20  # of output, from which stores go around the cache
 _PARALLEL_WORK = 3 << 18  # in `Primitive.cost`, from which threads pay
 _CROSSED_ROWS = 128  # in the tile of a transposed operand
 _SCATTERED_RUN = 256  # cache lines that a gather or a scatter keeps open
+_SHUFFLED_STEPS = (2, -1)  # strides that cpu/memory.h reads as whole vectors
 _CACHE_LINE = 64
 
 
@@ -116,12 +117,17 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
     buffer_bytes = (ceil_div(buffer_bytes, _CACHE_LINE) | 5) * _CACHE_LINE  # odd: they don't alias
     elements = volume(kernel.space)
     stores = [op for op, _ in body.passes[-1].writes if op.role == "store"]
-    streaming = elements * sum(dtypes.ITEM_BYTES[op.dtype] for op in stores) >= _STREAM_BYTES
+    written = elements * sum(dtypes.ITEM_BYTES[op.dtype] for op in stores)
+    streaming = written >= _STREAM_BYTES * (4 if any(s.revisited for s in kernel.stores) else 1)
     cost = 8 + 30 * len(body.seeds) + sum(each.cost + 2 * len(each.reads) for each in body.passes)
     segmented = tile.segments.loop in kernel.over
+    steps = enumerate(each.strides.get(lane, 0) for each in builder.accesses)
+    fixed = tuple((slot, step) for slot, step in steps if step in _SHUFFLED_STEPS)
     head = [streaming, buffer_bytes, band, len(grid), len(segments)]
     return Launch(
-        Variant(real, form_of(kernel), body, None, segmented, crossed, paired(kernel, builder)),
+        Variant(
+            real, form_of(kernel), body, None, segmented, crossed, fixed, paired(kernel, builder)
+        ),
         pack(builder, head, tile, [*grid, *segments]),
         tasks=volume(each.counter for each in grid),
         parallel=elements * cost >= _PARALLEL_WORK,

@@ -53,6 +53,7 @@ class Variant(NamedTuple):
     # For the CPU:
     segmented: bool = False  # a row is more than one run
     crossed: tuple[int, ...] = ()  # the operands that each tile transposes first
+    fixed_steps: tuple[tuple[int, int], ...] = ()  # operands whose stride along the lanes is known
     # For both:
     paired: tuple[tuple[int, int], ...] = ()  # stores of even and odd elements, made as one
     # For CUDA:

@@ -44,6 +44,8 @@ from opgen.plan.terms import (
 
 Sink = Store | Reduction
 
+_SCATTERED_LANES = 8  # A scatter folds no vector, so rows this short keep their own lanes.
+
 
 class Kernel:
     def __init__(self, space: Sequence[Var]) -> None:
@@ -210,8 +212,10 @@ class Scheduler:
             kernel.reverse = reverse
         if over and not kernel.over:
             kernel.over = [loop for loop in kernel.space if loop in over]
-            ranks = isinstance(value, Ranking)
-            kernel.lane = over[0] if ranks else self._machine.lane(kernel.space, kernel.over)
+            if isinstance(value, Ranking):
+                kernel.lane = over[0]
+            elif scans or kernel.lane.size < _SCATTERED_LANES:
+                kernel.lane = self._machine.lane(kernel.space, kernel.over)
         return True
 
     def _join_reduce(self, kernel: Kernel, reduce: Reduction) -> bool:

@@ -17,6 +17,7 @@ from opgen.ir.index_maps import (
     Regrouped,
     Scanned,
     Sent,
+    Sliced,
 )
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES, Typing
@@ -130,6 +131,10 @@ class Survey:
                     major, minor = (self.shape(node.args[0])[at] for at in (axis - 1, axis))
                     if min(major, minor) > 1:
                         self.merged.setdefault(self.shape(node)[axis].family, (major, minor))
+                else:
+                    self._thin(self.shape(node.args[0])[axis], self.shape(node)[axis - 1])
+            case Sliced(axis, step) if step > 1:
+                self._thin(self.shape(node.args[0])[axis], self.shape(node)[axis])
             case Looked(relative=True):
                 self._taps |= {size.family for size in self.shape(node.args[1])}
             case Joined() | Scanned() | Embedded() as found:
@@ -137,6 +142,13 @@ class Survey:
             case Ranked(axis):
                 return [self.shape(node.args[0])[axis]]
         return []
+
+    def _thin(self, whole: Dim, part: Dim) -> None:
+        """Every n-th position of a merged axis is merged too, if n divides the faster half."""
+        if whole.family in self.merged and 1 < part < whole:
+            major, minor = self.merged[whole.family]
+            if part % major == 0 and minor % (part // major) == 0:
+                self.merged.setdefault(part.family, (major, Dim(part // major)))
 
     def shape(self, node: Node) -> Shape:
         shape: Shape = self._evaluate(node.shape)

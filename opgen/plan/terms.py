@@ -262,6 +262,7 @@ class Store:
         self.target, self.value, self.space = target, value, list(space)
         self.accumulates = accumulates
         self.after: list[Store] = []  # what it writes over
+        self.revisited = False  # a later store writes over it
 
 
 def own_terms(values: Iterable[Term]) -> list[Term]:

@@ -171,6 +171,8 @@ class Writer:
 
     def _add(self, store: Store, after: Sequence[Store]) -> None:
         store.after = list(after)
+        for earlier in after:
+            earlier.revisited = True
         self._stores.setdefault(store.target.source, []).append(store)
         self.roots.append(store)
 

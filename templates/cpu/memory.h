@@ -98,8 +98,19 @@ template <typename T> OPGEN_INLINE void write_first(void* p, const Vector<T>& v,
   copy_bytes<SIZE / 2, UNIT>(p, &v, count * UNIT);
 }
 
-// Every other element, from two vectors that share one.
 constexpr int alternate_lanes(int i) { return 2 * i + (2 * i >= LANES); }
+constexpr int alternate_in_halves(int i) { return i / 4 * 4 + i % 2 * 2 + i / 2 % 2 * (LANES + 1); }
+constexpr int middle_swapped(int i) { return i % 2 * 2 + i / 2; }
+
+// Every other element, from two vectors that share one.
+template <typename T> OPGEN_INLINE Vector<T> alternate(Vector<T> a, Vector<T> b) {
+  if constexpr (sizeof(T) == 4 && LANES == 8) {  // AVX2 crosses a vector's halves slowly.
+    const auto pairs = Vector<double, 4>(shuffle<alternate_in_halves>(Vector<float>(a), Vector<float>(b)));
+    return Vector<T>(shuffle<middle_swapped>(pairs, pairs));
+  } else {
+    return shuffle<alternate_lanes>(a, b);
+  }
+}
 
 constexpr int reversed_lanes(int i) { return LANES - 1 - i; }
 
@@ -108,8 +119,7 @@ OPGEN_INLINE Vector<T> read_strided(const void* p, i64 stride, int count, Indice
   constexpr i64 UNIT = sizeof(T);
   if (count == LANES) {
     if constexpr (UNIT <= sizeof(Scalar)) {
-      if (stride == 2)
-        return shuffle<alternate_lanes>(read<Vector<T>>(p), read<Vector<T>>(p, (LANES - 1) * UNIT));
+      if (stride == 2) return alternate<T>(read<Vector<T>>(p), read<Vector<T>>(p, (LANES - 1) * UNIT));
       if (stride == -1) return shuffle<reversed_lanes>(read<Vector<T>>(p, (1 - LANES) * UNIT), Vector<T>{});
     }
     return Vector<T>{read<T>(p, I * stride * UNIT)...};

@@ -8,10 +8,6 @@ from test_cuda_rows import shifted
 import opgen
 
 SLOW = pytest.mark.exhaustive, pytest.mark.sweep
-# Each back end but the CPU, whose own tests have the sizes at which it changes.
-pytestmark = pytest.mark.parametrize(
-    "backend", ["cuda-sim", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
 
 
 def cases(quick, *others):

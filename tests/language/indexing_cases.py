@@ -162,6 +162,11 @@ CASES = {
     "groups": case(
         "g = unflatten(x, -1, (-1, 11)); flatten(g / max(abs(g), -1), -2) * w", x=ROWS, w=(44,)
     ),
+    "pairs of groups": case(
+        "g = unflatten(x, -1, (-1, 22)); c = flatten(g / max(abs(g), -1), -2); "
+        "c[..., ::2] + 3 * c[..., 1::2] * unflatten(c, -1, (-1, 2))[..., 0]",
+        x=ROWS,
+    ),
     "each element twice": case("flatten(x[..., None] * w, -2) + 1", x=ROWS, w=(2,)),
     "a norm of merged axes": case("f = flatten(x * w, 1); f / sum(f * f, -1)", x=CUBE, w=(20,)),
     "a slice of merged axes": case("flatten(exp(x), 0)[5:50]", x=CUBE),

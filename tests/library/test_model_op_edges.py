@@ -60,7 +60,7 @@ def test_a_router_with_ties_and_masked_experts(renormalize):
     weights, experts = ops.topk_softmax(logits, **keys)
     assert_array_equal(experts, [[1, 3, 0], [0, 1, 2]])
     assert_allclose(weights, [[0.5, 0.5, 0], [1 / (3 if renormalize else 4)] * 3], 1e-6)
-    slopes = ops.topk_softmax_grad(logits, experts, np.float32([1, 0, 5]), **keys)
+    slopes = ops.topk_softmax_grad(logits, weights, experts, np.float32([1, 0, 5]), **keys)
     assert_allclose(slopes[0], [0, 0.25, 0, -0.25, 0], 1e-6)
 
 

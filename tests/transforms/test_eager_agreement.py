@@ -108,7 +108,6 @@ def test_arithmetic_on_numpy_scalars_may_give_an_attribute():
     [
         (lambda x: np.var(x, correction=1), "np.var cannot be traced like this; got an unexpected"),
         (lambda x: x.max(initial=0), "np.max cannot be traced like this; it got an unexpected"),
-        (lambda x: np.zeros_like(x, dtype="f"), "takes one argument while it is traced"),
         (lambda x: np.linalg.norm(x), "np.linalg.norm cannot be traced"),
         (lambda x: np.nextafter(x, 1), "np.nextafter cannot be traced"),
     ],

@@ -145,9 +145,9 @@ class Survey:
 
     def _thin(self, whole: Dim, part: Dim) -> None:
         """Every n-th position of a merged axis is merged too, if n divides the faster half."""
-        if whole.family in self.merged and 1 < part < whole:
+        if whole.family in self.merged:
             major, minor = self.merged[whole.family]
-            if part % major == 0 and minor % (part // major) == 0:
+            if major < part < whole and part % major == 0 and minor % (part // major) == 0:
                 self.merged.setdefault(part.family, (major, Dim(part // major)))
 
     def shape(self, node: Node) -> Shape:

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from opgen.plan.body import Assignment, Fetch, Pass, Statement, Step
 from opgen.plan.invocations import Invocation, Variable
-from opgen.plan.passes import Assignment, Fetch, Pass, Statement, Step
 
 
 class Phase(NamedTuple):

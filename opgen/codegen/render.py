@@ -11,8 +11,8 @@ import jinja2
 
 from opgen import resources
 from opgen.codegen import cpp, cuda_phases, numpy_source
+from opgen.plan.body import Assignment
 from opgen.plan.launch import Variant
-from opgen.plan.passes import Assignment
 from opgen.plan.program import SUFFIXES, Program
 
 _WIDTH = 100

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from opgen.ir import dtypes
 from opgen.ir.evaluate import Evaluator
+from opgen.plan.body import Body
 from opgen.plan.flow import Flow
 from opgen.plan.keeping import in_cache
 from opgen.plan.launch import Launch, Variant, form_of, pack, paired, tile_of
 from opgen.plan.machines import CpuModel, clamp
-from opgen.plan.passes import Body, BodyBuilder
+from opgen.plan.passes import BodyBuilder
 from opgen.plan.schedule import Kernel
 from opgen.plan.terms import Term, Var, ceil_div, cut, volume
 
@@ -17,6 +18,7 @@ _BAND = 8  # as in cpu/tile.h: the most rows that go through each pass together
 _ROW_CACHE = 1 << 18  # elements of a row that are still worth keeping between passes
 _COLUMN_CACHE = 1 << 16  # elements of a tile of columns that stay in L2
 _STREAM_BYTES = 12 << 20  # of output, from which stores go around the cache
+_STREAM_SLOT_BYTES = 1 << 19  # the same for a scatter's rows, which are seldom in the cache
 _PARALLEL_WORK = 3 << 18  # in `Primitive.cost`, from which threads pay
 _CROSSED_ROWS = 128  # in the tile of a transposed operand
 _SCATTERED_RUN = 256  # cache lines that a gather or a scatter keeps open
@@ -89,6 +91,17 @@ def _row_loop(kernel: Kernel, builder: BodyBuilder) -> Var:
     return (dense or outer or [Var(1)])[-1]
 
 
+def _streams(kernel: Kernel, body: Body) -> bool:
+    """Whether its stores go around the cache, which spares them a read of each line."""
+    last, least = body.passes[-1], _STREAM_BYTES
+    stores = [op for op, _ in last.writes if op.role == "store"]
+    if last.send and last.send.how == "put" and kernel.lane.size >= _SCATTERED_RUN:
+        stores, least = [last.send.slots], _STREAM_SLOT_BYTES
+    if any(store.revisited for store in kernel.stores):
+        least = 4 * _STREAM_BYTES
+    return volume(kernel.space) * sum(dtypes.ITEM_BYTES[op.dtype] for op in stores) >= least
+
+
 def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
     length, lane = volume(kernel.over), kernel.lane
     flow = Flow(kernel, early_sums=True)
@@ -116,14 +129,11 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
         buffer_bytes = 8 * runs * ceil_div(min(tile.lanes.step, lane.size), 16) * 16
     buffer_bytes = (ceil_div(buffer_bytes, _CACHE_LINE) | 5) * _CACHE_LINE  # odd: they don't alias
     elements = volume(kernel.space)
-    stores = [op for op, _ in body.passes[-1].writes if op.role == "store"]
-    written = elements * sum(dtypes.ITEM_BYTES[op.dtype] for op in stores)
-    streaming = written >= _STREAM_BYTES * (4 if any(s.revisited for s in kernel.stores) else 1)
     cost = 8 + 30 * len(body.seeds) + sum(each.cost + 2 * len(each.reads) for each in body.passes)
     segmented = tile.segments.loop in kernel.over
     steps = enumerate(each.strides.get(lane, 0) for each in builder.accesses)
     fixed = tuple((slot, step) for slot, step in steps if step in _SHUFFLED_STEPS)
-    head = [streaming, buffer_bytes, band, len(grid), len(segments)]
+    head = [_streams(kernel, body), buffer_bytes, band, len(grid), len(segments)]
     return Launch(
         Variant(
             real, form_of(kernel), body, None, segmented, crossed, fixed, paired(kernel, builder)

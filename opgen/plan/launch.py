@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from opgen.ir import dtypes
 from opgen.ir.node import Node
-from opgen.plan.passes import Body, BodyBuilder
+from opgen.plan.body import Body
+from opgen.plan.passes import BodyBuilder
 from opgen.plan.schedule import Kernel
 from opgen.plan.terms import Access, Buffer, Cut, Var, cut
 

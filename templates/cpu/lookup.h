@@ -112,10 +112,12 @@ template <typename V, typename T> OPGEN_INLINE V fetch(Maybe<const T> first, i64
 }
 
 template <bool ADDS, typename T, typename V, typename Count>
-OPGEN_INLINE void send(Maybe<T> first, V value, Count count) {
+OPGEN_INLINE void send(Maybe<T> first, V value, Count count, bool streaming) {
   if (!first.inside) return;
   if constexpr (ADDS) value = read<V>(first.p, count) + value;
-  write(first.p, value, count, false);
+  // The array is often the caller's, and NumPy aligns to no more than 16 bytes.
+  if (!ADDS && streaming && count == LANES) detail::write_around_cache<16>(first.p, detail::encode<T>(value));
+  else write(first.p, value, count, false);
 }
 
 // ---- Where `each` gives every lane an element of its own.

@@ -137,12 +137,14 @@ OPGEN_INLINE void write_strided(void* p, i64 stride, const Vector<T>& v, int cou
   for (int i = 0; i < count; ++i) write<T>(p, v[i], i * stride * UNIT);
 }
 
-template <typename V> OPGEN_INLINE void write_around_cache(void* p, const V& v) {
-  constexpr int SIZE = sizeof v < OPGEN_VECTOR_BYTES ? sizeof v : OPGEN_VECTOR_BYTES;
+// In pieces of at most MOST bytes, to which `p` must be aligned for that.
+template <int MOST = OPGEN_VECTOR_BYTES, typename V>
+OPGEN_INLINE void write_around_cache(void* p, const V& v) {
+  constexpr int SIZE = sizeof v < MOST ? sizeof v : MOST;
   if constexpr (SIZE >= 16) {
     if (__builtin_expect(reinterpret_cast<__UINTPTR_TYPE__>(p) % SIZE == 0, 1)) {
       using Piece = Vector<i64, SIZE / 8>;
-#pragma GCC unroll 2
+#pragma GCC unroll 8
       for (int i = 0; i < int(sizeof v) / SIZE; ++i) {
         Piece* to = static_cast<Piece*>(p) + i;
         Piece piece = read<Piece>(&v, i * SIZE);

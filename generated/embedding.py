@@ -10,15 +10,14 @@ from opgen.runtime import link
 from opgen.runtime import numpy_math as nm
 
 
-def _numpy_forward(ids, weight, order, n, axes, axes_2, flag, order_2, flag_2, real):
+def _numpy_forward(ids, weight, order, n, axes, axes_2, order_2, flag, real):
     # n = size(weight, 0)
-    # flag = 0 < size(found, 0)
-    # flag_2 = ndim(ids) > 0
+    # flag = ndim(ids) > 0
     ids = nm.rearrange(ids, order)
     found = np.where((ids >= 0) & (ids < n), nm.gather(weight, ids, axes), np.nan)
-    if not flag_2:
-        found_or_fill = np.where(flag, nm.gather(found, 0, axes_2), np.nan)
-    y = found if flag_2 else nm.rearrange(found_or_fill, order_2)
+    if not flag:
+        sum_found = nm.reduce_sum(found, axes_2)
+    y = found if flag else nm.rearrange(sum_found, order_2)
     return [y]
 
 
@@ -32,11 +31,10 @@ def _numpy_backward(
     no_padding_idx,
     shape,
     shape_2,
-    shape_3,
     order_2,
-    axes,
     flag,
-    axes_2,
+    shape_3,
+    axes,
     real,
 ):
     # value = padding_idx % size(weight, 0)
@@ -48,14 +46,13 @@ def _numpy_backward(
         chosen = ids == value
         chosen_2 = (ids >= 0) & chosen if ids_is_uint64 else chosen
     if not flag:
-        dy_2 = nm.rearrange(np.broadcast_to(dy, shape_3), order_2)
-        scattered_dy = nm.scatter(np.broadcast_to(real(0), shape_2), 0, dy_2, axes, how='add')
-    dfound = np.broadcast_to(dy, shape) if flag else scattered_dy
+        dy_2 = nm.rearrange(np.broadcast_to(dy, shape_2), order_2)
+    dfound = np.broadcast_to(dy, shape) if flag else dy_2
     dfound_2 = dfound if no_padding_idx else np.where(chosen_2, 0, dfound)
     masked_dfound_2 = np.where(np.True_ if no_padding_idx else ~chosen_2, dfound_2, 0)
-    masked_dfound_2_2 = np.broadcast_to(masked_dfound_2, shape_2)
+    masked_dfound_2_2 = np.broadcast_to(masked_dfound_2, shape_3)
     zero = np.broadcast_to(real(0), weight_shape)
-    dweight_2 = nm.scatter(zero, ids, masked_dfound_2_2, axes_2, how='add')
+    dweight_2 = nm.scatter(zero, ids, masked_dfound_2_2, axes, how='add')
     dweight = np.broadcast_to(dweight_2, weight_shape)
     return [dweight]
 
@@ -63,7 +60,7 @@ def _numpy_backward(
 _op = link(
     __file__,
     format=4,
-    numpy={"b30c98cd8cc5": _numpy_forward, "3b8fd07fe65c": _numpy_backward},
+    numpy={"353032a62278": _numpy_forward, "ae23ab8de65f": _numpy_backward},
     opdefs={
         "embedding": {
             "name": "embedding",
@@ -87,7 +84,7 @@ _op = link(
                 "found = gather(weight, row, 0)\n"
                 "if padding_idx is not None:\n"
                 "    found = surrogate(found, where(row == padding_idx % size(weight, 0), 0, found))\n"
-                "y = found if ndim(ids) > 0 else found[0]\n"
+                "y = found if ndim(ids) > 0 else sum(found, 0, keepdims=False)\n"
             ),
         },
     },
@@ -109,7 +106,7 @@ def embedding(
         found = gather(weight, row, 0)
         if padding_idx is not None:
             found = surrogate(found, where(row == padding_idx % size(weight, 0), 0, found))
-        y = found if ndim(ids) > 0 else found[0]
+        y = found if ndim(ids) > 0 else sum(found, 0, keepdims=False)
 
     Returns y.
     """

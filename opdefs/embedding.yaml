@@ -22,4 +22,4 @@ forward: |
   found = gather(weight, row, 0)
   if padding_idx is not None:
       found = surrogate(found, where(row == padding_idx % size(weight, 0), 0, found))
-  y = found if ndim(ids) > 0 else found[0]
+  y = found if ndim(ids) > 0 else sum(found, 0, keepdims=False)

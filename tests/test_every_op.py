@@ -63,16 +63,23 @@ def sized(subject, sizes):
 @pytest.mark.parametrize("name", NAMES)
 def test_kernels_match_higher_precision(name, backends):
     subject = subject_of(name)
-    branches = branches_of(name)
-    dtype, layout = turn(name, FORMS[1:])
-    rotated = turn(name, branches)._replace(dtype=dtype, layout=layout)
     # Sizes cost a pointwise op no new kernels, but each class of row length is one for a reduction.
-    usual = branches[0]
+    usual = branches_of(name)[0]
     (sample,) = values.draw(subject, usual, [values.Reach.ORDINARY])
     pointwise = Interpreter(subject.operation.forward, sample.arguments, 0).is_pointwise
     simple = pointwise and len(set(usual.shapes.values())) == 1 and name not in RANDOM
-    chosen = [usual, rotated, *sized(subject, SIZES[1:] if simple else [turn(name, SIZES)])]
+    chosen = [usual, *sized(subject, SIZES[1:] if simple else [turn(name, SIZES)])]
     assert_passes(subject, run.kernel_trials(subject, backends, chosen))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.exhaustive] * turn(n[::-1], (0, 1, 1))) for n in NAMES],
+)
+def test_another_branch_dtype_and_layout(name, backends):
+    subject, (dtype, layout) = subject_of(name), turn(name, FORMS[1:])
+    rotated = turn(name, branches_of(name))._replace(dtype=dtype, layout=layout)
+    assert_passes(subject, run.kernel_trials(subject, backends, [rotated]))
 
 
 @pytest.mark.parametrize("name", NAMES)

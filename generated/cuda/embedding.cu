@@ -8,23 +8,19 @@
 
 namespace opgen {
 
-// embedding_forward, graph b30c98cd8cc5
+// embedding_forward, graph 353032a62278
 //   n = size(weight, 0)
-//   flag = 0 < size(found, 0)
-//   flag_2 = ndim(ids) > 0
+//   flag = ndim(ids) > 0
 template <typename Real, typename Pass>
-__device__ void embedding_forward(
-    Pass pass, Int row, Real gathered_weight, Int n, bool flag, bool flag_2) {
+__device__ void embedding_forward(Pass pass, Int row, Real gathered_weight, Int n, bool flag) {
   const bool chosen = (row >= Int(0)) && (row < n);
   const Real found = keep<1>(pass, where(chosen, gathered_weight, Real(NOT_A_NUMBER)));
-  const Real gathered_found = gather<2>(pass, found, Int(0));  // along axis 0
-  // with axis 0 dropped
-  const Real found_or_fill = rearrange<3>(pass, where(flag, gathered_found, Real(NOT_A_NUMBER)));
-  const Real y = flag_2 ? found : found_or_fill;
-  output<4>(pass, y);
+  const Real sum_found = sum<2>(pass, found);  // along axis 0
+  const Real y = flag ? found : sum_found;
+  output<3>(pass, y);
 }
 
-// embedding_backward, graph 3b8fd07fe65c
+// embedding_backward, graph ae23ab8de65f
 //   value = padding_idx % size(weight, 0)
 //   flag = ndim(ids) > 0
 //   ids_is_uint64 = ids.dtype == 'uint64'
@@ -33,14 +29,13 @@ template <typename Real, typename Pass>
 __device__ void embedding_backward(
     Pass pass, Real dy, Real dy_2, Int row, Int value, bool flag, bool ids_is_uint64,
     bool no_padding_idx) {
-  const Real scattered_dy = scatter<1>(pass, Real(0), Int(0), dy_2);  // adds along axis 0
-  const Real dfound = flag ? dy : scattered_dy;
+  const Real dfound = flag ? dy : dy_2;
   const bool chosen = row == value;
   const bool chosen_2 = ids_is_uint64 ? (row >= Int(0)) && chosen : chosen;
   const Real dfound_2 = no_padding_idx ? dfound : where(chosen_2, Real(0), dfound);
   const Real masked_dfound_2 = where(no_padding_idx ? true : !chosen_2, dfound_2, Real(0));
-  const Real dweight = scatter<2>(pass, Real(0), row, masked_dfound_2);  // adds along axis 0
-  output<3>(pass, dweight);
+  const Real dweight = scatter<1>(pass, Real(0), row, masked_dfound_2);  // adds along axis 0
+  output<2>(pass, dweight);
 }
 
 }  // namespace opgen

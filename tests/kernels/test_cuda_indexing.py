@@ -1,4 +1,4 @@
-"""Scans, scatters, shifts and rankings at the sizes where CUDA's threads share them out anew."""
+"""Scans, scatters, shifts and rankings at the sizes where a GPU's threads share them out anew."""
 
 import numpy as np
 import pytest
@@ -89,12 +89,13 @@ def test_a_scatter_adds_in_the_order_of_its_indices(slots, index, sent, axis, ba
     rng = np.random.default_rng(0)
     base, v = (rng.standard_normal(shape, "f") for shape in (slots, sent))
     i = (rng.random(index) ** 3 * (slots[axis] + 2)).astype(int) - 1
-    places, expected = list(np.indices(sent)), base.copy()
+    # The `numpy` back end makes all its sums in float64.
+    places, expected = list(np.indices(sent)), base.astype("d" if backend == "numpy" else "f")
     places[axis] = np.broadcast_to(i, sent)
     inside = (places[axis] >= 0) & (places[axis] < slots[axis])
     np.add.at(expected, tuple(each[inside] for each in places), v[inside])
     add = op("{b: {}, i: {dtype: int}, v: {}}", y=f"scatter(b, i, v, {axis}, add=True)")
-    assert_array_equal(add(base, i, v, backend=backend), expected)
+    assert_array_equal(add(base, i, v, backend=backend), expected.astype("f"))
 
 
 @pytest.mark.parametrize(

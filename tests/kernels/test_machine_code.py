@@ -15,6 +15,7 @@ from opgen.runtime.cuda.nvcc import Nvcc, find_nvcc
 from opgen.runtime.op import op_of
 from opgen.tools.samples import example
 
+SWEPT = pytest.mark.exhaustive, pytest.mark.sweep
 NAMES = list(library.built_in())
 HEADLINE = ["elu", "gelu", "dropout", "dropout3d", "bias_dropout_add", "softmax", "layer_norm"]
 
@@ -101,9 +102,14 @@ def check(names, dtype, arch, folder):
     assert wide | pairs == set(names)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("arch", [pytest.param("sm_80", marks=pytest.mark.exhaustive), "sm_90"])
-@pytest.mark.parametrize("part", range(4))
+@pytest.mark.parametrize(
+    ("part", "arch"),
+    [
+        (0, "sm_90"),
+        *(pytest.param(part, "sm_90", marks=pytest.mark.exhaustive) for part in range(1, 4)),
+        *(pytest.param(part, "sm_80", marks=SWEPT) for part in range(4)),
+    ],
+)
 def test_every_op_in_float32(part, arch, tmp_path):
     check(NAMES[part::4], "float32", arch, tmp_path)
 

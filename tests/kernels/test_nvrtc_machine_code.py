@@ -1,5 +1,6 @@
 """What the real NVRTC makes of the ops, held to the properties of nvcc's machine code."""
 
+import itertools
 import sys
 
 import ml_dtypes
@@ -14,6 +15,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVIDIA's wheels
 
 ARCHS = ["sm_75", "sm_80", "sm_90"]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
+EACH_ONCE = [*zip(FLOATS, itertools.cycle(ARCHS))]
 SAMPLE = ["gelu", "dropout", "layer_norm", "cross_entropy"]
 CASTS = """
 inputs: {x: {dtype: float}, n: {dtype: int}, keep: {dtype: bool}}
@@ -45,8 +47,14 @@ def with_nvrtc(monkeypatch):
     monkeypatch.setattr(shared, "compile_cubin", compile_cubin)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("dtype", "arch"),
+    [
+        pytest.param(*pair, marks=[pytest.mark.exhaustive] * (pair not in EACH_ONCE))
+        for pair in itertools.product(FLOATS, ARCHS)
+    ],
+)
 def test_a_sample_of_ops(dtype, arch, tmp_path):
     shared.check(SAMPLE, dtype, arch, tmp_path)
 

@@ -103,7 +103,7 @@ def sum_to(full, shape):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(8, 80))]
+    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(6, 80))]
 )
 def test_gradients_of_any_mix_of_broadcast_inputs(seed, backend):
     rng = np.random.default_rng(seed)

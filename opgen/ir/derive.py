@@ -24,7 +24,7 @@ def _is_linear(outputs: Sequence[Node], variables: Collection[Node]) -> bool:
     def linear_or_zero(node: Node) -> bool:
         while node.op in ("broadcast", "rearrange", "sum_to"):
             node = node.args[0]
-        return node in linear or node is meta.ZERO or (node.op == "const" and node.param == 0)
+        return node in linear or meta.is_literal_zero(node)
 
     for node in arrays(outputs):
         varying = [arg in linear for arg in node.args]

@@ -17,7 +17,7 @@ from opgen.ir.meta import FALSE, TRUE, ZERO, const
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES
 from opgen.ir.scans import Sequential
-from opgen.ir.structural import Broadcast, Structural, mixes, structure
+from opgen.ir.structural import Broadcast, Structural, mixes, structure, unwrap
 
 _NOTHING = const(0.0)
 
@@ -72,8 +72,7 @@ def _masked(mask: Node, value: Node) -> Node:
 
 
 def _is_nothing(node: Node) -> bool:
-    node = node.args[0] if node.op == "broadcast" else node
-    return node is ZERO or (node.op == "const" and node.param == 0)
+    return meta.is_literal_zero(unwrap(node))
 
 
 class _Term(NamedTuple):

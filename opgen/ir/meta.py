@@ -22,6 +22,10 @@ def const(value: bool | int | float) -> Node:
 TRUE, FALSE = const(True), const(False)
 
 
+def is_literal_zero(node: Node) -> bool:
+    return node is ZERO or (node.op == "const" and node.param == 0)
+
+
 def literal(value: object, kind: Kind) -> Node:
     """A constant that is no number: text, axes, a dtype's name."""
     return intern("const", (), value, kind)

@@ -19,9 +19,10 @@ from opgen.ir.graph import Check, Graph, Output
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES
 from opgen.ir.rewrite import Repeat, rebuild
+from opgen.ir.shapes import MOST_AXES
 
 MOST_NODES = 200_000
-_MOST_ARGUMENTS, _MOST_AXES, _MOST_WRAPPERS = 4096, 64, 256
+_MOST_ARGUMENTS, _MOST_WRAPPERS = 4096, 256
 _MOST_ENTRIES = 4096
 _COUNTS = range(2**32)
 
@@ -62,7 +63,7 @@ _ROWS: list[tuple[Any, ...]] = [
     ("rearranged", "so", "s"),
     ("laid", "sso", "s"),
     ("sized", "sai", "s"),
-    ("window", "sa", "s", range(_MOST_AXES)),
+    ("window", "sa", "s", range(MOST_AXES)),
     ("piece_shape", "sa", "s", range(1, _MOST_ARGUMENTS)),
     ("concat_shape", "abs+", "s"),
     ("fits", "ss", "b"),
@@ -198,7 +199,7 @@ def _constant(letter: str, value: Any) -> Node:
         require(value in dtypes.NAMED, "a dtype is unknown")
         return meta.dtype(value)
     axes = [axis for axis in value if axis is not None or kind is Kind.AXES]
-    fine = len(value) <= _MOST_AXES and all(type(axis) is int for axis in axes)
+    fine = len(value) <= MOST_AXES and all(type(axis) is int for axis in axes)
     require(fine and kind in (Kind.AXES, Kind.ORDER), "a constant is not of its kind")
     return meta.literal(tuple(value), kind)
 

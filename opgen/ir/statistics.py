@@ -31,9 +31,8 @@ def searched_for(nodes: Sequence[Node]) -> set[Node]:
     A kept one might equal no element, if another kernel rounds them otherwise or a hook stores the
     inputs with fewer bits. The gradient would then go nowhere.
     """
-    extremes: dict[
-        Node, set[Node]
-    ] = {}  # for each value that is made of reductions alone, or moves some
+    # For each value that is made of reductions alone, or moves some:
+    extremes: dict[Node, set[Node]] = {}
     found: set[Node] = set()
     for node in nodes:
         args = [arg for arg in node.args if not arg.host]

@@ -128,12 +128,14 @@ def recur(a: Node, b: Node, axis: Value, reverse: Node = FALSE) -> Node:
     return _keeping_uint64(build.make(Recur(a, b, along, flag(reverse, "reverse"))), a, b)
 
 
+def _flipped(v: Node, condition: Node) -> Node:
+    """An int with its top bit changed, in the calls where the condition holds."""
+    return build.select(condition, build.apply("add", v, const(integers.LOWEST)), v)
+
+
 def _ordered(v: Node) -> Node:
-    """A uint64, as the int64 that sorts as it does. Doing it twice undoes it."""
-    if v.kind is not Kind.INT:
-        return v
-    flipped = build.apply("add", v, const(integers.LOWEST))
-    return build.select(meta.is_uint64(v.dtype), flipped, v)
+    """A uint64, as the int64 that sorts as it does."""
+    return _flipped(v, meta.is_uint64(v.dtype)) if v.kind is Kind.INT else v
 
 
 def cummax(v: Node, axis: Value) -> Node:
@@ -141,8 +143,7 @@ def cummax(v: Node, axis: Value) -> Node:
     if v.kind is not Kind.INT:
         return found
     unsigned = meta.is_uint64(v.dtype)
-    flipped = build.apply("add", found, const(integers.LOWEST))
-    return integers.as_unsigned(build.select(unsigned, flipped, found), unsigned)
+    return integers.as_unsigned(_flipped(found, unsigned), unsigned)
 
 
 def argtopk(v: Node, k: Node, axis: Value) -> Node:

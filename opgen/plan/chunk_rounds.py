@@ -96,9 +96,7 @@ def _beside_total(node: Node) -> list[Node]:
     """The base of a scatter, which is no part of any chunk's sum, unless that is only zeros."""
     if not isinstance(op := structure(node), Scatter):
         return []
-    base = unwrap(op.base)
-    zeros = base is meta.ZERO or (base.op == "const" and base.param == 0)
-    return [] if zeros and op.how == "add" else [op.base]
+    return [] if meta.is_literal_zero(unwrap(op.base)) and op.how == "add" else [op.base]
 
 
 class _OnChunks(Rewriter):

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from opgen.ir.evaluate import Evaluator
 from opgen.plan import traffic
-from opgen.plan.cuda_packs import all_aligned, has_one_index, pack_size, skewing
-from opgen.plan.cuda_teams import Team, TeamPlanner, unrolled_steps
+from opgen.plan.cuda_packs import all_aligned, pack_size, skewing
+from opgen.plan.cuda_teams import WARP, Team, TeamPlanner, power_of_two, unrolled_steps
 from opgen.plan.flow import Flow
 from opgen.plan.launch import (
     Held,
@@ -39,7 +39,6 @@ from opgen.plan.terms import (
 )
 
 _INT_REACH = 2**31 - 2**16  # leaves room for the threads past the end
-_WARP = 32
 
 
 def _in_runs(flow: Flow, real: str, size: int) -> Kernel | None:
@@ -133,11 +132,11 @@ def _adding(kernel: Kernel, update: Update, evaluate: Evaluator, real: str) -> L
     size, (address, (bound,)) = pack_size(flow, real), (update.slot.address, update.slot.bounds)
     assert address
     in_packs = address.strides.get(lane) == 1 and lane.size >= GpuModel.SENT_RUN
-    if in_packs and has_one_index(flow, update.slot):
-        team, run = _WARP, _WARP * size
+    if in_packs and flow.has_one_index(update.slot):
+        team, run = WARP, WARP * size
     else:
         alone = kernel.columns and volume(kernel.rows) >= GpuModel.SCANNERS
-        team, run = 1 if alone else min(_WARP, 1 << (share - 1).bit_length()), size
+        team, run = 1 if alone else min(WARP, power_of_two(share)), size
         kernel = copy.copy(kernel)
         kernel.lane = lane = Var(size)
         flow = Flow(kernel)

@@ -38,11 +38,6 @@ def _lookups(flow: Flow) -> list[tuple[Address, Lookup]]:
     return [(each.address, each) for each in found if isinstance(each, Lookup) and each.address]
 
 
-def has_one_index(flow: Flow, lookup: Lookup) -> bool:
-    """For all the elements of a pack."""
-    return not any(flow.along_lanes(flow.resolve(by)) for by in lookup.args)
-
-
 def pack_size(flow: Flow, real: str) -> int:
     """Enough elements for 16 bytes of a half type, and for all four words of a Philox call."""
     scanned = sum(len(term.args) for term in flow.terms if isinstance(term, Scan))
@@ -85,7 +80,7 @@ def all_aligned(flow: Flow, size: int) -> bool:
     return all(_is_aligned(each, lane, size) for each in _accesses(flow)) and all(
         _is_aligned(address, lane, size, lookup.bounds)
         for address, lookup in _lookups(flow)
-        if has_one_index(flow, lookup)
+        if flow.has_one_index(lookup)
     )
 
 

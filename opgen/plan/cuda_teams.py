@@ -20,7 +20,7 @@ from opgen.plan.terms import (
     volume,
 )
 
-_WARP = 32
+WARP = 32
 _REGISTER, _VECTOR = 4, 16  # bytes
 
 
@@ -39,13 +39,13 @@ class Team(NamedTuple):
     crowded: bool = False  # what it holds leaves few threads, and little room to work in
 
 
-def _power_of_two(value: int) -> int:
+def power_of_two(value: int) -> int:
     return 1 << (value - 1).bit_length()
 
 
 def _steps(share: int, team: int) -> int:
     """Of 1, 2, 3, 4, 6, 8, 12 and so on, so that few variants serve all lengths."""
-    most = _power_of_two(ceil_div(share, team))
+    most = power_of_two(ceil_div(share, team))
     return most * 3 // 4 if most * 3 // 4 * team >= share else most
 
 
@@ -87,37 +87,37 @@ class TeamPlanner:
         wanted = max(self._holder.everything.sizes) + self._partial_size
         while steps > 1 and wanted > self._room(GpuModel.MOST_REGISTERS, steps):
             steps //= 2
-        least = min(GpuModel.COALESCED, _power_of_two(share))
-        size = clamp(_power_of_two(ceil_div(share, steps)), least, GpuModel.TEAM)
+        least = min(GpuModel.COALESCED, power_of_two(share))
+        size = clamp(power_of_two(ceil_div(share, steps)), least, GpuModel.TEAM)
         if (self._scans or self._ranks) and not self._holds:
             # Its threads wait for each other, so a team is only as large as fills the card.
-            filling = _power_of_two(ceil_div(GpuModel.THREADS, volume(self._kernel.rows)))
-            size = min(size, max(filling, _WARP if self._ranks else GpuModel.ROW_BLOCK))
-            size = max(size, _power_of_two(self._ranks or 1))
+            filling = power_of_two(ceil_div(GpuModel.THREADS, volume(self._kernel.rows)))
+            size = min(size, max(filling, WARP if self._ranks else GpuModel.ROW_BLOCK))
+            size = max(size, power_of_two(self._ranks or 1))
         block = GpuModel.TEAM if self._partials else GpuModel.ROW_BLOCK
         return self._team(size, max(block // size, 1), GpuModel.ELEMENTS // self._pack)
 
     def of_columns(self, packs: int) -> Team:
         """`packs` lie side by side. Each is a team's, and a block has a stretch of them."""
-        short = self._share <= GpuModel.BLOCK // _WARP * GpuModel.STEPS
+        short = self._share <= GpuModel.BLOCK // WARP * GpuModel.STEPS
         longest = GpuModel.COLUMN * GpuModel.COALESCED // GpuModel.BLOCK
         if self._scans:
             return self._scanning_columns(packs, longest)
-        width = min(_power_of_two(packs), _WARP if short else GpuModel.COALESCED)
-        size = min(GpuModel.BLOCK // width, _power_of_two(ceil_div(self._share, GpuModel.STEPS)))
+        width = min(power_of_two(packs), WARP if short else GpuModel.COALESCED)
+        size = min(GpuModel.BLOCK // width, power_of_two(ceil_div(self._share, GpuModel.STEPS)))
         return self._team(size, GpuModel.BLOCK // size, longest)
 
     def _scanning_columns(self, packs: int, longest: int) -> Team:
         """A thread has its columns to itself, unless that would leave the card idle."""
         tasks = volume(self._kernel.rows) // self._kernel.lane.size * packs
-        size = _power_of_two(ceil_div(self._share, GpuModel.STEPS))
+        size = power_of_two(ceil_div(self._share, GpuModel.STEPS))
         if size == 1 or (tasks >= GpuModel.SCANNERS and not self._holds):
             return self._team(1, GpuModel.ROW_BLOCK, longest)
-        width = min(_power_of_two(packs), GpuModel.COALESCED)
+        width = min(power_of_two(packs), GpuModel.COALESCED)
         while width > GpuModel.NARROWEST and tasks < width * GpuModel.PROCESSORS:
             width //= 2
         size = min(size, GpuModel.BLOCK // width)
-        return self._team(size, max(width, _WARP // size), longest)
+        return self._team(size, max(width, WARP // size), longest)
 
     def _room(self, registers: int, steps: int) -> float:
         """The bytes for each element that so many of a thread's registers give."""

@@ -82,6 +82,10 @@ class Flow:
     def along_lanes(self, term: Term) -> bool:
         return self.kernel.lane in self._loops[term]
 
+    def has_one_index(self, lookup: Lookup) -> bool:
+        """Whether all the lanes share what moves it."""
+        return not any(self.along_lanes(self.resolve(by)) for by in lookup.args)
+
     def is_streamed(self, term: Term) -> bool:
         """Whether it is a load of which no two elements of the kernel share a value."""
         return bool(read_from(term)) and self._loops[term].issuperset(self.kernel.space)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from opgen.ir import meta
+from opgen.ir import integers, meta
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.index_maps import (
     Counted,
@@ -212,7 +212,7 @@ class Lowerer:
             if scale == -1:
                 term = self._build("negative", term, kind=Kind.INT)
             elif scale != 1:
-                factor = Scalar(meta.const((scale + 2**63) % 2**64 - 2**63), "scale")
+                factor = Scalar(meta.const(integers.wrapped(scale)), "scale")
                 term = self._build("multiply", term, factor, kind=Kind.INT)
             total = self._build("add", total, term, kind=Kind.INT) if total else term
         return total
@@ -313,12 +313,8 @@ class Lowerer:
     def _embed(self, node: Node, source: Node, part: Sliced, index: Index) -> Recipe:
         position, rest = index[part.axis].plus(Affine(offset=-part.start)).divided(part.step)
         if rest.steps or rest.moves:
-            length, own, step = (
-                self._shape(node)[part.axis],
-                self._shape(source)[part.axis],
-                abs(part.step),
-            )
-            if step > MOST_UNROLLED or length != step * own:
+            own, step = self._shape(source)[part.axis], abs(part.step)
+            if step > MOST_UNROLLED or self._shape(node)[part.axis] != step * own:
                 raise Unfused(node)
             parts = [(own, Sliced(part.axis, step, start)) for start in range(step)]
             raise Straddle(node, parts, index[part.axis])

@@ -204,16 +204,13 @@ class BodyBuilder:
                     self._number(f"{lookup.name}_stride", stride) if moves else "",
                 )
             )
-        if any(flow.along_lanes(flow.resolve(by)) for by in lookup.args) or {*modes[:-1]} - {
-            "shared"
-        }:
+        if not flow.has_one_index(lookup) or any(mode != "shared" for mode in modes[:-1]):
             return tuple(places), "each"
-        in_a_run = not lookup.address or (flow.mode(lookup.address), bounds[-1].stride) == (
-            "unit",
-            1,
-        )
-        slides = modes[-1] == "unit" and in_a_run
-        return tuple(places), "shared" if modes[-1] == "shared" else "sliding" if slides else "each"
+        if modes[-1] == "shared":
+            return tuple(places), "shared"
+        address = lookup.address
+        in_a_run = not address or (flow.mode(address) == "unit" and bounds[-1].stride == 1)
+        return tuple(places), "sliding" if modes[-1] == "unit" and in_a_run else "each"
 
     def _fetch(self, lookup: Lookup) -> Fetch:
         table = self._operand(lookup.address) if lookup.address else None

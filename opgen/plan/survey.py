@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from opgen.ir import meta
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.index_maps import (
     Embedded,
@@ -192,7 +193,7 @@ class Survey:
     def is_zero(self, node: Node) -> bool:
         while (node := unwrap(node)).op == "select" and not node.host:
             node = self._evaluate.taken(node)
-        return node.op == "zero" or (node.op == "const" and node.param == 0)
+        return meta.is_literal_zero(node)
 
     def is_one_hot(self, node: Node) -> bool:
         """Whether it is a scatter that only adds one element to each row of zeros."""

@@ -18,7 +18,7 @@ test-all: test test-more test-oldest
 
 # What `test` leaves out, and then the shared suites on `cuda`, over the stand-in driver: all of
 # them with PyCUDA as the compiler, and the founding ops and the device arrays with NVRTC.
-test-more: $(VENV)/.peers $(VENV)/.pycuda
+test-more: $(VENV)/.peers $(VENV)/.pycuda $(VENV)/.zig
 	$(PYTEST) -m "exhaustive or peers" --durations=10
 	OPGEN_CUDA_COMPILER=pycuda $(ON_STANDIN) -m "not exhaustive and not peers" \
 	    -k "(test_every_op.py and not each_branch) or gpu" \
@@ -50,7 +50,7 @@ bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks
 
 # With `make -j`, the long steps overlap, and one pip at a time writes to each venv.
-setup-all: $(VENV)/.lint $(VENV)/.pycuda $(VENV)/.oldest
+setup-all: $(VENV)/.lint $(VENV)/.pycuda $(VENV)/.oldest $(VENV)/.zig
 
 # Two `venv` commands race to make $(VENV), and the loser fails, so every step waits for this one.
 $(BIN)/python:
@@ -70,6 +70,11 @@ $(VENV)/.peers: $(VENV)/.test
 	$(PIP) install torch==2.13.0 "dask[array,distributed]" jax "transformers==5.17.*"
 	$(PIP) install --no-deps --upgrade --target $(VENV)/liger liger-kernel==0.8.7 \
 	    "triton==3.9.0; sys_platform == 'linux' and python_version >= '3.11'"
+	touch $@
+
+# In the venv itself, ziglang would be a compiler for the tests that must find none.
+$(VENV)/.zig: | $(BIN)/python
+	$(PIP) install --no-compile --upgrade --target $(VENV)/zig "ziglang==0.17.*"
 	touch $@
 
 # PyPI has only a CUDA build of it, which takes 7 GB.

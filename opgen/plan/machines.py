@@ -43,7 +43,8 @@ class CpuModel:
     PARALLEL = 1 << 15  # elements from which threads pay
     TASK = 1 << 14  # elements in a task
     # All the machine's processors, since neither affinity nor a CPU quota may change the bits.
-    TASKS = max(4, os.cpu_count() or 1)  # tasks that keep the machine busy
+    # These tasks keep it busy. A cache for OPGEN_CPU must serve machines of any size alike.
+    TASKS = 16 if os.environ.get("OPGEN_CPU", "").strip() else max(4, os.cpu_count() or 1)
 
     def lane(self, space: Sequence[Var], over: Sequence[Var]) -> Var:
         # Gathering across many short rows beats folding a part-filled vector for each.

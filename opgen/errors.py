@@ -7,6 +7,10 @@ class BackendUnavailable(RuntimeError):
     __module__ = "opgen"
 
 
+class SettingError(BackendUnavailable):
+    """A setting asks for what cannot be had. Not even the default back end falls back from it."""
+
+
 class CompileError(RuntimeError):
     """A compiler refused generated source. The message holds its output."""
 

@@ -7,8 +7,9 @@ import sys
 import warnings
 from typing import Any
 
-from opgen.errors import BackendUnavailable
-from opgen.runtime import host, numpy_backend
+from opgen.callers import users_frame
+from opgen.errors import BackendUnavailable, SettingError
+from opgen.runtime import host, numpy_backend, processor, shipped
 from opgen.runtime.compiler import find_compiler
 from opgen.runtime.fast_path import ENVIRONMENT, SETTING, Trail
 from opgen.runtime.native import loader
@@ -16,7 +17,10 @@ from opgen.runtime.request import Request
 
 NAMES = ("numpy", "cpu", "cuda", "cuda-sim")
 
-_no_compiler: set[tuple[str | None, ...]] = set()  # the settings under which `cpu` has failed
+_SETTINGS = ("CC", "CXX", "PATH", "OPGEN_CACHE_DIR", "OPGEN_CPU")
+# The values of those under which `cpu` has failed, and whether the cache serves other calls there.
+_failed: dict[tuple[str | None, ...], bool] = {}
+_warned: set[str] = set()  # the ops of which it has missed a kernel
 
 
 def check_name(op: str, backend: object, what: str = "`backend`") -> None:
@@ -44,16 +48,46 @@ def _run_on_cpu(request: Request) -> tuple[list[Any], Trail]:
     return results, Trail(request, ready)
 
 
+def _try_cpu(request: Request) -> tuple[list[Any], Trail] | None:
+    """None, after a warning, where the call has neither a compiler nor its kernels in the cache."""
+    if _failed and (not _failed.get(_settings(), True) or _misses(request)):
+        return None
+    try:
+        return _run_on_cpu(request._replace(arrays=dict(request.arrays)))  # It may copy inputs.
+    except SettingError:
+        raise
+    except BackendUnavailable as problem:
+        if (settings := _settings()) not in _failed:
+            _failed[settings] = bool(shipped.usable("cpu", processor.name())) and loader.available()
+        name, which = request.call.name, ""
+        if _failed[settings]:
+            _misses(request).append(True)
+            if name in _warned:
+                return None
+            _warned.add(name)
+            which = f" for the calls of {name} that the cache cannot serve"
+        cause = str(problem).removeprefix(f"{name}: ")
+        message = f"opgen is using its slow `numpy` back end{which}: {cause}"
+        warnings.warn(message, stacklevel=users_frame()[1])
+        return None
+
+
+def _settings() -> tuple[str | None, ...]:
+    return tuple(map(os.environ.get, _SETTINGS))
+
+
+def _misses(request: Request) -> list[bool]:
+    """It is empty until a call like this one has missed, and then spares the others a plan."""
+    arrays = (*request.arrays.values(), *request.out)
+    strides = [None if each is None else each.strides for each in arrays]
+    found: list[bool] = request.memo.get((request.call.fixed, _settings(), *strides), list)
+    return found
+
+
 def run(request: Request, backend: str | None) -> tuple[list[Any], Trail | None]:
     """The results, and how to get them again, where the dispatcher could."""
-    if backend is None:
-        settings = tuple(map(os.environ.get, ("CC", "CXX", "PATH"))) if _no_compiler else None
-        if settings not in _no_compiler:
-            try:
-                return _run_on_cpu(request)
-            except BackendUnavailable as problem:
-                _no_compiler.add(tuple(map(os.environ.get, ("CC", "CXX", "PATH"))))
-                warnings.warn(f"opgen is using its slow `numpy` back end: {problem}", stacklevel=5)
+    if backend is None and (ran := _try_cpu(request)):
+        return ran
     if backend == "cpu":
         return _run_on_cpu(request)
     if backend == "cuda":

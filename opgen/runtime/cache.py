@@ -1,8 +1,9 @@
 """A content-addressed store of built files, shared between processes.
 
-An entry is `<digest of the key>/<digest of the bytes><suffix>`. Because the name carries the
-checksum, one rename publishes both, and processes that race need no lock: each gets a whole
-file, even if their builds differ. No entry is deleted, so a path that was handed out stays valid.
+A file is `<digest of the key>/<digest of its maker>-<digest of the bytes><suffix>`, where the maker
+is the compiler that built it. Because the name carries the checksum, one rename publishes both,
+and processes that race need no lock: each gets a whole file, even if their builds differ. No file
+is deleted, so a path that was handed out stays valid.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ import errno
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from opgen import scratch
@@ -25,6 +26,7 @@ _private_folders: list[Path] = []
 _swept: set[Path] = set()
 
 _BUILDING, _TEMPORARY = "building-", "opgen-"
+_LABEL = "label"
 
 
 def cache_dir() -> Path:
@@ -42,13 +44,38 @@ def cache_dir() -> Path:
     return platformdirs.user_cache_path("opgen", appauthor=False)
 
 
-def lookup(key: Sequence[str], suffix: str) -> Path | None:
-    """Return the intact file stored under `key`, if there is one."""
-    return _find(_entry_name(key, suffix), suffix)
+def is_writable() -> bool:
+    """Say whether what is built now stays for later processes, as far as permissions tell."""
+    root = cache_dir()
+    return os.access(root, os.W_OK) or not root.exists()
 
 
-def fetch(key: Sequence[str], suffix: str, build: Callable[[Path], None]) -> Path:
-    """Return the file stored under `key`, calling `build(path)` to write it on a miss.
+def files(key: Sequence[str], suffix: str) -> Iterator[Path]:
+    """Yield the intact files stored under `key` by any maker, in a fixed order."""
+    return _intact(_entry_name(key, suffix), "", suffix)
+
+
+def lookup(key: Sequence[str], suffix: str, maker: str = "") -> Path | None:
+    """Return the intact file that `maker` stored under `key`, if there is one."""
+    return next(_intact(_entry_name(key, suffix), _mark(maker), suffix), None)
+
+
+def label(key: Sequence[str], suffix: str, text: str) -> None:
+    """Store a description with an entry, if the entry is there and has none."""
+    path = cache_dir() / _entry_name(key, suffix) / _LABEL
+    with contextlib.suppress(OSError), open(path, "x", encoding="utf-8") as file:
+        file.write(text)
+
+
+def labels() -> Iterator[str]:
+    """Yield the descriptions of the entries."""
+    for entry in scratch.matching(cache_dir(), "[0-9a-f]{32}"):
+        with contextlib.suppress(OSError):
+            yield (entry / _LABEL).read_text("utf-8", "replace")
+
+
+def fetch(key: Sequence[str], suffix: str, build: Callable[[Path], None], maker: str = "") -> Path:
+    """Return the file that `maker` stored under `key`, calling `build(path)` to write it on a miss.
 
     `path` lies in a new folder, where `build` may leave other files: they are removed.
     """
@@ -56,13 +83,13 @@ def fetch(key: Sequence[str], suffix: str, build: Callable[[Path], None]) -> Pat
     if (root := cache_dir()) not in _swept:
         _swept.add(root)
         scratch.sweep(_workspaces(root), _BUILDING)
-    if found := _find(name, suffix):
+    if found := lookup(key, suffix, maker):
         return found
     from opgen.runtime import processes
 
     try:
         with _build_locks.setdefault(name, threading.Lock()):
-            return _find(name, suffix) or _publish(name, suffix, build)
+            return lookup(key, suffix, maker) or _publish(name, _mark(maker), suffix, build)
     except KeyboardInterrupt:
         processes.interrupt()  # This thread may have waited for another's build, or started one.
         raise
@@ -92,7 +119,11 @@ def _entry_name(key: Sequence[str], suffix: str) -> str:
     return _digest(text.encode(errors="surrogatepass"))
 
 
-def _find(name: str, suffix: str) -> Path | None:
+def _mark(maker: str) -> str:
+    return _digest(maker.encode(errors="surrogatepass"))
+
+
+def _intact(name: str, mark: str, suffix: str) -> Iterator[Path]:
     for root in (cache_dir(), *_private_folders):
         try:
             _require_executable(root)
@@ -101,22 +132,20 @@ def _find(name: str, suffix: str) -> Path | None:
             continue
         for candidate in candidates:
             path = root / name / candidate
-            try:
-                if candidate == _digest(path.read_bytes()) + suffix:
-                    return path
-            except OSError:
-                continue
-    return None
+            made_by, _, rest = candidate.partition("-")
+            with contextlib.suppress(OSError):
+                if rest and mark in ("", made_by) and rest == _digest(path.read_bytes()) + suffix:
+                    yield path
 
 
-def _publish(name: str, suffix: str, build: Callable[[Path], None]) -> Path:
+def _publish(name: str, mark: str, suffix: str, build: Callable[[Path], None]) -> Path:
     """Build in the cache, or else in the temporary one."""
     with contextlib.suppress(OSError):
         _sweep_temporary()
     refusal, problems = None, []
     for root in (cache_dir, _private_folder):
         try:
-            return _build_in(root(), name, suffix, build)
+            return _build_in(root(), name, mark, suffix, build)
         except (BackendUnavailable, CompileError) as error:
             refusal = error  # The folder may be at fault all the same, so the other is tried.
         except OSError as error:
@@ -130,7 +159,7 @@ def _publish(name: str, suffix: str, build: Callable[[Path], None]) -> Path:
     ) from (None if refusal else problems[0])
 
 
-def _build_in(root: Path, name: str, suffix: str, build: Callable[[Path], None]) -> Path:
+def _build_in(root: Path, name: str, mark: str, suffix: str, build: Callable[[Path], None]) -> Path:
     root.mkdir(parents=True, exist_ok=True)
     _require_executable(root)
     workspaces = _workspaces(root)
@@ -146,7 +175,7 @@ def _build_in(root: Path, name: str, suffix: str, build: Callable[[Path], None])
         except (BackendUnavailable, CompileError):
             scratch.require_room(workspace)  # Without it, a compiler cannot even say what is wrong.
             raise
-        final = root / name / (_digest(draft.read_bytes()) + suffix)
+        final = root / name / f"{mark}-{_digest(draft.read_bytes())}{suffix}"
         os.replace(draft, final)
         return final
 

@@ -1,9 +1,10 @@
 """Finding the host's C and C++ compiler, and building cached shared libraries with it.
 
-Nothing here starts a process until a library is missing from the cache.
+Nothing here starts a process until a library is missing from the cache. `library` is the way to get
+one, since it also works where there is no compiler, from a cache that was filled elsewhere.
 """
 
-import functools
+import ctypes
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -11,15 +12,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opgen.errors import BackendUnavailable, CompileError
-from opgen.runtime import cache
+from opgen.runtime import cache, processor, shipped
 
 _DRIVERS = ("c++", "g++", "clang++", "cc", "gcc", "clang")
 _ADVICE = (
     "Install g++ or clang (`apt install g++`, `xcode-select --install`), "
     "or run `pip install ziglang`."
 )
-# The lines of /proc/cpuinfo that decide what -march=native means, on x86, Arm, POWER and RISC-V.
-_CPU_FIELDS = {"vendor_id", "cpu family", "model", "flags", "Features", "CPU part", "cpu", "isa"}
+_SETTINGS = ("CXX", "CC")
 
 
 class Compiler(NamedTuple):
@@ -27,7 +27,7 @@ class Compiler(NamedTuple):
 
     command: tuple[str, ...]
     identity: str
-    """Changes with the compiler and with the CPU, so that stale code is never loaded."""
+    """Changes with the compiler and with the system that it builds for."""
 
     def library(
         self,
@@ -36,7 +36,7 @@ class Compiler(NamedTuple):
         flags: Sequence[str],
         language: str = "c++",
     ) -> Path:
-        """Return the shared library built from `source()`, which `key` must determine."""
+        """As the function `library`, but only a build of this very compiler will do."""
 
         def build(target: Path) -> None:
             failure = self._compile(source(), flags, language, target)
@@ -50,16 +50,16 @@ class Compiler(NamedTuple):
                 f"Check CXX and CC, if they are set. {_ADVICE}\n{broken}"
             )
 
-        return cache.fetch(self._full_key(key, flags, language), ".so", build)
+        return cache.fetch(_key(key, flags, language), ".so", build, self._maker(flags))
 
     def cached(
         self, key: Sequence[str], flags: Sequence[str], language: str = "c++"
     ) -> Path | None:
         """Return what `library` would, or None if it would have to compile."""
-        return cache.lookup(self._full_key(key, flags, language), ".so")
+        return cache.lookup(_key(key, flags, language), ".so", self._maker(flags))
 
-    def _full_key(self, key: Sequence[str], flags: Sequence[str], language: str) -> list[str]:
-        return [self.identity, language, "\0".join(flags), *key]
+    def _maker(self, flags: Sequence[str]) -> str:
+        return "\0".join([self.identity, *flags])
 
     def _compile(self, text: str, flags: Sequence[str], language: str, target: Path) -> str | None:
         """Write `target`, or return an account of what went wrong."""
@@ -69,13 +69,49 @@ class Compiler(NamedTuple):
 
         source = target.with_name("source.c" if language == "c" else "source.cpp")
         source.write_text(text, encoding="utf-8")
-        command = [*self.command, "-x", language, *map(_local_spelling, flags)]
+        command = [*self.command, "-x", language, *processor.spelt(flags, self.command)]
         command += ["-shared", "-fPIC", str(source), "-o", str(target), "-lm"]
         status, log = processes.run(command, target.parent)
         if status == 0 and target.is_file():
             return None
         outcome = f"exited with status {status}" if status else "wrote no library"
         return f"{shlex.join(command)} {outcome}\n{log}".rstrip()
+
+
+def library(
+    key: Sequence[str],
+    source: Callable[[], str],
+    flags: Sequence[str],
+    language: str = "c++",
+    label: shipped.Label | None = None,
+) -> Path:
+    """Return the shared library built from `source()`, by this machine's compiler or another's.
+
+    `key` must determine the source and the headers that it includes. Their folders, in `-I` flags,
+    may differ between machines. The flag -march=native means the processors of OPGEN_CPU, if that
+    is set: call `native.features.require_chosen` before loading such a library.
+    """
+
+    def own() -> Path:
+        return find_compiler().library(key, source, flags, language)
+
+    first = shipped.comes_first(*_SETTINGS)
+    return shipped.obtain(_key(key, flags, language), ".so", own, _loadable, first, label)
+
+
+def borrow(key: Sequence[str], flags: Sequence[str], language: str = "c++") -> Path | None:
+    """Return any compiler's cached build of a library, for a machine that lacks its headers."""
+    return shipped.borrow(_key(key, flags, language), ".so", _loadable, [])
+
+
+def would_compile(key: Sequence[str], flags: Sequence[str], language: str = "c++") -> bool:
+    """Say whether `library` would start a compiler."""
+    try:
+        if shipped.comes_first(*_SETTINGS) and borrow(key, flags, language):
+            return False
+        return not find_compiler().cached(key, flags, language)
+    except BackendUnavailable:
+        return False
 
 
 def find_compiler() -> Compiler:
@@ -86,11 +122,12 @@ def find_compiler() -> Compiler:
     command = _from_environment() or _from_path() or _from_ziglang()
     if command is None:
         raise BackendUnavailable(f"No C++ compiler was found. {_ADVICE}")
-    return Compiler(command, "\n".join([*map(_describe_word, command), _describe_cpu()]))
+    facts = [*map(_describe_word, command), _describe_cpu(), _libc_version()]
+    return Compiler(command, "\n".join(facts))
 
 
 def _from_environment() -> tuple[str, ...] | None:
-    for variable in ("CXX", "CC"):
+    for variable in _SETTINGS:
         setting = os.environ.get(variable, "").strip()
         if not setting:
             continue
@@ -142,24 +179,16 @@ def file_identity(path: str | Path) -> str:
     return f"{os.path.realpath(path)} {status.st_size} {status.st_mtime_ns}"
 
 
-@functools.cache
-def _describe_cpu() -> str:
-    # A cache in a shared home folder may also serve machines with another C library.
-    facts = [sys.platform, os.uname().machine, _libc_version()]
-    try:
-        with open("/proc/cpuinfo", "rb") as lines:
-            for line in lines:
-                field, _, value = line.decode(errors="replace").partition(":")
-                if not field.strip():
-                    break  # The other processors repeat the first.
-                if field.strip() in _CPU_FIELDS:
-                    facts.append(value.strip())
-    except OSError:
-        import importlib
+def _key(key: Sequence[str], flags: Sequence[str], language: str) -> list[str]:
+    """What is built, with nothing of who builds it or of where things lie."""
+    options = [flag for flag in flags if not flag.startswith("-I")]
+    return [_describe_cpu(), language, "\0".join(options), *key]
 
-        features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
-        facts += [name for name, present in features.items() if present]
-    return " ".join(facts)
+
+def _describe_cpu() -> str:
+    # The C library's version is left to the system's loader, which knows what each file needs.
+    libc = _libc_version().partition(" ")[0]
+    return " ".join([sys.platform, os.uname().machine, libc, processor.name()])
 
 
 def _libc_version() -> str:
@@ -169,7 +198,6 @@ def _libc_version() -> str:
         return ""
 
 
-def _local_spelling(flag: str) -> str:
-    if flag == "-march=native" and os.uname().machine.startswith(("arm", "aarch64", "ppc")):
-        return "-mcpu=native"
-    return flag
+def _loadable(path: Path) -> Path:
+    ctypes.CDLL(str(path))
+    return path

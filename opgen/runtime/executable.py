@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from opgen.errors import BackendUnavailable
 from opgen.ir import dtypes
 from opgen.ir.node import Node
 from opgen.plan.call import Strides, to_word
@@ -94,10 +95,12 @@ def _compile(
     variants = [launch.variant for launch in plan.launches]
     if _lists(request, device):
         variants += [each._replace(listed=True) for each in variants]
-    kernels = [
-        device.kernel(code.key(each, target), partial(code.source, each, target), code.kernel_name)
-        for each in variants
-    ]
+    wanted = [(code.key(each, target), partial(code.source, each, target)) for each in variants]
+    try:
+        kernels = [device.kernel(key, source, code.kernel_name) for key, source in wanted]
+    except BackendUnavailable as problem:
+        problem.args = (f"{call.name}: {problem}",)
+        raise
     layouts = [_layout(each) if each else None for each in (*plan.outputs, *plan.temporaries)]
     return Executable(plan, encoded, kernels, pack([*device.head, *kernels, 0]), layouts)
 

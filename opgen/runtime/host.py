@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from opgen.plan.terms import Buffer
-from opgen.runtime import executable
+from opgen.runtime import compiler, executable, processor, shipped
 from opgen.runtime.binding import is_plain
-from opgen.runtime.compiler import find_compiler
 from opgen.runtime.executable import Device, DeviceKind, Ready
-from opgen.runtime.native import loader
+from opgen.runtime.native import features, loader
 from opgen.runtime.numpy_backend import deliver
 from opgen.runtime.request import Request
 from opgen.runtime.views import Layout
@@ -28,8 +27,10 @@ _NAN_BYTE = 0xFF  # Repeated, it is a NaN in all float types.
 
 
 def _load(key: Sequence[str], source: Callable[[], str], name: str) -> int:
+    features.require_chosen()
+    label = shipped.Label.of("cpu", processor.name(), name)
     # ctypes never unloads a library, so the address stays valid.
-    library = ctypes.CDLL(str(find_compiler().library(key, source, FLAGS)))
+    library = ctypes.CDLL(str(compiler.library(key, source, FLAGS, label=label)))
     return ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
 

@@ -20,11 +20,12 @@ add = opgen.loads("name: add\ninputs: [a, b]\noutputs: [y]\nforward: y = a + b")
 kept_until_exit = []
 
 # What a machine may lack. Without Python's headers the executor runs through ctypes, and without
-# a compiler Python stands in for it.
+# a compiler Python stands in for it. Neither may find what it lacks in the tests' warm cache.
+_COLD = "from opgen.runtime import shipped; shipped.borrow = lambda *_: None"
 _MACHINES = {
     "whole": ("", {}),
-    "no headers": ("loader._python_headers = lambda: None", {}),
-    "no compiler": ("", {"CXX": "/no/c++", "CC": "/no/cc"}),
+    "no headers": (f"{_COLD}; loader._python_headers = lambda: None", {}),
+    "no compiler": (_COLD, {"CXX": "/no/c++", "CC": "/no/cc"}),
     "no pycuda": ("sys.modules['pycuda'] = None", {}),
 }
 EVERY_PATH = ("whole", "no headers", "no compiler")

@@ -20,7 +20,7 @@ from numpy._core.multiarray import get_handler_name
 import opgen
 from opgen import ops
 from opgen.plan.encoding import encode, pack
-from opgen.runtime import host
+from opgen.runtime import host, shipped
 from opgen.runtime.compiler import find_compiler
 from opgen.runtime.native import loader, threads
 from opgen.runtime.op import op_of
@@ -136,6 +136,7 @@ def unload(monkeypatch, headers):
     for name in ("_library", "_extension"):
         monkeypatch.setattr(loader, name, None)
     monkeypatch.setattr(loader, "_python_headers", lambda: headers)
+    monkeypatch.setattr(shipped, "borrow", lambda *_: None)  # The cache has the extension.
     monkeypatch.setattr(threads, "_resize_pool", None)
 
 

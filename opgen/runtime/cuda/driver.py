@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opgen.errors import BackendUnavailable
-from opgen.runtime.cuda.compilers import find_cuda_compiler
+from opgen.runtime.cuda import compilers
 from opgen.runtime.executable import Device, DeviceKind
 from opgen.runtime.views import DEFAULT_STREAM
 
@@ -82,14 +82,20 @@ def _arch(ordinal: int) -> str:
     return f"sm_{major}{minor}"
 
 
-def describe() -> str:
-    """Names the GPUs and the compiler, without creating a context."""
+def listed() -> list[tuple[str, str]]:
+    """The name and the arch of each GPU, found without creating a context."""
     start()
-    names = []
+    found = []
     for ordinal in range(check(cuda.cuDeviceGetCount(), "count the GPUs")):
         name = check(cuda.cuDeviceGetName(256, ordinal), "name a GPU").partition(b"\0")[0]
-        names.append(f"{name.decode()} ({_arch(ordinal)})")
-    return f"{', '.join(names)}; {find_cuda_compiler().description}"
+        found.append((name.decode(), _arch(ordinal)))
+    return found
+
+
+def describe() -> str:
+    """Names the GPUs and the compiler."""
+    names = ", ".join(f"{name} ({arch})" for name, arch in listed())
+    return f"{names}; {compilers.find_cuda_compiler().description}"
 
 
 def current_ordinal() -> int:
@@ -128,6 +134,13 @@ def order(first: int, then: int) -> None:
     check(answer, "order two streams")
 
 
+def _load_module(image: bytes) -> Any:
+    status, module = cuda.cuModuleLoadData(image)
+    if status and status != cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise OSError(_explain(status))
+    return check([status, module], "load a kernel")
+
+
 class Gpu(Device):
     """It is used through the primary context, which PyTorch, CuPy and others share.
 
@@ -152,15 +165,7 @@ class Gpu(Device):
         cuda.cuCtxPopCurrent()
 
     def _load_kernel(self, key: Sequence[str], source: Callable[[], str], name: str) -> int:
-        compiler = find_cuda_compiler()
-        status, module = cuda.cuModuleLoadData(compiler.cubin([name, *key], source, self.arch))
-        if status and status != cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise BackendUnavailable(
-                f"The NVIDIA driver refused a kernel from {compiler.description}: "
-                f"{_explain(status)}. If that compiler is newer than the driver, update the driver "
-                "or install an older compiler."
-            )
-        check([status], "load a kernel")
+        module = compilers.load_kernel(key, source, name, self.arch, _load_module)
         return int(check(cuda.cuModuleGetFunction(module, name.encode()), "find a kernel"))
 
     def hold(self, *loans: object) -> None:

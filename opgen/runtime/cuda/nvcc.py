@@ -8,9 +8,11 @@ from pathlib import Path
 
 from opgen import scratch
 from opgen.errors import BackendUnavailable, CompileError
+from opgen.resources import TEMPLATES
 from opgen.runtime import cache, processes
 from opgen.runtime.compiler import file_identity
 
+NVRTC_HEADERS = TEMPLATES / "cuda" / "nvrtc"  # in place of the toolkit's
 _WHEELS = ("cuda-nvcc", "nvvm", "cuda-crt", "cuda-runtime", "cuda-cccl")
 # PyCUDA's own cache runs the preprocessor on each hit, and its writes can tear, so it is off.
 _PYCUDA = """
@@ -41,6 +43,12 @@ def nvcc_options(arch: str) -> list[str]:
     return ["-std=c++17", "--fmad=false", "-w", f"-arch={arch}"]
 
 
+def cubin_key(key: Sequence[str], arch: str) -> list[str]:
+    """Return the cache's key of a kernel for `arch`, which is the same for every compiler."""
+    headers = [path.read_text("utf-8") for path in sorted(NVRTC_HEADERS.glob("*.h"))]
+    return [*nvcc_options(arch), *headers, *key]
+
+
 def unknown_arch(compiler: str, arch: str, known: Sequence[str]) -> ValueError:
     return ValueError(f"{compiler} does not know the arch {arch}; it has {', '.join(known)}")
 
@@ -58,8 +66,8 @@ class Nvcc:
         def build(target: Path) -> None:
             self._compile_in(target.parent, source(), arch, "cubin").replace(target)
 
-        full_key = [file_identity(self.path), *nvcc_options(arch), *key]
-        return cache.fetch(full_key, ".cubin", build).read_bytes()
+        maker = file_identity(self.path)
+        return cache.fetch(cubin_key(key, arch), ".cubin", build, maker).read_bytes()
 
     def ptx(self, source: str, arch: str) -> str:
         try:

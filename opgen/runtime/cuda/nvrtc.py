@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from opgen.errors import BackendUnavailable, CompileError
-from opgen.resources import TEMPLATES
 from opgen.runtime import cache
 from opgen.runtime.compiler import file_identity
-from opgen.runtime.cuda.nvcc import nvcc_options, unknown_arch
-
-_HEADERS = TEMPLATES / "cuda" / "nvrtc"
+from opgen.runtime.cuda.nvcc import NVRTC_HEADERS as _HEADERS
+from opgen.runtime.cuda.nvcc import cubin_key, nvcc_options, unknown_arch
 
 
 class Nvrtc:
@@ -43,7 +41,7 @@ class Nvrtc:
             path.name: path.read_text("utf-8") for path in sorted(_HEADERS.glob("*.h"))
         }
         self.description = f"NVRTC {major}.{minor} ({library})"
-        self._identity = [self.description, file_identity(library), *self._headers.values()]
+        self._maker = "\0".join([self.description, file_identity(library), *self._headers.values()])
 
     def cubin(self, key: Sequence[str], source: Callable[[], str], arch: str) -> bytes:
         """Return machine code for `arch`, or for a GPU that is too new, PTX for the driver."""
@@ -53,15 +51,15 @@ class Nvrtc:
                 f"{self.description} compiles for sm_{self._archs[0]} and later, and this GPU is "
                 f"{arch}. Use CUDA 12's NVRTC or nvcc, with no later one installed beside it."
             )
-        output = "CUBIN"
+        output, options = "CUBIN", nvcc_options(arch)
         if number not in self._archs:
-            output, arch = "PTX", f"compute_{max(n for n in self._archs if n < number)}"
-        options = nvcc_options(arch)
+            earlier = max(n for n in self._archs if n < number)
+            output, options = "PTX", nvcc_options(f"compute_{earlier}")
 
         def build(target: Path) -> None:
             target.write_bytes(self._compile(source(), options, output))
 
-        return cache.fetch([*self._identity, *options, *key], ".cubin", build).read_bytes()
+        return cache.fetch(cubin_key(key, arch), ".cubin", build, self._maker).read_bytes()
 
     def ptx(self, source: str, arch: str) -> str:
         if _number(arch) not in self._archs:

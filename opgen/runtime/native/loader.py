@@ -13,8 +13,8 @@ from types import ModuleType
 
 import numpy as np
 
-from opgen.errors import BackendUnavailable, CompileError
-from opgen.runtime.compiler import Compiler, find_compiler
+from opgen.errors import BackendUnavailable, CompileError, SettingError
+from opgen.runtime import compiler
 from opgen.runtime.native import threads
 
 NO_MEMORY = 2  # a status of `opgen_run`
@@ -50,9 +50,11 @@ class _Recipe:
         )
         self.flags = [*_FLAGS, *flags]
         self.key = ["runtime", *abi, self.source]
+        self.borrowed: Path | None = None  # a cached build, where the headers for one are missing
 
-    def build(self, compiler: Compiler) -> str:
-        return str(compiler.library(self.key, lambda: self.source, self.flags, "c"))
+    def build(self) -> str:
+        path = self.borrowed or compiler.library(self.key, lambda: self.source, self.flags, "c")
+        return str(path)
 
 
 def load() -> ctypes.CDLL:
@@ -61,9 +63,8 @@ def load() -> ctypes.CDLL:
     if _library is None:
         with _lock:
             if _library is None:
-                compiler = find_compiler()
-                _extension = _load_extension(compiler)
-                _library = _load_executor(compiler)
+                _extension = _load_extension()
+                _library = _load_executor()
     return _library
 
 
@@ -73,13 +74,15 @@ def available() -> bool:
     if _library is None and not _unavailable:
         try:
             load()
+        except SettingError:
+            raise
         except BackendUnavailable:
             _unavailable = True
     return _library is not None
 
 
 def extension() -> ModuleType | None:
-    """Return the adapter for CPython, which needs a compiler and Python's headers."""
+    """Return the adapter for CPython, which is in the cache or else needs Python's headers."""
     return _extension if _library or available() else None
 
 
@@ -94,32 +97,33 @@ def prepare() -> None:
     if _prepared or _library is not None:
         return
     _prepared = True
-    try:
-        compiler = find_compiler()
-    except BackendUnavailable:
-        return
     recipe = _extension_recipe() or _Recipe()
-    if compiler.cached(recipe.key, recipe.flags, "c"):
+    if recipe.borrowed or not compiler.would_compile(recipe.key, recipe.flags, "c"):
         return
 
     def fill_cache() -> None:
         # `load` waits on the cache for this build. If it fails, `load` repeats it and reports.
         with contextlib.suppress(BackendUnavailable, CompileError, OSError, KeyboardInterrupt):
-            recipe.build(compiler)
+            recipe.build()
 
     with contextlib.suppress(RuntimeError):  # No thread can start, so `load` does the work.
         threading.Thread(target=fill_cache, name="opgen-compile", daemon=True).start()
 
 
 def _extension_recipe() -> _Recipe | None:
+    """None if there are no headers to build it with, and the cache does not have it either."""
     python_headers, numpy_headers = _python_headers(), Path(np.get_include())
-    if not python_headers or not (numpy_headers / "numpy" / "ndarrayobject.h").is_file():
-        return None
     flags = [f"-I{python_headers}", f"-I{numpy_headers}"]
     if sys.platform == "darwin":
         flags.append("-Wl,-undefined,dynamic_lookup")
-    abi = [sys.version, importlib.machinery.EXTENSION_SUFFIXES[0], np.__version__]
-    return _Recipe(_EXTENSION_FILES, flags, *abi)
+    # Python keeps its ABI through the patches of a release. The extension asks for the API of
+    # NumPy 2.0 whatever its headers are, and NumPy checks that when it is imported.
+    abi = [importlib.machinery.EXTENSION_SUFFIXES[0], *map(str, sys.version_info[3:])]
+    recipe = _Recipe(_EXTENSION_FILES, flags, *abi, np.__version__.partition(".")[0])
+    if python_headers and (numpy_headers / "numpy" / "ndarrayobject.h").is_file():
+        return recipe
+    recipe.borrowed = compiler.borrow(recipe.key, recipe.flags, "c")
+    return recipe if recipe.borrowed else None
 
 
 def _python_headers() -> Path | None:
@@ -133,26 +137,26 @@ def _python_headers() -> Path | None:
     return folder if (folder / "Python.h").is_file() else None
 
 
-def _load_extension(compiler: Compiler) -> ModuleType | None:
+def _load_extension() -> ModuleType | None:
     recipe = _extension_recipe()
     if recipe is None:
         return None
     try:
-        loader = importlib.machinery.ExtensionFileLoader("_opgen_native", recipe.build(compiler))
+        loader = importlib.machinery.ExtensionFileLoader("_opgen_native", recipe.build())
         spec = importlib.machinery.ModuleSpec(loader.name, loader, origin=loader.path)
         module = loader.create_module(spec)
         module.__file__ = loader.path
         loader.exec_module(module)
-    except (CompileError, ImportError):
+    except (BackendUnavailable, CompileError, ImportError):
         return None
     module.set_pool_limit(_pool_limit())
     return module
 
 
-def _load_executor(compiler: Compiler) -> ctypes.CDLL:
+def _load_executor() -> ctypes.CDLL:
     """The extension holds the executor too."""
     try:
-        library = ctypes.CDLL(_extension.__file__ if _extension else _Recipe().build(compiler))
+        library = ctypes.CDLL(_extension.__file__ if _extension else _Recipe().build())
     except (CompileError, OSError) as error:
         raise BackendUnavailable(
             "opgen could not build its executor. Install a compiler for this machine "

@@ -33,7 +33,7 @@ inline __attribute__((noinline, pure, visibility("hidden"))) Stored<T> read_some
 
 template <typename T> OPGEN_INLINE Lane<T> read_or_zero(Maybe<const T> element, bool wanted) {
   static constexpr Lane<T> ZERO = 0;
-  return read<Lane<T>>(element.inside & wanted ? static_cast<const void*>(element.p) : &ZERO);
+  return read<Lane<T>>((element.inside & wanted) ? static_cast<const void*>(element.p) : &ZERO);
 }
 
 template <typename Each, int... L> OPGEN_INLINE auto read_each(int count, Each each, Indices<L...>) {

@@ -28,6 +28,10 @@ OPGEN_INLINE Pairs multiply_low(Pairs a, u32 factor) {
   return Pairs(__builtin_ia32_pmuludq256(Ints(a), Ints(b)));
 #elif defined(OPGEN_SSE2)
   return Pairs(__builtin_ia32_pmuludq128(Ints(a), Ints(b)));
+#elif defined(OPGEN_NEON)
+  using Lows = Vector<u32, 2>;
+  __asm__("umull %0.2d, %1.2s, %2.2s" : "=w"(a) : "w"(__builtin_convertvector(a, Lows)), "w"(Lows{} + factor));
+  return a;
 #else
   return (a & 0xffffffff) * b;
 #endif

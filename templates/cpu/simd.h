@@ -195,9 +195,7 @@ template <int (*SOURCE)(int)> OPGEN_INLINE Int permute(Int a) {
 }
 
 OPGEN_OUTLINE Floats long_to_float(Words low, Words high) {
-  Floats result = {};
-  for (int i = 0; i < LANES; ++i) result[i] = Scalar(i64(u64(high[i]) << 32 | low[i]));
-  return result;
+  return from_longs<i64>(from_int<i64>(Int(low, high)));
 }
 
 }  // namespace detail

@@ -38,14 +38,18 @@ using Singles = Vector<float>;
 using SingleBits = Vector<u32>;
 
 OPGEN_INLINE Singles from_half(Vector<u16> half) {
-#if defined(OPGEN_AVX512) && OPGEN_LANES == 16
+#if defined(__clang__) && (defined(__F16C__) || defined(OPGEN_NEON))
+  return __builtin_convertvector(Vector<__fp16>(half), Singles);
+#elif defined(OPGEN_AVX512) && OPGEN_LANES == 16
   return __builtin_ia32_vcvtph2ps512_mask(Vector<i16>(half), Singles{}, 0xffff, 4);
 #elif defined(__F16C__) && OPGEN_LANES == 8
   return __builtin_ia32_vcvtph2ps256(Vector<i16>(half));
 #elif defined(__F16C__) && OPGEN_LANES == 4
   return __builtin_ia32_vcvtph2ps(pad<i16>(half));
-#elif defined(__aarch64__)
-  return __builtin_convertvector(Vector<__fp16>(half), Singles);
+#elif defined(OPGEN_NEON)
+  Vector<float, 4> wide;
+  __asm__("fcvtl %0.4s, %1.4h" : "=w"(wide) : "w"(pad<u16>(half)));
+  return unpad<Singles>(wide);
 #else
   SingleBits wide = resize<u32, u16>(half), size = wide & 0x7fff;
   SingleBits normal = (size << 13) + ((127 - 15) << 23);
@@ -62,8 +66,10 @@ OPGEN_INLINE Vector<u16> to_half(Singles x) {
   return Vector<u16>(__builtin_ia32_vcvtps2ph256(x, 0));
 #elif defined(__F16C__) && OPGEN_LANES == 4
   return unpad<Vector<u16>>(__builtin_ia32_vcvtps2ph(x, 0));
-#elif defined(__aarch64__)
-  return Vector<u16>(__builtin_convertvector(x, Vector<__fp16>));
+#elif defined(OPGEN_NEON)
+  Vector<u16, 8> narrow;
+  __asm__("fcvtn %0.4h, %1.4s" : "=w"(narrow) : "w"(pad<float>(x)));
+  return unpad<Vector<u16>>(narrow);
 #else
   SingleBits size = SingleBits(x) & 0x7fffffff;
   SingleBits normal = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;
@@ -98,8 +104,10 @@ template <typename T> OPGEN_INLINE Real decode_real(const Stored<T>& v) {
     return decode_real<float>(Singles(resize<u32, u16>(v) << 16));
   } else if constexpr (IS_FLOAT8<T>) {
     return decode_minifloat<T>(resize<Word, u8>(v));
-  } else if constexpr (IS_FLOAT<T> || SAME<T, u64>) {
+  } else if constexpr (IS_FLOAT<T>) {
     return Real(__builtin_convertvector(v, Floats));
+  } else if constexpr (SAME<T, u64>) {
+    return Real(from_longs<u64>(v));
   } else if constexpr (SAME<T, bool>) {
     return to_real(Bool(Mask(resize<SignedWord, u8>(v) > 0)));
   } else if constexpr (sizeof(T) < 4 || SAME<T, i32>) {

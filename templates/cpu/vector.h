@@ -20,6 +20,9 @@
 #elif defined(__SSE2__)
 #define OPGEN_SSE2
 #define OPGEN_VECTOR_BYTES 16
+#elif defined(__aarch64__)
+#define OPGEN_NEON
+#define OPGEN_VECTOR_BYTES 16
 #elif !defined(OPGEN_VECTOR_BYTES)
 #define OPGEN_VECTOR_BYTES 16
 #endif
@@ -29,9 +32,11 @@
 #if OPGEN_REAL_BITS == 32
 #define OPGEN_PACKED(name, suffix) __builtin_ia32_##name##ps##suffix
 #define OPGEN_LIBM(name) __builtin_##name##f
+#define OPGEN_ARRANGEMENT ".4s"
 #elif OPGEN_REAL_BITS == 64
 #define OPGEN_PACKED(name, suffix) __builtin_ia32_##name##pd##suffix
 #define OPGEN_LIBM(name) __builtin_##name
+#define OPGEN_ARRANGEMENT ".2d"
 #else
 #error "Define OPGEN_REAL_BITS as 32 or 64 first."
 #endif
@@ -39,6 +44,18 @@
 #define OPGEN_X86(name) OPGEN_PACKED(name, 256)
 #elif defined(OPGEN_SSE2)
 #define OPGEN_X86(name) OPGEN_PACKED(name, )
+#endif
+
+// Applies a NEON instruction to the lanes of x. The builtins for these differ with each compiler and
+// release, and <arm_neon.h> takes as long to compile as a kernel.
+#define OPGEN_ARM(name, x) \
+  __asm__(#name " %0" OPGEN_ARRANGEMENT ", %1" OPGEN_ARRANGEMENT : "=w"(x) : "w"(x))
+
+// Clang drops a processor's builtin some releases after it gains a generic one, so that comes first.
+#ifdef __clang__
+#define OPGEN_HAS_GENERIC(name) __has_builtin(__builtin_elementwise_##name)
+#else
+#define OPGEN_HAS_GENERIC(name) 0
 #endif
 
 namespace opgen {
@@ -146,23 +163,25 @@ OPGEN_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 OPGEN_INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
 #endif
 
-#if defined(OPGEN_AVX512) || (defined(OPGEN_X86) && defined(__FMA__)) || defined(__aarch64__)
+#if defined(OPGEN_AVX512) || (defined(OPGEN_X86) && defined(__FMA__)) || defined(OPGEN_NEON)
 constexpr bool HAS_FMA = true;
 #else
 constexpr bool HAS_FMA = false;
 #endif
 
 OPGEN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-#if defined(OPGEN_AVX512)
+#if OPGEN_HAS_GENERIC(fma)
+  return HAS_FMA ? __builtin_elementwise_fma(a, b, c) : a * b + c;
+#elif defined(OPGEN_AVX512)
   return OPGEN_PACKED(vfmadd, 512_mask)(a, b, c, (1 << LANES) - 1, 4);
 #elif defined(OPGEN_X86) && defined(__FMA__)
   return OPGEN_X86(vfmadd)(a, b, c);
-#elif defined(__aarch64__) && defined(__clang__)
+#elif defined(OPGEN_NEON) && defined(__clang__)
 #pragma clang fp contract(on)
   return a * b + c;
-#elif defined(__aarch64__) && OPGEN_REAL_BITS == 32
+#elif defined(OPGEN_NEON) && OPGEN_REAL_BITS == 32
   return __builtin_aarch64_fmav4sf(a, b, c);
-#elif defined(__aarch64__)
+#elif defined(OPGEN_NEON)
   return __builtin_aarch64_fmav2df(a, b, c);
 #else
   return a * b + c;
@@ -170,8 +189,13 @@ OPGEN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 }
 
 OPGEN_INLINE Floats square_root(Floats x) {
-#if defined(OPGEN_X86)
+#if OPGEN_HAS_GENERIC(sqrt)
+  return __builtin_elementwise_sqrt(x);
+#elif defined(OPGEN_X86)
   return OPGEN_X86(sqrt)(x);
+#elif defined(OPGEN_NEON)
+  OPGEN_ARM(fsqrt, x);
+  return x;
 #elif defined(OPGEN_AVX512) && !defined(__clang__)
   return OPGEN_PACKED(sqrt, 512_mask)(x, x, (1 << LANES) - 1, 4);
 #else
@@ -189,6 +213,12 @@ template <Rounding MODE> OPGEN_INLINE Floats round_to_integer(Floats x) {
   return OPGEN_PACKED(rndscale, _mask)(x, MODE | 8, x, (1 << LANES) - 1, 4);
 #elif defined(OPGEN_X86) && defined(__SSE4_1__)
   return OPGEN_X86(round)(x, MODE | 8);
+#elif defined(OPGEN_NEON)
+  if (MODE == NEAREST) OPGEN_ARM(frintn, x);
+  if (MODE == DOWN) OPGEN_ARM(frintm, x);
+  if (MODE == UP) OPGEN_ARM(frintp, x);
+  if (MODE == TOWARD_ZERO) OPGEN_ARM(frintz, x);
+  return x;
 #else
   constexpr Scalar INTEGRAL = Word(1) << MANTISSA_BITS;  // No fraction fits from here on.
   Words sign = Words(x) & SIGN_BIT;
@@ -215,6 +245,22 @@ template <typename V, typename Padded> OPGEN_INLINE V unpad(Padded v) {
   else return bit_cast<V>(Vector<Unsigned<sizeof(V)>, 16 / sizeof(V)>(v)[0]);
 }
 
+template <int N> constexpr int low_halves_zipped(int i) { return i / 2 + i % 2 * N; }
+
+// The first lanes of a 16-byte vector of integers, extended to BYTES each.
+template <int BYTES, typename T> OPGEN_INLINE auto widen(Vector<T, 16 / sizeof(T)> v) {
+  constexpr int N = 16 / sizeof(T);
+  if constexpr (sizeof(T) == BYTES) {
+    return v;
+  } else if constexpr (T(-1) < T(0)) {
+    using Wide = Signed<2 * sizeof(T)>;
+    return widen<BYTES, Wide>(Vector<Wide, N / 2>(shuffle<low_halves_zipped<N>>(v, Vector<T, N>(v < 0))));
+  } else {
+    using Wide = Unsigned<2 * sizeof(T)>;
+    return widen<BYTES, Wide>(Vector<Wide, N / 2>(shuffle<low_halves_zipped<N>>(v, Vector<T, N>{})));
+  }
+}
+
 // Converts integer lanes as a cast would. GCC only vectorises steps that double or halve.
 template <typename To, typename From> OPGEN_INLINE Vector<To> resize(const Vector<From>& v) {
   constexpr int FROM = sizeof(From), TO = sizeof(To);
@@ -232,6 +278,9 @@ template <typename To, typename From> OPGEN_INLINE Vector<To> resize(const Vecto
 #undef OPGEN_EXTEND
   if constexpr (SAME<From, u16> && TO == 4 && LANES == 4)
     return Vector<To>(__builtin_ia32_pmovzxwd128(pad<i16>(v)));
+#elif OPGEN_VECTOR_BYTES == 16 && !defined(__clang__)
+  // GCC extends a vector that is shorter than a register lane by lane.
+  if constexpr (FROM < TO && TO <= sizeof(Scalar)) return unpad<Vector<To>>(widen<TO, From>(pad<From>(v)));
 #endif
   if constexpr (TO > 2 * FROM) {
     if constexpr (SIGNED) return resize<To, Signed<TO / 2>>(resize<Signed<TO / 2>, From>(v));
@@ -241,6 +290,18 @@ template <typename To, typename From> OPGEN_INLINE Vector<To> resize(const Vecto
   } else {
     return __builtin_convertvector(v, Vector<To>);
   }
+}
+
+// Converts 64-bit integers as a cast would.
+template <typename T> OPGEN_INLINE Floats from_longs(const Vector<T>& v) {
+#if defined(OPGEN_NEON) && defined(__clang__) && OPGEN_REAL_BITS == 32
+  // Some releases go through double, and so round twice. Where that would drop the last 11 bits,
+  // the next records whether any was set, which makes the first rounding exact.
+  const Vector<T> odd = (v | ((v & 0x7ff) + 0x7ff)) & ~T(0x7ff);
+  return __builtin_convertvector((v < 0 ? ~v : v) >> 53 == 0 ? v : odd, Floats);
+#else
+  return __builtin_convertvector(v, Floats);
+#endif
 }
 
 // As resize, for lanes whose values fit the signed type of To's size.

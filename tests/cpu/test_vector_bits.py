@@ -38,7 +38,7 @@ def source():
     return "".join(parts)
 
 
-@pytest.mark.parametrize("target", ["clang", "sse2", "portable", "portable-wide"])
+@pytest.mark.parametrize("target", [each for each in harness.RUNNABLE if each != "native"])
 @np.errstate(all="ignore")
 def test_on_other_vectors(target, bits):
     library, rng = harness.library(source(), target, bits), np.random.default_rng(0)

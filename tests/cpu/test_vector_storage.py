@@ -71,11 +71,11 @@ def lib(request, target):
 def page():
     """Bytes between two pages that cannot be read or written."""
     size = mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, 3 * size), np.uint8)
-    for guard in (memory, memory[2 * size :]):
-        address = ctypes.c_void_p(guard.ctypes.data)
+    memory = np.frombuffer(mmap.mmap(-1, 3 * size), np.uint8, count=size, offset=size)
+    for guard in (-size, size):
+        address = ctypes.c_void_p(memory.ctypes.data + guard)
         assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(size), 0) == 0
-    return memory[size : 2 * size]
+    return memory
 
 
 def elements(name):

@@ -1,15 +1,23 @@
-"""Compiles small loops over the vector headers, for several targets, and calls them."""
+"""Compiles small loops over the vector headers, for several targets, and calls them.
 
+OPGEN_TEST_VECTORS=avx2,neon-clang runs the tests on those TARGETS instead, and `all` on every one.
+"""
+
+import atexit
 import ctypes
 import functools
+import os
 import platform
 import shutil
+import struct
 import subprocess
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import other_machines
 import pytest
+from numpy._core._multiarray_umath import __cpu_features__ as CPU_FEATURES
 
 HEADERS = Path(__file__).resolve().parents[2] / "templates" / "cpu"
 FLAGS = [
@@ -24,22 +32,32 @@ TARGETS = {
     "native": ["g++", NATIVE],
     "clang": ["clang++", NATIVE],
     "sse2": ["g++", "-march=x86-64"],
+    "sse2-clang": ["clang++", "-march=x86-64"],
+    "avx2": ["g++", "-march=x86-64-v3"],
+    "avx2-clang": ["clang++", "-march=x86-64-v3"],
+    "avx512": ["g++", "-march=x86-64-v4"],
+    "avx512-clang": ["clang++", "-march=x86-64-v4"],
     "portable": ["g++", "-march=x86-64", "-U__SSE2__"],
     "portable-wide": ["clang++", "-march=x86-64", "-U__SSE2__", "-DOPGEN_VECTOR_BYTES=64"],
-    "avx512": ["g++", "-march=skylake-avx512"],
-    "avx512-clang": ["clang++", "-march=skylake-avx512"],
+    "neon": ["aarch64-linux-gnu-g++"],
+    "neon-clang": ["clang++", "--target=aarch64-linux-gnu"],
+    "sse2-zig": ["zig", "cc", "-march=x86_64"],
+    "avx2-zig": ["zig", "cc", "-march=x86_64_v3"],
+    "avx512-zig": ["zig", "cc", "-march=x86_64_v4"],
+    "neon-zig": ["zig", "cc", "--target=aarch64-linux-gnu"],
 }
-RUNNABLE = [
-    "native",
-    "clang",
-    "sse2",
-    pytest.param("portable", marks=pytest.mark.exhaustive),
-    pytest.param("portable-wide", marks=pytest.mark.exhaustive),
-]
-COMPILE_ONLY = [
-    pytest.param("avx512", marks=pytest.mark.exhaustive),
-    pytest.param("avx512-clang", marks=pytest.mark.exhaustive),
-]
+NEEDED_FEATURES = {"avx2": "AVX2", "avx512": "AVX512_SKX"}
+
+
+def _exhaustive(*targets):
+    return [pytest.param(target, marks=pytest.mark.exhaustive) for target in targets]
+
+
+RUNNABLE = ["native", "clang", "sse2", *_exhaustive("avx2", "portable", "portable-wide")]
+RUNNABLE += _exhaustive("neon", "neon-clang")
+COMPILE_ONLY = _exhaustive("avx512", "avx512-clang", "avx2-zig", "avx512-zig")
+if chosen := os.environ.get("OPGEN_TEST_VECTORS"):
+    RUNNABLE = list(TARGETS) if chosen == "all" else chosen.split(",")
 REALS = {32: np.float32, 64: np.float64}
 
 PRELUDE = """
@@ -48,17 +66,23 @@ PRELUDE = """
 #include "storage.h"
 #define EXPORT extern "C" void
 namespace opgen {
-extern "C" int lanes() { return LANES; }
+EXPORT lanes(i64* out) { *out = LANES; }
 """
 
 
-def compile_library(source, target, bits, path):
+def compiler_for(target):
     compiler, *options = TARGETS[target]
+    if compiler == "zig":
+        compiler = other_machines.zig()
     if not shutil.which(compiler):
         pytest.skip(f"needs {compiler}")
-    if not IS_X86 and NATIVE not in options:
+    if not IS_X86 and any("x86" in option for option in options):
         pytest.skip("needs an x86 compiler")
-    command = [compiler, *FLAGS, *options, f"-DOPGEN_REAL_BITS={bits}", "-iquote", str(HEADERS)]
+    return [compiler, *options]
+
+
+def compile_library(source, target, bits, path):
+    command = [*compiler_for(target), *FLAGS, f"-DOPGEN_REAL_BITS={bits}", "-iquote", str(HEADERS)]
     result = subprocess.run(
         [*command, "-x", "c++", "-", "-o", str(path)],
         input=PRELUDE + source + "}\n",
@@ -68,20 +92,59 @@ def compile_library(source, target, bits, path):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+def _word(argument):
+    return argument.ctypes.data if isinstance(argument, np.ndarray) else int(argument) % 2**64
+
+
+class Loaded:
+    """A library in this process."""
+
+    def __init__(self, path):
+        self.handle = ctypes.CDLL(str(path))
+
+    def call(self, name, *arguments):
+        self.handle[name](*(ctypes.c_uint64(_word(argument)) for argument in arguments))
+
+
+class Emulated:
+    """An aarch64 library, in call_server.c under qemu. A view is sent with all of its base."""
+
+    def __init__(self, path):
+        server = path.with_name("server")
+        source = Path(__file__).with_name("call_server.c")
+        subprocess.run([other_machines.aarch64_cc(), source, "-o", server, "-ldl"], check=True)
+        command = [*other_machines.on_aarch64(), server, path]
+        self.server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        atexit.register(self.server.communicate)
+
+    def call(self, name, *arguments):
+        send, sent = self.server.stdin.write, []
+        send(struct.pack("64sQ", name.encode(), len(arguments)))
+        for argument in arguments:
+            if not isinstance(argument, np.ndarray):
+                send(struct.pack("4Q", _word(argument), False, 0, 0))
+                continue
+            base = argument.base if isinstance(argument.base, np.ndarray) else argument
+            sent.append(base.reshape(-1).view(np.uint8))
+            send(struct.pack("4Q", _word(argument), True, _word(base), base.nbytes))
+            send(sent[-1])
+        self.server.stdin.flush()
+        for memory in sent:
+            assert self.server.stdout.readinto(memory) == len(memory), f"{name} crashed"
+
+
 class Library:
     """Exported functions take pointers and 64-bit integers, and return nothing."""
 
     def __init__(self, source, target, bits):
+        if not CPU_FEATURES.get(NEEDED_FEATURES.get(target.split("-")[0]), True):
+            pytest.skip(f"needs a processor with {target}")
         with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "library.so"
+            path, lanes = Path(folder) / "library.so", np.zeros(1, np.int64)
             compile_library(source, target, bits, path)
-            self.handle = ctypes.CDLL(str(path))
-        self.real = REALS[bits]
-        self.lanes = self.handle.lanes()
-
-    def call(self, name, *arguments):
-        words = [a.ctypes.data if isinstance(a, np.ndarray) else int(a) for a in arguments]
-        self.handle[name](*map(ctypes.c_uint64, words))
+            self.call = (Emulated if target.startswith("neon") else Loaded)(path).call
+            self.call("lanes", lanes)
+        self.real, self.lanes = REALS[bits], lanes.item()
 
     def map(self, name, dtype, *inputs):
         """Runs a function made by `loop`."""

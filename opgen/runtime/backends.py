@@ -5,7 +5,10 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from itertools import product
 from typing import Any
+
+import numpy as np
 
 from opgen.callers import users_frame
 from opgen.errors import BackendUnavailable, SettingError
@@ -50,8 +53,10 @@ def _run_on_cpu(request: Request) -> tuple[list[Any], Trail]:
 
 def _try_cpu(request: Request) -> tuple[list[Any], Trail] | None:
     """None, after a warning, where the call has neither a compiler nor its kernels in the cache."""
-    if _failed and (not _failed.get(_settings(), True) or _misses(request)):
-        return None
+    if _failed and (serves_others := _failed.get(_settings())) is not None:
+        request.check_out(request.out)
+        if not serves_others or _misses(request):
+            return None
     try:
         return _run_on_cpu(request._replace(arrays=dict(request.arrays)))  # It may copy inputs.
     except SettingError:
@@ -78,9 +83,15 @@ def _settings() -> tuple[str | None, ...]:
 
 def _misses(request: Request) -> list[bool]:
     """It is empty until a call like this one has missed, and then spares the others a plan."""
-    arrays = (*request.arrays.values(), *request.out)
-    strides = [None if each is None else each.strides for each in arrays]
-    found: list[bool] = request.memo.get((request.call.fixed, _settings(), *strides), list)
+    inputs = request.arrays.values()
+    strides = [None if each is None else each.strides for each in (*inputs, *request.out)]
+    overlaps = [
+        source.ctypes.data - target.ctypes.data if np.may_share_memory(source, target) else None
+        for source, target in product(inputs, request.out)
+        if target is not None
+    ]
+    key = request.call.fixed, _settings(), *strides, *overlaps
+    found: list[bool] = request.memo.get(key, list)
     return found
 
 

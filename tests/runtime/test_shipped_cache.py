@@ -120,6 +120,8 @@ with warnings.catch_warnings(record=True) as caught:
     for alpha in (1.0, 1.0, 2.0):
         assert np.allclose(ops.elu(x, alpha), np.where(x > 0, x, alpha * np.expm1(x)))
     assert len(plans) == 1
+    y = x.copy()
+    assert ops.elu(y, out=y) is y and np.array_equal(y, ops.elu(x))
     assert np.allclose(ops.elu.each([x[0], x[1]])[1], np.expm1(x[1]))
     assert np.allclose(ops.softmax(x.astype(float)).sum(-1), 1)
 for each in caught:

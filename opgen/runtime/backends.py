@@ -54,7 +54,6 @@ def _run_on_cpu(request: Request) -> tuple[list[Any], Trail]:
 def _try_cpu(request: Request) -> tuple[list[Any], Trail] | None:
     """None, after a warning, where the call has neither a compiler nor its kernels in the cache."""
     if _failed and (serves_others := _failed.get(_settings())) is not None:
-        request.check_out(request.out)
         if not serves_others or _misses(request):
             return None
     try:
@@ -83,6 +82,7 @@ def _settings() -> tuple[str | None, ...]:
 
 def _misses(request: Request) -> list[bool]:
     """It is empty until a call like this one has missed, and then spares the others a plan."""
+    request.check_out(request.out)
     inputs = request.arrays.values()
     strides = [None if each is None else each.strides for each in (*inputs, *request.out)]
     overlaps = [

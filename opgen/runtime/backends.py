@@ -53,9 +53,9 @@ def _run_on_cpu(request: Request) -> tuple[list[Any], Trail]:
 
 def _try_cpu(request: Request) -> tuple[list[Any], Trail] | None:
     """None, after a warning, where the call has neither a compiler nor its kernels in the cache."""
-    if _failed and (serves_others := _failed.get(_settings())) is not None:
-        if not serves_others or _misses(request):
-            return None
+    serves_others = _failed.get(_settings()) if _failed else None
+    if serves_others is False or (serves_others and _misses(request)):
+        return None
     try:
         return _run_on_cpu(request._replace(arrays=dict(request.arrays)))  # It may copy inputs.
     except SettingError:

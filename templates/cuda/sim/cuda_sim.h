@@ -187,6 +187,8 @@ Params opgen_sim_params_of(void (*kernel)(Params));
 #ifdef __ELF__
 // The library's only zero-initialised data is the kernel's __shared__ variables.
 extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
+// Were there none at all, LLVM's linker would put __bss_start at the library's first byte.
+__attribute__((visibility("default"))) char opgen_sim_spare_byte;
 #define OPGEN_SIM_SHARED_RANGE __bss_start, _end
 #else
 #define OPGEN_SIM_SHARED_RANGE nullptr, nullptr

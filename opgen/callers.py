@@ -3,11 +3,11 @@
 import sys
 from types import FrameType
 
-_LIBRARIES = {"opgen", "numpy", "torch", *sys.stdlib_module_names} - {"__main__"}
+_LIBRARIES = {"opgen", "numpy", "torch", "jax", *sys.stdlib_module_names} - {"__main__"}
 
 
 def is_users(frame: FrameType) -> bool:
-    """Whether its code is neither opgen's, nor generated, nor Python's, NumPy's or PyTorch's."""
+    """Whether its code is neither opgen's, nor generated, nor Python's or an array library's."""
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     generated = hasattr(frame.f_globals.get(frame.f_code.co_name), "_opgen")
     generated = generated or frame.f_code.co_filename.startswith("<op ")  # by `opgen.load`

@@ -42,11 +42,11 @@ def find(handlers: Sequence[Handler], kinds: Collection[type]) -> Any:
     return None
 
 
-def interceptor_of(arguments: Sequence[Any], out: Any) -> Any:
+def interceptor_of(arguments: Sequence[Any], out: Any, seed: Any = None) -> Any:
     """The interceptor that a call needs, or None."""
     if out is not None:
         arguments = (*arguments, *out) if type(out) is tuple else (*arguments, out)
-    kinds = tuple(map(type, arguments))
+    kinds = (*map(type, arguments), type(seed))
     try:
         return _found[kinds]
     except KeyError:

@@ -14,25 +14,35 @@ if TYPE_CHECKING:
     from opgen.runtime.keeper import Prepare
 
 _TORCH = "opgen.bridges.pytorch.tensors"
+_JAX = "opgen.bridges.jax.calls"
+_JAX_CLASSES = ("jax", "Array"), ("jax.core", "Tracer")
 
 registry.interceptors += [
     Handler("dask.array", "Array", "opgen.bridges.dask_arrays", "intercept"),
     Handler("torch", "Tensor", _TORCH, "intercept"),
+    *(Handler(*kind, _JAX, "intercept") for kind in _JAX_CLASSES),
 ]
 registry.itemisers.append(Handler("torch", "Tensor", "opgen.bridges.pytorch.lists", "run"))
+registry.itemisers += [Handler(*kind, _JAX, "each") for kind in _JAX_CLASSES]
 registry.readers.append(Handler("cupy", "ndarray", "opgen.bridges.cupy_arrays", "read"))
 
 
 def draw_seeds(function: Function, arguments: Sequence[Any]) -> Any:
     """What to pass as `seed` to a call and to its gradient. Tensors draw from torch's generator."""
-    tensors = sys.modules.get("torch") and registry.interceptor_of(arguments, None)
-    if tensors and tensors.__module__ == _TORCH:
-        return sys.modules[_TORCH].draw_seeds(function, arguments)
+    interceptor = registry.interceptor_of(arguments, None)
+    if interceptor and interceptor.__module__ in (_TORCH, _JAX):
+        return sys.modules[interceptor.__module__].draw_seeds(function, arguments)
     return function.seeds(None)
 
 
+def is_jax_array(value: object) -> bool:
+    """Tracers and keys count too."""
+    known = (getattr(sys.modules.get(module), name, ()) for module, name in _JAX_CLASSES)
+    return issubclass(type(value), tuple(known))
+
+
 def preparer(arguments: Sequence[Any]) -> Prepare | None:
-    """What checks a call on such arguments without running it. Dask's arrays have none."""
+    """What checks a call on such arguments without running it. Dask and JAX have none."""
     interceptor = registry.interceptor_of(arguments, None)
     if not interceptor:
         return lambda function, given: function.prepare(function.bind(given)[0])

@@ -17,7 +17,7 @@ class NotLinear(TypeError):
     """A written backward is not linear in its cotangents, so it has no transpose."""
 
 
-def _is_linear(outputs: Sequence[Node], variables: Collection[Node]) -> bool:
+def is_linear(outputs: Sequence[Node], variables: Collection[Node]) -> bool:
     outputs = list(map(Stripper(), outputs))
     linear = set(variables)
 
@@ -57,7 +57,7 @@ def tangents(outputs: Sequence[Node], pairs: Sequence[tuple[Node, Node]]) -> lis
         for at, output in enumerate(outputs)
     ]
     pulled = gradients(zip(outputs, probes), [leaf for leaf, _ in pairs])
-    if not _is_linear(pulled, probes):
+    if not is_linear(pulled, probes):
         raise NotLinear(
             "jvp transposes the backward, but a written backward here is not linear in its "
             "cotangents; use vjp or grad"

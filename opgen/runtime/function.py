@@ -163,7 +163,7 @@ class Function:
             return self
         return self.derived(tuple(wanted), lambda: derive.restricted(self.graph, {}, wanted))
 
-    def _without_zeros(self, arguments: Sequence[Any]) -> Function:
+    def without_zeros(self, arguments: Sequence[Any]) -> Function:
         """The variant that has the cotangents given as None built in."""
         missing = {at: zero for at, zero in self.zeros.items() if arguments[at] is None}
         if not missing:
@@ -215,15 +215,15 @@ class Function:
 
         `seed` is None, an int, or `Seeds`. `learn` is told how the call ran.
         """
-        function = self._without_zeros(arguments) if self.zeros else self
+        function = self.without_zeros(arguments) if self.zeros else self
         if trace := tracing.get():
             return trace(function, arguments, out, backend, seed)
         for at, parameter in self._at_risk:
             value = habits.warn_if_misread(self.name, parameter, arguments[at], arguments[0])
             if value is not arguments[at]:  # a route would answer the next such call in silence
                 arguments, learn = [*arguments[:at], value, *arguments[at + 1 :]], None
-        interceptor: Callable[..., list[Any]] | None = registry.interceptor_of(arguments, out)
-        if interceptor:
+        interceptor: Callable[..., list[Any]] | None
+        if interceptor := registry.interceptor_of(arguments, out, seed):
             return interceptor(function, arguments, out, backend, seed, learn)
         return function.execute(arguments, out, backend, seed, learn, lender)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dis
 import linecache
+import re
+import traceback
 import warnings
 from collections.abc import Mapping
 from typing import NamedTuple, NoReturn
@@ -11,6 +13,8 @@ from typing import NamedTuple, NoReturn
 from opgen.callers import is_users, users_frame
 from opgen.errors import TraceWarning
 from opgen.runtime.function import tracing
+
+_JAX_REFUSAL = re.compile(r"opgen\.transforms\..*Tracer|<traced (array|number)>")
 
 
 class TraceError(TypeError):
@@ -49,6 +53,21 @@ def is_users_own(problem: Exception) -> bool:
     if step is None or not is_users(step.tb_frame):
         return False
     return dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]] == "RAISE_VARARGS"
+
+
+def blame_jax(problem: Exception) -> None:
+    """Raises a clearer error, if the user's code gave a tracer to a function of JAX's."""
+    steps = list(traceback.walk_tb(problem.__traceback__))
+    users = [step for step in steps if is_users(step[0])]
+    # JAX takes its own frames out of a traceback, and its compiled functions have none.
+    in_jax = any(str(frame.f_globals.get("__name__")).startswith("jax.") for frame, _ in steps)
+    if users and (in_jax or _JAX_REFUSAL.search(str(problem))):
+        place = SourceLine(users[-1][0].f_code.co_filename, users[-1][1])
+        raise TraceError(
+            f"{place}: a function of JAX cannot take a value that opgen is tracing; use ops, "
+            "operators and NumPy's functions (np.tanh for jnp.tanh), which also serve JAX's "
+            "arrays here, or call it outside the function"
+        ) from problem
 
 
 def refuse_leak() -> NoReturn:

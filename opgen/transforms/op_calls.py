@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from opgen import bridges
 from opgen.caching import Memo
 from opgen.ir import build, derive, dtypes, meta
 from opgen.ir.graph import Graph
@@ -76,8 +77,13 @@ class OpCalls:
         trace = self._trace
         if seed is None and not function.redraws:
             return [trace.fresh_seed() for _ in function.graph.seeds]
-        if isinstance(seed, Tracer) and (seed := trace.concretise(trace.lift(seed))) is None:
-            refuse("a seed cannot be traced", "pass it as a Python int")
+        if isinstance(seed, Tracer) or bridges.is_jax_array(seed):
+            node = trace.lift(seed)
+            if key := trace.jax_number(node, Kind.SEED):
+                trace.streams.append(key)
+                return [key] * len(function.graph.seeds)
+            if (seed := trace.concretise(node)) is None:
+                refuse("a seed cannot be traced", "pass in a Python int or a JAX key, as it is")
         values = function.seeds(seed, seed is None and _draws(function, arguments))
         nodes = [trace.constant("seed", value, Kind.SEED) for value in values]
         if not isinstance(seed, Seeds):  # a pullback's draws were made before any `vmap` here
@@ -99,6 +105,8 @@ class OpCalls:
 
     def _attribute(self, function: Function, parameter: Parameter, value: Any) -> Node:
         trace, kind = self._trace, parameter.node.kind
+        if bridges.is_jax_array(value) and parameter.type in ("float", "int"):
+            value = trace.wrap(trace.lift(value), type(value))
         if isinstance(value, Tracer) and kind is not Kind.REAL and value.node in trace.known:
             value = trace.concretise(trace.lift(value))
         if isinstance(value, Tracer):

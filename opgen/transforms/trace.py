@@ -74,6 +74,8 @@ def describe(value: Any) -> tuple[tuple[int, ...], str]:
     if not hasattr(value, "dtype"):
         value = device_arrays.read(value)
     dtype = value.dtype
+    if not isinstance(dtype, np.dtype) and str(dtype).startswith("key<"):  # JAX's, for `seed=`
+        return tuple(value.shape), "uint32"
     name = (
         dtypes.name_of(dtype) if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
     )
@@ -118,6 +120,7 @@ class Trace:
         self._inliner = OpCalls(self)
         self._lifted: dict[tuple[Kind, str], Node] = {}
         self._slots = 0
+        self._of_jax: dict[tuple[Node, Kind], Node] = {}  # see `jax_number`
         self.examples: dict[Node, Any] = {}  # each array input's value in the traced call
         self.feeds: dict[Node, Feed] = {}
         self.names: dict[Node, str] = {}
@@ -294,6 +297,8 @@ class Trace:
             elif isinstance(each, Axis):
                 if pin := self._axes.get(each):
                     self.pins.add(pin)
+            elif each in self._of_jax.values():
+                refuse("the value of a JAX array is needed while tracing", "pass a Python number")
             elif self._varies(each) and self.feeds[each].source is Origin.ARGUMENT:
                 self.pins.add(Pin(self.feeds[each].what, None))
         return value
@@ -317,7 +322,26 @@ class Trace:
             return Function(graph, prefix="fused").run(values, None, "numpy")[0]
 
     def as_number(self, node: Node) -> Node:
-        return self._on_host(node, floats=True)
+        sources = [each for each in arrays([node]) if each.op in ("input", "slot")]
+        numbers = {
+            each: number
+            for each in sources
+            if each.kind is not Kind.BOOL and not self.example(each.shape)
+            if (number := self.jax_number(each, each.kind))
+        }
+        return self._on_host(Stripper()(Rewriter(numbers)(node)) if numbers else node, floats=True)
+
+    def jax_number(self, node: Node, kind: Kind) -> Node | None:
+        """The attribute or seed that each call takes from this input, if that is a JAX array.
+
+        JAX may be tracing it, so its example is made up, and nothing may be pinned to that.
+        """
+        if not bridges.is_jax_array(self.examples.get(node)):
+            return None
+        if (node, kind) not in self._of_jax:
+            example = 1.0 if kind is Kind.REAL else 1
+            self._of_jax[node, kind] = self.number(node.param[0], example, self.feeds[node], kind)
+        return self._of_jax[node, kind]
 
     def _is_numpy(self, node: Node) -> bool:
         return isinstance(self.examples.get(node), np.ndarray | np.generic)
@@ -348,7 +372,8 @@ class Trace:
 
     def _varies(self, node: Node) -> bool:
         feed = self.feeds.get(node)
-        return node.op == "attr" and not (feed and feed.source is Origin.CONSTANT)
+        constant = feed and feed.source is Origin.CONSTANT and node not in self._of_jax.values()
+        return node.op == "attr" and not constant
 
     def use_backend(self, backend: str | None) -> None:
         self.backend = one_backend(self.backend, backend)

@@ -21,7 +21,8 @@ from opgen.transforms.tracer import Tracer, home_of
 class _Disguised(Numeric):
     """Passes `isinstance` for the type that it stands for.
 
-    It never poses as a tensor, since PyTorch's C++ would believe that and read its memory.
+    It never poses as a tensor, since PyTorch's C++ would believe that and read its memory. JAX sees
+    its true class, and so leaves an operator between one of its arrays and a tracer to the tracer.
     """
 
     def stands_for(self) -> type:
@@ -32,7 +33,7 @@ class _Disguised(Numeric):
         frame = sys._getframe(1)
         if frame.f_back and frame.f_globals.get("__name__") == "abc":
             frame = frame.f_back
-        ours = str(frame.f_globals.get("__name__")).partition(".")[0] == "opgen"
+        ours = str(frame.f_globals.get("__name__")).partition(".")[0] in ("opgen", "jax")
         if ours or self.level.closed:
             return type(self)
         self.level.trace.tests_types |= "isinstance" in frame.f_code.co_names

@@ -40,3 +40,8 @@ static double numpy_library(int instruction, double x, double y) {
   ufuncs[instruction].loop(operands, &count, strides, ufuncs[instruction].data);
   return values[31];
 }
+
+// For the adapters that are libraries of their own. It needs no GIL.
+EXPORT double opgen_numpy_math(int instruction, double x, double y) {
+  return numpy_library(instruction, x, y);
+}

@@ -1,0 +1,1 @@
+"""JAX: ops as one primitive, which XLA runs through one FFI handler."""

@@ -120,7 +120,7 @@ class Trace:
         self._inliner = OpCalls(self)
         self._lifted: dict[tuple[Kind, str], Node] = {}
         self._slots = 0
-        self._of_jax: dict[tuple[Node, Kind], Node] = {}  # see `jax_number`
+        self._of_jax: set[Node] = set()  # see `jax_number`
         self.examples: dict[Node, Any] = {}  # each array input's value in the traced call
         self.feeds: dict[Node, Feed] = {}
         self.names: dict[Node, str] = {}
@@ -297,7 +297,7 @@ class Trace:
             elif isinstance(each, Axis):
                 if pin := self._axes.get(each):
                     self.pins.add(pin)
-            elif each in self._of_jax.values():
+            elif each in self._of_jax:
                 refuse("the value of a JAX array is needed while tracing", "pass a Python number")
             elif self._varies(each) and self.feeds[each].source is Origin.ARGUMENT:
                 self.pins.add(Pin(self.feeds[each].what, None))
@@ -338,10 +338,9 @@ class Trace:
         """
         if not bridges.is_jax_array(self.examples.get(node)):
             return None
-        if (node, kind) not in self._of_jax:
-            example = 1.0 if kind is Kind.REAL else 1
-            self._of_jax[node, kind] = self.number(node.param[0], example, self.feeds[node], kind)
-        return self._of_jax[node, kind]
+        number = self.number(node.param[0], 1.0 if kind is Kind.REAL else 1, self.feeds[node], kind)
+        self._of_jax.add(number)
+        return number
 
     def _is_numpy(self, node: Node) -> bool:
         return isinstance(self.examples.get(node), np.ndarray | np.generic)
@@ -372,7 +371,7 @@ class Trace:
 
     def _varies(self, node: Node) -> bool:
         feed = self.feeds.get(node)
-        constant = feed and feed.source is Origin.CONSTANT and node not in self._of_jax.values()
+        constant = feed and feed.source is Origin.CONSTANT and node not in self._of_jax
         return node.op == "attr" and not constant
 
     def use_backend(self, backend: str | None) -> None:

@@ -18,15 +18,19 @@ from opgen.runtime import backends
 from opgen.runtime.seeds import Seeds
 
 
-def _custom_call(
-    ctx: Any, operands: Sequence[Any], site: Site, custom: plans.CustomCall, text: str, target: str
-) -> Any:
+def _custom_call(ctx: Any, operands: Sequence[Any], site: Site, target: str) -> Any:
+    custom, scratch = plans.planned(plans.custom_call(site), target)
+    text = custom.text()
+    if target == "cpu":
+        handler.prepare(custom, text)
     taken = [site.operands.index(at) for at in custom.taken]
     results = list(ctx.avals_out)
-    if scratch := plans.scratch_bytes(custom, target):
+    if scratch:
         results.append(jax.core.ShapedArray((scratch,), np.uint8))
     own = ctx.replace(avals_in=[ctx.avals_in[at] for at in taken], avals_out=results)
-    rule: Any = jax.ffi.ffi_lowering(handler.TARGET)
+    present = [at for at, each in enumerate(site.outputs) if each]
+    aliases = {custom.taken.index(at): present.index(output) for at, output in custom.aliases}
+    rule: Any = jax.ffi.ffi_lowering(handler.TARGET, operand_output_aliases=aliases)
     made = rule(own, *(operands[at] for at in taken), call=text, numbers=np.int64(len(custom.numbers)))
     return list(made)[: len(ctx.avals_out)]
 
@@ -35,22 +39,20 @@ def on_cuda(ctx: Any, *operands: Any, site: Site) -> Any:
     """The handler loads the kernels at the first run, when it knows the GPU."""
     backends.choose(site.function.name, site.backend.named, on_device=True)
     handler.load()
-    custom = plans.custom_call(site)
-    return _custom_call(ctx, operands, site, custom, custom.text(), "cuda")
+    return _custom_call(ctx, operands, site, "cuda")
 
 
 def on_cpu(ctx: Any, *operands: Any, site: Site) -> Any:
+    if site.backend.on_host in ("cuda", "cuda-sim"):
+        backends.probe(site.backend.on_host)  # A callback could not raise BackendUnavailable.
     if site.backend.on_host not in (None, "cpu"):
         return through_python(ctx, *operands, site=site)
-    custom = plans.custom_call(site)
-    text = custom.text()
     try:
-        handler.prepare(custom, text)
+        return _custom_call(ctx, operands, site, "cpu")
     except BackendUnavailable:
         if site.backend.on_host:
             raise
         return through_python(ctx, *operands, site=site)  # which warns, and uses NumPy
-    return _custom_call(ctx, operands, site, custom, text, "cpu")
 
 
 def _word(number: np.ndarray[Any, Any]) -> int:
@@ -64,10 +66,7 @@ def through_python(ctx: Any, *operands: Any, site: Site) -> Any:
 
     def run(*arrays: Any) -> list[Any]:
         given = site.filled(map(np.asarray, arrays))
-        values = custom._replace(values=site.values).with_numbers(
-            [_word(given[at]) for at in custom.numbers]
-        )
-        values = [(values if at in custom.numbers else given)[at] for at in range(len(given))]
+        values = custom.with_numbers(given, [_word(given[at]) for at in custom.numbers])
         seeds = Seeds(each or 0 for each in values[count:])
         results = custom.function.execute(values[:count], None, site.backend.on_host, seeds)
         custom.check_outputs([None if y is None else (y.shape, y.dtype.name) for y in results])

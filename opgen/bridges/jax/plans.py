@@ -17,9 +17,12 @@ from opgen.bridges.jax import sites
 from opgen.bridges.jax.sites import Operand, Site
 from opgen.caching import Memo
 from opgen.ir import build, dtypes, meta
+from opgen.ir.indexing import Scatter
 from opgen.ir.graph import Graph
 from opgen.ir.node import Kind, Node
+from opgen.ir.rewrite import Stripper
 from opgen.plan.encoding import pack
+from opgen.plan.planner import Plan
 from opgen.runtime import executable, host, stored
 from opgen.runtime.function import Function
 from opgen.runtime.request import Request
@@ -40,6 +43,7 @@ class CustomCall(NamedTuple):
     values: Sequence[Any]  # as in a `Site`
     outputs: Sequence[Operand | None]
     taken: Sequence[int]  # for each operand, its position among the values
+    aliases: Sequence[tuple[int, int]] = ()  # an array's position, and the output that replaces it
 
     @property
     def numbers(self) -> list[int]:
@@ -56,13 +60,14 @@ class CustomCall(NamedTuple):
             "values": [vars(each) if type(each) is Operand else each for each in self.values],
             "outputs": [each and vars(each) for each in self.outputs],
             "taken": self.taken,
+            "aliases": self.aliases,
         }
         text = stored.packed(self.function.name, data)
         return stored.digest(text) + text
 
-    def with_numbers(self, words: Sequence[int]) -> list[Any]:
+    def with_numbers(self, values: Sequence[Any], words: Sequence[int]) -> list[Any]:
         """The values, given the bits of each number."""
-        values, nodes = list(self.values), sites.nodes_of(self.function)
+        values, nodes = list(values), sites.nodes_of(self.function)
         for at, word in zip(self.numbers, words):
             (values[at],) = struct.unpack_from(_FORMATS[nodes[at].kind], pack([word]))
         return values
@@ -114,11 +119,12 @@ def read(text: str) -> CustomCall:
     with stored.reading(text[_DIGEST_BYTES:]) as data:
         values, outputs = (list(map(_value, data[name])) for name in ("values", "outputs"))
         function, taken = data["function"], list(map(int, data["taken"]))
-    return CustomCall(stored.function_of(function), values, outputs, taken)
+        aliases = [(int(at), int(output)) for at, output in data["aliases"]]
+    return CustomCall(stored.function_of(function), values, outputs, taken, aliases)
 
 
 def _view(operand: Operand, number: int) -> View:
-    """All that the planner asks of one of XLA's buffers: it is dense, aligned, and no other."""
+    """All that the planner asks of one of XLA's buffers: it is dense and aligned, and which it is."""
     shape, dtype, strides, _ = Layout.of(operand.shape, dtypes.to_numpy(operand.dtype))
     library: Any = None
     address = (number + 1) * _SCRATCH_ALIGNMENT
@@ -126,7 +132,7 @@ def _view(operand: Operand, number: int) -> View:
 
 
 def _no_copy(source: View, target: View) -> None:
-    raise AssertionError("XLA's results overlap nothing")
+    raise AssertionError("only a call with `out=` copies")
 
 
 def _request(custom: CustomCall, values: Sequence[Any]) -> Request:
@@ -139,26 +145,59 @@ def _request(custom: CustomCall, values: Sequence[Any]) -> Request:
         if type(value) is Operand and not value.number
     }
     out = [each and _view(each, at) for at, each in enumerate(custom.outputs, len(values))]
+    for at, output in custom.aliases:
+        out[output] = arrays[graph.parameters[at]]
     given = zip(graph.seeds, values[len(graph.parameters) :])
     seeds = {node: value if type(value) is int else 0 for node, value in given}
     memo = _executables.get(function, Memo)
     return Request(call, specialised, function.code, arrays, out, seeds, memo, _no_copy)
 
 
-def scratch_bytes(custom: CustomCall, target: str) -> int:
-    """The room that its temporaries need. It takes no device and no compiler to find out."""
-    if not custom.is_static:
-        return 0
-    request = _request(custom, custom.values)
+def _updates(custom: CustomCall) -> list[tuple[int, int]]:
+    """Each array that a result is a scatter into, and that result."""
+    graph, found = custom.function.graph, {}
+    for output, (result, wanted) in enumerate(zip(graph.outputs, custom.outputs)):
+        base = value = Stripper()(result.value)
+        while base.op in (Scatter.name, "cast"):
+            base = base.args[0]
+        at = graph.parameters.index(base) if base in graph.inputs else None
+        if base is not value and at in custom.taken and custom.values[at] == wanted:
+            found[at] = output
+    return list(found.items())
+
+
+def _is_safe(custom: CustomCall, plan: Plan) -> bool:
+    nodes = custom.function.graph.parameters
+    pairs = ((plan.inputs[nodes[at]], plan.outputs[output]) for at, output in custom.aliases)
+    return plan.in_place.issuperset(pairs)
+
+
+def _plan(custom: CustomCall, target: str) -> Plan:
+    request, nodes = _request(custom, custom.values), custom.function.graph.parameters
     strides = {node: view.strides for node, view in request.arrays.items()}
-    plan = request.call.plan(target, strides, [each and each.strides for each in request.out])
+    out = [each and each.strides for each in request.out]
+    return request.call.plan(target, strides, out, (), [(nodes[at], y) for at, y in custom.aliases])
+
+
+def planned(custom: CustomCall, target: str) -> tuple[CustomCall, int]:
+    """The call with its scatters in place, and the bytes that its temporaries need.
+
+    XLA first copies an array that is still needed, so only a donated one is ever overwritten.
+    """
+    if not custom.is_static:
+        return custom, 0
+    in_place = custom._replace(aliases=_updates(custom) if custom.function.program.scatters else ())
+    if _is_safe(in_place, plan := _plan(in_place, target)):
+        custom = in_place
+    else:
+        plan = _plan(custom, target)
     sizes = (math.prod(each.shape) * dtypes.ITEM_BYTES[each.dtype] for each in plan.temporaries)
-    return sum(size + -size % _SCRATCH_ALIGNMENT for size in sizes)
+    return custom, sum(size + -size % _SCRATCH_ALIGNMENT for size in sizes)
 
 
 def bind(custom: CustomCall, text: str, ordinal: int, words: Sequence[int]) -> bytes:
     """Compiles and loads its kernels, and gives a `Binding` of runtime/native/xla.c."""
-    request = _request(custom, custom.with_numbers(words))
+    request = _request(custom, custom.with_numbers(custom.values, words))
     device: Any = host.CPU
     if ordinal != ON_CPU:
         from opgen.runtime.cuda import driver
@@ -167,6 +206,8 @@ def bind(custom: CustomCall, text: str, ordinal: int, words: Sequence[int]) -> b
     with contextlib.nullcontext() if ordinal == ON_CPU else device:
         ready = executable.find(request, device, [*request.arrays.values(), *request.out])
 
+    if not _is_safe(custom, ready.executable.plan):
+        raise ValueError(f"{request.call.name} cannot run in place here; export the program again")
     encoded, nodes = ready.executable.encoded, sites.nodes_of(custom.function)
     slots = {node: at for at, node in enumerate(request.arrays)}
     slots |= {node: at for at, node in enumerate(encoded.arguments, len(encoded.sizes))}

@@ -88,14 +88,18 @@ def _compiled(site: Site, *operands: Any) -> Any:
 
 
 def _changed_numbers(site: Site) -> list[int]:
-    """The constants that differ from those of the first eager call of this kind."""
+    """The constants that differ from those of the first eager call of this kind.
+
+    One that shapes the plan stays a constant.
+    """
     numbers = [
         at
         for at, (node, value) in enumerate(zip(site.nodes, site.values))
         if type(value) in (int, float) and node.kind is not Kind.AXES
+        if node not in site.function.program.switching
     ]
     others = [... if at in numbers else value for at, value in enumerate(site.values)]
-    first = _first_eager.get((site.function, site.outputs, site.backend, *others), lambda: site)
+    first = _first_eager.get((site.function, site.outputs, site.backend, sites.key_of(others)), lambda: site)
     return [at for at in numbers if to_word(site.values[at]) != to_word(first.values[at])]
 
 
@@ -112,6 +116,6 @@ def _run_now(*operands: Any, site: Site) -> Any:
         return _compiled(site, *operands)
 
 
-mlir.register_lowering(call_p, lowering.through_python, cacheable=False)
-mlir.register_lowering(call_p, lowering.on_cpu, platform="cpu", cacheable=False)
-mlir.register_lowering(call_p, lowering.on_cuda, platform="cuda", cacheable=False)
+mlir.register_lowering(call_p, lowering.through_python)
+mlir.register_lowering(call_p, lowering.on_cpu, platform="cpu")
+mlir.register_lowering(call_p, lowering.on_cuda, platform="cuda")

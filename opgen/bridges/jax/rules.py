@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from opgen.bridges.jax import primitive, sites
+from opgen.bridges.jax import meshes, primitive, sites
 from opgen.bridges.jax.primitive import Constant, apply, call_p, given_to
 from opgen.bridges.jax.sites import Site
 from opgen.ir import derive, dtypes
@@ -239,6 +239,7 @@ def _call_transpose(cotangents: Sequence[Any], *operands: Any, site: Site) -> li
 
 def _one_by_one(site: Site, operands: Sequence[Any], axes: Sequence[int | None]) -> Any:
     """A kernel has one value of an attribute or a seed, so each sample's needs a call."""
+    operands = meshes.agreeing(operands, list(map(jax.typeof, operands)))
     mapped = {at: jnp.moveaxis(operands[at], axis, 0) for at, axis in enumerate(axes) if axis is not None}
 
     def sample(own: dict[int, Any]) -> Any:
@@ -273,7 +274,7 @@ def _tangent_types(*avals: Any, of: Tangent) -> list[Any]:
 
 
 tangent_p.def_impl(_push)
-mlir.register_lowering(tangent_p, mlir.lower_fun(_push), cacheable=False)
+mlir.register_lowering(tangent_p, mlir.lower_fun(_push))
 ad.primitive_jvps[call_p], ad.primitive_jvps[tangent_p] = _call_jvp, _tangent_jvp
 ad.primitive_transposes[call_p] = _call_transpose
 ad.primitive_transposes[tangent_p] = _tangent_transpose

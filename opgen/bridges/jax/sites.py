@@ -121,7 +121,7 @@ def _refuse_sizes(function: Function, traced: Sequence[Node]) -> None:
     """A condition passes, as its branches mostly agree. The plan's maker checks that they do."""
     shapes = (output.value.shape for output in function.graph.outputs)
     sizing = walk(shapes, lambda node: node.args[node.op == "select" :])
-    for node in set(traced).intersection(sizing):
+    for node in (each for each in traced if each.host and each in sizing):
         raise TypeError(
             f"{function.name}: `{node.param[0]}` decides the shape of a result, so JAX cannot "
             "trace it; pass a Python value, or name it in `static_argnames`"

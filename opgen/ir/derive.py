@@ -22,7 +22,7 @@ def is_linear(outputs: Sequence[Node], variables: Collection[Node]) -> bool:
     linear = set(variables)
 
     def linear_or_zero(node: Node) -> bool:
-        while node.op in ("broadcast", "rearrange", "sum_to"):
+        while node.op in ("broadcast", "rearrange", "sum_to", "to_real", "cast"):
             node = node.args[0]
         return node in linear or meta.is_literal_zero(node)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -10,30 +12,38 @@ from typing import Any
 from opgen.caching import Memo
 from opgen.language import folder, library
 from opgen.language.operation import Operation
-from opgen.runtime.op import Op, show_dynamo
+from opgen.runtime.op import Op
 
 _restored = Memo["LoadedOp"]()
 
 
-class LoadedOp(staticmethod):  # type: ignore[type-arg]
-    """Stands for a generated function. Unlike one, it pickles whole, for processes that lack it.
+def _call(op: LoadedOp, /, *args: Any, **kwargs: Any) -> Any:
+    return op.function(*args, **kwargs)
 
-    Its base calls the function with no frame in between.
+
+class _Forwarding(property):
+    """A `__call__` that runs no Python, whose frame would cost as much as a small op.
+
+    Dynamo follows only functions, so to whoever inspects it, it is `_call`. Inheriting a call from
+    `staticmethod` or `partial` would be plainer, but JAX refuses the one and Dynamo strips the other.
     """
+
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(_call, name)
+
+
+class LoadedOp:
+    """Stands for a generated function. Unlike one, it pickles whole, for processes that lack it."""
 
     __name__: str
     each: Callable[..., Any]
     grad: LoadedOp
     _opgen: tuple[Op, str]
+    __call__: Callable[..., Any] = _Forwarding(operator.attrgetter("function"))  # type: ignore[assignment]
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
+        functools.update_wrapper(self, function)
         self.function = function
-
-    def __get__(self, instance: object = None, owner: type | None = None) -> LoadedOp:
-        return self
-
-    __func__ = property(__get__)
 
     def __reduce__(self) -> tuple[Any, ...]:
         op, direction = self._opgen
@@ -41,13 +51,6 @@ class LoadedOp(staticmethod):  # type: ignore[type-arg]
 
     def __repr__(self) -> str:
         return f"<opgen op {self.__name__}>"
-
-
-def _call(op: LoadedOp, /, *args: Any, **kwargs: Any) -> Any:
-    return op.function(*args, **kwargs)
-
-
-show_dynamo(LoadedOp, "__call__", _call)
 
 
 def from_operation(operation: Operation) -> LoadedOp:

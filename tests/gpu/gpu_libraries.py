@@ -238,7 +238,8 @@ class Jax(Library):
         return self.module.device_put(array).block_until_ready()
 
     def get(self, result):
-        return result.get()
+        assert isinstance(result, self.module.Array)
+        return np.asarray(result)
 
     def close(self):
         self.module.config.update("jax_enable_x64", False)

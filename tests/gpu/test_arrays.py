@@ -107,6 +107,7 @@ def test_calls_from_threads_that_have_not_used_cuda(library):
         assert_close(library.get(y), references.elu(*wide(X), alpha)[0])
 
 
+@among(WRITABLE)  # JAX moves it to the device
 def test_a_host_array_is_refused_beside_a_device_array(library):
     with pytest.raises((TypeError, ValueError), match="device"):
         ops.swiglu(library.put(X), X)

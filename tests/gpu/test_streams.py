@@ -114,7 +114,7 @@ def test_a_random_op_refuses_a_capture_and_leaves_it_whole(library):
 
 
 @among(["jax"])
-def test_jax_is_waited_for_and_takes_the_result_back(library):
+def test_kernels_take_their_turn_on_the_stream_of_jax(library):
     jax = library.module
 
     @jax.jit
@@ -124,4 +124,4 @@ def test_jax_is_waited_for_and_takes_the_result_back(library):
     for host in (OLD, X):
         y = ops.elu(slowly(library.put(host)))
         expected = references.elu(np.roll(*wide(host), 20_000, 0))[0]
-        assert_close(np.asarray(jax.numpy.from_dlpack(y) * 2), 2 * expected)
+        assert_close(np.asarray(y * 2), 2 * expected)

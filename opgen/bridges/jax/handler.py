@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from opgen.bridges.jax import plans
-from opgen.runtime.compiler import find_compiler
+from opgen.runtime import compiler
 from opgen.runtime.native import loader
 
 TARGET = "opgen"  # the name of the custom call
@@ -52,7 +52,7 @@ def _registered() -> ctypes.CDLL:
     # The header goes in as text, so that the cache's key does not depend on where JAX is installed.
     header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h")
     source = "".join(path.read_text("utf-8") for path in (_EXECUTOR, header, _HANDLER))
-    library = ctypes.CDLL(str(find_compiler().library(["xla", source], lambda: source, _FLAGS, "c")))
+    library = ctypes.CDLL(str(compiler.library(["xla", source], lambda: source, _FLAGS, "c")))
     library.opgen_xla_add.argtypes, library.opgen_xla_add.restype = [c_char_p, c_size_t], c_void_p
     math = getattr(executor, "opgen_numpy_math", None)  # only the CPython extension has it
     library.opgen_xla_connect(

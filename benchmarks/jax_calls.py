@@ -67,7 +67,8 @@ def measure(options: argparse.Namespace) -> common.Table:
         arguments = x, x[0], jax.random.PRNGKey(0)
         for name, pair in pairs().items():
             calls = {
-                who: partial(_wait, jax.jit(f), *arguments) for who, f in zip(("opgen", "jax"), pair)
+                who: partial(_wait, jax.jit(f), *arguments)
+                for who, f in zip(("opgen", "jax"), pair)
             }
             for call in [*calls.values()] * 2:
                 call()

@@ -17,6 +17,18 @@ class Handler(NamedTuple):
     array: str  # the class of its arrays
     module: str
     name: str  # in `module`, of what handles them
+    oldest: str = ""  # of the library's releases that it serves, such as "0.10"
+
+    def takes(self, kinds: Collection[type]) -> bool:
+        known = getattr(sys.modules.get(self.library), self.array, ())
+        if not any(issubclass(kind, known) for kind in kinds):
+            return False
+        package = sys.modules[self.library.partition(".")[0]]
+        return not self.oldest or _release(package.__version__) >= _release(self.oldest)
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
 
 
 # These take over whole calls: see `Interceptor` in runtime/function.py. They are also given the
@@ -35,10 +47,9 @@ _found: dict[tuple[type, ...], Any] = {}
 
 def find(handlers: Sequence[Handler], kinds: Collection[type]) -> Any:
     """What handles any of these types, or None."""
-    for library, array, module, name in handlers:
-        known = getattr(sys.modules.get(library), array, ())
-        if any(issubclass(kind, known) for kind in kinds):
-            return getattr(import_module(module), name)
+    for handler in handlers:
+        if handler.takes(kinds):
+            return getattr(import_module(handler.module), handler.name)
     return None
 
 

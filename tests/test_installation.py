@@ -176,7 +176,6 @@ for _ in range(2):
 
 
 def test_importing_opgen_loads_no_other_array_library():
-    script = (
-        f"{CALL}\nimport sys\nassert not {{'torch', 'dask', 'cupy', 'pycuda', 'jax'}} & set(sys.modules)"
-    )
+    others = {"torch", "dask", "cupy", "pycuda", "jax"}
+    script = f"{CALL}\nimport sys\nassert not {others} & set(sys.modules)"
     run(sys.executable, "-c", script, cwd=ROOT)

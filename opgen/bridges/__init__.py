@@ -15,15 +15,18 @@ if TYPE_CHECKING:
 
 _TORCH = "opgen.bridges.pytorch.tensors"
 _JAX = "opgen.bridges.jax.calls"
-_JAX_CLASSES = ("jax", "Array"), ("jax.core", "Tracer")
+_JAX_ARRAYS = [
+    Handler(module, name, _JAX, "intercept", oldest="0.10")
+    for module, name in (("jax", "Array"), ("jax.core", "Tracer"))
+]
 
 registry.interceptors += [
     Handler("dask.array", "Array", "opgen.bridges.dask_arrays", "intercept"),
     Handler("torch", "Tensor", _TORCH, "intercept"),
-    *(Handler(*kind, _JAX, "intercept") for kind in _JAX_CLASSES),
+    *_JAX_ARRAYS,
 ]
 registry.itemisers.append(Handler("torch", "Tensor", "opgen.bridges.pytorch.lists", "run"))
-registry.itemisers += [Handler(*kind, _JAX, "each") for kind in _JAX_CLASSES]
+registry.itemisers += [each._replace(name="each") for each in _JAX_ARRAYS]
 registry.readers.append(Handler("cupy", "ndarray", "opgen.bridges.cupy_arrays", "read"))
 
 
@@ -37,8 +40,7 @@ def draw_seeds(function: Function, arguments: Sequence[Any]) -> Any:
 
 def is_jax_array(value: object) -> bool:
     """Tracers and keys count too."""
-    known = (getattr(sys.modules.get(module), name, ()) for module, name in _JAX_CLASSES)
-    return issubclass(type(value), tuple(known))
+    return "jax" in sys.modules and any(each.takes([type(value)]) for each in _JAX_ARRAYS)
 
 
 def preparer(arguments: Sequence[Any]) -> Prepare | None:

@@ -222,9 +222,9 @@ class Function:
             value = habits.warn_if_misread(self.name, parameter, arguments[at], arguments[0])
             if value is not arguments[at]:  # a route would answer the next such call in silence
                 arguments, learn = [*arguments[:at], value, *arguments[at + 1 :]], None
-        interceptor: Callable[..., list[Any]] | None
         if interceptor := registry.interceptor_of(arguments, out, seed):
-            return interceptor(function, arguments, out, backend, seed, learn)
+            results: list[Any] = interceptor(function, arguments, out, backend, seed, learn)
+            return results
         return function.execute(arguments, out, backend, seed, learn, lender)
 
     def execute(

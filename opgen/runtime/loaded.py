@@ -24,8 +24,8 @@ def _call(op: LoadedOp, /, *args: Any, **kwargs: Any) -> Any:
 class _Forwarding(property):
     """A `__call__` that runs no Python, whose frame would cost as much as a small op.
 
-    Dynamo follows only functions, so to whoever inspects it, it is `_call`. Inheriting a call from
-    `staticmethod` or `partial` would be plainer, but JAX refuses the one and Dynamo strips the other.
+    Dynamo follows only functions, so to whoever inspects it, it is `_call`. No base class can give
+    the call instead: JAX refuses a `staticmethod`, and Dynamo hides a `partial`'s attributes.
     """
 
     def __getattribute__(self, name: str) -> Any:

@@ -17,7 +17,13 @@ from opgen.ir.node import Node
 from opgen.runtime.function import Function
 from opgen.runtime.op import op_of
 from opgen.transforms import trees
-from opgen.transforms.diagnostics import TraceError, blame_jax, is_users_own, refuse_leak, users_line
+from opgen.transforms.diagnostics import (
+    TraceError,
+    blame_jax,
+    is_users_own,
+    refuse_leak,
+    users_line,
+)
 from opgen.transforms.numpy_code.tracers import ArrayTracer
 from opgen.transforms.trace import Feed, Origin, Pin, Trace, describe, is_array
 from opgen.transforms.tracer import Tracer, home_of

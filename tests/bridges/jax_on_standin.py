@@ -17,7 +17,13 @@ from opgen.bridges.jax import handler
 from opgen.runtime import compiler
 from opgen.runtime.cuda.driver import Memory, check, cuda, get_gpu
 
-TYPES = {"i1": ("bool", 1), "i32": ("i4", 4), "ui8": ("u1", 6), "ui32": ("u4", 8), "f32": ("f4", 11)}
+TYPES = {
+    "i1": ("bool", 1),
+    "i32": ("i4", 4),
+    "ui8": ("u1", 6),
+    "ui32": ("u4", 8),
+    "f32": ("f4", 11),
+}
 NON_BLOCKING = 1
 
 source = Path(__file__).with_name("xla_frame.c").read_text()
@@ -85,7 +91,9 @@ assert "not aligned" in run(forward, [X, WEIGHT], offset=4)
 assert "does not have the operands" in run(forward, [X[:2], WEIGHT])
 
 tall, dy = normal(600, 8), normal(600, 8, seed=1)
-(dx, dweight, _scratch), costs = run(lowered(ops.rms_norm_grad, tall, WEIGHT, dy), [tall, WEIGHT, dy])
+(dx, dweight, _scratch), costs = run(
+    lowered(ops.rms_norm_grad, tall, WEIGHT, dy), [tall, WEIGHT, dy]
+)
 for found, expected in zip((dx, dweight), jax.vjp(rms_norm, tall, WEIGHT)[1](dy)):
     assert_close(found, expected)
 assert costs == (0, 0)

@@ -1,14 +1,15 @@
 """Arguments and results of calls on JAX's arrays: types, attributes, seeds and errors."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import opgen
-from opgen import ops
+from opgen import ops, registry
 
-jax = pytest.importorskip("jax")
+jax = pytest.importorskip("jax", "0.10")
 jnp = jax.numpy
 support = pytest.importorskip("jax_support")
 X, DY, WEIGHT, assert_same = support.X, support.DY, support.WEIGHT, support.assert_same
@@ -70,7 +71,11 @@ def test_empty_and_0d_arrays_and_other_kinds_of_argument():
     assert_same(jax.grad(lambda w: ops.rms_norm(empty, w).sum())(WEIGHT), 0 * WEIGHT)
     assert_same(jax.grad(ops.elu)(-1.0), np.exp(np.float32(-1)))
     x = jnp.asarray(X)
-    for weight in (WEIGHT, WEIGHT.tolist()):
+    for weight in (
+        WEIGHT,
+        WEIGHT.tolist(),
+        SimpleNamespace(__jax_array__=lambda: x[0] * 0 + WEIGHT),
+    ):
         assert_same(ops.rms_norm(x, weight), support.rms_norm(x, WEIGHT))
     assert_same(ops.rms_norm(x), support.rms_norm(x, 1))
     assert_same(ops.rms_norm.grad(x, None, DY), (jax.vjp(support.rms_norm, x, 1.0)[1](DY)[0], None))
@@ -204,6 +209,12 @@ def test_a_numpy_array_still_serves_as_out():
     out = np.empty_like(X)
     assert ops.elu(jnp.asarray(X), out=out) is out
     np.testing.assert_allclose(out, jax.nn.elu(X), rtol=1e-6)
+
+
+def test_the_arrays_of_an_older_jax_are_read_as_numpy_arrays(monkeypatch):
+    monkeypatch.setattr(jax, "__version__", "0.9.2")
+    monkeypatch.setattr(registry, "_found", {})
+    assert type(ops.elu(jnp.asarray(X))) is np.ndarray
 
 
 def test_the_numpy_back_end_runs_through_a_callback(monkeypatch):

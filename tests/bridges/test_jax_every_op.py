@@ -8,7 +8,7 @@ from opgen.language import library
 from opgen.tools.check import cases, values
 from opgen.tools.check.subject import Subject
 
-jax = pytest.importorskip("jax")
+jax = pytest.importorskip("jax", "0.10")
 
 pytestmark = [pytest.mark.peers, pytest.mark.exhaustive, pytest.mark.sweep]
 

@@ -12,7 +12,7 @@ import pytest
 import opgen
 from opgen import ops
 
-jax = pytest.importorskip("jax")
+jax = pytest.importorskip("jax", "0.10")
 support = pytest.importorskip("jax_support")
 X, run_python = support.X, support.run_python
 
@@ -78,11 +78,22 @@ def test_the_cuda_handler_on_the_standin_driver():
 def test_a_stored_program_runs_in_a_process_that_has_no_opdef(tmp_path):
     from jax.experimental.serialize_executable import serialize
 
-    op = opgen.loads("inputs: [x]\noutputs: [y]\nattrs: {a: {type: float}}\nforward: y = a * sin(x)")
+    op = opgen.loads(
+        "inputs: [x]\noutputs: [y]\nattrs: {a: {type: float}}\nforward: y = a * sin(x)"
+    )
     export = jax.export.export(jax.jit(op), platforms=["cpu", "cuda"], disabled_checks=ALLOWED)
     stored = export(X, 1.0).serialize(), serialize(jax.jit(op).lower(X, 1.0).compile())
     (tmp_path / "programs").write_bytes(pickle.dumps(stored))
     run_python("-c", LOAD, tmp_path / "programs")
+
+
+def test_a_custom_call_of_the_first_format_still_runs():
+    import opgen.jax  # noqa: F401
+
+    text = (HERE / "data" / "jax_call_1.txt").read_text().strip()
+    call = jax.ffi.ffi_call("opgen", jax.ShapeDtypeStruct(X.shape, X.dtype))
+    found = call(X, np.float32(3), call=text, numbers=np.int64(1))
+    np.testing.assert_allclose(found, 3 * np.sin(X), rtol=1e-5)
 
 
 def test_an_export_needs_fixed_sizes():

@@ -6,7 +6,7 @@ import pytest
 import opgen
 from opgen import ops
 
-jax = pytest.importorskip("jax")
+jax = pytest.importorskip("jax", "0.10")
 jnp = jax.numpy
 support = pytest.importorskip("jax_support")
 X, DY, WEIGHT, assert_same = support.X, support.DY, support.WEIGHT, support.assert_same
@@ -80,6 +80,8 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.exhaustive
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transformations(name):
     transform, given = TRANSFORMS[name], (jnp.asarray(X), jnp.asarray(WEIGHT))

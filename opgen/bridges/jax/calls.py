@@ -51,7 +51,7 @@ def _refuse_out(name: str) -> TypeError:
 
 
 def _is_for_jax(function: Function, arguments: Sequence[Any], out: Any, seed: Any) -> bool:
-    """A call that writes to another library's array, or has its device arrays, is that library's."""
+    """Not if it writes to another library's array, or has one of its device arrays."""
     traced = any(map(values.is_traced, (*arguments, seed)))
     if out is not None:
         if traced or any(isinstance(each, jax.Array) for each in jax.tree.leaves(out)):
@@ -78,7 +78,9 @@ def intercept(
         return function.execute(known, out, backend, seed)
     chosen = Backend(backend, backends.choose(name, backend, on_device=False))
     given = [
-        values.attribute(name, each, value) if each.node.host else values.array(function, each, value)
+        values.attribute(name, each, value)
+        if each.node.host
+        else values.array(function, each, value)
         for each, value in pairs
     ]
     function = widths.yielding(function, given)

@@ -32,7 +32,6 @@ def _add(binding: bytes) -> int:
     return address
 
 
-@ctypes.CFUNCTYPE(c_void_p, c_void_p, c_size_t, c_int64, ctypes.POINTER(c_uint64), c_void_p, c_size_t)
 def _resolve(start: int, length: int, ordinal: int, numbers: Any, message: int, room: int) -> int:
     """`Resolve` of xla.c. It runs on one of XLA's threads, which can take no exception."""
     try:
@@ -44,6 +43,11 @@ def _resolve(start: int, length: int, ordinal: int, numbers: Any, message: int, 
         said = said.decode(errors="ignore").encode() + b"\0"  # with no half of a character
         ctypes.memmove(message, said, len(said))
         return 0
+
+
+_RESOLVER = ctypes.CFUNCTYPE(
+    c_void_p, c_void_p, c_size_t, c_int64, ctypes.POINTER(c_uint64), c_void_p, c_size_t
+)(_resolve)
 
 
 @cache
@@ -58,7 +62,7 @@ def _registered() -> ctypes.CDLL:
     library.opgen_xla_connect(
         executor.opgen_evaluate, executor.opgen_run, executor.opgen_error, math
     )
-    library.opgen_xla_set_resolver(_resolve)
+    library.opgen_xla_set_resolver(_RESOLVER)
     atexit.register(library.opgen_xla_set_resolver, None)
     for platform, name in _PLATFORMS.items():
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library[name]), platform)

@@ -31,7 +31,9 @@ def _custom_call(ctx: Any, operands: Sequence[Any], site: Site, target: str) -> 
     present = [at for at, each in enumerate(site.outputs) if each]
     aliases = {custom.taken.index(at): present.index(output) for at, output in custom.aliases}
     rule: Any = jax.ffi.ffi_lowering(handler.TARGET, operand_output_aliases=aliases)
-    made = rule(own, *(operands[at] for at in taken), call=text, numbers=np.int64(len(custom.numbers)))
+    made = rule(
+        own, *(operands[at] for at in taken), call=text, numbers=np.int64(len(custom.numbers))
+    )
     return list(made)[: len(ctx.avals_out)]
 
 

@@ -17,8 +17,8 @@ from opgen.bridges.jax import sites
 from opgen.bridges.jax.sites import Operand, Site
 from opgen.caching import Memo
 from opgen.ir import build, dtypes, meta
-from opgen.ir.indexing import Scatter
 from opgen.ir.graph import Graph
+from opgen.ir.indexing import Scatter
 from opgen.ir.node import Kind, Node
 from opgen.ir.rewrite import Stripper
 from opgen.plan.encoding import pack
@@ -124,7 +124,7 @@ def read(text: str) -> CustomCall:
 
 
 def _view(operand: Operand, number: int) -> View:
-    """All that the planner asks of one of XLA's buffers: it is dense and aligned, and which it is."""
+    """One of XLA's buffers, which are dense and aligned. The address only tells them apart."""
     shape, dtype, strides, _ = Layout.of(operand.shape, dtypes.to_numpy(operand.dtype))
     library: Any = None
     address = (number + 1) * _SCRATCH_ALIGNMENT
@@ -160,7 +160,7 @@ def _updates(custom: CustomCall) -> list[tuple[int, int]]:
         base = value = Stripper()(result.value)
         while base.op in (Scatter.name, "cast"):
             base = base.args[0]
-        at = graph.parameters.index(base) if base in graph.inputs else None
+        at = graph.parameters.index(base) if base in graph.inputs else -1
         if base is not value and at in custom.taken and custom.values[at] == wanted:
             found[at] = output
     return list(found.items())

@@ -76,7 +76,6 @@ def apply(function: Function, values: Sequence[Any], backend: Backend) -> list[A
     return bind(locate(function, values, backend), operands_of(values))
 
 
-@call_p.def_abstract_eval
 def result_types(*avals: Any, site: Site) -> list[Any]:
     outputs = filter(None, site.outputs)
     return [meshes.result_type(avals, each.shape, dtypes.to_numpy(each.dtype)) for each in outputs]
@@ -99,11 +98,12 @@ def _changed_numbers(site: Site) -> list[int]:
         if node not in site.function.program.switching
     ]
     others = [... if at in numbers else value for at, value in enumerate(site.values)]
-    first = _first_eager.get((site.function, site.outputs, site.backend, sites.key_of(others)), lambda: site)
+    first = _first_eager.get(
+        (site.function, site.outputs, site.backend, sites.key_of(others)), lambda: site
+    )
     return [at for at in numbers if to_word(site.values[at]) != to_word(first.values[at])]
 
 
-@call_p.def_impl
 def _run_now(*operands: Any, site: Site) -> Any:
     """A number that changes between calls becomes an operand, or XLA would compile for each."""
     if changed := _changed_numbers(site):
@@ -116,6 +116,8 @@ def _run_now(*operands: Any, site: Site) -> Any:
         return _compiled(site, *operands)
 
 
+call_p.def_abstract_eval(result_types)
+call_p.def_impl(_run_now)
 mlir.register_lowering(call_p, lowering.through_python)
 mlir.register_lowering(call_p, lowering.on_cpu, platform="cpu")
 mlir.register_lowering(call_p, lowering.on_cuda, platform="cuda")

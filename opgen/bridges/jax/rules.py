@@ -101,7 +101,11 @@ def _keeper(site: Site, varying: Sequence[int]) -> Function:
 
 
 def _tangents(
-    site: Site, primals: Sequence[Any], varying: dict[int, Any], keeper: Function, results: list[Any]
+    site: Site,
+    primals: Sequence[Any],
+    varying: dict[int, Any],
+    keeper: Function,
+    results: list[Any],
 ) -> list[Any]:
     """One for each output of the site that is present. `results` are the keeper's."""
     try:
@@ -240,7 +244,9 @@ def _call_transpose(cotangents: Sequence[Any], *operands: Any, site: Site) -> li
 def _one_by_one(site: Site, operands: Sequence[Any], axes: Sequence[int | None]) -> Any:
     """A kernel has one value of an attribute or a seed, so each sample's needs a call."""
     operands = meshes.agreeing(operands, list(map(jax.typeof, operands)))
-    mapped = {at: jnp.moveaxis(operands[at], axis, 0) for at, axis in enumerate(axes) if axis is not None}
+    mapped = {
+        at: jnp.moveaxis(operands[at], axis, 0) for at, axis in enumerate(axes) if axis is not None
+    }
 
     def sample(own: dict[int, Any]) -> Any:
         return primitive.bind(site, [own.get(at, each) for at, each in enumerate(operands)])
@@ -267,12 +273,12 @@ def _tangent_batch(operands: Sequence[Any], axes: Sequence[Any], of: Tangent) ->
     return made, [0] * len(made)
 
 
-@tangent_p.def_abstract_eval
 def _tangent_types(*avals: Any, of: Tangent) -> list[Any]:
     types = of.site.results(primitive.result_types(*avals, site=of.site))
     return [types[at] for at in of.floats]
 
 
+tangent_p.def_abstract_eval(_tangent_types)
 tangent_p.def_impl(_push)
 mlir.register_lowering(tangent_p, mlir.lower_fun(_push))
 ad.primitive_jvps[call_p], ad.primitive_jvps[tangent_p] = _call_jvp, _tangent_jvp

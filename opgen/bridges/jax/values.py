@@ -109,6 +109,8 @@ def array(function: Function, parameter: Parameter, value: Any) -> Any:
         return Constant(binding.scalar_value(op, parameter, value))
     if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
         value = jnp.asarray(value)
+    elif getattr(value, "__jax_array__", None):  # such as a parameter of Flax
+        value = value.__jax_array__()
     if not isinstance(value, jax.Array):
         return _from_host(op, parameter, value)
     if is_typed_key(value) and node.kind is Kind.INT:  # an argument of a fused function

@@ -18,7 +18,17 @@ from opgen.ir.structural import Role, role
 from opgen.runtime.function import Function
 
 # An int that is made by these alone is a position, a count, or one that it was given.
-_SELECTING = ("input", "index", "argtopk", "to_int", "cast", "where", "select", "minimum", "maximum")
+_SELECTING = (
+    "input",
+    "index",
+    "argtopk",
+    "to_int",
+    "cast",
+    "where",
+    "select",
+    "minimum",
+    "maximum",
+)
 
 
 def yielding(function: Function, given: Sequence[Any]) -> Function:

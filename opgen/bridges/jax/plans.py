@@ -14,7 +14,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from opgen.bridges.jax import sites
-from opgen.bridges.jax.sites import Operand, Site
+from opgen.bridges.jax.sites import Site, Supplied
 from opgen.caching import Memo
 from opgen.ir import build, dtypes, meta
 from opgen.ir.graph import Graph
@@ -41,7 +41,7 @@ class CustomCall(NamedTuple):
 
     function: Function
     values: Sequence[Any]  # as in a `Site`
-    outputs: Sequence[Operand | None]
+    outputs: Sequence[Supplied | None]
     taken: Sequence[int]  # for each operand, its position among the values
     aliases: Sequence[tuple[int, int]] = ()  # an array's position, and the output that replaces it
 
@@ -57,7 +57,7 @@ class CustomCall(NamedTuple):
     def text(self) -> str:
         data = {
             "function": stored.text_of(self.function),
-            "values": [vars(each) if type(each) is Operand else each for each in self.values],
+            "values": [vars(each) if type(each) is Supplied else each for each in self.values],
             "outputs": [each and vars(each) for each in self.outputs],
             "taken": self.taken,
             "aliases": self.aliases,
@@ -111,7 +111,7 @@ def custom_call(site: Site) -> CustomCall:
 
 def _value(data: Any) -> Any:
     if isinstance(data, dict):
-        return Operand(tuple(map(int, data["shape"])), str(data["dtype"]), bool(data["number"]))
+        return Supplied(tuple(map(int, data["shape"])), str(data["dtype"]), bool(data["number"]))
     return tuple(data) if isinstance(data, list) else data
 
 
@@ -123,7 +123,7 @@ def read(text: str) -> CustomCall:
     return CustomCall(stored.function_of(function), values, outputs, taken, aliases)
 
 
-def _view(operand: Operand, number: int) -> View:
+def _view(operand: Supplied, number: int) -> View:
     """One of XLA's buffers, which are dense and aligned. The address only tells them apart."""
     shape, dtype, strides, _ = Layout.of(operand.shape, dtypes.to_numpy(operand.dtype))
     library: Any = None
@@ -142,7 +142,7 @@ def _request(custom: CustomCall, values: Sequence[Any]) -> Request:
     arrays = {
         node: _view(value, at)
         for at, (node, value) in enumerate(zip(graph.parameters, values))
-        if type(value) is Operand and not value.number
+        if type(value) is Supplied and not value.number
     }
     out = [each and _view(each, at) for at, each in enumerate(custom.outputs, len(values))]
     for at, output in custom.aliases:

@@ -12,14 +12,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from opgen.bridges.jax import lowering, meshes, sites
-from opgen.bridges.jax.sites import Backend, Operand, Site
+from opgen.bridges.jax.sites import Backend, Site, Supplied
 from opgen.caching import Memo
 from opgen.ir import dtypes
 from opgen.ir.node import Kind
 from opgen.plan.call import to_word
 from opgen.runtime.function import Function
 
-_WORD = Operand((2,), "uint32", number=True)
+_WORD = Supplied((2,), "uint32", number=True)
 
 call_p = Primitive("opgen")
 call_p.multiple_results = True
@@ -37,13 +37,13 @@ class Constant:
 def given_to(site: Site, operands: Sequence[Any]) -> list[Any]:
     """The values of a call, as `apply` takes them."""
     given = zip(site.values, site.filled(operands))
-    return [value if type(held) is Operand else Constant(held) for held, value in given]
+    return [value if type(held) is Supplied else Constant(held) for held, value in given]
 
 
-def _operand(function: Function, aval: Any, number: bool) -> Operand:
+def _operand(function: Function, aval: Any, number: bool) -> Supplied:
     if not all(type(size) is int for size in aval.shape):
         raise TypeError(f"{function.name}: a plan needs fixed sizes, not the shape {aval.shape}")
-    return Operand(aval.shape, dtypes.name_of(aval.dtype) or "", number)
+    return Supplied(aval.shape, dtypes.name_of(aval.dtype) or "", number)
 
 
 def locate(function: Function, values: Sequence[Any], backend: Backend) -> Site:

@@ -17,7 +17,7 @@ _PLACEHOLDERS = {Kind.BOOL: True, Kind.INT: 1, Kind.REAL: 1.0, Kind.SEED: 0}
 
 
 @dataclass(frozen=True)
-class Operand:
+class Supplied:
     """An array that JAX supplies. A `number` holds the value of an attribute or a seed."""
 
     shape: tuple[int, ...]
@@ -32,20 +32,20 @@ class Backend(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """`values` has an `Operand` or a constant for each parameter, and then for each seed.
+    """`values` has a `Supplied` or a constant for each parameter, and then for each seed.
 
     `site_of` gives one object for equal calls, since JAX's caches know it by its identity.
     """
 
     function: Function
     values: tuple[Any, ...]
-    outputs: tuple[Operand | None, ...]
+    outputs: tuple[Supplied | None, ...]
     backend: Backend
     draws: bool
 
     def __repr__(self) -> str:
         given = zip(self.function.parameters, self.values)
-        shown = (f"{each.name}={value!r}" for each, value in given if type(value) is not Operand)
+        shown = (f"{each.name}={value!r}" for each, value in given if type(value) is not Supplied)
         return f"{self.function.name}({', '.join(shown)})"
 
     @property
@@ -55,7 +55,7 @@ class Site:
     @property
     def operands(self) -> list[int]:
         """Their positions among the values."""
-        return [at for at, value in enumerate(self.values) if type(value) is Operand]
+        return [at for at, value in enumerate(self.values) if type(value) is Supplied]
 
     def filled(self, operands: Iterable[Any]) -> list[Any]:
         """The values, with these for the operands."""
@@ -65,7 +65,7 @@ class Site:
         """One for each output, from those for the outputs that are present."""
         return spread(self.outputs, made)
 
-    def taking(self, positions: Sequence[int], operand: Operand) -> Site:
+    def taking(self, positions: Sequence[int], operand: Supplied) -> Site:
         """The site that takes these constants as operands."""
         values = tuple(operand if at in positions else each for at, each in enumerate(self.values))
         key = self.function, key_of(values), self.outputs, self.backend
@@ -81,11 +81,11 @@ def nodes_of(function: Function) -> tuple[Node, ...]:
 
 def spread(entries: Iterable[Any], given: Iterable[Any]) -> list[Any]:
     rest = iter(given)
-    return [next(rest) if type(each) is Operand else each for each in entries]
+    return [next(rest) if type(each) is Supplied else each for each in entries]
 
 
 def is_number(value: object) -> bool:
-    return type(value) is Operand and value.number
+    return type(value) is Supplied and value.number
 
 
 def key_of(values: Iterable[Any]) -> tuple[Any, ...]:
@@ -97,7 +97,7 @@ def signatures(function: Function, values: Sequence[Any]) -> list[Any]:
     """As `Function.prepare` takes them. A number that is not known yet gets a placeholder."""
     return [
         value
-        if type(value) is not Operand
+        if type(value) is not Supplied
         else _PLACEHOLDERS[node.kind]
         if value.number
         else (value.shape, value.dtype)
@@ -145,7 +145,7 @@ def site_of(function: Function, values: tuple[Any, ...], backend: Backend, x64: 
     def make() -> Site:
         found = specialise(function, values)
         outputs = tuple(
-            each and Operand(each[0], each[1] if x64 else each[1].replace("64", "32"))
+            each and Supplied(each[0], each[1] if x64 else each[1].replace("64", "32"))
             for each in found.outputs
         )
         traced = traced_attributes(function, values)

@@ -10,7 +10,7 @@ namespace opgen {
 namespace detail {
 
 // Whether a later element ranks above an earlier one. NaN is above all the rest.
-OPGEN_INLINE Bool beats(Real later, Real earlier) { return (earlier == earlier) & !(later <= earlier); }
+OPGEN_INLINE Bool beats(Real later, Real earlier) { return (!(later <= earlier)) & (earlier == earlier); }
 OPGEN_INLINE Bool beats(Int later, Int earlier) { return later > earlier; }
 
 OPGEN_INLINE Real all_lanes(const Real& x, int l) { return Real(x.v[l] - Floats{}); }

@@ -40,7 +40,11 @@ def draw_seeds(function: Function, arguments: Sequence[Any]) -> Any:
 
 def is_jax_array(value: object) -> bool:
     """Tracers and keys count too."""
-    return "jax" in sys.modules and any(each.takes([type(value)]) for each in _JAX_ARRAYS)
+    return is_jax_class(type(value))
+
+
+def is_jax_class(kind: type) -> bool:
+    return "jax" in sys.modules and any(each.takes([kind]) for each in _JAX_ARRAYS)
 
 
 def preparer(arguments: Sequence[Any]) -> Prepare | None:

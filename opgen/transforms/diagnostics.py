@@ -66,7 +66,8 @@ def blame_jax(problem: Exception) -> None:
         raise TraceError(
             f"{place}: a function of JAX cannot take a value that opgen is tracing; use ops, "
             "operators and NumPy's functions (np.tanh for jnp.tanh), which also serve JAX's "
-            "arrays here, or call it outside the function"
+            "arrays here, or call it outside the function. To index a JAX array, pass it as an "
+            "argument"
         ) from problem
 
 

@@ -83,7 +83,8 @@ class OpCalls:
                 trace.streams.append(key)
                 return [key] * len(function.graph.seeds)
             if (seed := trace.concretise(node)) is None:
-                refuse("a seed cannot be traced", "pass in a Python int or a JAX key, as it is")
+                advice = "pass it as a Python int or a JAX key; to map over keys, use jax.vmap"
+                refuse("a seed cannot be traced", advice)
         values = function.seeds(seed, seed is None and _draws(function, arguments))
         nodes = [trace.constant("seed", value, Kind.SEED) for value in values]
         if not isinstance(seed, Seeds):  # a pullback's draws were made before any `vmap` here

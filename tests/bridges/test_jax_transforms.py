@@ -209,6 +209,18 @@ def test_a_fused_function_follows_the_arrays_and_tracers_that_it_closes_over():
     assert_same(jax.grad(lambda s: run(s, 3.0).sum())(given[0]), jax.nn.elu(x, 3.0).sum(0))
 
 
+def test_a_fused_function_sees_arrays_of_jax():
+    def f(x):
+        y = x
+        y += 1  # which binds the name anew
+        return x * y if isinstance(x, jax.Array) else x
+
+    x = jnp.asarray(X)
+    assert_same([opgen.fuse(f)(x), jax.jit(opgen.fuse(f))(x)], [f(x)] * 2)
+    with pytest.raises(TypeError, match=r"`.at` cannot be traced; write"):
+        opgen.fuse(lambda x: x.at[0].set(1))(x)
+
+
 @pytest.mark.parametrize("name", ["tanh", "sum", "asarray"])
 def test_jax_numpy_inside_a_fused_function_says_what_to_do(name):
     function = getattr(jnp, name)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from opgen import bridges
 from opgen.ir import build, dtypes, meta
 from opgen.ir.node import Kind, Node
 from opgen.transforms import parts
@@ -87,6 +88,8 @@ class ArrayTracer(_TakenByTorch):
             return type(self)
         if self.home is np.ndarray and not self.memory.outside and not self.ndim:
             return self.dtype.type  # what NumPy computes has no 0-d arrays
+        if bridges.is_jax_class(self.home):  # JAX's own tracers only pose as its arrays
+            return sys.modules["jax"].Array  # type: ignore[no-any-return]
         return self.home
 
     def _in_place(self, name: str, other: Any) -> Any:
@@ -255,6 +258,8 @@ class ArrayTracer(_TakenByTorch):
         super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "at" and bridges.is_jax_class(self.stands_for()):
+            refuse("`.at` cannot be traced", "write `y = x.copy()`, and then `y[i] = v`")
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a traced array has no attribute {name!r}")
         self._unsupported(f"`.{name}`")

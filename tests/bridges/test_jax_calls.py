@@ -246,6 +246,11 @@ def test_a_scatter_overwrites_only_a_donated_array():
     assert_same(jax.jit(ops.rms_norm, donate_argnums=0)(cache + 0), support.rms_norm(X, 1))
 
 
+def test_a_result_that_is_large_enough_for_huge_pages():
+    x = jnp.linspace(-3, 3, 2**23 + 5)
+    np.testing.assert_allclose(jax.jit(ops.elu)(x), jax.nn.elu(x), rtol=1e-6, atol=1e-7)
+
+
 def test_calls_from_several_threads():
     x, compiled = jnp.asarray(support.normal(512, 512)), jax.jit(ops.elu)
     alphas = [at / 4 for at in range(16)]

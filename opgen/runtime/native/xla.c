@@ -14,6 +14,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 enum { DIGEST_BYTES = 24, BUCKETS = 4096, MESSAGE_BYTES = 2048, ON_CPU = -1 };
 enum { GPU_ALIGNMENT = 16, SCRATCH_ALIGNMENT = 256 };
@@ -47,7 +48,7 @@ static struct {
 
 static Resolve resolver;
 static pthread_mutex_t resolving = PTHREAD_MUTEX_INITIALIZER;
-static _Atomic(const Binding*) table[BUCKETS];  // Bindings are never removed, so reads need no lock.
+static _Atomic(const Binding*) table[BUCKETS];  // It only grows, so reads need no lock.
 
 EXPORT void opgen_xla_connect(void* evaluate, void* run, void* error, void* math) {
   executor.evaluate = evaluate, executor.run = run, executor.error = error, executor.math = math;
@@ -112,8 +113,8 @@ static uint64_t widened(const XLA_FFI_Buffer* buffer, uint64_t bytes) {
   union { uint64_t word; double real; float narrow; int32_t integer; } number = {bytes};
   if (buffer->dtype == XLA_FFI_DataType_F32) number.real = number.narrow;
   if (buffer->dtype == XLA_FFI_DataType_S32) number.word = (int64_t)number.integer;
-  if (buffer->dtype == XLA_FFI_DataType_U32 && buffer->rank) number.word = bytes << 32 | bytes >> 32;
-  return number.word;
+  bool halves = buffer->dtype == XLA_FFI_DataType_U32 && buffer->rank;
+  return halves ? bytes << 32 | bytes >> 32 : number.word;
 }
 
 static struct {
@@ -163,13 +164,26 @@ static void share_scratch(const OpgenPlan* plan, const XLA_FFI_Buffer* scratch, 
   }
 }
 
+// A large result is fresh from the system, and faulting its small pages in would take several times
+// as long as the kernel. NumPy gives the same advice for its own arrays.
+static void ask_for_huge_pages(const OpgenPlan* plan, const uint64_t* slots, int64_t slot) {
+#ifdef MADV_HUGEPAGE
+  const uintptr_t page = 2 << 20, fresh = 32 << 20;  // malloc may reuse a smaller block
+  uintptr_t start = (slots[slot] + page - 1) & -page;
+  uintptr_t end = (slots[slot] + plan->data[slot]) & -page;
+  if (plan->data[slot] >= fresh) madvise((void*)start, end - start, MADV_HUGEPAGE);
+#endif
+}
+
 // Returns false, with nothing done, if a guard refuses the numbers.
 static bool run_binding(const XLA_FFI_CallFrame* frame, const Binding* binding, bool evaluates,
                         const uint64_t* numbers, void* stream, XLA_FFI_Error** error) {
   const char* base = (const char*)binding;
   const OpgenPlan* plan = (const OpgenPlan*)(base + binding->plan);
   int64_t operands = binding->operand_count, results = binding->result_count;
-  if (frame->args.size != operands || frame->rets.size < results) return (*error = malformed(frame));
+  if (frame->args.size != operands || frame->rets.size < results) {
+    return (*error = malformed(frame));
+  }
 
   uint64_t slots[slot_count(plan) + 1];
   memcpy(slots, base + binding->slots, slot_count(plan) * sizeof *slots);
@@ -179,6 +193,7 @@ static bool run_binding(const XLA_FFI_CallFrame* frame, const Binding* binding, 
     int64_t slot = binding->wires[at].slot, elements = binding->wires[at].elements;
     if (element_count(buffer) != elements) return (*error = malformed(frame));
     slots[slot] = slot < plan->buffer_count ? (uintptr_t)buffer->data : *numbers++;
+    if (binding->ordinal == ON_CPU && at >= operands) ask_for_huge_pages(plan, slots, slot);
     if (binding->ordinal != ON_CPU && slot < plan->buffer_count && elements &&
         slots[slot] % GPU_ALIGNMENT) {
       return (*error = failure(frame, XLA_FFI_Error_Code_INVALID_ARGUMENT,
@@ -193,7 +208,8 @@ static bool run_binding(const XLA_FFI_CallFrame* frame, const Binding* binding, 
     char room[sizeof(OpgenStreams) + sizeof(void*)];
   } one = {{.waits = false, .count = 1}};
   one.streams.streams[0] = stream;
-  int status = executor.run(plan, (const OpgenDevice*)(base + binding->device), slots, &one.streams);
+  const OpgenDevice* device = (const OpgenDevice*)(base + binding->device);
+  int status = executor.run(plan, device, slots, &one.streams);
   if (status) {
     char message[MESSAGE_BYTES];
     snprintf(message, sizeof message, "opgen: %s", executor.error());
@@ -214,8 +230,9 @@ static XLA_FFI_Error* execute(const XLA_FFI_CallFrame* frame, int64_t ordinal, v
   if (text->len < DIGEST_BYTES || count < 0 || count > frame->args.size) return malformed(frame);
 
   uint64_t numbers[count + 1];
-  XLA_FFI_Error* error = NULL;
-  if (count && (error = read_numbers(frame, count, ordinal != ON_CPU, stream, numbers))) return error;
+  XLA_FFI_Error* error =
+      count ? read_numbers(frame, count, ordinal != ON_CPU, stream, numbers) : NULL;
+  if (error) return error;
   for (const Binding* each = atomic_load(bucket_of(text->ptr)); each; each = each->next) {
     if (each->ordinal != ordinal || memcmp(each->digest, text->ptr, DIGEST_BYTES)) continue;
     if (run_binding(frame, each, each->evaluates, numbers, stream, &error)) return error;
@@ -232,7 +249,8 @@ static XLA_FFI_Error* execute(const XLA_FFI_CallFrame* frame, int64_t ordinal, v
 }
 
 // XLA's threads flush subnormal numbers to zero, but an op gives the same bits whoever calls it.
-static XLA_FFI_Error* execute_exactly(const XLA_FFI_CallFrame* frame, int64_t ordinal, void* stream) {
+static XLA_FFI_Error* execute_exactly(const XLA_FFI_CallFrame* frame, int64_t ordinal,
+                                      void* stream) {
 #ifdef __x86_64__  // The whole environment takes twenty times as long to swap.
   enum { FLUSHING = 0x8040 };
   unsigned theirs = __builtin_ia32_stmxcsr();

@@ -71,17 +71,28 @@ _OTHER: dict[str, Callable[..., Any]] = {
 }
 
 
+def is_arithmetic(node: Node) -> bool:
+    """Whether a host node computes with numbers, and not with shapes, axes or dtypes."""
+    return node.op in _NUMERIC
+
+
+def require_present(node: Node, values: Sequence[Any]) -> None:
+    for arg, value in zip(node.args, values):
+        if value is None and arg.kind.numeric:
+            name = f"`{arg.param[0]}`" if arg.op in ("attr", "input") else "a value"
+            raise AbsentError(f"{name} is None, but the formula computes with it")
+
+
 def compute(node: Node, values: Sequence[Any]) -> Any:
     """The value of a host node, from those of its arguments. A parameter goes last."""
     extra = () if node.param is None else (node.param,)
     if node.op not in _NUMERIC:
         return _OTHER[node.op](*values, *extra)
-    operands = []
-    for arg, value in zip(node.args, values):
-        if value is None and arg.kind.numeric:
-            name = f"`{arg.param[0]}`" if arg.op in ("attr", "input") else "a value"
-            raise AbsentError(f"{name} is None, but the formula computes with it")
-        operands.append(_NUMPY_TYPES[arg.kind](value) if arg.kind.numeric else value)
+    require_present(node, values)
+    operands = [
+        _NUMPY_TYPES[arg.kind](value) if arg.kind.numeric else value
+        for arg, value in zip(node.args, values)
+    ]
     with np.errstate(all="ignore"):
         return _PYTHON_TYPES[node.kind](_NUMERIC[node.op](*operands, *extra))
 
@@ -113,8 +124,11 @@ class Evaluator:
             elif node.op == "select":
                 values[node] = values[needed[0]]
             else:
-                values[node] = compute(node, [values[arg] for arg in needed])
+                values[node] = self._compute(node, [values[arg] for arg in needed])
         return values[root]
+
+    def _compute(self, node: Node, values: Sequence[Any]) -> Any:
+        return compute(node, values)
 
     def or_none(self, node: Node) -> Any:
         """None where it has no value: on a branch not taken, axes need not fit."""

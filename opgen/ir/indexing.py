@@ -17,6 +17,7 @@ from opgen.ir.evaluate import Evaluator
 from opgen.ir.index_maps import Embedded, Looked, Ranked, Regrouped, Sent, Sliced
 from opgen.ir.node import SCALAR, Kind, Node, intern
 from opgen.ir.rows import Batch, Broadcast, Builder, OfOneArray, Role, Structural
+from opgen.ir.sizes import happens
 
 
 def _nothing(like: Node) -> Node:
@@ -39,8 +40,8 @@ class _Span(OfOneArray):
 
     def _part(self, whole: Node, evaluate: Evaluator) -> Sliced:
         (along,) = evaluate(self.axis)
-        taken = shapes.span(evaluate(whole)[along], *map(evaluate, self.switches()))
-        return Sliced(along, taken.step if len(taken) > 1 else 1, taken.start if taken else 0)
+        first, count = shapes.span(evaluate(whole)[along], *map(evaluate, self.switches()))
+        return Sliced(along, 1 if happens(count <= 1) else evaluate(self.step), first)
 
 
 @dataclass(frozen=True)

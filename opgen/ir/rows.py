@@ -20,6 +20,7 @@ from opgen.ir import numpy_math as nm
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.index_maps import IndexMap, Reduced, Repeated
 from opgen.ir.node import Kind, Node, intern
+from opgen.ir.sizes import is_one
 
 
 class Role(enum.Enum):
@@ -197,8 +198,9 @@ class SumTo(OfOneArray):
 
     def index_map(self, evaluate: Evaluator) -> Reduced:
         source, target = evaluate(self.source.shape), evaluate(self.target)
-        gone = (at for at in range(-len(source), 0) if -at > len(target) or target[at].total == 1)
-        return Reduced("sum", tuple(at for at in gone if source[at].total != 1))
+        axes = range(-len(source), 0)
+        gone = (at for at in axes if -at > len(target) or is_one(target[at].total))
+        return Reduced("sum", tuple(at for at in gone if not is_one(source[at].total)))
 
     def numpy(self) -> partial[Any]:
         return partial(nm.sum_to)

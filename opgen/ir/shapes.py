@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opgen.ir.sizes import RunTimeInt, happens, is_one
+
 Axes = tuple[int, ...]
 Order = tuple[int | None, ...]
 
@@ -20,35 +22,41 @@ class ShapeError(ValueError):
     """Shapes or axes that don't fit. The caller adds the op and its arguments."""
 
 
-class Dim(int):
-    """A size that remembers which axis it measures.
+class Measured:
+    """An axis. Broadcasting joins those that it lines up; the planner gives each family one loop.
 
-    Broadcasting joins the axes that it lines up; the planner gives each family one loop. An axis
-    may be a window, from `start`, on a longer one of length `total`: see `window`.
+    It may be a window, from `start`, on a longer one of length `total`: see `window`.
     """
 
-    start: int
+    start: int = 0
     total: int
-    _parent: Dim | None
-
-    def __new__(cls, size: int, start: int = 0, total: int | None = None) -> Dim:
-        self = super().__new__(cls, size)
-        self.start, self.total, self._parent = start, int(size if total is None else total), None
-        return self
+    _parent: Measured | None = None
 
     @property
     def family(self) -> int:
         return id(self._root())
 
-    def _root(self) -> Dim:
+    def _root(self) -> Measured:
         while self._parent is not None:
             self = self._parent
         return self
 
-    def join(self, other: Dim) -> None:
+    def join(self, other: Measured) -> None:
         mine, theirs = self._root(), other._root()
         if mine is not theirs:
             theirs._parent = mine
+
+
+class Dim(Measured, int):
+    """A size that remembers which axis it measures."""
+
+    def __new__(cls, size: int, start: int = 0, total: int | None = None) -> Dim:
+        if isinstance(size, RunTimeInt):
+            axis: Dim = size.as_axis()
+            return axis
+        self = super().__new__(cls, size)
+        self.start, self.total = start, int(size if total is None else total)
+        return self
 
 
 Shape = tuple[Dim, ...]
@@ -59,9 +67,9 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     for shape in shapes:
         result[:0] = shape[: max(len(shape) - len(result), 0)]
         for axis in range(-len(shape), 0):
-            if result[axis].total == 1:
+            if is_one(result[axis].total):
                 result[axis] = shape[axis]
-            elif shape[axis].total != 1:
+            elif not is_one(shape[axis].total):
                 if shape[axis] != result[axis]:
                     raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
                 result[axis].join(shape[axis])
@@ -128,7 +136,7 @@ def laid(target: Shape, shape: Shape, order: Order) -> Shape:
 
 def along_order(value: int | Sequence[int] | None, target: Shape, shape: Shape) -> Order:
     """Lays an array of `shape` along some axes of `target`. One element fits anywhere."""
-    if all(size.total == 1 for size in shape):
+    if all(is_one(size.total) for size in shape):
         return ()
     along = axes(value, target)
     places = dict(zip(reversed(along), reversed(range(len(shape)))))
@@ -206,16 +214,20 @@ def line(size: int | None) -> Shape:
     return (Dim(max(_whole_number(size, "the length of `arange`"), 0)),)
 
 
-def span(size: int, start: int, stop: int, step: int) -> range:
-    """The positions that a slice takes."""
+def span(size: int, start: int, stop: int, step: int) -> tuple[int, int]:
+    """The first of the positions that a slice takes, and their number."""
     if step == 0:
         raise ShapeError("the step of a slice is 0")
-    return range(size)[start:stop:step]
+    low, high = (0, +size) if step > 0 else (-1, size - 1)
+    first, end = (max(at + size, low) if at < 0 else min(at, high) for at in (start, stop))
+    count = -((first - end) // step)
+    return (first, count) if count > 0 else (0, 0)
 
 
 def sliced(shape: Shape, along: Axes, start: int, stop: int, step: int) -> Shape:
-    taken = span(shape[along[0]], start, stop, step)
-    return shape if taken == range(shape[along[0]]) else sized(shape, along, len(taken))
+    _, count = span(size := shape[along[0]], start, stop, step)
+    takes_all = happens(count == size) and (step == 1 or happens(size <= 1))
+    return shape if takes_all else sized(shape, along, count)
 
 
 def cut(position: int | None, shape: Shape, along: Axes) -> int:
@@ -266,9 +278,10 @@ def flattened(shape: Shape, minor: Axes) -> Shape:
 
 def unflattened(shape: Shape, along: Axes, major: int | None, minor: int | None) -> Shape:
     at, sizes = along[0] + len(shape), [_whole_number(n, "a size") for n in (major, minor)]
-    if -1 in sizes and max(sizes) > 0:
-        sizes[sizes.index(-1)] = shape[at] // max(sizes)
-    if min(sizes) < 0 or sizes[0] * sizes[1] != shape[at]:
+    for own, other in (0, 1), (1, 0):
+        if sizes[other] > 0 and sizes[own] == -1:
+            sizes[own] = shape[at] // sizes[other]
+    if any(size < 0 for size in sizes) or sizes[0] * sizes[1] != shape[at]:
         name = _axis_name(along[0], shape)
         raise ShapeError(f"{name} of shape {shape} does not unflatten to ({major}, {minor})")
     return (*shape[:at], *map(Dim, sizes), *shape[at + 1 :])
@@ -299,7 +312,7 @@ def shifted(shape: Shape, along: Axes, by: Shape) -> Shape:
 
 def top_shape(shape: Shape, along: Axes, count: int | None) -> Shape:
     (at,), count = along, _whole_number(count, "k")
-    if not 1 <= count <= min(MOST_RANKED, shape[at].total):
+    if not 1 <= count <= MOST_RANKED or count > shape[at].total:
         where = f"the size of {_axis_name(at, shape)} of shape {shape}"
         raise ShapeError(f"k = {count} must be from 1 to {MOST_RANKED}, and at most {where}")
     return sized(shape, along, count)

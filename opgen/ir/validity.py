@@ -14,9 +14,10 @@ from opgen.ir.indexing import Embed, Regroup, TopK
 from opgen.ir.node import Node
 from opgen.ir.scans import Sequential
 from opgen.ir.shapes import Shape, ShapeError
+from opgen.ir.sizes import is_one, most
 from opgen.ir.structural import Broadcast, Index, Piece, Rearrange, Reduce, Structural, structure
 
-_MOST_ELEMENTS = 2**60  # so that an offset in bytes fits an int64
+MOST_ELEMENTS = 2**60  # so that an offset in bytes fits an int64
 
 
 def check(node: Node, evaluate: Evaluator) -> None:
@@ -25,7 +26,7 @@ def check(node: Node, evaluate: Evaluator) -> None:
     if op and not (_has_its_axes(op, evaluate) and _fits(op, evaluate)):
         raise ShapeError(f"the shapes of a `{node.op}` disagree")
     shape = evaluate(node.shape)
-    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= _MOST_ELEMENTS:
+    if any(n < 0 for n in shape) or math.prod(most(n, 1) for n in shape) >= MOST_ELEMENTS:
         raise ShapeError(f"no array can have shape {shape}")
 
 
@@ -58,7 +59,7 @@ def _fits(op: Structural, evaluate: Evaluator) -> bool:
             return whole == tuple(evaluate(source.shape))
         case Rearrange(source, order):
             shape, taken = evaluate(source.shape), [at for at in evaluate(order) if at is not None]
-            kept = sorted({*taken, *(at for at, size in enumerate(shape) if size != 1)})
+            kept = sorted({*taken, *(at for at, size in enumerate(shape) if not is_one(size))})
             moved = shapes.rearranged(shape, evaluate(order))
             fine = kept == sorted(taken) and min(taken, default=0) >= 0
             return fine and shapes.fits(moved, evaluate(op.shape()))

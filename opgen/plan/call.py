@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from opgen.ir.evaluate import AbsentError, ArrayType, Evaluator
 from opgen.ir.graph import Check
 from opgen.ir.node import Kind, Node
 from opgen.ir.shapes import Dim, ShapeError
+from opgen.plan.machines import CpuModel
 from opgen.plan.planner import Plan, Specialised, make_plan, specialise
 from opgen.plan.program import Program
 from opgen.plan.terms import Buffer
@@ -33,8 +34,15 @@ def array_type(signature: ArraySignature) -> ArrayType:
 class Call:
     """`signatures` has, per parameter, an array's signature, None, a number or an attribute."""
 
-    def __init__(self, name: str, program: Program, signatures: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        name: str,
+        program: Program,
+        signatures: Sequence[Any],
+        evaluator: Callable[[Mapping[Node, Any]], Evaluator] = Evaluator,
+    ) -> None:
         self.name, self.program, self.signatures = name, program, signatures
+        self._evaluator = evaluator
         self._given = dict(zip(program.graph.parameters, signatures))
         # A plan takes these as arguments: attributes, seeds, and inputs given as Python numbers.
         self.numbers = {
@@ -49,9 +57,13 @@ class Call:
             for check in program.graph.checks:
                 if not self.evaluate(check.condition):
                     raise self._failure(check)
-        types = [() if node in self.scalars else self._given[node] for node in program.graph.inputs]
-        # Calls that agree in this differ only in the numbers passed to their kernels.
-        self.structure = (*types, *map(self.evaluate.or_none, program.switches))
+
+    @cached_property
+    def structure(self) -> tuple[Any, ...]:
+        """Calls that agree in this differ only in the numbers passed to their kernels."""
+        inputs = self.program.graph.inputs
+        types = [() if node in self.scalars else self._given[node] for node in inputs]
+        return (*types, *map(self.evaluate.or_none, self.program.switches))
 
     @cached_property
     def fixed(self) -> tuple[Any, ...]:
@@ -64,7 +76,7 @@ class Call:
         for node in self.program.graph.inputs:
             if bound[node] is not None:
                 bound[node] = array_type(((), None) if node in self.scalars else bound[node])
-        return Evaluator(bound)
+        return self._evaluator(bound)
 
     def _failure(self, check: Check) -> Exception:
         values = [(label, self.evaluate.or_none(node)) for label, node in check.values]
@@ -100,6 +112,7 @@ class Call:
         out: Sequence[Strides],
         misaligned: Container[Node | int] = (),
         aliases: Collection[tuple[Node, int]] = (),
+        cpu: CpuModel | None = None,
     ) -> Plan:
         """Strides are in bytes. `misaligned` has inputs' nodes, and positions in `out`.
 
@@ -122,7 +135,7 @@ class Call:
         aligned = [at not in misaligned for at in range(len(out))]
         with self.explained():
             return make_plan(
-                self.program, evaluate, found, buffers, given, target, aligned, aliases
+                self.program, evaluate, found, buffers, given, target, aligned, aliases, cpu
             )
 
     def value(self, node: Node) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 
 from opgen.ir.evaluate import Evaluator
+from opgen.ir.sizes import example
 from opgen.plan import traffic
 from opgen.plan.cuda_launch import prepare
 from opgen.plan.cuda_teams import NoRoom
@@ -38,11 +39,11 @@ def cheapest(
                 continue
             found.append((kernels, launches))
             # With few rows, as in decoding, the time goes into launches and not into bytes.
-            alone = len(launches) == 1 and launches[0].tasks < GpuModel.MANY_ROWS
+            alone = len(launches) == 1 and example(launches[0].tasks) < GpuModel.MANY_ROWS
             if alone or traffic.ratio(launches, own) <= GpuModel.GOOD_TRAFFIC:
                 return min(found, key=_cost)
             if not any(kernel.blocks for kernel in kernels):
                 break
-        if all(volume(kernel.over) <= GpuModel.COLUMN for kernel in kernels):
+        if all(example(volume(kernel.over)) <= GpuModel.COLUMN for kernel in kernels):
             break
     return min(found, key=_cost)

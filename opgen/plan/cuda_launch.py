@@ -6,6 +6,7 @@ import copy
 from collections.abc import Sequence
 
 from opgen.ir.evaluate import Evaluator
+from opgen.ir.sizes import bets, clamp, example, heuristic, is_one, least
 from opgen.plan import traffic
 from opgen.plan.cuda_packs import all_aligned, pack_size, skewing
 from opgen.plan.cuda_teams import WARP, Team, TeamPlanner, power_of_two, unrolled_steps
@@ -23,7 +24,7 @@ from opgen.plan.launch import (
     tile_of,
     whole,
 )
-from opgen.plan.machines import GpuModel, clamp
+from opgen.plan.machines import GpuModel
 from opgen.plan.passes import BodyBuilder
 from opgen.plan.schedule import Kernel
 from opgen.plan.terms import (
@@ -41,6 +42,7 @@ from opgen.plan.terms import (
 _INT_REACH = 2**31 - 2**16  # leaves room for the threads past the end
 
 
+@heuristic()
 def _in_runs(flow: Flow, real: str, size: int) -> Kernel | None:
     """A pointwise kernel as one of rows that reduces nothing, where that saves its packs work."""
     kernel, lane = flow.kernel, flow.kernel.lane
@@ -52,7 +54,7 @@ def _in_runs(flow: Flow, real: str, size: int) -> Kernel | None:
         shares = any(
             isinstance(t, Access | Computed) and not flow.along_lanes(t) for t in flow.terms
         )
-        if lane.size < GpuModel.RUN or not (shares or skewed):
+        if not (shares or skewed) or lane.size < GpuModel.RUN:
             return None
         runs = ceil_div(lane.size, run - 64 * bool(skewed))
         run = ceil_div(lane.size, runs * 64) * 64
@@ -102,16 +104,16 @@ def _prefetched(team: Team, builder: BodyBuilder) -> tuple[int, ...]:
     return tuple(sorted(op.slot for op in wanted if flow.is_streamed(builder.accesses[op.slot])))
 
 
-def _index_type(accesses: Sequence[Access], lane: Var, overshoot: int, most: int) -> str:
+def _index_type(accesses: Sequence[Access], lane: Var, overshoot: int, *counts: int) -> str:
     """Threads work out the places of packs up to `overshoot` elements past a row's end."""
-    reach = max(
+    reaches = (
         sum(
             abs(stride) * (loop.size + (overshoot if loop is lane else 64))
             for loop, stride in access.strides.items()
         )
         for access in accesses
     )
-    return "int" if max(reach, most) < _INT_REACH else "long long"
+    return "int" if all(bets(n < _INT_REACH) for n in (*reaches, *counts)) else "long long"
 
 
 def _tracks(flow: Flow, accesses: Sequence[Access]) -> tuple[int, ...]:
@@ -131,27 +133,28 @@ def _adding(kernel: Kernel, update: Update, evaluate: Evaluator, real: str) -> L
     flow, lane, share = Flow(kernel), kernel.lane, volume(kernel.over)
     size, (address, (bound,)) = pack_size(flow, real), (update.slot.address, update.slot.bounds)
     assert address
-    in_packs = address.strides.get(lane) == 1 and lane.size >= GpuModel.SENT_RUN
+    with heuristic():
+        in_packs = is_one(address.strides.get(lane, 0)) and bool(lane.size >= GpuModel.SENT_RUN)
     if in_packs and flow.has_one_index(update.slot):
         team, run = WARP, WARP * size
     else:
-        alone = kernel.columns and volume(kernel.rows) >= GpuModel.SCANNERS
-        team, run = 1 if alone else min(WARP, power_of_two(share)), size
+        alone = kernel.columns and example(volume(kernel.rows)) >= GpuModel.SCANNERS
+        team, run = 1 if alone else min(WARP, power_of_two(example(share))), size
         kernel = copy.copy(kernel)
         kernel.lane = lane = Var(size)
         flow = Flow(kernel)
     tile = tile_of(kernel, run, whole(Var(1)))
     (grid, tiled), segments = _grid(kernel, tile), tile.rest(kernel.over)
     tasks, teams = volume(each.counter for each in grid), GpuModel.ROW_BLOCK // team
-    most = min(GpuModel.OWNERS, bound.size, share // GpuModel.OWNED)
+    most = least(least(GpuModel.OWNERS, bound.size), share // GpuModel.OWNED)
     owners = clamp(GpuModel.THREADS // (tasks * team), 1, most)
     builder = BodyBuilder(flow, evaluate, {}, hoists=True)
     builder.numbers["owners"] = owners
-    counted = max(tasks * owners, *(loop.size for loop in kernel.space), share)
+    counted = tasks * owners, share, *(loop.size for loop in kernel.space)
     threads = Threads(
-        _index_type(builder.accesses, lane, run, counted),
+        _index_type(builder.accesses, lane, run, *counted),
         size,
-        all_aligned(flow, size) and lane.size % size == 0,
+        all_aligned(flow, size) and bets(lane.size % size == 0),
         *(-1, team, teams, 1, (GpuModel.LOOKS,), (), ()),
         *(len(grid), len(segments) + 1, tiled),
         _tracks(flow, builder.accesses),
@@ -161,7 +164,7 @@ def _adding(kernel: Kernel, update: Update, evaluate: Evaluator, real: str) -> L
         pack(builder, [tasks, share, *divisor(1)], tile, [*grid, *segments], threads.tracks),
         tasks=ceil_div(tasks * owners, teams),
         block=(team, teams),
-        trips=ceil_div(share, team * GpuModel.LOOKS),
+        trips=ceil_div(example(share), team * GpuModel.LOOKS),
         moved=traffic.moved(flow, builder),
     )
 
@@ -180,19 +183,20 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
     tasks = volume(each.counter for each in grid)
     packs = ceil_div(tile.lanes.step, size)  # in a run
     skewed = skewing(flow, size) if kernel.over else None
-    if skewed and (packs + 1) * size > GpuModel.ROW >= packs * size:
+    if skewed and (example(packs) + 1) * size > GpuModel.ROW >= example(packs) * size:
         skewed = None  # With one more pack, the row would no longer stay on chip.
     elif skewed:
         packs = ceil_div(tile.lanes.step + size - 1, size)
     share = packs * tile.segments.step * volume(each.loop for each in segments)  # in a row
     lane = kernel.lane
-    all_whole = all_aligned(flow, size) and not skewed and lane.size % size == 0
+    all_whole = all_aligned(flow, size) and not skewed and bets(lane.size % size == 0)
 
     if not kernel.over:
         team = _packs_alone(flow, real, size)
         block, per_block = (team.teams, 1), team.teams * team.steps
     elif kernel.columns:
-        team = TeamPlanner(kernel, real, size, share, all_whole).of_columns(tile.lanes.counter.size)
+        side_by_side = example(tile.lanes.counter.size)
+        team = TeamPlanner(kernel, real, size, share, all_whole).of_columns(side_by_side)
         block, per_block = (team.teams, team.size), team.teams
     else:
         team = TeamPlanner(kernel, real, size, share, all_whole).of_rows()
@@ -202,9 +206,9 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
 
     accesses, tracks = builder.accesses, _tracks(flow, builder.accesses)
     overshoot = 64 + team.size * (team.steps or GpuModel.STEPS) * size * (lane in kernel.over)
-    counted = max(tasks, share * size, *(loop.size for loop in kernel.space))
+    counted = tasks, share * size, *(loop.size for loop in kernel.space)
     threads = Threads(
-        _index_type(accesses, lane, overshoot, counted),
+        _index_type(accesses, lane, overshoot, *counted),
         size,
         all_whole,
         tracks[accesses.index(skewed)] if skewed else -1,
@@ -222,7 +226,7 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str) -> Launch:
         pack(builder, [tasks, share, *divisor(packs)], tile, [*grid, *segments], tracks),
         tasks=ceil_div(tasks, per_block),
         block=block,
-        trips=rounds if team.steps else ceil_div(share, team.size * min(team.batches)),
+        trips=example(rounds if team.steps else ceil_div(share, team.size * min(team.batches))),
         moved=traffic.moved(team.flow, builder),
         crowded=team.crowded,
     )

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from opgen.ir import dtypes
+from opgen.ir.sizes import bets, heuristic, is_one
 from opgen.plan.cuda_teams import slides
 from opgen.plan.flow import Flow
 from opgen.plan.machines import GpuModel
@@ -50,6 +51,10 @@ def pack_size(flow: Flow, real: str) -> int:
     return 8 if (2 in sizes or taps > 1) and real == "float32" else 4
 
 
+def _is_dense(access: Access, lane: Var) -> bool:
+    return is_one(access.strides.get(lane, 0))
+
+
 def _is_aligned(access: Access, lane: Var, size: int, bounds: Sequence[Bound] = ()) -> bool:
     """Whether each pack starts at a vector's first byte, or at a Philox call's first word.
 
@@ -57,7 +62,7 @@ def _is_aligned(access: Access, lane: Var, size: int, bounds: Sequence[Bound] = 
     at a vector's boundary.
     """
     source, unit = access.source, _PHILOX_WORDS
-    if access.strides.get(lane) != 1 or (not isinstance(source, Buffer) and source.op == "index"):
+    if not _is_dense(access, lane) or (not isinstance(source, Buffer) and source.op == "index"):
         return True
     if isinstance(source, Buffer):
         if not source.aligned:
@@ -72,7 +77,7 @@ def _is_aligned(access: Access, lane: Var, size: int, bounds: Sequence[Bound] = 
             starts.append(length)
         elif by:
             starts.append(stride)
-    return all(start % unit == 0 for start in (offset, *steps.values(), *starts))
+    return all(bets(start % unit == 0) for start in (offset, *steps.values(), *starts))
 
 
 def all_aligned(flow: Flow, size: int) -> bool:
@@ -84,13 +89,14 @@ def all_aligned(flow: Flow, size: int) -> bool:
     )
 
 
+@heuristic()
 def skewing(flow: Flow, size: int) -> Access | None:
     """An array whose long rows start at different places in a pack. Addresses play no part."""
     kernel, lane = flow.kernel, flow.kernel.lane
     if kernel.over not in ([], [lane]) or kernel.blocks or lane.size < GpuModel.RUN:
         return None
     for each in _accesses(flow):
-        if isinstance(each.source, Buffer) and each.strides.get(lane) == 1:
+        if isinstance(each.source, Buffer) and _is_dense(each, lane):
             starts = [each.strides.get(loop, 0) for loop in kernel.space if loop is not lane]
             if all(starts) and each.offset % size == 0:
                 return each if any(start % size for start in starts) else None

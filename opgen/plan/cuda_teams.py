@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 from opgen.ir import dtypes
 from opgen.ir.node import Kind
+from opgen.ir.shapes import MOST_RANKED
+from opgen.ir.sizes import bound_on, clamp, example
+from opgen.ir.validity import MOST_ELEMENTS
 from opgen.plan.flow import Flow
 from opgen.plan.keeping import Holder, Kept
-from opgen.plan.machines import GpuModel, clamp
+from opgen.plan.machines import GpuModel
 from opgen.plan.schedule import Kernel
 from opgen.plan.terms import (
     Computed,
@@ -72,15 +75,21 @@ class TeamPlanner:
     """
 
     def __init__(self, kernel: Kernel, real: str, pack: int, share: int, whole: bool) -> None:
-        self._kernel, self._real, self._pack, self._share = kernel, real, pack, share
+        self._kernel, self._real, self._pack = kernel, real, pack
         self._flow, self._whole = Flow(kernel, early=True), whole
         self._holder = Holder(self._flow, real)
         self._partials = [store for store in kernel.stores if store.accumulates]
         self._partial_size = len(self._partials) * dtypes.ITEM_BYTES[real]
         self._unrolled = unrolled_steps(self._flow, real, pack)
         self._holds = len(self._flow.reduces) > 1 or bool(self._partials)
+        # Most sums down columns only finish a gradient, and are not worth many variants.
+        self._share = bound_on(
+            share, MOST_ELEMENTS, 32 if kernel.columns and not self._holds else 2
+        )
         self._scans = [term for term in self._flow.terms if isinstance(term, Scan)]
-        self._ranks = sum(s.value.count for s in kernel.stores if isinstance(s.value, Ranking))
+        counts = [store.value.count for store in kernel.stores if isinstance(store.value, Ranking)]
+        self._ranks = bound_on(sum(counts), MOST_RANKED)
+        self._rows = example(volume(kernel.rows))
 
     def of_rows(self) -> Team:
         share, steps = self._share, self._unrolled
@@ -91,7 +100,7 @@ class TeamPlanner:
         size = clamp(power_of_two(ceil_div(share, steps)), least, GpuModel.TEAM)
         if (self._scans or self._ranks) and not self._holds:
             # Its threads wait for each other, so a team is only as large as fills the card.
-            filling = power_of_two(ceil_div(GpuModel.THREADS, volume(self._kernel.rows)))
+            filling = power_of_two(ceil_div(GpuModel.THREADS, self._rows))
             size = min(size, max(filling, WARP if self._ranks else GpuModel.ROW_BLOCK))
             size = max(size, power_of_two(self._ranks or 1))
         block = GpuModel.TEAM if self._partials else GpuModel.ROW_BLOCK
@@ -109,7 +118,7 @@ class TeamPlanner:
 
     def _scanning_columns(self, packs: int, longest: int) -> Team:
         """A thread has its columns to itself, unless that would leave the card idle."""
-        tasks = volume(self._kernel.rows) // self._kernel.lane.size * packs
+        tasks = self._rows // example(self._kernel.lane.size) * packs
         size = power_of_two(ceil_div(self._share, GpuModel.STEPS))
         if size == 1 or (tasks >= GpuModel.SCANNERS and not self._holds):
             return self._team(1, GpuModel.ROW_BLOCK, longest)

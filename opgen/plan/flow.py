@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from opgen.ir.node import walk
+from opgen.ir.sizes import is_one
 from opgen.plan.schedule import Kernel
 from opgen.plan.terms import (
     Access,
@@ -97,7 +98,9 @@ class Flow:
     def mode(self, access: Access) -> str:
         """How it runs along the lanes."""
         lane = self.kernel.lane
-        return {1: "unit", 0: "shared"}.get(access.strides.get(lane, lane.size == 1), "strided")
+        if lane not in access.strides:
+            return "unit" if is_one(lane.size) else "shared"
+        return "unit" if is_one(access.strides[lane]) else "strided"
 
     def _find_loops(self, term: Term) -> frozenset[Var]:
         if isinstance(term, Access):

@@ -27,8 +27,8 @@ _NAMES = """
     int_maximum int_clip int_abs int_sign int_less int_less_equal int_greater
     int_greater_equal int_equal int_not_equal int_bitwise_and int_bitwise_or int_invert
     int_logical_not int_to_bool int_to_real int_left_shift int_right_shift int_bitwise_xor
-    from_bits
-    where constant guard
+    from_bits bit_length
+    where constant guard size_add size_subtract size_multiply
 """
 INSTRUCTIONS = {name: number for number, name in enumerate(_NAMES.split())}
 _SAME_AS = {
@@ -43,18 +43,78 @@ _FORMATS = {"float32": (24, 128), "float16": (11, 16), "bfloat16": (8, 128)}
 Step = tuple[int, int, int, int]  # an instruction and its operands
 
 
-class HostProgram:
+class StepList:
     """The `arguments` have the slots from `first` on, and each step has the next one."""
+
+    values: dict[Node, int]  # the slot of each argument of the kernels
+
+    def __init__(self, first: int, arguments: Sequence[Any]) -> None:
+        self.arguments = list(arguments)
+        self.steps: list[Step] = []
+        self._slots = {each: at for at, each in enumerate(arguments, first)}
+        self._next = first + len(arguments)
+        self._made: dict[Step, int] = {}
+
+    def _slot(self, node: Node) -> int:
+        return self._slots[node] if node in self._slots else self._constant(self._value(node))
+
+    def _value(self, node: Node) -> Any:
+        raise NotImplementedError
+
+    def _compute(self, node: Node, operands: Sequence[Node]) -> int | None:
+        """None where the executor has no instruction for it."""
+        source, op = operands[0], node.op
+        if op == "to_int":
+            return self._slot(source)
+        if op in ("cast", "saturate"):
+            return self._convert(node, self._slot(source), self._value(operands[1]))
+        if op in ("to_bits", "from_bits"):
+            return self._on_bits(op, self._slot(source), self._value(operands[1]))
+        name = f"{op}_{node.param}" if op == "threshold" else op
+        name = name if source.kind is Kind.REAL else f"int_{name}"
+        name = _SAME_AS.get(name, name)
+        return self._step(name, *map(self._slot, operands)) if name in INSTRUCTIONS else None
+
+    def _convert(self, node: Node, slot: int, dtype: str | None) -> int | None:
+        if dtype in (None, "float64"):
+            return slot
+        if dtype in _FORMATS:
+            return self._step("round", slot, *map(self._constant, _FORMATS[dtype]))
+        if dtype in dtypes.FLOAT8:
+            return self._on_bits("from_bits", self._on_bits("to_bits", slot, dtype), dtype)
+        if dtype not in dtypes.INTEGERS:
+            return None
+        mask = 2 ** (8 * dtypes.ITEM_BYTES[dtype]) - 1
+        low = 0 if dtype.startswith("u") else -(mask + 1) // 2
+        lowest = self._constant(low)
+        if node.op == "saturate":
+            return self._step("saturate", slot, lowest, self._constant(min(low + mask, 2**63 - 1)))
+        above = self._step("int_subtract", slot, lowest)
+        wrapped = self._step("int_bitwise_and", above, self._constant(mask))
+        return self._step("int_add", wrapped, lowest)
+
+    def _on_bits(self, name: str, slot: int, dtype: str | None) -> int:
+        return self._step(name, slot, self._constant(formats.NAMES.index(dtype or "float64")))
+
+    def _constant(self, value: Any) -> int:
+        return self._step("constant", to_word(value))
+
+    def _step(self, name: str, first: int, second: int = 0, third: int = 0) -> int:
+        step = INSTRUCTIONS[name], first, second, third
+        if step not in self._made:
+            self._made[step] = self._next + len(self.steps)
+            self.steps.append(step)
+        return self._made[step]
+
+
+class HostProgram(StepList):
+    """The steps for calls whose sizes are those of `call`."""
 
     def __init__(self, call: Call, first: int, values: Sequence[Node], real: str) -> None:
         """`values` are the kernels' arguments, and `real` is the type that they compute in."""
         graph = call.program.graph
-        self.arguments = [*graph.seeds, *call.numbers]
-        self.steps: list[Step] = []
-        self._call, self._value = call, call.evaluate.or_none
-        self._slots = {node: at for at, node in enumerate(self.arguments, first)}
-        self._next = first + len(self.arguments)
-        self._made: dict[Step, int] = {}
+        super().__init__(first, [*graph.seeds, *call.numbers])
+        self._call = call
 
         guarded = [*(check.condition for check in graph.checks), *call.program.switches]
         roots = [node for node in (*guarded, *values) if node.host]
@@ -97,41 +157,6 @@ class HostProgram:
         if slot is not None:
             self._slots[node] = slot
 
-    def _compute(self, node: Node, operands: Sequence[Node]) -> int | None:
-        """None where the executor has no instruction for it."""
-        source, op = operands[0], node.op
-        if op == "to_int":
-            return self._slots[source]
-        if op in ("cast", "saturate"):
-            return self._convert(node, self._slot(source), self._value(operands[1]))
-        if op in ("to_bits", "from_bits"):
-            return self._on_bits(op, self._slot(source), self._value(operands[1]))
-        name = f"{op}_{node.param}" if op == "threshold" else op
-        name = name if source.kind is Kind.REAL else f"int_{name}"
-        name = _SAME_AS.get(name, name)
-        return self._step(name, *map(self._slot, operands)) if name in INSTRUCTIONS else None
-
-    def _convert(self, node: Node, slot: int, dtype: str | None) -> int | None:
-        if dtype in (None, "float64"):
-            return slot
-        if dtype in _FORMATS:
-            return self._step("round", slot, *map(self._constant, _FORMATS[dtype]))
-        if dtype in dtypes.FLOAT8:
-            return self._on_bits("from_bits", self._on_bits("to_bits", slot, dtype), dtype)
-        if dtype not in dtypes.INTEGERS:
-            return None
-        mask = 2 ** (8 * dtypes.ITEM_BYTES[dtype]) - 1
-        low = 0 if dtype.startswith("u") else -(mask + 1) // 2
-        lowest = self._constant(low)
-        if node.op == "saturate":
-            return self._step("saturate", slot, lowest, self._constant(min(low + mask, 2**63 - 1)))
-        above = self._step("int_subtract", slot, lowest)
-        wrapped = self._step("int_bitwise_and", above, self._constant(mask))
-        return self._step("int_add", wrapped, lowest)
-
-    def _on_bits(self, name: str, slot: int, dtype: str | None) -> int:
-        return self._step(name, slot, self._constant(formats.NAMES.index(dtype or "float64")))
-
     def _kernel_argument(self, node: Node, real: str) -> int:
         if node.kind is Kind.SEED and node in self._slots:
             return self._slots[node]
@@ -146,18 +171,8 @@ class HostProgram:
             if node in self._slots:
                 self._step("guard", self._slots[node], to_word(self._value(node)))
 
-    def _slot(self, node: Node) -> int:
-        return self._slots[node] if node in self._slots else self._constant(self._value(node))
-
-    def _constant(self, value: Any) -> int:
-        return self._step("constant", to_word(value))
-
-    def _step(self, name: str, first: int, second: int = 0, third: int = 0) -> int:
-        step = INSTRUCTIONS[name], first, second, third
-        if step not in self._made:
-            self._made[step] = self._next + len(self.steps)
-            self.steps.append(step)
-        return self._made[step]
+    def _value(self, node: Node) -> Any:
+        return self._call.evaluate.or_none(node)
 
 
 def _read_by(node: Node) -> Sequence[Node]:

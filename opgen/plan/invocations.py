@@ -1,12 +1,13 @@
 """How a kernel calls the op's generated code for some of its values."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from opgen.ir import dtypes
 from opgen.ir.evaluate import Evaluator
-from opgen.ir.node import Kind, Node
+from opgen.ir.node import Kind, Node, walk
+from opgen.ir.structural import unwrap
 from opgen.plan.naming import Namer
 from opgen.plan.program import Stage
 from opgen.plan.terms import StageResult, Term
@@ -72,7 +73,9 @@ class Invoker:
 
     def _invocation(self, stage: Stage, run: _Run) -> Invocation:
         arguments = [self._argument(node, run.values.get(node)) for node in stage.values]
-        arguments += ["true" if self._evaluate.or_none(flag) else "false" for flag in stage.flags]
+        read = self._conditions(run) if stage.flags else ()
+        flags = [flag in read and self._evaluate(flag) for flag in stage.flags]
+        arguments += ["true" if flag else "false" for flag in flags]
         made = {node: self._variable(call) for node, call in run.made.items()}
         if not stage.cuts:
             results = [
@@ -92,6 +95,15 @@ class Invoker:
                 cuts.append(((number, math.inf), f"given<{number}>({self._variable(term).name})"))
         texts = tuple(text for _, text in sorted(cuts))
         return Invocation(stage.name, texts, tuple(arguments), tuple(made.values()))
+
+    def _conditions(self, run: _Run) -> set[Node]:
+        """The flags that its results depend on. Any other would only make more variants."""
+
+        def needs(node: Node) -> Iterable[Node]:
+            is_given = node in run.values and node not in run.made
+            return () if is_given else map(unwrap, self._evaluate.live_args(node))
+
+        return {n.args[0] for n in walk(run.made, needs) if n.op == "select" and not n.host}
 
     def _argument(self, node: Node, term: Term | None) -> str:
         if node.kind is Kind.DTYPE:

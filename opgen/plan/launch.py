@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from opgen.ir import dtypes
 from opgen.ir.node import Node
+from opgen.ir.sizes import happens, least
 from opgen.plan.body import Body
 from opgen.plan.passes import BodyBuilder
 from opgen.plan.schedule import Kernel
@@ -121,15 +122,17 @@ def paired(kernel: Kernel, builder: BodyBuilder) -> tuple[tuple[int, int], ...]:
     return tuple(
         (first, second)
         for (first, even), (second, odd) in permutations(places, 2)
-        if (even.source, even.offset + 1, even.strides) == (odd.source, odd.offset, odd.strides)
-        and even.strides.get(kernel.lane) == 2
+        if even.source is odd.source
+        and happens(even.strides.get(kernel.lane) == 2)
+        and (even.offset + 1, even.strides) == (odd.offset, odd.strides)
     )
 
 
 def divisor(size: int) -> tuple[int, int, int]:
     """Size, magic and shift: n // size == (mulhi(n, magic) + n) >> shift, for n below 2**31."""
-    shift = (size - 1).bit_length()
-    return size, ((((1 << shift) - size) << 32) // size + 1) & 0xFFFFFFFF, shift
+    small = least(size, 2**31)
+    shift = (small - 1).bit_length()
+    return size, ((1 << shift) - small) * 2**32 // small + 1, shift
 
 
 def pack(
@@ -139,7 +142,10 @@ def pack(
     counters: Sequence[Cut],
     tracks: Sequence[int] = (),
 ) -> Params:
-    """`head` is the start of the `Walk`, which differs between targets. `tracks` are `Threads`'."""
+    """`head` is the start of the `Walk`, which differs between targets.
+
+    `tracks` are `Threads`'. The CPU has none, and takes plain sizes where CUDA takes divisors.
+    """
     accesses, words, buffers = builder.accesses, list[int](), []
     for access in accesses:
         if isinstance(access.source, Buffer):
@@ -152,10 +158,11 @@ def pack(
     walked = dict(zip(tracks, accesses)).values() if tracks else accesses
     for loop, step, counter, dealt in tile:
         # Where rows are dealt out, the size is that of the tasks which get one in the last round.
-        size, apart = (loop.size - (step - 1) * counter.size, counter.size) if dealt else (0, 1)
-        words += [size or loop.size, step, *(a.strides.get(loop, 0) * apart for a in walked)]
+        size = loop.size - (step - 1) * counter.size if dealt else loop.size
+        apart = counter.size if dealt else 1
+        words += [size, step, *(a.strides.get(loop, 0) * apart for a in walked)]
     for loop, step, counter, dealt in counters:
-        words += divisor(counter.size)
+        words += divisor(counter.size) if tracks else [counter.size]
         apart = 1 if dealt else step
         words += [a.strides.get(loop, 0) * apart + a.strides.get(counter, 0) for a in walked]
     return Params(accesses, words, buffers, values)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from opgen.ir import dtypes
 from opgen.ir.node import walk
+from opgen.ir.sizes import example, happens
 from opgen.plan.survey import Region
 from opgen.plan.terms import Access, Address, Buffer, Ordered, Reduction, Scan, Store, Term, Var
 from opgen.plan.writes import Root, store_at
@@ -16,7 +17,7 @@ def arrange(loops: Sequence[Var], accesses: Iterable[Access]) -> list[Var]:
     """`loops` from slowest to fastest, in the order that most of the bytes lie in."""
     votes: dict[tuple[Var, ...], float] = {tuple(loops): 0.5}
     for each in accesses:
-        steps = [abs(each.strides.get(loop, math.inf)) for loop in loops]
+        steps = [abs(example(each.strides[n])) if n in each.strides else math.inf for n in loops]
         # A lookup of whole runs lacks the loops of its index, which should be the slowest.
         runs = isinstance(each, Address) and 1 in steps
         if isinstance(each.source, Buffer) and (runs or math.inf not in steps):
@@ -39,7 +40,7 @@ def _merge_loops(groups: Sequence[list[Var]], accesses: Sequence[Access]) -> Non
 
     def merges(outer: Var, inner: Var) -> bool:
         return all((outer in group) == (inner in group) for group in groups) and all(
-            each.strides.get(outer, 0) == each.strides.get(inner, 0) * inner.size
+            happens(each.strides.get(outer, 0) == each.strides.get(inner, 0) * inner.size)
             for each in accesses
         )
 

@@ -24,6 +24,7 @@ from opgen.ir.index_maps import (
 )
 from opgen.ir.node import SCALAR, Kind, Node, walk
 from opgen.ir.shapes import Dim
+from opgen.ir.sizes import is_one, plain
 from opgen.ir.structural import Index as Counter
 from opgen.ir.structural import Structural, structure, unwrap
 from opgen.plan.expressions import ExpressionPool
@@ -112,11 +113,14 @@ class Lowerer:
         return describe(node, self._program.names)
 
     def key(self, node: Node, index: Index) -> Key:
-        """`node` where something that it broadcasts to stands at `index`."""
+        """`node` where something that it broadcasts to stands at `index`.
+
+        What a scatter sends may have more axes than that, if they have size 1.
+        """
         node = unwrap(node)
         shape = self._shape(node)
-        own = index[len(index) - len(shape) :]
-        return node, tuple(Affine() if size == 1 else at for size, at in zip(shape, own))
+        own = (*[Affine()] * len(shape), *index)[len(index) :]
+        return node, tuple(Affine() if is_one(size) else at for size, at in zip(shape, own))
 
     def lower(self, root: Key) -> Term:
         stack = [root]
@@ -195,7 +199,7 @@ class Lowerer:
             case Sent(axis) if self._survey.is_one_hot(node):
                 away = index[axis].plus(self.moved_by(values[1], index).times(-1))
                 return self._guarded(self.key(values[2], index), away, 1)
-            case Ranked(axis) if self._shape(values[0])[axis] == 1:
+            case Ranked(axis) if is_one(self._shape(values[0])[axis]):
                 return [], lambda _: zero(Kind.INT)
         raise Unfused(node)
 
@@ -212,14 +216,14 @@ class Lowerer:
             if scale == -1:
                 term = self._build("negative", term, kind=Kind.INT)
             elif scale != 1:
-                factor = Scalar(meta.const(integers.wrapped(scale)), "scale")
+                factor = Scalar(meta.const(integers.wrapped(int(scale))), "scale")
                 term = self._build("multiply", term, factor, kind=Kind.INT)
             total = self._build("add", total, term, kind=Kind.INT) if total else term
         return total
 
     def _bound(self, limit: _Limit, stride: int = 0) -> Bound:
         position = Position(_COUNTER, Kind.INT, "position", *flat((limit.position,), (1,)))
-        return Bound(position, self._distance(limit.position), int(limit.size), stride)
+        return Bound(position, self._distance(limit.position), plain(limit.size), stride)
 
     def load(self, view: Region, kind: Kind, name: str, index: Index) -> Recipe:
         limits = [*map(_Limit, index, view.shape)]
@@ -296,7 +300,7 @@ class Lowerer:
 
     def _scan(self, node: Node, values: Sequence[Node], scanned: Scanned, index: Index) -> Recipe:
         axis, how, reverse = scanned
-        if self._shape(node)[axis] == 1:
+        if is_one(self._shape(node)[axis]):
             return self._same(values[-1], index)
         if not (loop := self._scanned_loop(node, axis, index)):
             raise Unfused(node)
@@ -327,7 +331,7 @@ class Lowerer:
             position = index[axis - 1].times(self._shape(node)[axis]).plus(index[axis])
             return self._same(source, replaced(replaced(index, axis - 1), axis, position))
         length = self._shape(source)[axis]
-        if self._shape(source)[axis - 1] == 1:
+        if is_one(self._shape(source)[axis - 1]):
             return self._same(source, replaced(index, axis, Affine(), index[axis]))
         major, minor = index[axis].divided(length)
         if not minor.fits(length):
@@ -345,12 +349,12 @@ class Lowerer:
     def _reduce(self, node: Node, source: Node, reduced: Reduced, index: Index) -> Recipe:
         how, shape, name = reduced.how, self._shape(source), self.name(node)
         given: list[Affine | None] = [
-            None if axis in reduced.over or shape[axis].total == 1 else index[axis]
+            None if axis in reduced.over or is_one(shape[axis].total) else index[axis]
             for axis in range(-len(shape), 0)
         ]
-        if any(at is None and size == 0 for at, size in zip(given, shape)):
+        if not math.prod(size for at, size in zip(given, shape) if at is None):
             return [], lambda _: Scalar(_identity(how, node.kind), how)
-        axes = [axis for axis in reduced.over if shape[axis] != 1]
+        axes = [axis for axis in reduced.over if not is_one(shape[axis])]
         if len(axes) == 1 and self._survey.is_unrolled(shape[axes[0]]):
             whole = tuple(at or Affine() for at in given)
             taps = [replaced(whole, axes[0], Affine(offset=at)) for at in range(shape[axes[0]])]
@@ -366,7 +370,7 @@ class Lowerer:
         self.whole.update(over)
         kept = [
             loop
-            for loop in loops_of(at for at, n in zip(inner, shape) if n > 1)
+            for loop in loops_of(at for at, n in zip(inner, shape) if n and not is_one(n))
             if loop not in over
         ]
 

@@ -1,13 +1,15 @@
 """How each kind of machine wants a reduction cut up.
 
 The answers depend on shapes alone, never on the number of threads in use: they fix the order of
-the additions, and with it the bits of the result.
+the additions, and with it the bits of the result. Conditions are joined with `&` and `|`, so that
+an export sees one test for each choice.
 """
 
 import os
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from opgen.ir.sizes import choose, clamp, heuristic, least, most
 from opgen.plan.terms import Cut, Var, ceil_div, cut, volume
 
 
@@ -34,10 +36,6 @@ class Machine(Protocol):
         """The rows that one task sums into its partial gradient; None for a kernel of its own."""
 
 
-def clamp(value: int, low: int, high: int) -> int:
-    return max(low, min(value, high))
-
-
 class CpuModel:
     MOMENTS = False
     PARALLEL = 1 << 15  # elements from which threads pay
@@ -46,31 +44,32 @@ class CpuModel:
     # These tasks keep it busy. A cache for OPGEN_CPU must serve machines of any size alike.
     TASKS = 16 if os.environ.get("OPGEN_CPU", "").strip() else max(4, os.cpu_count() or 1)
 
+    def __init__(self, tasks: int | None = None) -> None:
+        self.tasks = self.TASKS if tasks is None else tasks
+
+    @heuristic()
     def lane(self, space: Sequence[Var], over: Sequence[Var]) -> Var:
         # Gathering across many short rows beats folding a part-filled vector for each.
         fastest = space[-1]
-        if (
-            over
-            and fastest.size < (12 if fastest in over else 5)
-            and volume(space) >= self.PARALLEL
-        ):
+        is_short = fastest.size < (12 if fastest in over else 5)
+        if over and space[1:] and is_short & (volume(space) >= self.PARALLEL):
             return next((loop for loop in reversed(space) if loop.size >= 64), fastest)
         return fastest
 
+    @heuristic()
     def chunk(self, work: Work) -> int:
         rows, length, columns, chained, finishing = work
-        if rows * length < 2 * self.PARALLEL or finishing:
-            return length
-        if not columns:
-            return length if rows >= self.TASKS else max(self.TASK, length // 1024)
-        if rows // columns * ceil_div(columns, 32 if chained else 1024) >= self.TASKS * (
-            1 if chained else 8
-        ):
-            return length
-        return max(clamp(length // 8, 32, 256), self.TASK // columns)
+        if columns:
+            tiles = rows // columns * ceil_div(columns, 32 if chained else 1024)
+            busy = tiles >= self.tasks * (1 if chained else 8)
+            chunk = most(clamp(length // 8, 32, 256), self.TASK // columns)
+        else:
+            busy, chunk = rows >= self.tasks, most(self.TASK, length // 1024)
+        is_small = rows * length < 2 * self.PARALLEL
+        return length if finishing or busy | is_small | (chunk >= length) else chunk
 
     def blocks(self, rows: Var, work: Work) -> Cut | None:
-        return cut(rows, clamp(rows.size // (2 * self.TASKS), 16, 128))
+        return cut(rows, clamp(rows.size // (2 * self.tasks), 16, 128))
 
 
 class GpuModel:
@@ -144,38 +143,39 @@ class GpuModel:
     def lane(self, space: Sequence[Var], over: Sequence[Var]) -> Var:
         return space[-1]
 
+    @heuristic()
     def chunk(self, work: Work) -> int:
         return self._column_chunk(work) if work.columns else self._row_chunk(work)
 
     def _row_chunk(self, work: Work) -> int:
         rows, length, _, chained, finishing = work
-        longest = self.LOOPED_ROW if rows >= self.MANY_ROWS else self.ROW
+        longest = choose(rows >= self.MANY_ROWS, self.LOOPED_ROW, self.ROW)
         if self._tiles and not finishing:
             longest = 2 * self.TILE
         if length <= longest:
             return length
         # Where rows start between two packs, a chunk leaves room for the pack that a skew adds.
         tile = self.TILE - (64 if length % 8 else 0)
-        return tile if chained or self._tiles else max(2 * self.TILE, length // self.CHUNKS)
+        return tile if chained or self._tiles else most(2 * self.TILE, length // self.CHUNKS)
 
     def _column_chunk(self, work: Work) -> int:
         rows, length, columns, chained, finishing = work
         threads = 8 * rows  # 32 down each pack of 4 columns
-        busy = finishing or threads >= self.THREADS or 2 * rows * length < self.THREADS
+        busy = finishing or (threads >= self.THREADS) | (2 * rows * length < self.THREADS)
         if chained:
-            longest = self.LOOPED_COLUMN if busy else self.IDLE_COLUMN
-            tile = self.COLUMN * max(1, 4 * self.COALESCED // columns)
+            longest = choose(busy, self.LOOPED_COLUMN, self.IDLE_COLUMN)
+            tile = self.COLUMN * most(1, 4 * self.COALESCED // columns)
             return length if length <= (tile if self._tiles else longest) else tile
-        if length <= (self.LOOPED_COLUMN if busy else self.COLUMN_CHUNK):
+        if length <= choose(busy, self.LOOPED_COLUMN, self.COLUMN_CHUNK):
             return length
-        least = max(self.COLUMN_CHUNK, self.TILE // columns)
-        return clamp(length * threads // (4 * self.THREADS), least, self.TILE)
+        shortest = most(self.COLUMN_CHUNK, self.TILE // columns)
+        return clamp(length * threads // (4 * self.THREADS), shortest, self.TILE)
 
     def blocks(self, rows: Var, work: Work) -> Cut | None:
         if not self._partials:
             return None
-        teams = max(1, 2 * self.TILE // max(work.length, 1))  # about as many as share a block
+        teams = most(1, 2 * self.TILE // most(work.length, 1))  # about as many as share a block
         waves = clamp(work.rows // (self.PARTIAL_ROWS * self.PROCESSORS), 1, self.PARTIAL_WAVES)
-        count = min(ceil_div(waves * self.PROCESSORS * rows.size, work.rows), rows.size // teams)
-        count = max(count, ceil_div(rows.size, self.PARTIAL_TERMS * min(teams, self.TEAM // 8)))
+        count = least(ceil_div(waves * self.PROCESSORS * rows.size, work.rows), rows.size // teams)
+        count = most(count, ceil_div(rows.size, self.PARTIAL_TERMS * least(teams, self.TEAM // 8)))
         return Cut(rows, ceil_div(rows.size, count), Var(count), dealt=True)

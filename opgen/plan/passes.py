@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.node import Kind, Node
+from opgen.ir.shapes import MOST_RANKED
+from opgen.ir.sizes import bets, bound_on, is_one, most
 from opgen.plan.body import (
     Assignment,
     Body,
@@ -162,8 +164,8 @@ class BodyBuilder:
                 role = "load" if not store else "partial" if store.accumulates else "store"
                 dtype = source.dtype
             elif source.op == "index":
-                reach = sum(max(step, 0) * loop.size for loop, step in access.strides.items())
-                role, dtype = "index", "int32" if access.offset + reach < 2**31 else "int64"
+                reach = sum(most(step, 0) * loop.size for loop, step in access.strides.items())
+                role, dtype = "index", "int32" if bets(access.offset + reach < 2**31) else "int64"
             else:
                 role, dtype, draw = "draw", "int64", source.param
                 if source.args[0] not in self.seeds:
@@ -209,7 +211,7 @@ class BodyBuilder:
         if modes[-1] == "shared":
             return tuple(places), "shared"
         address = lookup.address
-        in_a_run = not address or (flow.mode(address) == "unit" and bounds[-1].stride == 1)
+        in_a_run = not address or (flow.mode(address) == "unit" and is_one(bounds[-1].stride))
         return tuple(places), "sliding" if modes[-1] == "unit" and in_a_run else "each"
 
     def _fetch(self, lookup: Lookup) -> Fetch:
@@ -233,7 +235,7 @@ class BodyBuilder:
         return Rank(
             self._operand(store.target, store),
             self.variable(self._flow.resolve(ranking.value)),
-            max(1 << (ranking.count - 1).bit_length(), _FEWEST_RANKS),
+            max(1 << (bound_on(ranking.count, MOST_RANKED) - 1).bit_length(), _FEWEST_RANKS),
             self._number(f"{ranking.name}_count", ranking.count),
             self._number(f"{ranking.name}_stride", ranking.stride),
         )

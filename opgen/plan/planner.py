@@ -6,6 +6,7 @@ from typing import NamedTuple
 from opgen.ir import dtypes, shapes, validity
 from opgen.ir.evaluate import AbsentError, Evaluator
 from opgen.ir.node import Node, walk
+from opgen.ir.sizes import plain
 from opgen.plan import cpu_launch, cuda_choice, traffic
 from opgen.plan.launch import Launch
 from opgen.plan.layout import plan_layout
@@ -44,7 +45,7 @@ def specialise(program: Program, evaluate: Evaluator) -> Specialised:
             validity.check(node, evaluate)
     floats = dtypes.promote(*(evaluate(node.dtype) for node in program.float_inputs))
     outputs = [
-        (tuple(map(int, evaluate(node.shape))), evaluate(dtype) or floats or "float64")
+        (tuple(map(plain, evaluate(node.shape))), evaluate(dtype) or floats or "float64")
         if wanted
         else None
         for node, dtype, wanted in zip(program.outputs, program.dtypes, present)
@@ -77,6 +78,7 @@ def make_plan(
     target: str,
     out_aligned: Sequence[bool],
     aliases: Collection[tuple[Node, int]] = (),
+    cpu: CpuModel | None = None,
 ) -> Plan:
     """`aliases` pairs an input with the position of an output that is the very same array."""
     real = specialised.real
@@ -101,8 +103,8 @@ def make_plan(
         return Scheduler(stores, terms, machine, real, evaluate).run()
 
     if target == "cpu":
-        kernels = schedule(CpuModel())
-        launches = [cpu_launch.prepare(kernel, evaluate, real) for kernel in kernels]
+        kernels = schedule(cpu := cpu or CpuModel())
+        launches = [cpu_launch.prepare(kernel, evaluate, real, cpu) for kernel in kernels]
     else:
         kernels, launches = cuda_choice.cheapest(schedule, evaluate, real, known)
     used = dict.fromkeys(buffer for each in launches for _, buffer in each.params.buffers)

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 from opgen.ir.index_maps import Sliced
 from opgen.ir.node import Node
 from opgen.ir.shapes import Dim, Shape
+from opgen.ir.sizes import happens, is_one, least, most, plain
 from opgen.plan.terms import Var
 
 T = TypeVar("T")
@@ -54,14 +55,14 @@ class Affine(NamedTuple):
 
     def divided(self, divisor: int) -> tuple[Affine, Affine]:
         """A quotient and a remainder, which has all that may not divide. A move may wrap."""
-        steps = tuple((loop, n // divisor) for loop, n in self.steps if n % divisor == 0)
-        moves = tuple((key, n // divisor) for key, n in self.moves if divisor in (1, -1))
+        steps = tuple((loop, n // divisor) for loop, n in self.steps if happens(n % divisor == 0))
+        moves = tuple((key, n // divisor) for key, n in self.moves if is_one(abs(divisor)))
         whole = Affine(steps, self.offset // divisor, moves)
         return whole, self.plus(whole.times(-divisor))
 
     def _ends(self) -> tuple[int, int]:
         reaches = [scale * (loop.size - 1) for loop, scale in self.steps]
-        below, above = sum(min(n, 0) for n in reaches), sum(max(n, 0) for n in reaches)
+        below, above = sum(least(n, 0) for n in reaches), sum(most(n, 0) for n in reaches)
         return self.offset + below, self.offset + above
 
     def fits(self, size: int) -> bool:
@@ -108,19 +109,19 @@ class Loops:
         self._made: dict[tuple[int, int], Var] = {}
 
     def along(self, size: Dim, taken: Sequence[Var]) -> Affine:
-        if size == 1:
+        if is_one(size):
             return Affine()
         if size.family in self._merged:
             return self.along_both(*self._merged[size.family], taken)
         copy = 0  # an outer product meets one family of axes twice
-        while (var := self._made.setdefault((size.family, copy), Var(int(size)))) in taken:
+        while (var := self._made.setdefault((size.family, copy), Var(plain(size)))) in taken:
             copy += 1
         return Affine.of(var)
 
     def along_both(self, major: Dim, minor: Dim, taken: Sequence[Var]) -> Affine:
         """Along the axis that two make together."""
         outer = self.along(major, taken)
-        return outer.times(int(minor)).plus(self.along(minor, [*taken, *loops_of([outer])]))
+        return outer.times(plain(minor)).plus(self.along(minor, [*taken, *loops_of([outer])]))
 
     def over(self, shape: Shape, given: Sequence[Affine | None] | None = None) -> Index:
         """`given`, with loops of its own wherever it has None."""

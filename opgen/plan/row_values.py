@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opgen.ir.node import walk
+from opgen.ir.sizes import example
 from opgen.plan.flow import Flow
 from opgen.plan.schedule import Kernel
 from opgen.plan.terms import (
@@ -92,7 +93,8 @@ def _place(origin: _Origin, reader: Kernel) -> Kernel | None:
         for home in reader.needs
         if home in origin.homes and home not in waited_for and origin.loops == set(home.rows)
     ]
-    return fitting[-1] if fitting and volume(origin.loops) < volume(reader.space) else None
+    shared = example(volume(origin.loops)) < example(volume(reader.space))
+    return fitting[-1] if fitting and shared else None
 
 
 def compute_at_home(kernels: Sequence[Kernel], real: str) -> list[Kernel]:

@@ -18,6 +18,7 @@ from functools import partial
 
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.node import Kind, walk
+from opgen.ir.sizes import example, heuristic
 from opgen.plan.expressions import ExpressionPool
 from opgen.plan.layout import arrange
 from opgen.plan.machines import Machine, Work
@@ -72,6 +73,16 @@ class Kernel:
         return [loop for loop in self.space if loop not in self.over]
 
 
+@heuristic()
+def _longest(loops: Sequence[Var]) -> Var:
+    return max(loops, key=lambda loop: loop.size)
+
+
+@heuristic()
+def _has_few_lanes(kernel: Kernel) -> bool:
+    return bool(kernel.lane.size < _SCATTERED_LANES)
+
+
 class Scheduler:
     def __init__(
         self,
@@ -106,7 +117,7 @@ class Scheduler:
 
     def run(self) -> list[Kernel]:
         """The kernels, in launch order."""
-        for store in sorted(self._stores, key=lambda store: -volume(store.space)):
+        for store in sorted(self._stores, key=lambda store: -example(volume(store.space))):
             stack: list[Sink] = [store]
             while stack:
                 sink = self._final(stack[-1])
@@ -214,7 +225,7 @@ class Scheduler:
             kernel.over = [loop for loop in kernel.space if loop in over]
             if isinstance(value, Ranking):
                 kernel.lane = over[0]
-            elif scans or kernel.lane.size < _SCATTERED_LANES:
+            elif scans or _has_few_lanes(kernel):
                 kernel.lane = self._machine.lane(kernel.space, kernel.over)
         return True
 
@@ -233,7 +244,7 @@ class Scheduler:
             self._chain(kernel, inner)
             self._replaced[reduce] = Reduction(reduce.how, inner, reduce.name, others, reduce.kept)
         elif others and reduce.how == "sum" and reduce.kind is Kind.REAL and not kernel.columns:
-            rows = max(reversed(others), key=lambda loop: loop.size)
+            rows = _longest(others[::-1])
             kernel.blocks = kernel.blocks or self._machine.blocks(rows, self._work(kernel))
             if not kernel.blocks or kernel.blocks.loop not in mine:
                 return False
@@ -264,10 +275,15 @@ class Scheduler:
         length, columns = volume(over), kernel.lane.size if kernel.columns else 0
         roles = first in self._chained, first in self._finishing
         chunk = self._machine.chunk(Work(volume(kernel.rows), length, columns, *roles))
-        loop = max(kernel.over, key=lambda loop: loop.size)
-        step = ceil_div(chunk, length // loop.size)
-        step = ceil_div(step, 64) * 64 if loop is kernel.lane else step
-        kernel.chunks = cut(loop, step) if 1 < step < loop.size or step == 1 < len(over) else None
+        kernel.chunks = None
+        with heuristic():
+            if chunk >= length:
+                return
+            loop = _longest(kernel.over)
+            step = ceil_div(chunk, length // loop.size)
+            step = ceil_div(step, 64) * 64 if loop is kernel.lane else step
+            if (step < loop.size) & ((len(over) > 1) | (step > 1)):
+                kernel.chunks = cut(loop, step)
 
     def _work(self, kernel: Kernel) -> Work:
         """Its rows, of which each chunk is one."""

@@ -23,6 +23,7 @@ from opgen.ir.index_maps import (
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES, Typing
 from opgen.ir.shapes import Dim, Shape
+from opgen.ir.sizes import bets, example, happens, is_one, plain
 from opgen.ir.structural import structure, unwrap
 from opgen.plan.positions import Index, loops_of
 from opgen.plan.program import Program, is_literal, is_pointwise
@@ -31,6 +32,10 @@ from opgen.plan.terms import Buffer, volume
 _MOST_TAPS = 8  # of a window that is summed term by term, with no loop
 _WORTH_STORING = 48  # in `Primitive.cost`: of an element's repeats, above which it is stored
 _DISPLACING = ("gather", "shift", "slice", "embed")
+
+
+def _are_long(*sizes: int) -> bool:
+    return all(size and not is_one(size) for size in sizes)
 
 
 class Region(NamedTuple):
@@ -47,14 +52,14 @@ class Region(NamedTuple):
 
     def regrouped(self, axis: int, shape: Shape) -> Region | None:
         """With an axis as two, or two as one if they step through memory as one."""
-        strides, sizes = list(self.strides), tuple(map(int, shape))
+        strides, sizes = list(self.strides), tuple(map(plain, shape))
         if len(shape) > len(self.shape):
             strides.insert(axis, strides[axis] * sizes[axis])
             return self._replace(shape=sizes, strides=tuple(strides))
         major, minor = self.shape[axis - 1], self.shape[axis]
-        if min(major, minor) > 1 and strides[axis - 1] != strides[axis] * minor:
+        if _are_long(major, minor) and strides[axis - 1] != strides[axis] * minor:
             return None
-        del strides[axis if minor == 1 else axis - 1]
+        del strides[axis if is_one(minor) else axis - 1]
         return self._replace(shape=sizes, strides=tuple(strides))
 
 
@@ -118,7 +123,7 @@ class Survey:
         elif isinstance(found, Regrouped):
             one, two = sorted((self.shape(node), self.shape(node.args[0])), key=len)
             for part in two[found.axis - 1], two[found.axis]:
-                if part == one[found.axis] > 1:
+                if happens(part == one[found.axis]) and _are_long(part):
                     part.join(one[found.axis])
 
     def _note(self, node: Node) -> list[Dim]:
@@ -130,7 +135,7 @@ class Survey:
                     self._views[node] = view
                 elif merges:
                     major, minor = (self.shape(node.args[0])[at] for at in (axis - 1, axis))
-                    if min(major, minor) > 1:
+                    if _are_long(major, minor):
                         self.merged.setdefault(self.shape(node)[axis].family, (major, minor))
                 else:
                     self._thin(self.shape(node.args[0])[axis], self.shape(node)[axis - 1])
@@ -155,6 +160,10 @@ class Survey:
         shape: Shape = self._evaluate(node.shape)
         return shape
 
+    def same_shape(self, first: Node, second: Node) -> bool:
+        ours, theirs = self.shape(first), self.shape(second)
+        return len(ours) == len(theirs) and all(happens(a == b) for a, b in zip(ours, theirs))
+
     def index_map(self, node: Node) -> IndexMap | None:
         op = structure(node)
         return op.index_map(self._evaluate) if op else None
@@ -175,7 +184,7 @@ class Survey:
                 source = node.args[0]
             else:
                 break
-            if self.shape(source) != self.shape(node):
+            if not self.same_shape(source, node):
                 break
             node = source
         return node
@@ -188,7 +197,7 @@ class Survey:
 
     def is_unrolled(self, size: Dim) -> bool:
         """Whether a reduction along it is over a few shifts, as in a short convolution."""
-        return size.family in self._taps and size <= _MOST_TAPS
+        return size.family in self._taps and bets(size <= _MOST_TAPS)
 
     def is_zero(self, node: Node) -> bool:
         while (node := unwrap(node)).op == "select" and not node.host:
@@ -202,7 +211,7 @@ class Survey:
             return False
         shape = self.shape(node)
         return self.is_zero(node.args[0]) and all(
-            size == 1 or (at != sent.axis and -at <= len(shape) and size == shape[at])
+            is_one(size) or (at != sent.axis and -at <= len(shape) and size == shape[at])
             for each in map(self.shape, node.args[1:3])
             for at, size in zip(range(-len(each), 0), each)
         )
@@ -233,7 +242,8 @@ class Survey:
             return False
         visits = self._visits.setdefault(node, {})
         visits[index] = volume(loops_of(index))
-        repeats = sum(visits.values()) / max(math.prod(self.shape(node)), 1) - 1
+        elements = example(math.prod(self.shape(node)))
+        repeats = example(sum(visits.values())) / max(elements, 1) - 1
         return repeats > 0 and repeats * self._cost(node) > _WORTH_STORING
 
     def _parts(self, node: Node) -> tuple[list[Node], int, int]:
@@ -247,7 +257,7 @@ class Survey:
         values, times = [*map(unwrap, op.values())], 1
         if isinstance(found := op.index_map(self._evaluate), Reduced):
             sizes = [self.shape(node.args[0])[axis] for axis in found.over]
-            times = math.prod(sizes) if all(map(self.is_unrolled, sizes)) else 0
+            times = example(math.prod(sizes)) if all(map(self.is_unrolled, sizes)) else 0
         return values, times, 0
 
     def _cost(self, root: Node) -> int:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES
+from opgen.ir.sizes import most, plain
 from opgen.plan.program import Stage
 
 
@@ -61,7 +62,7 @@ class Buffer:
         strides: Sequence[int] | None = None,
         aligned: bool = True,
     ) -> None:
-        self.name, self.shape, self.dtype = name, tuple(map(int, shape)), dtype
+        self.name, self.shape, self.dtype = name, tuple(map(plain, shape)), dtype
         self.strides = None if strides is None else tuple(strides)
         self.aligned = aligned
 
@@ -69,7 +70,7 @@ class Buffer:
         """Makes it dense, with its axes in `order` from slowest to fastest."""
         strides, step = [0] * len(self.shape), 1
         for axis in reversed(order):
-            strides[axis], step = step, step * max(self.shape[axis], 1)
+            strides[axis], step = step, step * most(self.shape[axis], 1)
         self.strides = tuple(strides)
 
 

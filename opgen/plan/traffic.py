@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from opgen.ir import dtypes
+from opgen.ir.sizes import example
 from opgen.plan.flow import Flow
 from opgen.plan.launch import Launch
 from opgen.plan.passes import BodyBuilder
@@ -37,13 +38,13 @@ def moved(flow: Flow, builder: BodyBuilder) -> tuple[tuple[Buffer, int], ...]:
             continue
         size, term = dtypes.ITEM_BYTES[buffer.dtype], lookups.get(access, access)
         if op.role in ("slots", "ranks"):
-            found[buffer] += _ordered_elements(ordered[access]) * size
+            found[buffer] += example(_ordered_elements(ordered[access])) * size
         elif op.role in ("load", "table"):
-            size *= volume(flow.loops(term))
+            size *= example(volume(flow.loops(term)))
             for at in range(uses[op.slot] if op.slot in uses and flow.is_streamed(term) else 1):
                 by_pass[buffer, at] += size
         else:
-            found[buffer] += volume(access.strides) * size
+            found[buffer] += example(volume(access.strides)) * size
     for (buffer, _), size in by_pass.items():
         found[buffer] += min(size, _distinct_bytes(buffer)) if buffer in tables else size
     return tuple(found.items())
@@ -73,5 +74,5 @@ def ratio(launches: Sequence[Launch], own: Collection[Buffer | None]) -> float:
 def _distinct_bytes(buffer: Buffer) -> int:
     size = dtypes.ITEM_BYTES[buffer.dtype]
     for length, stride in zip(buffer.shape, buffer.strides or ()):
-        size *= length if stride else 1
+        size *= example(length) if example(stride) else 1
     return size

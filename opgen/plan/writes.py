@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Generator, Sequence
 from itertools import permutations
 from typing import Any, NamedTuple, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from opgen.ir import shapes
 from opgen.ir.index_maps import Embedded, Joined, Permuted, Ranked, Regrouped, Sent, Sliced
 from opgen.ir.node import Kind, Node
+from opgen.ir.sizes import bets, is_one
 from opgen.plan.lower import MOST_UNROLLED, Lowerer, Straddle, Unfused, zero
 from opgen.plan.positions import Affine, Index, flat, loops_of, replaced
 from opgen.plan.survey import Region, Survey
@@ -44,7 +46,9 @@ def store_at(view: Region, index: Index, value: Term) -> Store:
 
 def _unrolled(index: Index) -> list[Index]:
     """One index for each of the few steps that a flattened last axis takes fastest."""
-    if len(steps := index[-1].steps if index else ()) < 2 or steps[-1][0].size > MOST_UNROLLED:
+    if len(steps := index[-1].steps if index else ()) < 2:
+        return [index]
+    if not bets(steps[-1][0].size <= MOST_UNROLLED):
         return [index]
     return [replaced(index, -1, Affine(steps[:-1], at)) for at in range(steps[-1][0].size)]
 
@@ -79,7 +83,7 @@ class Writer:
         _run(self._write(buffer, node))
 
     def _write(self, buffer: Buffer, node: Node) -> Steps[None]:
-        if 0 in buffer.shape:
+        if not math.prod(buffer.shape):
             return
         self._survey.being_written.add(node)
         if buffer.strides is None and self._is_written_inside(self._innermost(node)):
@@ -104,7 +108,7 @@ class Writer:
         node = self._survey.passed(node)
         if node.op == "add" and not self._survey.view(node):
             for term, other in permutations(map(self._survey.passed, node.args)):
-                whole = self._shape(term) == self._shape(node) and self._takes_steps(term)
+                whole = self._takes_steps(term) and self._survey.same_shape(term, node)
                 if whole and self._survey.is_zero(other):
                     return term
         return node
@@ -121,7 +125,7 @@ class Writer:
             case Sent():
                 return not self._survey.is_one_hot(node)
             case Ranked(axis):
-                return self._shape(node.args[0])[axis] > 1
+                return not is_one(self._shape(node.args[0])[axis])
             case Embedded(part):
                 return abs(part.step) > 1
         return False
@@ -213,7 +217,7 @@ class Writer:
     def _elements(self, node: Node) -> Steps[list[tuple[Index, Term]]]:
         """The node's value at all its positions: in one part for each piece of a concat."""
         lowerer, found = self._lowerer, []
-        pending = [] if 0 in self._shape(node) else _unrolled(self._loops_over(node))
+        pending = _unrolled(self._loops_over(node)) if math.prod(self._shape(node)) else []
         while pending:
             index = pending.pop(0)
             try:
@@ -278,13 +282,14 @@ class Writer:
     ) -> Steps[None]:
         lowerer, (base, indices, updates) = self._lowerer, node.args[:3]
         shape = shapes.gathered(self._shape(base), (axis,), *map(self._shape, (indices, updates)))
-        if 0 in shape:
+        if not math.prod(shape):
             yield self._fill(view, base, after)
             return
         index = lowerer.loops.over(shape)
         slot = replaced(index, axis, Affine(moves=((lowerer.key(indices, index), 1),)))
         own = [
-            at if size > 1 else Affine() for at, size in zip(slot[-len(view.shape) :], view.shape)
+            Affine() if is_one(size) else at
+            for at, size in zip(slot[-len(view.shape) :], view.shape)
         ]
         own[axis] = slot[axis]
 

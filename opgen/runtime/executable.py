@@ -20,8 +20,6 @@ from opgen.runtime.native import loader
 from opgen.runtime.request import Request
 from opgen.runtime.views import Layout, View
 
-_CUDA_WORDS = 512  # of a kernel's argument
-
 # Compiles a kernel if the cache lacks it, and gives its address or handle. It takes the kernel's
 # key, what renders its source, and its name.
 Load = Callable[[Sequence[str], Callable[[], str], str], int]
@@ -86,11 +84,6 @@ def _compile(
     loader.prepare()
     inputs = dict(zip(request.arrays, strides))
     plan = call.plan(target, inputs, strides[len(inputs) :], misaligned, aliases)
-    if target == "cuda" and any(len(each.params.words) > _CUDA_WORDS for each in plan.launches):
-        raise ValueError(
-            f"{call.name}: too many operands and unmergeable axes for one CUDA kernel; "
-            "make the inputs contiguous, or fuse less"
-        )
     encoded = encode(plan, call, request.specialised)
     variants = [launch.variant for launch in plan.launches]
     if _lists(request, device):

@@ -21,7 +21,7 @@ template <typename T> struct Argument { alignas(8) T value; };
 // The loops of a kernel with N operands. Strides count elements.
 template <int N> struct Walk {
   struct Span { i64 size, step, stride[N]; };
-  struct Counter { i64 size, unused[2], stride[N]; };
+  struct Counter { i64 size, stride[N]; };
 
   i64 streaming;  // The outputs are too large to stay in cache.
   i64 kept_bytes;

@@ -47,6 +47,13 @@ def test_ids_and_positions_outside_the_table_give_nan():
     assert np.isnan(turned[1:4]).all() and np.isfinite(turned[::4]).all()
 
 
+def test_the_gradient_of_an_embedding_of_one_id_in_a_batch_of_one(backend):
+    table, dy = normal(4, 3), normal(1, 1, 3)
+    expected = np.zeros_like(table)
+    expected[2] = dy[0, 0]
+    assert_array_equal(ops.embedding_grad([[2]], table, dy, backend=backend), expected)
+
+
 def test_an_embedding_of_no_ids():
     table, ids = normal(4, 6), np.zeros((2, 0), int)
     assert ops.embedding(ids, table, **NUMPY).shape == (2, 0, 6)

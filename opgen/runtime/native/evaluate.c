@@ -21,8 +21,9 @@ enum {
   INT_MAXIMUM, INT_CLIP, INT_ABS, INT_SIGN, INT_LESS, INT_LESS_EQUAL, INT_GREATER,
   INT_GREATER_EQUAL, INT_EQUAL, INT_NOT_EQUAL, INT_BITWISE_AND, INT_BITWISE_OR, INT_INVERT,
   INT_LOGICAL_NOT, INT_TO_BOOL, INT_TO_REAL, INT_LEFT_SHIFT, INT_RIGHT_SHIFT, INT_BITWISE_XOR,
-  FROM_BITS,
+  FROM_BITS, BIT_LENGTH,
   WHERE, CONSTANT, GUARD,
+  SIZE_ADD, SIZE_SUBTRACT, SIZE_MULTIPLY,  // These refuse a call rather than wrap around.
 };
 
 typedef union {
@@ -193,26 +194,41 @@ static inline Word compute(int instruction, Word a, Word b, Word c, OpgenMath ma
     case INT_RIGHT_SHIFT: INT(i >> (b.bits < 64 ? j : 63));
     case INT_BITWISE_XOR: INT(i ^ j);
     case FROM_BITS: REAL(float_from_bits(a, j));
+    case BIT_LENGTH: INT(i ? 64 - __builtin_clzll(i < 0 ? -a.bits : a.bits) : 0);
     case WHERE: return i ? b : c;
     default: REAL(math(instruction, x, y));
   }
 }
 
-bool opgen_evaluate(const OpgenPlan* plan, uint64_t* slots, OpgenMath math) {
+static inline bool overflows(int instruction, int64_t i, int64_t j, int64_t* result) {
+  if (instruction == SIZE_MULTIPLY) return __builtin_mul_overflow(i, j, result);
+  if (instruction == SIZE_ADD) return __builtin_add_overflow(i, j, result);
+  return __builtin_sub_overflow(i, j, result);
+}
+
+// `opgen_evaluate`, for the first `count` steps.
+static bool evaluate_first(const OpgenPlan* plan, int64_t count, uint64_t* slots, OpgenMath math) {
   uint64_t* results = slots + plan->buffer_count + plan->argument_count;
   const OpgenStep* steps = steps_of(plan);
   if (!math) math = c_library;
-  for (int64_t index = 0; index < plan->step_count; index++) {
+  for (int64_t index = 0; index < count; index++) {
     const int64_t* operands = steps[index].operands;
     int instruction = (int)steps[index].instruction;
     if (instruction == CONSTANT) {
       results[index] = operands[0];
     } else if (instruction == GUARD) {
       if (slots[operands[0]] != (uint64_t)operands[1]) return false;
+    } else if (instruction > GUARD) {
+      int64_t* result = (int64_t*)results + index;
+      if (overflows(instruction, slots[operands[0]], slots[operands[1]], result)) return false;
     } else {
       Word a = {slots[operands[0]]}, b = {slots[operands[1]]}, c = {slots[operands[2]]};
       results[index] = compute(instruction, a, b, c, math).bits;
     }
   }
   return true;
+}
+
+bool opgen_evaluate(const OpgenPlan* plan, uint64_t* slots, OpgenMath math) {
+  return evaluate_first(plan, plan->step_count, slots, math);
 }

@@ -15,7 +15,10 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+// An exported library keeps its executor to itself.
+#ifndef EXPORT
 #define EXPORT __attribute__((visibility("default")))
+#endif
 
 // A plan holds no address, so it is the same in every process.
 typedef struct {

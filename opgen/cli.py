@@ -14,7 +14,7 @@ from opgen.errors import BackendUnavailable, CompileError
 from opgen.language.source import OpdefError
 
 # Commands that live beside their tool, and load only when run or listed.
-_ELSEWHERE = {"check": "opgen.tools.check.command", "bench": "opgen.tools.bench.command"}
+_ELSEWHERE = {name: f"opgen.tools.{name}.command" for name in ("check", "bench", "export")}
 
 
 class _Commands(click.Group):
@@ -60,7 +60,7 @@ def _meant(word: str, ctx: click.Context) -> list[str]:
 @click.pass_context
 def main(ctx: click.Context) -> None:
     """Write an op once, as a formula; get CUDA, SIMD C++ and NumPy kernels, with gradients."""
-    if ctx.invoked_subcommand in ("list", "check", "bench"):
+    if ctx.invoked_subcommand in ("list", *_ELSEWHERE):
         _warn_of_strays(Path("opdefs"))
 
 

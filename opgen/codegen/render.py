@@ -114,6 +114,22 @@ def numpy_function(program: Program, name: str) -> str:
     return fill("python/numpy.py.j2", function=numpy_source.function(program, name))
 
 
+def drivers(kernels: Sequence[tuple[Variant, str, str]], target: str, op_file: str) -> str:
+    """Each variant, in its namespace and under its name. Nothing is included twice."""
+    template, seen = f"{target}/kernel{SUFFIXES[target]}.j2", set[str]()
+
+    def once(match: re.Match[str]) -> str:
+        is_new = match[1] not in seen
+        seen.add(match[1])
+        return match[0] * is_new
+
+    texts = (
+        fill(template, **variant._asdict(), scope=scope, name=name, op_file=op_file)
+        for variant, scope, name in kernels
+    )
+    return _INCLUDE.sub(once, "\n".join(texts))
+
+
 def kernel_source(variants: Sequence[Variant], target: str, prefix: str, op_text: str) -> str:
     """Drivers as one file that compiles alone: `op_text` and the headers replace their includes."""
     op_file = "op" + SUFFIXES[target]
@@ -129,11 +145,10 @@ def kernel_source(variants: Sequence[Variant], target: str, prefix: str, op_text
             _INCLUDE.sub(included, op_text if name == op_file else path.read_text("utf-8")) + "\n"
         )
 
-    drivers = []
-    for number, variant in enumerate(variants, 1):
-        scope, name = "opgen", f"{prefix}_kernel"
-        if len(variants) > 1:
-            scope, name = f"opgen::launch_{number}", f"{name}_{number}"
-        values = {"scope": scope, "name": name, "op_file": op_file}
-        drivers.append(fill(f"{target}/kernel{SUFFIXES[target]}.j2", **variant._asdict(), **values))
-    return _INCLUDE.sub(included, "\n".join(drivers))
+    named = [
+        (variant, f"opgen::launch_{number}", f"{prefix}_kernel_{number}")
+        for number, variant in enumerate(variants, 1)
+    ]
+    if len(variants) == 1:
+        named = [(variants[0], "opgen", f"{prefix}_kernel")]
+    return _INCLUDE.sub(included, drivers(named, target, op_file))

@@ -78,3 +78,11 @@ def find_ptx_compiler() -> Nvcc | Nvrtc:
             if not os.environ.get(_SETTING, "").strip():
                 return Nvcc()
         raise
+
+
+def find_quickest_compiler() -> Nvcc | Nvrtc:
+    """For many kernels at once: NVRTC, unless it is missing or another is named."""
+    with contextlib.suppress(BackendUnavailable):
+        if not _named():
+            return find_nvrtc()
+    return find_ptx_compiler()

@@ -15,7 +15,7 @@ _FLOAT8_CODES = {10: "float8_e4m3fn", 12: "float8_e5m2"}
 _READ_ONLY_OR_COPIED = 0b11
 
 
-class _Tensor(ctypes.Structure):
+class DlTensor(ctypes.Structure):
     _fields_ = (
         *(("data", c_void_p), ("device_type", c_int32), ("device", c_int32), ("ndim", c_int32)),
         *(("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16)),
@@ -26,7 +26,7 @@ class _Tensor(ctypes.Structure):
 class _Versioned(ctypes.Structure):
     _fields_ = (
         *(("major", c_uint32), ("minor", c_uint32), ("owner", c_void_p), ("deleter", c_void_p)),
-        *(("flags", c_uint64), ("tensor", _Tensor)),
+        *(("flags", c_uint64), ("tensor", DlTensor)),
     )
 
 
@@ -54,7 +54,7 @@ def borrow(array: Any, library: ArrayLibrary, stream: int, writable: bool) -> Vi
             raise TypeError(f"version {versioned.major} of DLPack is not supported")
         tensor, writable = versioned.tensor, not versioned.flags & _READ_ONLY_OR_COPIED
     else:
-        tensor = _Tensor.from_address(_address_in(capsule, b"dltensor"))
+        tensor = DlTensor.from_address(_address_in(capsule, b"dltensor"))
     kind = _CODES.get(tensor.code) if tensor.lanes == 1 else None
     float8 = _FLOAT8_CODES.get(tensor.code) if (tensor.lanes, tensor.bits) == (1, 8) else None
     try:
@@ -73,7 +73,7 @@ def borrow(array: Any, library: ArrayLibrary, stream: int, writable: bool) -> Vi
 def lend(view: View, device: int) -> object:
     """A capsule that keeps the view alive. NumPy makes it, and it is then told where it lies."""
     capsule = ghost(view).view(f"u{view.dtype.itemsize}").__dlpack__()
-    tensor = _Tensor.from_address(_address_in(capsule, b"dltensor"))
+    tensor = DlTensor.from_address(_address_in(capsule, b"dltensor"))
     names = view.dtype.name, view.dtype.name.rstrip("0123456789")
     tensor.code = next(code for code, name in (_CODES | _FLOAT8_CODES).items() if name in names)
     tensor.data, tensor.device_type, tensor.device = view.pointer, CUDA, device

@@ -9,6 +9,13 @@ enum { DRIVER_OUT_OF_MEMORY = 2, EVENT_DISABLE_TIMING = 2 };
 
 #define DRIVER_FUNCTIONS(X)                                                                   \
   X(cuGetErrorString, int, const char**)                                                      \
+  X(cuInit, unsigned)                                                                         \
+  X(cuDeviceGet, int*, int)                                                                   \
+  X(cuDeviceGetAttribute, int*, int, int)                                                     \
+  X(cuDevicePrimaryCtxRetain, void**, int)                                                    \
+  X(cuModuleLoadData, void**, const void*)                                                    \
+  X(cuModuleGetFunction, void**, void*, const char*)                                          \
+  X(cuMemcpyDtoDAsync_v2, uint64_t, uint64_t, size_t, void*)                                  \
   X(cuCtxPushCurrent_v2, void*)                                                               \
   X(cuCtxPopCurrent_v2, void**)                                                               \
   X(cuPointerGetAttributes, unsigned, const int*, void**, uint64_t)                           \

@@ -328,7 +328,8 @@ static void reset_pool(void) {
   init_bell(&pool.seats[0].bell);
 }
 
-__attribute__((constructor)) static void init_pool(void) {
+// It comes before the constructors of a program that is linked with it, which may call an op.
+__attribute__((constructor(101))) static void init_pool(void) {
   reset_pool();
   pthread_key_create(&scratch_key, free);
   pthread_atfork(NULL, NULL, reset_pool);

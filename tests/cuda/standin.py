@@ -41,7 +41,7 @@ COUNTERS = (
 NVCC = """\
 #!/bin/sh
 export CXX="$OPGEN_STANDIN_CXX" PATH="$OPGEN_STANDIN_PATH"
-case " $* " in *" -arch={arch} "*)
+case " $* " in *" --ptx "*) ;; *" -arch={arch} "*)
   for source; do :; done
   digest=$(sha256sum <"$source")
   export OPGEN_STANDIN_LINK="${{0%/*}}/../built/${{digest%% *}}$OPGEN_SIM_SANITIZE"
@@ -164,7 +164,8 @@ def _nvcc(arguments):
     from opgen.runtime.cuda.nvcc import find_nvcc
     from opgen.runtime.cuda.simulator import build_library
 
-    if f"-arch={ARCH}" not in arguments:
+    if f"-arch={ARCH}" not in arguments or "--ptx" in arguments:
+        arguments = [each.replace(ARCH, "sm_90") for each in arguments]
         os.environ.pop("CUDA_HOME", None)
         os.execv(find_nvcc(), [find_nvcc(), *arguments])
     source = Path(arguments[-1])

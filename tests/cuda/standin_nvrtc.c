@@ -144,7 +144,7 @@ int nvrtcCompileProgram(Program* program, int count, const char** options) {
   int for_standin = 0;
   for (int i = 0; i < count; ++i) {
     const int matches = strcmp(options[i], "-arch=sm_99") == 0;
-    changed[i] = matches ? "-arch=sm_90" : options[i];
+    changed[i] = matches || !strcmp(options[i], "-arch=compute_99") ? "-arch=sm_90" : options[i];
     for_standin |= matches;
   }
   const int status = REAL(nvrtcCompileProgram)(program->real, count, changed);

@@ -86,7 +86,9 @@ def test_dlpack_capsules_agree_with_pytorchs(dtype):
     assert memory_of(dlpack.borrow(base[0, 0], None, None, True))[1:3] == ((), ())
 
     capsule = dlpack.lend(view, 0)
-    dlpack._Tensor.from_address(dlpack._address_in(capsule, b"dltensor")).device_type = 1  # the CPU
+    dlpack.DlTensor.from_address(
+        dlpack._address_in(capsule, b"dltensor")
+    ).device_type = 1  # the CPU
     assert torch.equal(torch.from_dlpack(capsule), tensor)
 
 

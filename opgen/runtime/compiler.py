@@ -15,10 +15,7 @@ from opgen.errors import BackendUnavailable, CompileError
 from opgen.runtime import cache, processor, shipped
 
 _DRIVERS = ("c++", "g++", "clang++", "cc", "gcc", "clang")
-_ADVICE = (
-    "Install g++ or clang (`apt install g++`, `xcode-select --install`), "
-    "or run `pip install ziglang`."
-)
+_ADVICE = "Install g++ or clang (`apt install g++`), or run `pip install ziglang`."
 _SETTINGS = ("CXX", "CC")
 
 

@@ -213,7 +213,8 @@ class Function:
     ) -> list[Any]:
         """One result for each output.
 
-        `seed` is None, an int, or `Seeds`. `learn` is told how the call ran.
+        `seed` is None, an int, or `Seeds`. `learn` is told how the call ran. A call that has a
+        `lender` belongs to that library already, and no other may take it over.
         """
         function = self.without_zeros(arguments) if self.zeros else self
         if trace := tracing.get():
@@ -222,7 +223,7 @@ class Function:
             value = habits.warn_if_misread(self.name, parameter, arguments[at], arguments[0])
             if value is not arguments[at]:  # a route would answer the next such call in silence
                 arguments, learn = [*arguments[:at], value, *arguments[at + 1 :]], None
-        if interceptor := registry.interceptor_of(arguments, out, seed):
+        if not lender and (interceptor := registry.interceptor_of(arguments, out, seed)):
             results: list[Any] = interceptor(function, arguments, out, backend, seed, learn)
             return results
         return function.execute(arguments, out, backend, seed, learn, lender)

@@ -211,6 +211,15 @@ def test_a_numpy_array_still_serves_as_out():
     np.testing.assert_allclose(out, jax.nn.elu(X), rtol=1e-6)
 
 
+def test_a_call_with_a_tensor_stays_with_pytorch():
+    torch = pytest.importorskip("torch")
+    up, given = jnp.asarray(DY), torch.tensor(X, requires_grad=True)
+    ops.swiglu(given, up).sum().backward()
+    expected = jax.grad(lambda x: (jax.nn.silu(x) * up).sum())(X)
+    np.testing.assert_allclose(given.grad, expected, rtol=1e-5)
+    assert isinstance(ops.swiglu(up, given.detach()), torch.Tensor)
+
+
 def test_the_arrays_of_an_older_jax_are_read_as_numpy_arrays(monkeypatch):
     monkeypatch.setattr(jax, "__version__", "0.9.2")
     monkeypatch.setattr(registry, "_found", {})

@@ -205,6 +205,13 @@ def test_errors_are_those_of_any_call(wrap):
         wrap(lambda x: ops.elu(x, backend="tpu"))(x)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_debug_nans_finds_an_op(wrap):
+    x = jnp.asarray(X)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match=r"\(nan\) .* in opgen"):
+        wrap(lambda x: ops.elu(x, float("nan")))(x)
+
+
 def test_a_numpy_array_still_serves_as_out():
     out = np.empty_like(X)
     assert ops.elu(jnp.asarray(X), out=out) is out

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import mlir, xla
 
 from opgen.bridges.jax import lowering, meshes, sites
 from opgen.bridges.jax.sites import Backend, Site, Supplied
@@ -81,11 +80,6 @@ def result_types(*avals: Any, site: Site) -> list[Any]:
     return [meshes.result_type(avals, each.shape, dtypes.to_numpy(each.dtype)) for each in outputs]
 
 
-@partial(jax.jit, static_argnums=0)
-def _compiled(site: Site, *operands: Any) -> Any:
-    return call_p.bind(*operands, site=site)
-
-
 def _changed_numbers(site: Site) -> list[int]:
     """The constants that differ from those of the first eager call of this kind.
 
@@ -112,8 +106,7 @@ def _run_now(*operands: Any, site: Site) -> Any:
             values[at] = np.array(divmod(to_word(values[at]), 2**32), np.uint32)
         site = site.taking(changed, _WORD)
         operands = tuple(values[at] for at in site.operands)
-    with jax.disable_jit(False):
-        return _compiled(site, *operands)
+    return xla.apply_primitive(call_p, *operands, site=site)
 
 
 call_p.def_abstract_eval(result_types)

@@ -45,6 +45,10 @@ class LoadedOp:
         functools.update_wrapper(self, function)
         self.function = function
 
+    def __get__(self, instance: object, owner: type | None = None) -> LoadedOp:
+        """With this, `inspect` takes it for a routine, and so `help` shows its signature."""
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
         op, direction = self._opgen
         return _restore, (library.carried(op.operation), direction)

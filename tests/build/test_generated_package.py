@@ -169,3 +169,9 @@ print(sorted({{"jinja2", "yaml"}} & sys.modules.keys()))"""
     x = np.ones(3, np.float32)
     ops.selu_grad(x, ops.selu(x, backend=backend), backend=backend)  # fills the cache
     assert python(code, tmp_path) == "[]"
+
+
+def test_help_shows_the_signature_of_a_loaded_op():
+    op = opgen.loads("name: twice\ninputs: [x]\noutputs: [y]\nforward: y = 2 * x")
+    assert "twice(x:" in pydoc.plain(pydoc.render_doc(op))
+    assert "twice_grad(x:" in pydoc.plain(pydoc.render_doc(op.grad))

@@ -186,6 +186,8 @@ def test_a_draw_with_no_seed_is_fresh_or_else_refused():
         with pytest.raises(TypeError, match="pass a JAX key as `seed=`"):
             run(x)
     assert_same(jax.jit(lambda x: ops.dropout(x, training=False)[0])(x), X)
+    with pytest.raises(TypeError, match="give both the same `seed=`"):
+        opgen.loads("inputs: [x]\noutputs: [y]\nforward: y = x * uniform()").grad(x, x)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.make_jaxpr])

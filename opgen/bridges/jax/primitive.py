@@ -53,6 +53,8 @@ def locate(function: Function, values: Sequence[Any], backend: Backend) -> Site:
     )
     site = sites.site_of(function, held, backend, jax.enable_x64.value)
     if site.draws and None in held[len(function.parameters) :]:
+        if function.redraws:
+            function.seeds(None)  # raises, asking for the forward's seed
         raise TypeError(
             f"{function.name} draws random numbers, and under a JAX transformation every run would "
             "repeat them: pass a JAX key as `seed=`"

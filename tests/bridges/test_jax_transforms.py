@@ -117,6 +117,17 @@ def test_a_backward_that_is_not_linear_has_a_gradient_and_no_forward_mode():
         jax.jvp(op, (x,), (x,))
 
 
+def test_vmap_does_not_map_a_result_that_depends_on_nothing_mapped():
+    def both_results(x, w):
+        return x * w, w * w
+
+    def run(f):
+        mapped = jax.vmap(f, (1, None), (0, None))
+        return jax.jvp(mapped, (X.T, WEIGHT), (DY.T, DY[0]))
+
+    assert_same(run(opgen.fuse(both_results)), run(both_results))
+
+
 def test_only_a_linear_function_is_transposed():
     x = jnp.asarray(X)
     (found,) = jax.linear_transpose(lambda dy: ops.sigmoid.grad(x, dy), x)(DY)

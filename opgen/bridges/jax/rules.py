@@ -22,7 +22,8 @@ from opgen.bridges.jax.primitive import Constant, apply, call_p, given_to
 from opgen.bridges.jax.sites import Site
 from opgen.ir import derive, dtypes
 from opgen.ir.differentiate import NotDifferentiable
-from opgen.ir.node import Kind
+from opgen.ir.graph import Graph
+from opgen.ir.node import Kind, ancestors
 from opgen.runtime.function import Function, Gradient
 from opgen.runtime.keeper import Keepers
 
@@ -254,6 +255,17 @@ def _one_by_one(site: Site, operands: Sequence[Any], axes: Sequence[int | None])
     return jax.lax.map(sample, mapped)
 
 
+def _batched(graph: Graph, in_axes: Sequence[int | None]) -> Graph:
+    """An output that depends on no mapped parameter stays as it is, as `out_axes=None` needs."""
+    mapped = {node for node, axis in zip(graph.parameters, in_axes) if axis is not None}
+    found = derive.batched(graph, in_axes, same_draws=True)
+    outputs = (
+        shared if mapped.isdisjoint(ancestors([shared.value])) else each
+        for shared, each in zip(graph.outputs, found.outputs)
+    )
+    return found._replace(outputs=tuple(outputs))
+
+
 def _call_batch(operands: Sequence[Any], axes: Sequence[int | None], site: Site) -> tuple[Any, Any]:
     function = site.function
     mapped = {at: axis for at, axis in zip(site.operands, axes) if axis is not None}
@@ -261,11 +273,11 @@ def _call_batch(operands: Sequence[Any], axes: Sequence[int | None], site: Site)
         results = _one_by_one(site, operands, axes)
     else:  # As in JAX, samples that share a seed draw the same numbers.
         in_axes = list(map(mapped.get, range(len(function.parameters))))
-        key = "vmap", True, *in_axes
-        derived = function.derived(key, lambda: derive.batched(function.graph, in_axes, True))
+        key = "jax.vmap", *in_axes
+        derived = function.derived(key, lambda: _batched(function.graph, in_axes))
         results = apply(derived, given_to(site, operands), site.backend)
-    made = [each for each in results if each is not None]
-    return made, [0] * len(made)
+    made = [(y, each) for y, each in zip(results, site.outputs) if each]
+    return [y for y, _ in made], [0 if y.ndim > len(each.shape) else None for y, each in made]
 
 
 def _tangent_batch(operands: Sequence[Any], axes: Sequence[Any], of: Tangent) -> tuple[Any, Any]:

@@ -57,12 +57,33 @@ WITHOUT_COMPILER = """
 import warnings
 import jax, numpy as np
 from jax_support import X
+import opgen
 from opgen import ops
 
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     np.testing.assert_allclose(jax.jit(ops.elu)(X), jax.nn.elu(X), rtol=1e-5)
 print(*(each.message for each in caught))
+"""
+
+MISSING_KERNEL = """
+op = opgen.loads('''
+inputs: [x]
+outputs: [y]
+attrs: {a: {type: float}}
+forward: y = 8765 * a * x * (uniform() < 2)
+''')
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for a in (2.0, 3.0):
+        traced = jax.jit(lambda x, a, key: op(x, a, seed=key))(X, a, jax.random.key(1))
+        for y in (traced, op(jax.numpy.asarray(X), a)):
+            np.testing.assert_allclose(y, 8765 * a * X, rtol=1e-6)
+print(len(caught), *(each.message for each in caught))
+try:
+    jax.jit(lambda a: op(X, a, seed=0, backend="cpu"))(2.0).block_until_ready()
+except (RuntimeError, ValueError) as problem:
+    print("refused", problem)
 """
 
 
@@ -110,7 +131,8 @@ def test_the_persistent_cache_serves_only_the_same_formula(tmp_path):
 def test_with_no_compiler_a_warm_cache_serves_and_a_cold_one_leaves_numpy(tmp_path):
     np.testing.assert_allclose(jax.jit(ops.elu)(X), jax.nn.elu(X), rtol=1e-5)
     bare = os.environ | {"PATH": str(tmp_path), "CXX": "no-compiler"}
-    assert "slow" not in run_python("-c", WITHOUT_COMPILER, environment=bare)
+    printed = run_python("-c", WITHOUT_COMPILER + MISSING_KERNEL, environment=bare)
+    assert re.match(r"(?s)\n1 opgen is using its slow .* calls of op .*refused.*lacks", printed)
     cold = bare | {"OPGEN_CACHE_DIR": str(tmp_path / "cache")}
     assert "slow `numpy` back end" in run_python("-c", WITHOUT_COMPILER, environment=cold)
 

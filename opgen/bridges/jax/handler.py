@@ -5,14 +5,19 @@ from __future__ import annotations
 import atexit
 import ctypes
 import threading
-from ctypes import c_char_p, c_int64, c_size_t, c_uint64, c_void_p
+from collections.abc import Sequence
+from ctypes import POINTER, c_char_p, c_int64, c_size_t, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from opgen.bridges.jax import plans
+from opgen.bridges.jax.sites import Supplied
+from opgen.errors import BackendUnavailable
+from opgen.ir import dtypes
 from opgen.runtime import compiler
 from opgen.runtime.native import loader
 
@@ -32,12 +37,43 @@ def _add(binding: bytes) -> int:
     return address
 
 
-def _resolve(start: int, length: int, ordinal: int, numbers: Any, message: int, room: int) -> int:
+def _array(address: int | None, like: Supplied) -> np.ndarray[Any, Any]:
+    """One of XLA's buffers. An array that gives only its shape has none."""
+    hollow = np.broadcast_to(np.zeros((), dtypes.to_numpy(like.dtype)), like.shape)
+    if not address:
+        return hollow
+    memory = (ctypes.c_char * hollow.nbytes).from_address(address)
+    return np.ndarray(like.shape, hollow.dtype, memoryview(memory))
+
+
+def _run_in_python(custom: plans.CustomCall, words: Sequence[int], buffers: Any) -> None:
+    """The default back end warns, and uses NumPy."""
+    addresses = dict(zip(custom.taken, buffers[: len(custom.taken)]))
+    given = [
+        _array(addresses.get(at), each) if type(each) is Supplied and not each.number else each
+        for at, each in enumerate(custom.values)
+    ]
+    results = zip(custom.run(given, words, None), filter(None, custom.outputs))
+    for at, (result, like) in enumerate(results, len(addresses)):
+        if result.size:
+            _array(buffers[at], like)[...] = result
+
+
+def _resolve(
+    start: int, length: int, ordinal: int, numbers: Any, buffers: Any, message: int, room: int
+) -> int:
     """`Resolve` of xla.c. It runs on one of XLA's threads, which can take no exception."""
     try:
         text = ctypes.string_at(start, length).decode()
         custom = plans.read(text)
-        return _add(plans.bind(custom, text, ordinal, numbers[: len(custom.numbers)]))
+        words = numbers[: len(custom.numbers)]
+        try:
+            return _add(plans.bind(custom, text, ordinal, words))
+        except BackendUnavailable:
+            if ordinal != plans.ON_CPU or not custom.falls_back:
+                raise
+        _run_in_python(custom, words, buffers)
+        return 0
     except BaseException as problem:
         said = (str(problem) or repr(problem)).encode(errors="replace")[: room - 1]
         said = said.decode(errors="ignore").encode() + b"\0"  # with no half of a character
@@ -46,7 +82,7 @@ def _resolve(start: int, length: int, ordinal: int, numbers: Any, message: int, 
 
 
 _RESOLVER = ctypes.CFUNCTYPE(
-    c_void_p, c_void_p, c_size_t, c_int64, ctypes.POINTER(c_uint64), c_void_p, c_size_t
+    c_void_p, c_void_p, c_size_t, c_int64, POINTER(c_uint64), POINTER(c_void_p), c_void_p, c_size_t
 )(_resolve)
 
 

@@ -15,7 +15,6 @@ from opgen.errors import BackendUnavailable
 from opgen.ir import dtypes
 from opgen.plan.call import to_word
 from opgen.runtime import backends
-from opgen.runtime.seeds import Seeds
 
 
 def _custom_call(ctx: Any, operands: Sequence[Any], site: Site, target: str) -> Any:
@@ -64,15 +63,10 @@ def _word(number: np.ndarray[Any, Any]) -> int:
 def through_python(ctx: Any, *operands: Any, site: Site) -> Any:
     """An ordinary call on NumPy arrays, from inside the program."""
     custom = plans.custom_call(site)._replace(taken=site.operands)
-    count = len(custom.function.parameters)
 
     def run(*arrays: Any) -> list[Any]:
         given = site.filled(map(np.asarray, arrays))
-        values = custom.with_numbers(given, [_word(given[at]) for at in custom.numbers])
-        seeds = Seeds(each or 0 for each in values[count:])
-        results = custom.function.execute(values[:count], None, site.backend.on_host, seeds)
-        custom.check_outputs([None if y is None else (y.shape, y.dtype.name) for y in results])
-        return [each for each in results if each is not None]
+        return custom.run(given, [_word(given[at]) for at in custom.numbers], site.backend.on_host)
 
     types = [jax.ShapeDtypeStruct(o.shape, dtypes.to_numpy(o.dtype)) for o in site.outputs if o]
     return mlir.lower_fun(lambda *arrays: jax.pure_callback(run, types, *arrays))(ctx, *operands)

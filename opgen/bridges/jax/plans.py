@@ -26,6 +26,7 @@ from opgen.plan.planner import Plan
 from opgen.runtime import executable, host, stored
 from opgen.runtime.function import Function
 from opgen.runtime.request import Request
+from opgen.runtime.seeds import Seeds
 from opgen.runtime.views import Layout, View
 
 ON_CPU = -1  # in the place of a GPU's ordinal
@@ -44,6 +45,7 @@ class CustomCall(NamedTuple):
     outputs: Sequence[Supplied | None]
     taken: Sequence[int]  # for each operand, its position among the values
     aliases: Sequence[tuple[int, int]] = ()  # an array's position, and the output that replaces it
+    falls_back: bool = False  # to NumPy, where a kernel can be neither found nor compiled
 
     @property
     def numbers(self) -> list[int]:
@@ -61,6 +63,7 @@ class CustomCall(NamedTuple):
             "outputs": [each and vars(each) for each in self.outputs],
             "taken": self.taken,
             "aliases": self.aliases,
+            "falls_back": self.falls_back,
         }
         text = stored.packed(self.function.name, data)
         return stored.digest(text) + text
@@ -78,6 +81,14 @@ class CustomCall(NamedTuple):
                 f"{self.function.name}: a traced attribute changes the shape or the type of a "
                 "result; pass a Python value, or name it in `static_argnames`"
             )
+
+    def run(self, given: Sequence[Any], words: Sequence[int], backend: str | None) -> list[Any]:
+        """An ordinary call, with NumPy's arrays among the values. Absent results are left out."""
+        values, count = self.with_numbers(given, words), len(self.function.parameters)
+        seeds = Seeds(each if type(each) is int else 0 for each in values[count:])
+        results = self.function.execute(values[:count], None, backend, seeds)
+        self.check_outputs([None if y is None else (y.shape, y.dtype.name) for y in results])
+        return [each for each in results if each is not None]
 
 
 def _stored_as(graph: Graph, types: Sequence[str | None]) -> Graph:
@@ -106,7 +117,7 @@ def custom_call(site: Site) -> CustomCall:
 
     taken = [at for at in site.operands if is_read(site.nodes[at])]
     taken.sort(key=lambda at: site.values[at].number)
-    return CustomCall(function, site.values, site.outputs, taken)
+    return CustomCall(function, site.values, site.outputs, taken, (), site.backend.on_host is None)
 
 
 def _value(data: Any) -> Any:
@@ -120,7 +131,8 @@ def read(text: str) -> CustomCall:
         values, outputs = (list(map(_value, data[name])) for name in ("values", "outputs"))
         function, taken = data["function"], list(map(int, data["taken"]))
         aliases = [(int(at), int(output)) for at, output in data["aliases"]]
-    return CustomCall(stored.function_of(function), values, outputs, taken, aliases)
+        falls_back = bool(data.get("falls_back"))
+    return CustomCall(stored.function_of(function), values, outputs, taken, aliases, falls_back)
 
 
 def _view(operand: Supplied, number: int) -> View:

@@ -34,9 +34,11 @@ typedef struct Binding {
   } wires[];                      // for each operand, and then for each result
 } Binding;
 
-// Gives a binding that has been evaluated for these numbers, or else writes a message.
+// Gives a binding that has been evaluated for these numbers, or else writes a message. With
+// neither, it has run the call itself, on `buffers`: the operands, and then the results.
 typedef const Binding* (*Resolve)(const char* text, size_t length, int64_t ordinal,
-                                  const uint64_t* numbers, char* message, size_t room);
+                                  const uint64_t* numbers, void* const* buffers, char* message,
+                                  size_t room);
 
 // The process's one executor, which has the pool of threads.
 static struct {
@@ -87,6 +89,11 @@ static XLA_FFI_Error* failure(const XLA_FFI_CallFrame* frame, XLA_FFI_Error_Code
 static XLA_FFI_Error* malformed(const XLA_FFI_CallFrame* frame) {
   return failure(frame, XLA_FFI_Error_Code_INVALID_ARGUMENT,
                  "opgen: this custom call does not have the operands that it was lowered with");
+}
+
+// The operands are counted first, and then the results.
+static const XLA_FFI_Buffer* buffer_at(const XLA_FFI_CallFrame* frame, int64_t at) {
+  return at < frame->args.size ? frame->args.args[at] : frame->rets.rets[at - frame->args.size];
 }
 
 static int64_t element_count(const XLA_FFI_Buffer* buffer) {
@@ -188,8 +195,7 @@ static bool run_binding(const XLA_FFI_CallFrame* frame, const Binding* binding, 
   uint64_t slots[slot_count(plan) + 1];
   memcpy(slots, base + binding->slots, slot_count(plan) * sizeof *slots);
   for (int64_t at = 0; at < operands + results; at++) {
-    const XLA_FFI_Buffer* buffer = at < operands ? frame->args.args[at]
-                                                 : frame->rets.rets[at - operands];
+    const XLA_FFI_Buffer* buffer = buffer_at(frame, at);
     int64_t slot = binding->wires[at].slot, elements = binding->wires[at].elements;
     if (element_count(buffer) != elements) return (*error = malformed(frame));
     slots[slot] = slot < plan->buffer_count ? (uintptr_t)buffer->data : *numbers++;
@@ -238,12 +244,19 @@ static XLA_FFI_Error* execute(const XLA_FFI_CallFrame* frame, int64_t ordinal, v
     if (run_binding(frame, each, each->evaluates, numbers, stream, &error)) return error;
   }
 
-  char message[MESSAGE_BYTES] = "opgen: Python is exiting";
+  int64_t buffer_count = frame->args.size + frame->rets.size;
+  void* buffers[buffer_count + 1];
+  for (int64_t at = 0; at < buffer_count; at++) buffers[at] = buffer_at(frame, at)->data;
+  char message[MESSAGE_BYTES] = "";
+  const Binding* made = NULL;
   pthread_mutex_lock(&resolving);
-  const Binding* made =
-      resolver ? resolver(text->ptr, text->len, ordinal, numbers, message, sizeof message) : NULL;
+  if (resolver) {
+    made = resolver(text->ptr, text->len, ordinal, numbers, buffers, message, sizeof message);
+  } else {
+    strcpy(message, "opgen: Python is exiting");
+  }
   pthread_mutex_unlock(&resolving);
-  if (!made) return failure(frame, XLA_FFI_Error_Code_INVALID_ARGUMENT, message);
+  if (!made) return *message ? failure(frame, XLA_FFI_Error_Code_INVALID_ARGUMENT, message) : NULL;
   run_binding(frame, made, false, numbers, stream, &error);
   return error;
 }

@@ -129,9 +129,6 @@ class Entry:
         self, dtype: str, target: str, sample: Mapping[Atom, int], general: bool
     ) -> Candidate:
         recording = Recording(sample, general)
-        lengths = [recording.variable(size_variable(name)) for name in self.sizes]
-        if all(each.example for each in lengths):
-            all(lengths)  # Once that is guarded, most expressions are simpler.
         signatures, bound = self._signatures(recording, dtype), dict[Node, Any]()
 
         def call_of(function: Function, signatures: Sequence[Any]) -> Call:
@@ -168,6 +165,10 @@ class Entry:
         return given
 
     def _plan(self, call: Call, outputs: Sequence[Any], target: str, recording: Recording) -> Plan:
+        lengths = [recording.variable(size_variable(name)) for name in self.sizes]
+        if all(each.example for each in lengths):
+            for each in lengths:  # Most expressions are simpler where no size is 0.
+                each.guarded()
         given = dict(zip(call.program.graph.parameters, call.signatures))
         strides = {node: _dense(given[node]) for node in self.inputs}
         aligned = target == "cpu" or sizes.bets(recording.variable(ALIGNED))

@@ -18,16 +18,16 @@ from opgen.tools.export import sampling, sums
 from opgen.tools.export.candidates import Candidate
 from opgen.tools.export.entry import Entry
 from opgen.tools.export.flags import ExportError
-from opgen.tools.export.sums import Atom, Sum, Trials
+from opgen.tools.export.sums import Atom, Sum, Trials, Values
 from opgen.tools.export.wording import describe, narrowing_flags, refusal_text
 
 # What it may take to serve every call:
 MOST_PLANS, MOST_KERNELS = 400, 64
 _MOST_VALUES = 40  # of one variable, that each need a plan of their own
-_MOST_REFUSALS = 24  # that keep their own message
+_MOST_REFUSALS = 64  # that keep their own message
 _MOST_RUNS = 1500  # of the planner, to find those
 _MOST_TUNED = 48  # plans that are only faster
-_MOST_TRIES = 200  # of the planner, to find those
+_MOST_TRIES = 250  # of the planner, to find those
 _TUNED_KERNELS = 24  # above which no plan is added for its speed alone
 _SMALL = 1 << 13  # elements, for which no plan is worth a kernel of its own
 
@@ -42,24 +42,23 @@ class Plans(NamedTuple):
     typical: Candidate  # it serves sizes with nothing special about them
 
 
-def accepted(candidate: Candidate, trials: Trials) -> Any:
+def _accepted(candidate: Candidate, trials: Trials) -> Any:
     passed = np.ones(trials.count, bool)
     for guard in candidate.guards:
         passed &= trials(guard) == 1
     return passed
 
 
-def chosen(candidates: Sequence[Candidate], sample: Mapping[Atom, int]) -> Candidate | None:
-    """The one that the library takes."""
-    trial = Trials.repeating(sample, 1)
-    valid = [each for each in candidates if accepted(each, trial)[0]]
-    return min(valid, key=lambda each: trial(each.cost)[0], default=None)
+def _chosen(candidates: Sequence[Candidate], trials: Trials) -> Values:
+    """The position of the one that the library takes, or -1."""
+    costs = [np.where(_accepted(each, trials), trials(each.cost), np.inf) for each in candidates]
+    return np.where(np.isfinite(np.min(costs, axis=0)), np.argmin(costs, axis=0), -1)
 
 
 def _unserved(trials: Trials, candidates: Sequence[Candidate]) -> Trials:
     """A size of 1 may broadcast, so a refusal holds only for the calls that meet its wishes."""
     for each in candidates:
-        served = accepted(each, trials)
+        served = _accepted(each, trials)
         if each.refusal:
             served &= trials(each.cost) == 0
         trials = trials.where(~served) if served.any() else trials
@@ -110,26 +109,30 @@ def _cover(entry: Entry, record: Record) -> tuple[list[Candidate], list[Candidat
 
 def _tune(general: Sequence[Candidate], record: Record) -> list[Candidate]:
     """The plans of usual sizes come first, for as long as there is room for their kernels."""
-    tuned: list[tuple[int, Candidate]] = []
+    tuned: list[Candidate] = []
     kernels = {variant for each in general for variant in each.variants}
     waiting = sampling.likely(general, np.random.default_rng(0))
     for _ in range(_MOST_TRIES):
         if not waiting.count or len(tuned) == _MOST_TUNED:
             break
-        sample, trial = waiting.row(0), waiting.where([0])
-        found = record(sample, False)
-        done = accepted(found, waiting) & (waiting(found.cost) == trial(found.cost))
-        waiting = waiting.where(~done & (np.arange(waiting.count) > 0))
-        present = chosen([*(each for _, each in tuned), *general], sample)
-        if found.refusal or not present:
-            continue
-        work = [(e.variants, [trial(n)[0] for n in e.tasks]) for e in (found, present)]
-        elements, fresh = sampling.elements(found, trial)[0], set(found.variants) - kernels
-        has_room = elements >= _SMALL and len(kernels) + len(fresh) <= _TUNED_KERNELS
-        if work[0] != work[1] and (has_room or not fresh):
-            tuned.append((elements, found))
-            kernels |= fresh
-    return [each for _, each in tuned]
+        found, present = record(waiting.row(0), False), [*tuned, *general]
+        costs = waiting(found.cost)
+        alike = np.union1d([0], np.flatnonzero(_accepted(found, waiting) & (costs == costs[0])))
+        trials = waiting.where(alike)
+        served = _chosen(present, trials)
+        if not found.refusal and served[0] >= 0:
+            work = [
+                (e.variants, [trials(n)[0] for n in e.tasks]) for e in (found, present[served[0]])
+            ]
+            large, fresh = sampling.elements(found, trials) >= _SMALL, set(found.variants) - kernels
+            has_room = large[0] and len(kernels) + len(fresh) <= _TUNED_KERNELS
+            if work[0] != work[1] and (has_room or not fresh):
+                tuned.append(found)
+                kernels |= fresh
+            else:  # It may yet help those that another plan serves, or that are larger.
+                alike = alike[(served == served[0]) & (large <= large[0])]
+        waiting = waiting.where(np.delete(np.arange(waiting.count), alike))
+    return tuned
 
 
 def plans(entry: Entry, dtype: str, target: str) -> Plans:

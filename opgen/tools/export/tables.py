@@ -28,7 +28,7 @@ _NAMES = {
     number: f"CALL_{name}" if number < INSTRUCTIONS["add"] else name.upper()
     for name, number in INSTRUCTIONS.items()
 }
-_LONGEST_GUARD = 60  # characters, that a comment shows
+_LONGEST_GUARD = 30  # characters, that a comment shows
 
 
 def _word(value: int) -> str:

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
-from opgen.ir.sizes import RunTimeInt, happens, is_one
+from opgen.ir.sizes import RunTimeInt, choose, happens, is_one, least, most
 
 Axes = tuple[int, ...]
 Order = tuple[int | None, ...]
@@ -85,11 +85,11 @@ def fits(shape: Shape, target: Shape) -> bool:
 
 
 def _normalise(value: int | Sequence[int], rank: int, what: object) -> Axes:
-    listed = (value,) if isinstance(value, int) else tuple(value)
+    listed = (value,) if isinstance(value, int | RunTimeInt) else tuple(value)
     for axis in listed:
         if not -rank <= axis < rank:
             raise ShapeError(f"axis {axis} is out of range for {what}")
-    found = tuple(axis % rank - rank for axis in listed)
+    found = tuple(int(axis) % rank - rank for axis in listed)
     if len(set(found)) < len(found):
         raise ShapeError(f"axis {listed} names an axis twice for {what}")
     return found
@@ -111,9 +111,9 @@ def axis(value: int | Sequence[int] | None, shape: Shape) -> Axes:
 
 
 def axis_number(value: object) -> int:
-    if not isinstance(value, int):
+    if not isinstance(value, int | RunTimeInt):
         raise ShapeError(f"the formula computes with axis {value}, which is not one number")
-    return value
+    return cast(int, value)
 
 
 def reduced(shape: Shape, over: Axes) -> Shape:
@@ -152,7 +152,7 @@ def along_order(value: int | Sequence[int] | None, target: Shape, shape: Shape) 
 def expand_order(value: int | Sequence[int] | None, shape: Shape) -> Order:
     if value is None:
         raise ShapeError("expand_dims needs an axis, not None")
-    rank = len(shape) + (1 if isinstance(value, int) else len(value))
+    rank = len(shape) + (1 if isinstance(value, int | RunTimeInt) else len(value))
     new = _normalise(value, rank, f"the {rank} axes that expanding shape {shape} gives")
     sources = iter(range(len(shape)))
     return tuple(None if at in new else next(sources) for at in range(-rank, 0))
@@ -193,10 +193,15 @@ def sized(shape: Shape, along: Axes, size: int) -> Shape:
     return tuple(Dim(size) if at in along else shape[at] for at in range(-len(shape), 0))
 
 
+def _differ(values: Sequence[Any]) -> bool:
+    """A set would tell recorded sizes apart without a guard."""
+    return any(each != values[0] for each in values)
+
+
 def concat_shape(along: Axes, interleaved: bool, *shapes: Shape) -> Shape:
     (at,) = along
     rest = [reduced(shape, along) for shape in shapes]
-    if len(set(shapes if interleaved else rest)) > 1:
+    if _differ(shapes if interleaved else rest):
         listed = " and ".join(map(str, shapes))
         raise ShapeError(f"shapes {listed} do not join along {_axis_name(at, shapes[0])}")
     result = list(broadcast_shapes(*rest))
@@ -219,7 +224,9 @@ def span(size: int, start: int, stop: int, step: int) -> tuple[int, int]:
     if step == 0:
         raise ShapeError("the step of a slice is 0")
     low, high = (0, +size) if step > 0 else (-1, size - 1)
-    first, end = (max(at + size, low) if at < 0 else min(at, high) for at in (start, stop))
+    first, end = (
+        choose(at < 0, most(least(at, 0) + size, low), least(at, high)) for at in (start, stop)
+    )
     count = -((first - end) // step)
     return (first, count) if count > 0 else (0, 0)
 
@@ -328,7 +335,7 @@ def window(shape: Shape, place: tuple[int, int], at: int) -> Shape:
 def batch_shape(*shapes: Shape) -> Shape:
     """The last axis, which all the mapped arguments must share."""
     sizes = [shape[-1] for shape in shapes]
-    if len(set(sizes)) > 1:
+    if _differ(sizes):
         raise ShapeError(f"the mapped axes have different sizes: {sizes}")
     return broadcast_shapes(*[(size,) for size in sizes])
 

@@ -68,12 +68,12 @@ class Affine(NamedTuple):
     def fits(self, size: int) -> bool:
         """Whether it is sure to lie on an axis of that size."""
         low, high = self._ends()
-        return not self.moves and low >= 0 and high < size
+        return not self.moves and happens((low >= 0) & (high < size))
 
     def misses(self, size: int) -> bool:
         """Whether it is sure not to."""
         low, high = self._ends()
-        return size == 0 or (not self.moves and (high < 0 or low >= size))
+        return size == 0 or (not self.moves and happens((high < 0) | (low >= size)))
 
 
 Index = tuple[Affine, ...]

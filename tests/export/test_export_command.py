@@ -49,7 +49,7 @@ def compiles(text, language="c", *options):
 def test_the_header_has_the_arguments_in_their_order():
     shapes = ["--shape", "x=B,T,8", "--shape", "rms_norm.weight=8", "--shape", "logits=4,8"]
     result = export("rms_norm", "dropout", "topk_softmax", "-o", "myops", *shapes, "--attr", "k=2")
-    assert result.exit_code == 0 and "planned dropout_grad in float32" in result.stderr
+    assert result.exit_code == 0 and "planning dropout_grad in float32" in result.stderr
     compiles("""
         #include "myops.h"
         typedef const DLTensor* In;
@@ -157,6 +157,8 @@ def test_a_failure_among_the_writes_changes_nothing(monkeypatch):
     monkeypatch.setattr(Path, "replace", failing)
     result = export("tanh", "--shape", "x=N", "-o", "myops")
     assert result.exit_code == 1 and "No space left" in result.output and contents() == before
+    moves.clear()
+    assert export(*RELU, "-o", "new/myops").exit_code == 1 and os.listdir() == ["myops"]
 
 
 @pytest.mark.parametrize(
@@ -187,6 +189,7 @@ def test_a_failure_among_the_writes_changes_nothing(monkeypatch):
         ("relu --shape x=N --arch sm_90", "--arch is for --target cuda"),
         ("relu --shape x=N --target cuda --arch 90", "write architectures as in"),
         ("relu --shape x=N -o my-ops", "'my-ops' is no name in C"),
+        ("rope --shape x=T,5 --shape cos=T,2 --shape sin=T,2", "no call fits these flags"),
         ("relu --shape x=N -o math", "has taken the name `math`"),
         ("rleu --shape x=N", "did you mean `relu`?"),
     ],
@@ -224,3 +227,5 @@ def test_too_many_kernels_are_refused_before_the_other_types_are_planned(monkeyp
 def test_names_that_would_clash_are_refused():
     result = export("relu", opdef("relu_shapes", "y = x"), "-o", "myops", "--shape", "x=N")
     assert "two functions would be named `relu_shapes`" in result.output
+    result = export(opdef("job", "y = x"), "-o", "run", "--shape", "x=N")
+    assert "the library itself uses the name `run_job`" in result.output

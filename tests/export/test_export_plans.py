@@ -167,6 +167,9 @@ def test_results_of_random_formulas(seed):
     ("formula", "shape", "calls"),
     [
         ("unflatten(flatten(x, 0), 0, (11, 7))", (2, 3), [(7, 11), (11, 7), (1, 77)]),
+        ("concat([-x[1::2], x[::2]], 0, interleaved=True)", (2,), [(64,), (2,), (0,)]),
+        ("unflatten(split(x, 3, 0)[0], 0, (-1, 128))", (2,), [(384,), (1536,)]),
+        ("x[5000::100] * arange(37)", (2,), [(8601,), (8700,), (5001,)]),
         ("x[5:1000:3]", (2,), [(n,) for n in (0, 5, 6, 8, 9, 999, 1000, 1001, 2**40)]),
         ("x if size(x, 0) == 123456 else -x", (2,), [(123456,), (123457,), (1,)]),
     ],
@@ -178,6 +181,27 @@ def test_sizes_that_the_formula_singles_out_have_plans(formula, shape, calls):
             (candidate, _, slots), *_ = recorded_plans.serving(entry, plans.running, sizes, [])
             expected = [each[0] for each in concrete_call(entry, sizes, [])[1].outputs]
             assert recorded_plans.output_shapes(entry, candidate, slots) == expected
+
+
+@pytest.mark.parametrize(
+    ("formula", "numbers"),
+    [
+        ("x - mean(x, a) * b", [(-2, 3), (1, 2**63 - 1)]),
+        ("x[a:b]", [(1, -1), (-(2**63), 2**63 - 1), (5, 2)]),
+        ("unflatten(x[:, : a * b], 1, (a, b))", [(2, 3), (1, 1), (4, 2)]),
+        ("x + (a * 6364136223846793005 + b) % 7", [(2**62 + 5, -3)]),
+        ("x if a == 9223372036854775807 else x * b", [(2**63 - 1, 2), (0, 2)]),
+    ],
+)
+def test_int_attributes_mean_what_they_mean_in_python(formula, numbers):
+    attrs = "attrs: {a: {type: int}, b: {type: int}}"
+    operation = folder.load_text(f"inputs: [x]\noutputs: [y]\n{attrs}\nforward: |\n  y = {formula}")
+    entry, sizes = entries(flags.orders([operation], ["x=T,8"], [])[0])[0], {"T": 6}
+    running = search.plans(entry, "float32", "cpu").running
+    for given in numbers:
+        call = draw_call(entry, "float32", sizes, given, np.random.default_rng(0))
+        best, *_ = recorded_plans.serving(entry, running, sizes, given)
+        assert_agree(recorded_plans.run(entry, "cpu", *best, call.inputs), call.expected, given)
 
 
 def test_a_chain_of_tests_on_a_float_takes_one_kernel_for_each_branch():

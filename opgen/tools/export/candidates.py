@@ -44,6 +44,7 @@ class Candidate(NamedTuple):
     arrays: list[Array]  # the inputs, and then the outputs
     variants: tuple[Variant, ...]
     tasks: list[Sum]  # of each launch
+    effort: int  # that it took to record
     # As the library reads it:
     words: list[list[int]]  # in the groups of `plan_words`
     testing_steps: int  # after which the guards have run, and the cost is known
@@ -105,6 +106,7 @@ class Encoder:
         return Candidate(
             *(recording.sample, recording.guards, cost, arrays, variants),
             [sum_of(launch.tasks) for launch in plan.launches],
+            recording.effort,
             [[0 if isinstance(n, Recorded) else int(n) for n in group] for group in groups],
             *(testing_steps, cost_slot, open_words(groups), shape_slots),
             sorted((given.index(source), given.index(result)) for source, result in plan.in_place),

@@ -105,4 +105,6 @@ def command(
     except ExportError as problem:
         raise click.ClickException(str(problem)) from None
     done = f"{written} files written, {removed} removed" if written or removed else "up to date"
-    click.echo(f"{output}: {', '.join(f'{name}_{each.name}' for each in functions)}; {done}")
+    kernels = sum(len(overload.kernels) for each in functions for overload in each.overloads)
+    symbols = ", ".join(f"{name}_{each.name}" for each in functions)
+    click.echo(f"{output}: {symbols}; {kernels} kernel{'s' * (kernels != 1)}; {done}")

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from opgen.ir import dtypes, sizes
-from opgen.ir.node import Kind, Node, walk
+from opgen.ir.node import Kind, Node, ancestors, walk
 from opgen.ir.structural import Role, role
 from opgen.ir.validity import MOST_ELEMENTS
 from opgen.language.definition import Attribute
@@ -77,6 +77,11 @@ class Entry:
         self.sizes = size_names(order.shapes)
         self.seeds = self.function.graph.seeds
         program = self.function.program
+        self._shaping = {
+            node
+            for each in (op.forward.program, program)
+            for node in ancestors([*each.switches, *(one.condition for one in each.graph.checks)])
+        }
         bases = walk((node for node in program.nodes if node.op == "scatter"), _written_over)
         # For each input that a scatter may leave in place: which output is the very same array.
         count = len(self.function.graph.outputs)
@@ -128,7 +133,7 @@ class Entry:
     def record(
         self, dtype: str, target: str, sample: Mapping[Atom, int], general: bool
     ) -> Candidate:
-        recording = Recording(sample, general)
+        recording = Recording(sample, general, self._shaping)
         signatures, bound = self._signatures(recording, dtype), dict[Node, Any]()
 
         def call_of(function: Function, signatures: Sequence[Any]) -> Call:

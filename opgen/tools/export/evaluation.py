@@ -83,17 +83,23 @@ class RecordingEvaluator(evaluate.Evaluator):
         return super().taken(select)
 
     def _compute(self, node: Node, values: Sequence[Any]) -> Any:
-        if node.kind in (Kind.AXES, Kind.ORDER):
-            values = [int(each) if isinstance(each, Recorded) else each for each in values]
         if not evaluate.is_arithmetic(node) or not any(map(is_unknown, values)):
             return super()._compute(node, values)
         evaluate.require_present(node, values)
         found = self._followed(node, values)
-        if found is None or not all(
-            LOWEST <= end <= HIGHEST for end in self._recording.range(found)
-        ):
-            return unknown(self._recording, node)  # It may wrap around, as a size never does.
+        if found is None or not self._stays_exact(node, found):
+            return unknown(self._recording, node)
         return found if isinstance(found, Recorded) or node.kind is Kind.INT else bool(found)
+
+    def _stays_exact(self, node: Node, value: Any) -> bool:
+        """A formula's ints wrap around, and recorded ones do not.
+
+        Where the plan depends on one, a call in which it would wrap is refused.
+        """
+        recording = self._recording
+        if node in recording.shaping and LOWEST <= sizes.example(value) <= HIGHEST:
+            recording.forbid_overflow(value)
+        return recording.is_in_range(value)
 
     def _followed(self, node: Node, values: Sequence[Any]) -> Any:
         if any(each.kind is Kind.REAL for each in (node, *node.args)):

@@ -6,7 +6,7 @@ What is proved here needs no guard, so a range may be too wide but never too nar
 from __future__ import annotations
 
 import functools
-import math
+from collections.abc import Mapping
 
 from opgen.ir.integers import HIGHEST, LOWEST
 from opgen.tools.export import sums
@@ -14,12 +14,19 @@ from opgen.tools.export.sums import Atom, Sum
 
 Range = tuple[int, int]
 
+_TRUTHS = {(0, 1), (1, 1)}
+_MOST_MOVED = 5  # atoms in a product, since each doubles its terms
 _FAR = 2**4096  # stands for no bound, in a guard
 
 
 def _times(first: Range, second: Range) -> Range:
     corners = [a * b for a in first for b in second]
     return min(corners), max(corners)
+
+
+def _spanned(value: Sum, ranges: Mapping[Atom, Range]) -> Range:
+    terms = [functools.reduce(_times, (ranges[a] for a in each), (n, n)) for each, n in value]
+    return sum(low for low, _ in terms), sum(high for _, high in terms)
 
 
 def _upright(value: Sum) -> tuple[int, int, Sum]:
@@ -57,6 +64,9 @@ class Facts:
         first = atom.args[0]
         if atom.op == "positive" and low == high:
             self.learn(first, *((1, _FAR) if low else (-_FAR, 0)))
+        elif atom.op == "bitwise_and" and low == 1 and {*map(self.range, atom.args)} <= _TRUTHS:
+            for each in atom.args:
+                self.learn(each, 1, 1)
         elif atom.op == "zero" and low == 1:
             self.learn(first, 0, 0)
         elif atom.op == "zero" and high == 0 and 0 in (ends := self.range(first)):
@@ -94,20 +104,15 @@ class Facts:
         return 1 << lows[0], 1 << highs[0]
 
     def _of_terms(self, value: Sum) -> Range:
-        """With each atom counted from its lowest value, `a * b - a` is seen to be at least 0."""
         ranges = {atom: self.range(sums.of(atom)) for product, _ in value for atom in product}
-        moved = {a: sums.added(sums.of(a), sums.constant(low)) for a, (low, _) in ranges.items()}
+        low, high = _spanned(value, ranges)
+        if len(value) < 2 or max(len(product) for product, _ in value) > _MOST_MOVED:
+            return low, high
+        # With each atom counted from its lowest value, `a * b - a` is seen to be at least 0.
+        moved = {a: sums.added(sums.of(a), sums.constant(ranges[a][0])) for a in ranges}
         terms = (
             functools.reduce(sums.multiplied, map(moved.__getitem__, product), sums.constant(n))
             for product, n in value
         )
-        low, rest = sums.split(sums.added(*terms))
-        high = low
-        for product, factor in rest:
-            reach = factor * math.prod(ranges[atom][1] - ranges[atom][0] for atom in product)
-            low, high = low + min(reach, 0), high + max(reach, 0)
-        plainly = [
-            functools.reduce(_times, map(ranges.__getitem__, product), (factor, factor))
-            for product, factor in value
-        ]
-        return max(low, sum(n for n, _ in plainly)), min(high, sum(n for _, n in plainly))
+        least, most = _spanned(sums.added(*terms), {a: (0, m - n) for a, (n, m) in ranges.items()})
+        return max(low, least), min(high, most)

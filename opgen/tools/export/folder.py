@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -67,7 +68,16 @@ def write(folder: Path, files: Mapping[str, bytes]) -> tuple[int, int]:
     lines = [f"{_digest(data)}  {name}\n" for name, data in sorted(files.items())]
     if not holds(MANIFEST, _digest(manifest := "".join([_HEAD, *lines]).encode())):
         changes[folder / MANIFEST] = manifest
-    for place in {(folder / name).parent for name in (*files, *before)}:
+    places = {folder / each for name in (*files, *before) for each in Path(name).parents}
+    fresh = {place for place in (*places, *folder.parents) if not place.exists()}
+    for place in places:
         writing.sweep(place)
-    writing.change_all(changes)
+    try:
+        writing.change_all(changes)
+    except OSError as problem:
+        raise ExportError(f"{folder} could not be written, and is as it was: {problem}") from None
+    finally:
+        for place in sorted(fresh | {(folder / name).parent for name in stale}, reverse=True):
+            with contextlib.suppress(OSError):  # Only an empty folder can be removed.
+                place.rmdir()
     return count, len(stale)

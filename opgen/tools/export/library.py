@@ -79,6 +79,7 @@ def plan_library(
     kernels = 0
     for dtype in dtypes:
         for entry, name, overloads in functions:
+            report(f"planning {name} in {dtype}")
             overload = _overload(entry, name, dtype, target)
             given = [
                 [a.dtype for a in o.plans.typical.arrays[: len(entry.inputs)]]
@@ -87,7 +88,6 @@ def plan_library(
             if given[-1] in given[:-1]:  # It has no float input.
                 continue
             overloads.append(overload)
-            report(f"planned {name} in {dtype}: {len(overload.kernels)} kernels")
             # The other types will take about as many, so there is no need to wait for them.
             kernels += len(overload.kernels) * len(dtypes) * (dtype == dtypes[0])
             fewer = "fewer types in --dtype, " * (len(dtypes) > 1)

@@ -8,10 +8,12 @@ which leave a *wish*: a call that does not meet it can use the plan, but may hav
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from opgen.ir import sizes
+from opgen.ir.integers import HIGHEST, LOWEST
+from opgen.ir.node import Node
 from opgen.ir.shapes import Measured
 from opgen.tools.export import sums
 from opgen.tools.export.facts import Facts
@@ -24,13 +26,17 @@ _SHORTCUT, _CHOICE, _BET = 1, 4, 16
 class Recording:
     """One run of the planner, on the values of `sample`.
 
-    A `general` run takes no bets, so that its plan serves as many sizes as it can.
+    A `general` run takes no bets, so that its plan serves as many sizes as it can. `shaping` has
+    the host nodes that the plan may depend on.
     """
 
-    def __init__(self, sample: Mapping[Atom, int], general: bool) -> None:
-        self.sample, self.general, self.facts = sample, general, Facts()
+    def __init__(
+        self, sample: Mapping[Atom, int], general: bool, shaping: Container[Node] = ()
+    ) -> None:
+        self.sample, self.general, self.shaping, self.facts = sample, general, shaping, Facts()
         self.guards: list[Sum] = []  # each must be 1
         self.misses: dict[Sum, int] = {}  # each is 0 where a wish is met, and has its cost
+        self.effort = 0  # operations on its ints
         self._quoted: list[Any] = []
 
     def variable(self, atom: Atom) -> Recorded:
@@ -39,10 +45,22 @@ class Recording:
     def number(self, value: Sum, example: int) -> Any:
         """A plain int, if no variable is left in it."""
         number, rest = sums.split(value)
+        self.effort += 1
         return Recorded(self, value, int(example)) if rest else number
 
     def range(self, value: Any) -> tuple[int, int]:
         return self.facts.range(sum_of(value))
+
+    def is_in_range(self, value: Any) -> bool:
+        """Whether it is sure to fit an int64."""
+        low, high = self.range(value)
+        return (low >= LOWEST and high <= HIGHEST) or sums.applied(
+            "fits", sum_of(value)
+        ) in self.guards
+
+    def forbid_overflow(self, value: Any) -> None:
+        if not self.is_in_range(value):
+            self.guards.append(sums.applied("fits", sum_of(value)))
 
     def cost(self) -> Sum:
         """Of the wishes that a call fails. A later guard may have settled some."""
@@ -151,8 +169,9 @@ def _extreme(recording: Recording, name: str, first: Any, second: Any) -> Any:
 
 def _bitwise(name: str, on_ints: Callable[[int, int], int]) -> Any:
     def function(recording: Recording, first: Any, second: Any) -> Any:
-        if name == "bitwise_or" and not (sum_of(first) and sum_of(second)):
-            return first + second
+        for known, other in (first, second), (second, first):
+            if known is (name == "bitwise_and") and recording.range(other) == (0, 1):
+                return other
         example = on_ints(sizes.example(first), sizes.example(second))
         return _function(recording, name, example, first, second)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,8 +20,9 @@ _PRIMES = (13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59)  # no two are equal b
 _ROWS = 1500  # of each kind of neighbour
 _LIKELY_ROWS = 6000
 _FAR = 2**59  # beyond any size
+_SEARCHED = 2**31
 _MOST_FACTOR = 1000
-_MOST_BITS = 62  # in the product of a sample's values
+_MOST_BITS = 62  # in the product of a sample's sizes
 
 
 def first(entry: Entry) -> dict[Atom, int]:
@@ -38,15 +41,15 @@ def _is_size(variable: Atom) -> bool:
     return _is_count(variable) and isinstance(variable.source, str)
 
 
-def plainest(trials: Trials) -> int:
-    """The one with the fewest special or equal values, whose plan will serve the most calls."""
-    oddity = np.zeros(trials.count)
+def oddity(trials: Trials) -> np.ndarray[Any, Any]:
+    """How many special or equal values each has. Those would make its plan narrow."""
+    found = np.zeros(trials.count)
     counts = [column for each, column in trials.columns.items() if _is_count(each)]
     for at, column in enumerate(counts):
-        oddity += np.select([column <= 0, column == 1, column < 5], [1000, 100, 10], 0)
-        oddity += sum(5 * (column == other) for other in counts[:at])
-        oddity += np.abs(np.log2(np.maximum(np.abs(column), 1)) - 5) / 10
-    return int(np.argmin(oddity))
+        found += np.select([column <= 0, column == 1, column < 5], [1000, 100, 10], 0)
+        found += sum(5 * (column == other) for other in counts[:at])
+        found += np.abs(np.log2(np.maximum(np.abs(column), 1)) - 5) / 10
+    return found
 
 
 def _variables(candidate: Candidate) -> list[Atom]:
@@ -88,15 +91,36 @@ def _within(variable: Atom, values: Any) -> Values:
     return found
 
 
+def _crossing(candidate: Candidate, difference: Sum, variable: Atom) -> int:
+    """Where its sign changes as one variable grows, which a quotient hides from Newton's steps."""
+    low, high = max(variable.low, -_SEARCHED), _SEARCHED
+    while high - low > 1:
+        points = np.unique(np.linspace(low, high, _ROWS).astype(np.int64))
+        trials = Trials.repeating(candidate.sample, len(points))
+        signs = np.sign(Trials({**trials.columns, variable: points}, len(points))(difference))
+        if not (at := int(np.argmax(signs != signs[0]))):
+            return 0
+        low, high = points[at - 1 : at + 1]
+    return int(high)
+
+
 def _telling_values(candidate: Candidate) -> Values:
-    """Those at which a guard may turn: each number that it compares, its factors and neighbours."""
+    """Those at which a guard may turn: what it compares, and their neighbours and multiples."""
     base, atoms = Trials.repeating(candidate.sample, 1), sums.atoms_in(candidate.guards)
     compared = [side for atom in atoms for arg in atom.args for side in sums.sides(arg)]
     met = {0, 2, 4, *(int(base(part)[0]) for part in (*map(sums.of, atoms), *compared))}
+    for atom in (each for each in atoms if each.op in sums.COMPARISONS):
+        quotients = [each for each in sums.atoms_in(atom.args) if each.op == "floor_divide"]
+        hidden = [each for each in sums.atoms_in(map(sums.of, quotients)) if not each.args]
+        met |= {_crossing(candidate, atom.args[0], each) for each in hidden if _is_count(each)}
+    divisors = [int(base(atom.args[1])[0]) for atom in atoms if atom.op == "floor_divide"]
+    periods = itertools.accumulate(filter(None, divisors), operator.mul)
+    met |= {period * count for period in periods for count in (1, 3, 7)}
     near = {times * n + step for n in met for times in (1, -1, 2) for step in (-1, 0, 1)}
     literals = {abs(sums.split(each)[0]) for each in compared} - {0}
     factors = {k for n in literals if n < _FAR for k in range(2, _MOST_FACTOR) if n % k == 0}
-    return np.array(sorted(n for n in near | factors if abs(n) < _FAR))
+    equalled = {int(base(side)[0]) for atom in atoms if atom.op == "zero" for side in atom.operands}
+    return np.array(sorted({n for n in near | factors if abs(n) < _FAR} | equalled))
 
 
 def neighbours(candidate: Candidate, rng: np.random.Generator) -> Trials:
@@ -107,7 +131,7 @@ def neighbours(candidate: Candidate, rng: np.random.Generator) -> Trials:
     trials = Trials.repeating(candidate.sample, alone + 2 * _ROWS)
     columns = trials.columns
     for at, variable in enumerate(variables):
-        column = trials(sums.of(variable))
+        column = trials(sums.of(variable)).copy()
         column[at * len(values) :][: len(values)] = values
         drawn = [rng.integers(0, 3, _ROWS), rng.choice(values[values >= variable.low], _ROWS)]
         changed = rng.random(2 * _ROWS) < 0.5
@@ -115,8 +139,9 @@ def neighbours(candidate: Candidate, rng: np.random.Generator) -> Trials:
         columns[variable] = _within(variable, column)
     trials = Trials(columns, trials.count)
     trials = trials.followed_by(_solved(trials, candidate, rng))
-    bits = sum(np.log2(np.maximum(np.abs(each), 1)) for each in trials.columns.values())
-    return trials.where(np.asarray(bits) <= _MOST_BITS)
+    lengths = (column for each, column in trials.columns.items() if _is_size(each))
+    bits = sum((np.log2(np.maximum(each, 1)) for each in lengths), np.zeros(trials.count))
+    return trials.where(bits < _MOST_BITS)
 
 
 def elements(candidate: Candidate, trials: Trials) -> Values:
@@ -148,19 +173,22 @@ def _likely_for(candidate: Candidate, count: int, rng: np.random.Generator) -> t
     longest = max(candidate.arrays, key=lambda array: len(array.shape)).shape or (sums.constant(1),)
     row = np.log2(np.maximum(trials(longest[-1]), 1))
     ones = sum(columns[each] == 1 for each in lengths)
-    oddity = np.abs(size - 21) / 3 + np.abs(row - 10) + 2 * ones + 3 * rough
-    return trials, np.where(size <= 30, oddity, np.inf)
+    rarity = np.abs(size - 21) / 3 + np.abs(row - 10) + 2 * ones + 3 * rough
+    return trials, np.where(size <= 30, rarity, np.inf)
+
+
+def has_elements(candidate: Candidate) -> bool:
+    """Whether it was made for sizes of which none is 0."""
+    return all(size for each, size in candidate.sample.items() if _is_size(each))
 
 
 def likely(general: Sequence[Candidate], rng: np.random.Generator) -> Trials:
     """Samples of the calls that users make, the most usual first."""
-    working = [
-        each for each in general if all(n or not _is_size(v) for v, n in each.sample.items())
-    ]
-    trials, oddities = Trials({}, 0), [np.zeros(0)]
+    working = [*filter(has_elements, general)]
+    trials, rarities = Trials({}, 0), [np.zeros(0)]
     for at, candidate in enumerate(working):
-        found, oddity = _likely_for(candidate, _LIKELY_ROWS // len(working), rng)
+        found, rarity = _likely_for(candidate, _LIKELY_ROWS // len(working), rng)
         trials = trials.followed_by(found) if at else found
-        oddities.append(oddity + min(at, 1))
-    oddity = np.concatenate(oddities)
-    return trials.where(np.argsort(oddity, kind="stable")[: np.isfinite(oddity).sum()])
+        rarities.append(rarity + min(at, 1))
+    rarity = np.concatenate(rarities)
+    return trials.where(np.argsort(rarity, kind="stable")[: np.isfinite(rarity).sum()])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -13,6 +14,7 @@ from opgen.plan.program import SUFFIXES
 from opgen.runtime import host
 from opgen.runtime.native import loader
 from opgen.tools.export import images, interface, tables
+from opgen.tools.export.flags import ExportError
 from opgen.tools.export.library import Exported
 
 _NATIVE = Path(loader.__file__).parent
@@ -111,6 +113,9 @@ def export_files(
         copied[f"src/exported/{name}.c"] = _NATIVE / "exported" / f"{name}.c"
     texts = {path: _COPIED + source.read_text("utf-8") for path, source in copied.items()}
     prototypes = [interface.prototype(each, library, at) for at, each in enumerate(functions)]
+    taken = set(re.findall(r"\w+(?=\()", "".join(texts.values())))
+    if clash := taken & {each.symbol + end for each in prototypes for end in ("", "_shapes")}:
+        raise ExportError(f"the library itself uses the name `{min(clash)}`: change -o")
     values = {"library": library, "functions": prototypes, "target": target}
     texts[f"{library}.h"] = render.fill("export/header.h.j2", archs=archs, **values)
     texts["src/library.c"] = render.fill(

@@ -28,6 +28,7 @@ _INSTRUCTIONS = {
     "bit_length": "bit_length",
     "positive": "int_greater",
     "zero": "int_equal",
+    "fits": "int_equal",
     "power_of_two": "int_left_shift",
 }
 
@@ -89,9 +90,7 @@ class ExportedSteps(StepList):
             elif not atom.args:
                 slot = self._slots[atom.source]
             else:
-                args = sums.sides(*atom.args) if atom.op in ("positive", "zero") else atom.args
-                args = (sums.constant(1), *args) if atom.op == "power_of_two" else args
-                slot = self._step(_INSTRUCTIONS[atom.op], *map(self.of_sum, args))
+                slot = self._step(_INSTRUCTIONS[atom.op], *map(self.of_sum, atom.operands))
             self._of_atoms[atom] = slot
         return self._of_atoms[atom]
 

@@ -9,15 +9,18 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
 from opgen.hashing import blake2b
+from opgen.ir.integers import wrapped
 from opgen.ir.node import Node, walk
 
 Values = np.ndarray[Any, np.dtype[np.int64]]
+
+COMPARISONS = "positive", "zero"
 
 
 class Atom:
@@ -33,6 +36,15 @@ class Atom:
         # Sorting by it gives the same order in every process.
         self.rank: tuple[bool, bytes]
         self.rank = bool(args), blake2b(ascii((op, own, parts)).encode(), digest_size=12).digest()
+
+    @cached_property
+    def operands(self) -> tuple[Sum, ...]:
+        """What it is computed from: for a comparison, two sides, as their gap could overflow."""
+        if self.op in COMPARISONS:
+            return sides(*self.args)
+        if self.op == "fits":  # Its steps fail if it overflows, and else it equals itself.
+            return self.args * 2
+        return (constant(1), *self.args) if self.op == "power_of_two" else self.args
 
 
 Product = tuple[Atom, ...]
@@ -137,10 +149,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "bitwise_and": np.bitwise_and,
     "bitwise_or": np.bitwise_or,
     "choose": np.where,
-    "positive": lambda value: value > 0,
-    "zero": lambda value: value == 0,
+    "positive": np.greater,
+    "zero": np.equal,
+    "fits": np.equal,
     "bit_length": lambda value: np.frexp(value)[1],
-    "power_of_two": lambda value: np.left_shift(1, value),
+    "power_of_two": np.left_shift,
 }
 
 
@@ -149,23 +162,22 @@ class Trials:
 
     def __init__(self, columns: Mapping[Atom, Values], count: int) -> None:
         self.columns, self.count = dict(columns), count
-        self._known = dict(columns)
+        self._known, self._totals = dict(columns), dict[Sum, Values]()
 
     @staticmethod
     def repeating(sample: Mapping[Atom, int], count: int) -> Trials:
         return Trials({each: np.full(count, value) for each, value in sample.items()}, count)
 
     def __call__(self, value: Sum) -> Values:
-        total = np.zeros(self.count, np.int64)
-        for product, factor in value:
-            # A factor is cut to a range that keeps its comparisons with any sample right.
-            total += math.prod(map(self._atom, product), start=max(min(factor, 2**62), -(2**62)))
-        return total
+        if value not in self._totals:
+            terms = (math.prod(map(self._atom, each), start=wrapped(n)) for each, n in value)
+            self._totals[value] = np.zeros(self.count, np.int64) + sum(terms)
+        return self._totals[value]
 
     def _atom(self, atom: Atom) -> Values:
         if atom not in self._known:
             with np.errstate(all="ignore"):
-                found = _FUNCTIONS[atom.op](*map(self, atom.args)) if atom.args else atom.usual
+                found = _FUNCTIONS[atom.op](*map(self, atom.operands)) if atom.args else atom.usual
             self._known[atom] = np.broadcast_to(found, self.count).astype(np.int64)
         return self._known[atom]
 

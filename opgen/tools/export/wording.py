@@ -29,7 +29,7 @@ def _grouped(value: Sum) -> str:
 
 
 def _relation(atom: Atom, holds: bool) -> str:
-    left, right = map(describe, sums.sides(*atom.args))
+    left, right = map(describe, atom.operands)
     return f"{left} {_RELATIONS[atom.op][not holds]} {right}"
 
 

@@ -24,33 +24,47 @@ RARE int refuse_type(const Request* request, int at, const char* wanted, const c
                 wanted, reason, given.code, given.bits, given.lanes);
 }
 
-// The first input whose type differs between the overloads decides.
-FOLDED int find_overload(Request* request) {
-  const Function* function = request->function;
-  const Overload *first = function->overloads, *end = first + function->overload_count;
-  request->overload = first;
-  if (first + 1 == end) return OPGEN_OK;
+// How many of the inputs, from the first on, have the overload's types.
+FOLDED int count_matches(const Request* request, const Overload* overload) {
   int at = 0;
-  while (first[0].types[at] == first[1].types[at]) at++;
-  for (; request->overload < end; request->overload++) {
-    if (has_type(request->arrays[at], request->overload->types[at])) return OPGEN_OK;
+  while (at < request->function->input_count && has_type(request->arrays[at], overload->types[at])) {
+    at++;
+  }
+  return at;
+}
+
+// It names the input at which the closest overloads fail, and the types that those would take.
+RARE int refuse_overloads(const Request* request) {
+  const Overload* all = request->function->overloads;
+  int count = request->function->overload_count, at = 0;
+  for (int each = 0; each < count; each++) at = LARGER(at, count_matches(request, all + each));
+  unsigned now = 0, ever = 0;  // A bit stands for each of TYPES.
+  for (int each = 0; each < count; each++) {
+    unsigned bit = 1u << (all[each].types[at] - TYPES);
+    ever |= bit;
+    if (count_matches(request, all + each) == at) now |= bit;
   }
   char wanted[128] = "";
-  for (const Overload* each = first; each < end; each++) {
-    strcat(strcat(wanted, each == first ? "" : " or "), each->types[at]->name);
+  for (int type = 0; now >> type; type++) {
+    if (now >> type & 1) strcat(strcat(wanted, *wanted ? " or " : ""), TYPES[type].name);
   }
-  return refuse_type(request, at, wanted, "");
+  return refuse_type(request, at, wanted, now == ever ? "" : " in this call");
+}
+
+FOLDED int find_overload(Request* request) {
+  const Function* function = request->function;
+  for (int at = 0; at < function->overload_count; at++) {
+    request->overload = function->overloads + at;
+    if (count_matches(request, request->overload) == function->input_count) return OPGEN_OK;
+  }
+  return refuse_overloads(request);
 }
 
 FOLDED int check_type_and_rank(const Request* request, int at) {
   const DLTensor* array = request->arrays[at];
   const ElementType* type = request->overload->types[at];
   int rank = request->function->arrays[at].rank;
-  if (!has_type(array, type)) {
-    bool follows = request->function->overload_count > 1 &&
-                   request->function->overloads[0].types[at] != request->function->overloads[1].types[at];
-    return refuse_type(request, at, type->name, follows ? " in this call" : "");
-  }
+  if (!has_type(array, type)) return refuse_type(request, at, type->name, "");
   if (array->ndim != rank) {
     return REFUSE(request, at, "must have %d %s, not %d", rank, rank == 1 ? "axis" : "axes", array->ndim);
   }

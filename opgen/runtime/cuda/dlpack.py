@@ -39,6 +39,13 @@ _address_in = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
 )
 
 
+def type_code(dtype: str) -> tuple[int, int]:
+    """DLPack's code and bits for one of opgen's dtypes."""
+    codes = {name: code for code, name in (_CODES | _FLOAT8_CODES).items()}
+    kind = dtype if dtype in codes else dtype.rstrip("0123456789")
+    return codes[kind], 8 * dtypes.ITEM_BYTES[dtype]
+
+
 def borrow(array: Any, library: ArrayLibrary, stream: int, writable: bool) -> View:
     """Has `stream` wait for the array. The view's `loan` is the capsule, which keeps it valid.
 

@@ -12,18 +12,14 @@ from opgen.ir import dtypes
 from opgen.ir.integers import LOWEST, wrapped
 from opgen.plan.host import INSTRUCTIONS
 from opgen.plan.launch import Variant
+from opgen.runtime.cuda.dlpack import type_code
 from opgen.tools.export.candidates import Candidate
 from opgen.tools.export.entry import Entry, size_variable
 from opgen.tools.export.interface import c_string
 from opgen.tools.export.library import Exported
 from opgen.tools.export.wording import describe
 
-_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}  # DLDataTypeCode
-_FLOAT8_CODES = {"float8_e4m3fn": 10, "float8_e5m2": 12}
-TYPES = {
-    name: (_FLOAT8_CODES.get(name) or _CODES[name.rstrip("0123456789")], 8 * size)
-    for name, size in dtypes.ITEM_BYTES.items()
-}
+TYPES = {name: type_code(name) for name in dtypes.ITEM_BYTES}
 _NAMES = {
     number: f"CALL_{name}" if number < INSTRUCTIONS["add"] else name.upper()
     for name, number in INSTRUCTIONS.items()

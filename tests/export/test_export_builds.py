@@ -172,3 +172,50 @@ def test_a_cuda_library_on_a_gpu(tmp_path):
     ops, shapes = ["layer_norm", "dropout"], ["x=T,D", "weight=D", "bias=D"]
     program = Program(tmp_path, ops, shapes, more=["--target", "cuda"]).build()
     assert program.check_random_calls(["float32"], 60, large=10, threads=2, env=os.environ) > 150
+
+
+def test_an_overload_is_found_by_all_the_inputs(tmp_path):
+    """A float8 gives a float32 result, so the saved result alone does not tell those two apart."""
+    opdef = tmp_path / "halved.yaml"
+    opdef.write_text("inputs: [x]\noutputs: [y]\nsaves: [y, x]\nforward: y = x / 2")
+    dtypes = ["float16", "float32", "float8_e4m3fn"]
+    program = Program(tmp_path, [opdef], ["x=4"], more=["--dtype", ",".join(dtypes)])
+    assert program.build("-DOPGEN_INSTRUCTION_SETS=baseline").check_random_calls(dtypes, 1) == 6
+
+
+def test_a_plugin_with_the_static_library_can_be_closed(tmp_path):
+    """The thread that has called it ends afterwards, and frees what the library kept for it."""
+    assert export("relu", "-o", tmp_path / "myops", "--shape", "x=1").exit_code == 0
+    (tmp_path / "CMakeLists.txt").write_text("""
+        cmake_minimum_required(VERSION 3.16)
+        project(host C)
+        add_subdirectory(myops)
+        add_library(plugin MODULE plugin.c)
+        target_link_libraries(plugin myops::myops_static)
+        add_executable(host host.c)
+        target_link_libraries(host pthread dl)
+    """)
+    (tmp_path / "plugin.c").write_text("""
+        #include "myops.h"
+        int work(void) {
+          DLTensor x = {(float[]){-1}, {kDLCPU, 0}, 1, {kDLFloat, 32, 1}, (int64_t[]){1}};
+          return myops_relu(&x, &x, 0);
+        }
+    """)
+    (tmp_path / "host.c").write_text("""
+        #include <dlfcn.h>
+        #include <pthread.h>
+        int status = 1;
+        void* use(void* path) {
+          void* plugin = dlopen(path, RTLD_NOW);
+          status = ((int (*)(void))dlsym(plugin, "work"))() | dlclose(plugin);
+          return 0;
+        }
+        int main(int count, char** arguments) {
+          pthread_t thread;
+          pthread_create(&thread, 0, use, arguments[1]);
+          return pthread_join(thread, 0) | status;
+        }
+    """)
+    cmake(tmp_path, tmp_path / "build", "-DOPGEN_INSTRUCTION_SETS=baseline")
+    run(tmp_path / "build" / "host", tmp_path / "build" / "libplugin.so")

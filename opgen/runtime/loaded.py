@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import os
 from collections.abc import Callable
@@ -44,10 +45,8 @@ class LoadedOp:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function)
         self.function = function
-
-    def __get__(self, instance: object, owner: type | None = None) -> LoadedOp:
-        """With this, `inspect` takes it for a routine, and so `help` shows its signature."""
-        return self
+        # `help` shows the signature only of what has a `__get__`, which Dynamo 2.10 cannot follow.
+        self.__doc__ = f"{function.__name__}{inspect.signature(function)}\n\n{function.__doc__}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         op, direction = self._opgen

@@ -15,6 +15,7 @@ from opgen.ir import sizes
 from opgen.ir.integers import HIGHEST, LOWEST
 from opgen.ir.node import Node
 from opgen.ir.shapes import Measured
+from opgen.plan.terms import ceil_div
 from opgen.tools.export import sums
 from opgen.tools.export.facts import Facts
 from opgen.tools.export.sums import Atom, Sum
@@ -277,7 +278,7 @@ class Recorded(sizes.RunTimeInt):
 
     def _bound(self, highest: int, base: int) -> int:
         bits = base.bit_length() - 1
-        fitting = min(base ** max(-(-(self.example - 1).bit_length() // bits), 1), highest)
+        fitting = min(base ** max(ceil_div((self.example - 1).bit_length(), bits), 1), highest)
         bound = highest if self.recording.general else fitting
         if isinstance(fits := self <= bound, Recorded):
             fits.guarded()

@@ -10,6 +10,8 @@
 #define OPGEN_INLINE inline __attribute__((always_inline))
 // For rare work that would bloat a kernel. Being const, such calls still merge and vanish.
 #define OPGEN_OUTLINE inline __attribute__((noinline, const, visibility("hidden")))
+// For the elementary functions, each of which takes tens of instructions.
+#define OPGEN_FUNCTION OPGEN_INLINE
 
 #if defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__)
 #define OPGEN_AVX512

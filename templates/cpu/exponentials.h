@@ -1,0 +1,128 @@
+// exp, and the functions that are made of one.
+#ifndef OPGEN_EXPONENTIALS_H
+#define OPGEN_EXPONENTIALS_H
+
+#include "approximation.h"
+
+namespace opgen {
+
+namespace detail {
+
+// No single power of two spans exp's range, subnormals included, so 2^n is applied in two factors.
+// Past EXP_LIMIT results are inf, or 0 by a margin that spares the CPU its slow subnormal path.
+constexpr int HEADROOM = SINGLE ? 64 : 128;
+constexpr double HEADROOM_SCALE = SINGLE ? 0x1p64 : 0x1p128;
+constexpr double EXP_LIMIT = SINGLE ? 128 : 784;
+
+// Below minus this, exp(x) vanishes beside 1.
+constexpr double SATURATION = SINGLE ? 20 : 40;
+
+// n = rint(x * factor), and the bits of 2^(n + offset).
+struct Exponent {
+  Real n;
+  Words power;
+};
+
+OPGEN_INLINE Exponent nearest_exponent(Real x, double factor, int offset) {
+  Real rounder(ROUNDER + EXPONENT_BIAS + offset);
+  Real sum = fma(x, Real(factor), rounder);
+  return {sum - rounder, bits(sum) << MANTISSA_BITS};
+}
+
+OPGEN_INLINE Real subtract_ln2s(Real x, Real n) {
+  return fma(n, Real(-LN2[1]), fma(n, Real(-LN2[0]), x));
+}
+
+// These three are for |r| <= ln(2) / 2.
+OPGEN_INLINE Real reduced_exp(Real r) { return fma(polynomial(r, EXP_P), r, Real(1)); }
+OPGEN_INLINE Real reduced_expm1(Real r) { return fma(r * r, polynomial(r, EXPM1_P), r); }
+
+// exp(r) / HEADROOM_SCALE. It takes expm1's polynomial, which in float32 is one term longer,
+// because its users add errors of their own.
+OPGEN_INLINE Real lowered_exp(Real r) {
+  constexpr double SCALE = 1 / HEADROOM_SCALE;
+  return fma(fma(polynomial(r, EXPM1_P, SCALE), r, Real(SCALE)), r, Real(SCALE));
+}
+
+// y * 2^n, for an exponent with the sign of x and an offset of EXPONENT_BIAS.
+OPGEN_INLINE Real apply_exponent(Real y, Exponent exponent, Real x) {
+  Real last = by_sign(x, Real(1 / HEADROOM_SCALE), Real(HEADROOM_SCALE));
+  return y * from_bits(exponent.power - bits(last)) * last;
+}
+
+// This cannot overflow, so one of the two factors is a constant.
+OPGEN_INLINE Real exp_of_negative(Real x) {
+  x = at_least(x, -EXP_LIMIT);
+  Exponent exponent = nearest_exponent(x, LOG2_E, HEADROOM);
+  return lowered_exp(subtract_ln2s(x, exponent.n)) * from_bits(exponent.power);
+}
+
+// sigmoid(-|x|). It is at most 1/2, so its complement is as accurate.
+OPGEN_INLINE Real sigmoid_tail(Real x) {
+  Real e = exp_of_negative(negative_abs(x));
+  return e / (e + Real(1));
+}
+
+}  // namespace detail
+
+OPGEN_FUNCTION Real exp(Real x) {
+  using namespace detail;
+  Real bounded = at_most(at_least(x, -EXP_LIMIT), EXP_LIMIT);
+  Exponent exponent = nearest_exponent(bounded, LOG2_E, EXPONENT_BIAS);
+  return apply_exponent(reduced_exp(subtract_ln2s(bounded, exponent.n)), exponent, x);
+}
+
+// The bits of exp(x), for x <= 0 or NaN, without the steps that guard against overflow.
+OPGEN_FUNCTION Real exp_nonpositive(Real x) {
+  using namespace detail;
+  constexpr double SCALE = 1 / HEADROOM_SCALE;
+  Real bounded = at_least(x, -EXP_LIMIT);
+  Exponent exponent = nearest_exponent(bounded, LOG2_E, HEADROOM);
+  Real r = subtract_ln2s(bounded, exponent.n);
+  return fma(polynomial(r, EXP_P, SCALE), r, Real(SCALE)) * from_bits(exponent.power);
+}
+
+OPGEN_FUNCTION Real exp2(Real x) {
+  using namespace detail;
+  Real bounded = at_most(at_least(x, -EXP_LIMIT * LOG2_E), EXP_LIMIT * LOG2_E);
+  Exponent exponent = nearest_exponent(bounded, 1, EXPONENT_BIAS);
+  return apply_exponent(reduced_exp((bounded - exponent.n) * Real(LOG_2)), exponent, x);
+}
+
+OPGEN_FUNCTION Real expm1(Real x) {
+  using namespace detail;
+  Real bounded = at_most(at_least(x, -SATURATION), (EXPONENT_BIAS + 1.25) * LOG_2);
+  // Half of the result is formed first, because 2^n overflows before the result does.
+  Exponent exponent = nearest_exponent(bounded, LOG2_E, -1);
+  Real power = from_bits(exponent.power);
+  Real reduced = reduced_expm1(subtract_ln2s(bounded, exponent.n));
+  Real half = fma(power, reduced, power - Real(0.5));
+  return where(reduced == x, x, half + half);  // Keeps -0, and the last bit of a subnormal.
+}
+
+OPGEN_FUNCTION Real sigmoid(Real x) {
+  Real tail = detail::sigmoid_tail(x);
+  return detail::by_sign(x, tail, Real(1) - tail);
+}
+
+// sigmoid(x) * sigmoid(-x).
+OPGEN_FUNCTION Real sigmoid_slope(Real x) {
+  Real tail = detail::sigmoid_tail(x);
+  return fma(-tail, tail, tail);
+}
+
+OPGEN_FUNCTION Real tanh(Real x) {
+  using namespace detail;
+  // With |x| = n ln(2) / 2 + r and c = r coth(r), exp(2 |x|) is 2^n (c + r) / (c - r).
+  // The slope falls faster than the error of n ln(2) grows, so one term of ln(2) is enough.
+  Real a = at_most(abs(x), SATURATION);
+  Exponent exponent = nearest_exponent(a, 2 * LOG2_E, -1);
+  Real r = fma(exponent.n, Real(-LOG_2 / 2), a), z = r * r;
+  Real c = fma(z, polynomial(z, COTH_P), Real(1));
+  Real m = from_bits(exponent.power) - Real(0.5);
+  return from_bits(bits(fma(m, c + r, r) / fma(m, c + r, c)) | (bits(x) & SIGN_BIT));
+}
+
+}  // namespace opgen
+
+#endif

@@ -107,17 +107,10 @@ struct Full {
 };
 
 // One turn of a sweep: WAYS whole vectors from j on, each STEP elements after the one before.
-template <int WAYS, int STEP, typename Body> OPGEN_INLINE void turn(i64 j, Body& body) {
-  if constexpr (WAYS == 1) {
-    body(j, Full(), 0)();
-  } else if constexpr (WAYS == 2) {
-    const auto a = body(j, Full(), 0), b = body(j + STEP, Full(), 1);
-    a(), b();
-  } else {
-    const auto a = body(j, Full(), 0), b = body(j + STEP, Full(), 1);
-    const auto c = body(j + 2 * STEP, Full(), 2), d = body(j + 3 * STEP, Full(), 3);
-    a(), b(), c(), d();
-  }
+template <int WAYS, int STEP, int WAY = 0, typename Body, typename... Stores>
+OPGEN_INLINE void turn(i64 j, Body& body, const Stores&... stores) {
+  if constexpr (WAY == WAYS) (stores(), ...);
+  else turn<WAYS, STEP, WAY + 1>(j, body, stores..., body(j + WAY * STEP, Full(), WAY));
 }
 
 // Calls body(j, count, way) for each vector of [first, last). The body computes, and returns a

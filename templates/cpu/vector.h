@@ -47,6 +47,8 @@
 #elif defined(OPGEN_SSE2)
 #define OPGEN_X86(name) OPGEN_PACKED(name, )
 #endif
+// Calls a builtin of AVX-512 on all lanes, with the current rounding.
+#define OPGEN_WIDE(name, ...) OPGEN_PACKED(name, 512_mask)(__VA_ARGS__, (1 << LANES) - 1, 4)
 
 // Applies a NEON instruction to the lanes of x. The builtins for these differ with each compiler and
 // release, and <arm_neon.h> takes as long to compile as a kernel.
@@ -147,6 +149,10 @@ template <typename V> OPGEN_INLINE V select(Mask mask, V a, V b) { return mask <
 OPGEN_INLINE bool any_lane(Mask mask) {
 #ifdef OPGEN_X86
   return OPGEN_X86(movmsk)(Floats(mask)) != 0;
+#elif defined(OPGEN_AVX512) && OPGEN_REAL_BITS == 32
+  return __builtin_ia32_cvtd2mask512(mask) != 0;
+#elif defined(OPGEN_AVX512)
+  return __builtin_ia32_cvtq2mask512(mask) != 0;
 #else
   using Chunks = Vector<u64, OPGEN_VECTOR_BYTES / 8>;
   u64 found = 0;
@@ -160,6 +166,9 @@ OPGEN_INLINE bool any_lane(Mask mask) {
 #ifdef OPGEN_X86
 OPGEN_INLINE Floats larger(Floats a, Floats b) { return OPGEN_X86(max)(a, b); }
 OPGEN_INLINE Floats smaller(Floats a, Floats b) { return OPGEN_X86(min)(a, b); }
+#elif defined(OPGEN_AVX512) && !defined(__clang__)
+OPGEN_INLINE Floats larger(Floats a, Floats b) { return OPGEN_WIDE(max, a, b, a); }
+OPGEN_INLINE Floats smaller(Floats a, Floats b) { return OPGEN_WIDE(min, a, b, a); }
 #else
 OPGEN_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 OPGEN_INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
@@ -175,7 +184,7 @@ OPGEN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if OPGEN_HAS_GENERIC(fma)
   return HAS_FMA ? __builtin_elementwise_fma(a, b, c) : a * b + c;
 #elif defined(OPGEN_AVX512)
-  return OPGEN_PACKED(vfmadd, 512_mask)(a, b, c, (1 << LANES) - 1, 4);
+  return OPGEN_WIDE(vfmadd, a, b, c);
 #elif defined(OPGEN_X86) && defined(__FMA__)
   return OPGEN_X86(vfmadd)(a, b, c);
 #elif defined(OPGEN_NEON) && defined(__clang__)
@@ -199,7 +208,7 @@ OPGEN_INLINE Floats square_root(Floats x) {
   OPGEN_ARM(fsqrt, x);
   return x;
 #elif defined(OPGEN_AVX512) && !defined(__clang__)
-  return OPGEN_PACKED(sqrt, 512_mask)(x, x, (1 << LANES) - 1, 4);
+  return OPGEN_WIDE(sqrt, x, x);
 #else
 #pragma GCC unroll 16
   for (int i = 0; i < LANES; ++i) x[i] = OPGEN_LIBM(sqrt)(x[i]);

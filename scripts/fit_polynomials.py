@@ -137,6 +137,36 @@ def fits(bits: int) -> Iterator[Fit]:
         pick(3, 9),
         pick(4, 10),
     )
+    root_half_pi = rounded(mp.sqrt(mp.pi / 2), bits)
+    yield Fit(
+        "NORMAL",
+        "erfc(a / sqrt(2)) = exp(-a^2 / 2) / (1 + a (ROOT_HALF_PI - P(a) / Q(a)))",
+        lambda a: root_half_pi - (1 / scaled_erfc(a / mp.sqrt(2)) - 1) / a,
+        lambda a: a * scaled_erfc(a / mp.sqrt(2)),
+        0,
+        pick(14.3, 38.6),
+        pick(3, 9),
+        pick(4, 10),
+    )
+    yield Fit(
+        "ROUGH_EXP2",
+        "2^f = 1 + f P(f)",
+        lambda f: mp.expm1(f * mp.ln2) / f,
+        lambda f: f / 2**f,
+        -0.5,
+        0.5,
+        3,
+    )
+    yield Fit(
+        "ROUGH_NORMAL",
+        "erfc(a / sqrt(2)) = exp(-a^2 / 2) P(a) / Q(a)",
+        lambda a: scaled_erfc(a / mp.sqrt(2)),
+        lambda a: 1 / scaled_erfc(a / mp.sqrt(2)),
+        0,
+        14.3,
+        2,
+        3,
+    )
 
 
 def scaled_erfc(a: Number) -> Number:

@@ -7,6 +7,16 @@
 
 namespace opgen {
 
+// A ROUGH function is right to 3.5e-5 of its value, which is plenty for a result of 16 bits. An op's
+// code asks for LOOSE where nothing after the call magnifies its error. A kernel that stores only
+// such results defines OPGEN_SHORT_RESULTS.
+enum Precision { FINE, ROUGH };
+#ifdef OPGEN_SHORT_RESULTS
+constexpr Precision LOOSE = ROUGH;
+#else
+constexpr Precision LOOSE = FINE;
+#endif
+
 OPGEN_INLINE Bool isnan(Real x) { return x != x; }
 OPGEN_INLINE Bool isinf(Real x) { return abs(x) == Real(INF); }
 OPGEN_INLINE Bool isfinite(Real x) { return abs(x) < Real(INF); }
@@ -17,17 +27,17 @@ namespace detail {
 
 constexpr double LOG_2 = 0.6931471805599453;
 constexpr double LOG2_E = 1.4426950408889634;
-constexpr double ROOT_PI = 1.772453850905516;
 constexpr double MANTISSA_SCALE = Word(1) << MANTISSA_BITS;
 
 // Adding this rounds to an integer, and leaves the integer in the last bits of the sum.
 constexpr double ROUNDER = 1.5 * MANTISSA_SCALE;
 
+// scale * P(stretch * x). Both are powers of two, which the coefficients take up exactly.
 template <int I = 0, int N>
-OPGEN_INLINE Real polynomial(Real x, const Scalar (&coefficients)[N], double scale = 1) {
+OPGEN_INLINE Real polynomial(Real x, const Scalar (&coefficients)[N], double scale = 1, double stretch = 1) {
   Real first(coefficients[I] * scale);
   if constexpr (I == N - 1) return first;
-  else return fma(polynomial<I + 1>(x, coefficients, scale), x, first);
+  else return fma(polynomial<I + 1>(x, coefficients, scale * stretch, stretch), x, first);
 }
 
 // a * b + c, keeping the product's last bits when the sum cancels, with or without hardware FMA.

@@ -19,30 +19,41 @@ OPGEN_FUNCTION Real erf(Real x) {
 
 namespace detail {
 
-constexpr double ROOT_HALF = 0.7071067811865476;
+constexpr double ROOT_PI = 1.772453850905516;
+constexpr double ROOT_HALF_PI = 1.2533141373155003;
 
-// exp(-u^2), where u is |x|, or |x| / sqrt(2) if the square is HALVED.
-template <bool HALVED> struct Bell {
-  static constexpr double SCALE = 1 / HEADROOM_SCALE;
-  Real u, excess, power;
+// exp(-a^2), or exp(-a^2 / 2) if the square is HALVED, where a is |x|.
+template <bool HALVED, Precision P = FINE> struct Bell {
+  static constexpr double FACTOR = HALVED ? 0.5 : 1;
+  Real a;
+  Exponent exponent;
 
-  OPGEN_INLINE explicit Bell(Real x) {
-    Real a = at_most(abs(x), (SINGLE ? 11.25 : 28) / (HALVED ? ROOT_HALF : 1));
-    Real b = HALVED ? a * Real(0.5) : a;
-    Exponent exponent = nearest_exponent(a * b, -LOG2_E, HEADROOM);
-    // The square is reduced before it is rounded: exp would magnify that error by u^2.
-    Real r = fma(exponent.n, Real(-LN2[1]), exact_fma(-a, b, exponent.n * Real(-LN2[0])));
-    u = HALVED ? a * Real(ROOT_HALF) : a;
-    excess = reduced_expm1(r), power = from_bits(exponent.power);
+  OPGEN_INLINE explicit Bell(Real x)
+      : a(at_most(abs(x), SINGLE ? (HALVED ? 16 : 11.25) : (HALVED ? 39.5 : 28))),
+        exponent(nearest_exponent(a * a, -LOG2_E * FACTOR, HEADROOM)) {}
+
+  // y * exp(-a^2 * FACTOR) * LOWERED / 2^n.
+  OPGEN_INLINE Real times(Real y) const {
+    if constexpr (P == ROUGH) return y * rough_fraction(a * a, -LOG2_E * FACTOR, exponent.n, LOWERED);
+    // The square is reduced before it is rounded: exp would magnify that error by a^2.
+    Real high = exact_fma(-a, a, exponent.n * Real(-LN2[0] / FACTOR));
+    Real r = fma(exponent.n, Real(-LN2[1] / FACTOR), high);
+    Real slope = fma(polynomial(r, EXPM1_P, FACTOR * FACTOR, FACTOR), r, Real(FACTOR));
+    return fma(y * r, slope, y) * Real(LOWERED);
   }
 
-  OPGEN_INLINE Real value() const { return fma(excess, Real(SCALE), Real(SCALE)) * power; }
+  OPGEN_INLINE Real value() const { return raise(times(Real(1)), exponent); }
 
-  // erfc(u). P / Q is a small correction, so the rounding errors of both hardly count.
+  // erfc(a), or erfc(a / sqrt(2)).
   OPGEN_INLINE Real tail() const {
-    Real p = polynomial(u, ERFC_P), q = polynomial(u, ERFC_Q);
+    if constexpr (P == ROUGH) {
+      static_assert(HALVED);
+      return raise(times(polynomial(a, ROUGH_NORMAL_P)) / polynomial(a, ROUGH_NORMAL_Q), exponent);
+    }
+    // P / Q is a small correction, so the rounding errors of both hardly count.
+    Real p = polynomial(a, HALVED ? NORMAL_P : ERFC_P), q = polynomial(a, HALVED ? NORMAL_Q : ERFC_Q);
     if constexpr (!HAS_FMA) p = p / q, q = Real(1);  // A second division spares three roundings.
-    return fma(excess, q, q) / fma(u, fma(q, Real(ROOT_PI), -p), q) * Real(SCALE) * power;
+    return raise(times(q) / fma(a, fma(q, Real(HALVED ? ROOT_HALF_PI : ROOT_PI), -p), q), exponent);
   }
 };
 
@@ -54,12 +65,14 @@ OPGEN_FUNCTION Real erfc(Real x) {
 }
 
 // erfc(-x / sqrt(2)) and exp(-x^2 / 2), which share one exponential.
-OPGEN_FUNCTION Real twice_normal_cdf(Real x) {
-  Real tail = detail::Bell<true>(x).tail();
+template <Precision P = FINE> OPGEN_FUNCTION Real twice_normal_cdf(Real x) {
+  Real tail = detail::Bell<true, P>(x).tail();
   return detail::by_sign(x, tail, Real(2) - tail);
 }
 
-OPGEN_FUNCTION Real gaussian(Real x) { return detail::Bell<true>(x).value(); }
+template <Precision P = FINE> OPGEN_FUNCTION Real gaussian(Real x) {
+  return detail::Bell<true, P>(x).value();
+}
 
 }  // namespace opgen
 

@@ -33,60 +33,77 @@ OPGEN_INLINE Real subtract_ln2s(Real x, Real n) {
   return fma(n, Real(-LN2[1]), fma(n, Real(-LN2[0]), x));
 }
 
-// These three are for |r| <= ln(2) / 2.
-OPGEN_INLINE Real reduced_exp(Real r) { return fma(polynomial(r, EXP_P), r, Real(1)); }
+// For |r| <= ln(2) / 2.
 OPGEN_INLINE Real reduced_expm1(Real r) { return fma(r * r, polynomial(r, EXPM1_P), r); }
-
-// exp(r) / HEADROOM_SCALE. It takes expm1's polynomial, which in float32 is one term longer,
-// because its users add errors of their own.
-OPGEN_INLINE Real lowered_exp(Real r) {
-  constexpr double SCALE = 1 / HEADROOM_SCALE;
-  return fma(fma(polynomial(r, EXPM1_P, SCALE), r, Real(SCALE)), r, Real(SCALE));
-}
 
 // y * 2^n, for an exponent with the sign of x and an offset of EXPONENT_BIAS.
 OPGEN_INLINE Real apply_exponent(Real y, Exponent exponent, Real x) {
+  if constexpr (HAS_SCALING) return Real(times_power_of_two(y.v, exponent.n.v));
   Real last = by_sign(x, Real(1 / HEADROOM_SCALE), Real(HEADROOM_SCALE));
   return y * from_bits(exponent.power - bits(last)) * last;
 }
 
-// This cannot overflow, so one of the two factors is a constant.
-OPGEN_INLINE Real exp_of_negative(Real x) {
+// A result that cannot overflow has its first factor, this one, in its polynomial's coefficients.
+constexpr double LOWERED = HAS_SCALING ? 1 : 1 / HEADROOM_SCALE;
+
+// y / LOWERED * 2^n, for an exponent with an offset of HEADROOM.
+OPGEN_INLINE Real raise(Real y, Exponent exponent) {
+  if constexpr (HAS_SCALING) return Real(times_power_of_two(y.v, exponent.n.v));
+  return y * from_bits(exponent.power);
+}
+
+// scale * 2^(x * factor - n). A ROUGH result can bear the rounding of `factor`.
+OPGEN_INLINE Real rough_fraction(Real x, double factor, Real n, double scale) {
+  Real f = fma(x, Real(factor), -n);
+  return fma(polynomial(f, ROUGH_EXP2_P, scale), f, Real(scale));
+}
+
+// scale * exp(x - n ln(2)).
+template <Precision P> OPGEN_INLINE Real fraction(Real x, Real n, double scale) {
+  if constexpr (P == ROUGH) return rough_fraction(x, LOG2_E, n, scale);
+  Real r = subtract_ln2s(x, n);
+  return fma(polynomial(r, EXP_P, scale), r, Real(scale));
+}
+
+// exp(x) for x <= 0. It takes expm1's polynomial, which in float32 is one term longer than exp's,
+// because its users add errors of their own.
+template <Precision P = FINE> OPGEN_INLINE Real exp_of_negative(Real x) {
   x = at_least(x, -EXP_LIMIT);
   Exponent exponent = nearest_exponent(x, LOG2_E, HEADROOM);
-  return lowered_exp(subtract_ln2s(x, exponent.n)) * from_bits(exponent.power);
+  if constexpr (P == ROUGH) return raise(fraction<P>(x, exponent.n, LOWERED), exponent);
+  Real r = subtract_ln2s(x, exponent.n), one(LOWERED);
+  return raise(fma(fma(polynomial(r, EXPM1_P, LOWERED), r, one), r, one), exponent);
 }
 
 // sigmoid(-|x|). It is at most 1/2, so its complement is as accurate.
-OPGEN_INLINE Real sigmoid_tail(Real x) {
-  Real e = exp_of_negative(negative_abs(x));
+template <Precision P> OPGEN_INLINE Real sigmoid_tail(Real x) {
+  Real e = exp_of_negative<P>(negative_abs(x));
   return e / (e + Real(1));
 }
 
 }  // namespace detail
 
-OPGEN_FUNCTION Real exp(Real x) {
+template <Precision P = FINE> OPGEN_FUNCTION Real exp(Real x) {
   using namespace detail;
   Real bounded = at_most(at_least(x, -EXP_LIMIT), EXP_LIMIT);
   Exponent exponent = nearest_exponent(bounded, LOG2_E, EXPONENT_BIAS);
-  return apply_exponent(reduced_exp(subtract_ln2s(bounded, exponent.n)), exponent, x);
+  return apply_exponent(fraction<P>(bounded, exponent.n, 1), exponent, x);
 }
 
 // The bits of exp(x), for x <= 0 or NaN, without the steps that guard against overflow.
-OPGEN_FUNCTION Real exp_nonpositive(Real x) {
+template <Precision P = FINE> OPGEN_FUNCTION Real exp_nonpositive(Real x) {
   using namespace detail;
-  constexpr double SCALE = 1 / HEADROOM_SCALE;
   Real bounded = at_least(x, -EXP_LIMIT);
   Exponent exponent = nearest_exponent(bounded, LOG2_E, HEADROOM);
-  Real r = subtract_ln2s(bounded, exponent.n);
-  return fma(polynomial(r, EXP_P, SCALE), r, Real(SCALE)) * from_bits(exponent.power);
+  return raise(fraction<P>(bounded, exponent.n, LOWERED), exponent);
 }
 
 OPGEN_FUNCTION Real exp2(Real x) {
   using namespace detail;
   Real bounded = at_most(at_least(x, -EXP_LIMIT * LOG2_E), EXP_LIMIT * LOG2_E);
   Exponent exponent = nearest_exponent(bounded, 1, EXPONENT_BIAS);
-  return apply_exponent(reduced_exp((bounded - exponent.n) * Real(LOG_2)), exponent, x);
+  Real r = (bounded - exponent.n) * Real(LOG_2);
+  return apply_exponent(fma(polynomial(r, EXP_P), r, Real(1)), exponent, x);
 }
 
 OPGEN_FUNCTION Real expm1(Real x) {
@@ -100,14 +117,14 @@ OPGEN_FUNCTION Real expm1(Real x) {
   return where(reduced == x, x, half + half);  // Keeps -0, and the last bit of a subnormal.
 }
 
-OPGEN_FUNCTION Real sigmoid(Real x) {
-  Real tail = detail::sigmoid_tail(x);
+template <Precision P = FINE> OPGEN_FUNCTION Real sigmoid(Real x) {
+  Real tail = detail::sigmoid_tail<P>(x);
   return detail::by_sign(x, tail, Real(1) - tail);
 }
 
 // sigmoid(x) * sigmoid(-x).
-OPGEN_FUNCTION Real sigmoid_slope(Real x) {
-  Real tail = detail::sigmoid_tail(x);
+template <Precision P = FINE> OPGEN_FUNCTION Real sigmoid_slope(Real x) {
+  Real tail = detail::sigmoid_tail<P>(x);
   return fma(-tail, tail, tail);
 }
 

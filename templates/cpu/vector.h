@@ -216,6 +216,15 @@ OPGEN_INLINE Floats square_root(Floats x) {
 #endif
 }
 
+#ifdef OPGEN_AVX512
+constexpr bool HAS_SCALING = true;
+// y * 2^n, rounded once.
+OPGEN_INLINE Floats times_power_of_two(Floats y, Floats n) { return OPGEN_WIDE(scalef, y, n, y); }
+#else
+constexpr bool HAS_SCALING = false;
+Floats times_power_of_two(Floats y, Floats n);
+#endif
+
 // In the order of x86's immediates.
 enum Rounding { NEAREST, DOWN, UP, TOWARD_ZERO };
 

@@ -67,7 +67,8 @@ $(VENV)/.test: $(VENV)/.base
 
 # Only benchmarks/liger.py looks in $(VENV)/liger. PyTorch imports Triton wherever it finds it.
 $(VENV)/.peers: $(VENV)/.test
-	$(PIP) install torch==2.13.0 "dask[array,distributed]" jax flatbuffers "transformers==5.17.*"
+	$(PIP) install torch==2.13.0 "dask[array,distributed]" jax flatbuffers "transformers==5.17.*" \
+	    onnx onnxruntime
 	$(PIP) install --no-deps --upgrade --target $(VENV)/liger liger-kernel==0.8.7 \
 	    "triton==3.9.0; sys_platform == 'linux' and python_version >= '3.11'"
 	touch $@

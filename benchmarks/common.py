@@ -42,7 +42,7 @@ def parser(description: str | None, sizes: str | None = None) -> argparse.Argume
 
 def add_subsets(found: argparse.ArgumentParser) -> argparse.ArgumentParser:
     found.add_argument("--ops", type=_names, help="such as elu,gelu_tanh")
-    found.add_argument("--peers", type=_names, help="of numpy,torch,compile,jax; or none")
+    found.add_argument("--peers", type=_names, help=f"of {','.join(peers.TITLES)}; or none")
     found.add_argument("--directions", type=_names, default="forward,backward")
     return found
 
@@ -67,6 +67,8 @@ def run_cases(runner: Runner, cases: Iterable[Case]) -> list[Result]:
     for case in cases:
         results.append(result := runner.run(case))
         times = [f"{name} {report.time_text(each.median)}" for name, each in result.timings.items()]
+        forwards = (result.forwards or {}).items()
+        times += [f"{name}'s forward {report.time_text(each.median)}" for name, each in forwards]
         times += [f"{name} left out ({reason})" for name, reason in result.left_out.items()]
         where = f"{report.label(result)}, {report.size_text(result.elements)}"
         print(f"{where}: {', '.join(times)}", file=sys.stderr, flush=True)

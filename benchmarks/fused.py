@@ -11,7 +11,7 @@ import opgen
 from benchmarks import common, workloads
 from opgen import ops
 from opgen.tools.bench import report
-from opgen.tools.bench.cases import SEED, Case, Entry, random_array
+from opgen.tools.bench.cases import SEED, Case, Entry, backward_entry, random_array
 from opgen.tools.bench.devices import Host
 from opgen.tools.bench.forms import Form
 from opgen.tools.bench.peers import Peer
@@ -24,7 +24,7 @@ def chain(x: Any, b: Any, r: Any) -> Any:
     return ops.dropout(ops.gelu(x + b), RATE)[0] + r
 
 
-def _torch_form(peer: Peer, x: Any, b: Any) -> Form:
+def _torch_form(peer: Peer) -> Form:
     import torch
 
     if peer.library != "torch":
@@ -39,7 +39,12 @@ def _torch_form(peer: Peer, x: Any, b: Any) -> Form:
         dx = undo_gelu(undo_dropout(dy, mask, 1 / (1 - RATE)), total)
         return dx, dx.sum(0), dy  # autograd passes dy on without a copy
 
-    return Form(forward, backward, lambda: (torch.native_dropout(x, RATE, True)[1], x + b))
+    def keeping(x: Any, b: Any, r: Any) -> Any:
+        total = x + b
+        y, mask = torch.native_dropout(torch.nn.functional.gelu(total), RATE, True)
+        return y.add_(r), mask, total
+
+    return Form(forward, backward, tuple, keeping)
 
 
 def cases(elements: int, dtype: str, device: Host, directions: Sequence[str]) -> Iterator[Case]:
@@ -57,16 +62,22 @@ def cases(elements: int, dtype: str, device: Host, directions: Sequence[str]) ->
 
     def theirs(direction: str, peer: Peer) -> Entry:
         x, b, r, dy = map(peer.put, arrays)
-        form = _torch_form(peer, x, b)
+        form = _torch_form(peer)
         if direction == "forward":
             return Entry(peer.bind(form.forward, [x, b, r]))
-        return Entry(peer.bind(form.backward, [dy, *form.saved()]))
+        return backward_entry(peer, form, [x, b, r], dy)
 
-    for direction in directions:
+    def case(direction: str) -> Case:
         calls = partial(ours, direction), partial(theirs, direction)
-        # The pullback holds x and b, and reads them.
-        held = sum(each.nbytes for each in arrays[:2]) * (direction == "backward")
-        yield Case("fused chain", direction, dtype, elements, True, *calls, held_bytes=held)
+        return Case("fused chain", direction, dtype, elements, True, *calls)
+
+    forward = case("forward")
+    backward = case("backward")._replace(
+        held_bytes=sum(each.nbytes for each in arrays[:2]),  # The pullback reads x and b.
+        forward=forward,
+        keeping=partial(opgen.vjp, fused, *inputs),
+    )
+    return (forward if direction == "forward" else backward for direction in directions)
 
 
 def measure(options: argparse.Namespace) -> common.Table:

@@ -72,7 +72,7 @@ def _cells(result: Result, shape: str) -> dict[str, str]:
         timing = report.timing_text(result.timings.get(name)) + "*" * (name in result.formulas)
         cells[TITLES.get(name, name)] = result.left_out.get(name, timing)
     return cells | {
-        "Fastest peer / opgen": report.ratio_text(result.ratio()),
+        "Fastest peer / opgen": report.score_text(result),
         "GB/s": f"{result.bandwidth / 1e9:.0f}",
         "Of a copy": f"{result.bandwidth / result.limit:.0%}",
     }

@@ -1,18 +1,22 @@
-"""Lookups, scans, quantizers and routers on the CPU, against PyTorch, torch.compile and jax.jit."""
+"""Lookups, scans, quantizers and routers on the CPU, against the fastest installed peer."""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from benchmarks import common, model_workloads
+import numpy as np
+
+from benchmarks import allocators, common, model_workloads
 from opgen import ops
 from opgen.tools.bench import report
-from opgen.tools.bench.cases import Case, Entry
+from opgen.tools.bench.cases import DIRECTIONS, Case, Entry
 from opgen.tools.bench.devices import Host
+from opgen.tools.bench.forms import Absent
 from opgen.tools.bench.peers import Peer
+from opgen.tools.bench.runner import OURS, Result
 from opgen.tools.bench.timing import Thunk
 
 
@@ -25,6 +29,8 @@ def _written_in_place(case: Case, backend: str) -> Case:
         return partial(ops.kv_cache_write, own, slots, values, out=own, backend=backend)
 
     def theirs(peer: Peer) -> Entry:
+        if not peer.general:
+            raise Absent
         arrays = [peer.put(each) for each in (cache.copy(), slots, values)]
         if peer.library == "jax":
             form = peer.forms()["kv_cache_write"](*arrays)
@@ -66,22 +72,41 @@ def _cases(options: argparse.Namespace, elements: int, device: Host) -> Iterator
                 yield _written_in_place(case, device.backend) if in_place else case
 
 
+def _arguments_text(result: Result) -> str:
+    given = model_workloads.arguments(result.name, result.elements, result.dtype).items()
+    return ", ".join(
+        f"{name} {'×'.join(map(str, v.shape))}" if isinstance(v, np.ndarray) else f"{name}={v}"
+        for name, v in given
+    )
+
+
+def _by_op(groups: Mapping[str, Sequence[Result]]) -> str:
+    """A row for each op and size, with the run on tcmalloc beside the plain one."""
+    found: dict[tuple[int, str, str], dict[tuple[str, bool], Result]] = {}
+    for title, results in groups.items():
+        for each in results:
+            run = each.direction, title.endswith(allocators.SUFFIX)
+            found.setdefault((each.elements, each.dtype, each.name), {})[run] = each
+    rows = []
+    for (_, dtype, name), runs in found.items():
+        row = [model_workloads.op_of(name) + f" {dtype}" * (dtype != "float32")]
+        row.append(_arguments_text(next(iter(runs.values()))))
+        for direction in DIRECTIONS:
+            plain, again = runs.get((direction, False)), runs.get((direction, True))
+            row.append(report.timing_text(plain.timings[OURS] if plain else None))
+            row += [report.score_text(plain), report.score_text(again)]
+        rows.append(row)
+    ratios = ["Fastest peer / opgen", "On tcmalloc"]
+    return report.table(["Op", "Arrays", "Forward", *ratios, "Backward", *ratios], rows)
+
+
 def measure(options: argparse.Namespace) -> common.Table:
-    runner = common.runner(options, common.host(options), ["torch", "compile", "jax"])
-    groups = {
-        report.size_text(size): common.run_cases(runner, _cases(options, size, runner.device))
-        for size in options.sizes
-    }
-    setting = runner.setting()
-    parts = ["## Lookups, scans, quantizers and routers", report.setting_text(setting)]
-    parts += [report.summary_table(groups), *map(report.cases_table, groups.values())]
-    return common.Table("\n\n".join(parts), setting | {"results": common.plain(groups)})
+    title = "Lookups, scans, quantizers and routers"
+    return allocators.measure(options, "model_ops", title, _cases, _by_op)[0]
 
 
 def parser() -> argparse.ArgumentParser:
-    found = common.add_subsets(common.parser(__doc__, "16M"))
-    found.add_argument("--dtypes", default="float32")
-    return found
+    return allocators.parser(__doc__, "16M", "float32")
 
 
 if __name__ == "__main__":

@@ -92,6 +92,43 @@ def test_the_summary_takes_the_fastest_peer_case_by_case():
     assert Result.from_plain(json.loads(json.dumps(results[0].plain()))) == results[0]
 
 
+@pytest.mark.parametrize("directions", [["forward", "backward"], ["backward"]])
+def test_a_backward_that_is_given_more_counts_with_the_forward_that_keeps(
+    directions, device, monkeypatch
+):
+    monkeypatch.setattr(timing, "wait_until_idle", lambda: None)
+    monkeypatch.setattr(Runner, "limit", lambda self, traffic: 1.0)
+    timed = []
+    device.clock = lambda call, count: timed.append(call.cost) or call.cost * count
+
+    def costing(cost):
+        def call():
+            return np.ones(4)
+
+        call.cost = cost
+        return call
+
+    def case(direction, ours, **theirs):
+        calls = (lambda seed: costing(ours)), (lambda peer: theirs[peer.name])
+        return Case("op", direction, "float32", 4, False, *calls)
+
+    forward = case("forward", 1, torch=Entry(costing(3)), jax=Entry(costing(5)))
+    stored = Entry(costing(2), given_more=True, keeping=costing(10))
+    backward = case("backward", 4, torch=stored, jax=Entry(costing(6)))._replace(forward=forward)
+    contenders = [peers.Peer(device) for _ in range(2)]
+    contenders[0].name, contenders[1].name = "torch", "jax"
+    runner = Runner(device, contenders, 1)
+    *_, result = [runner.run(each) for each in (forward, backward) if each.direction in directions]
+    assert sorted(timed) == [1, 2, 3, 4, 5, 6, 10]  # Nothing is timed twice.
+    assert (result.ratio(), result.score(), result.score("torch")) == (2 / 4, 11 / 5, 12 / 5)
+    assert "2.20 (op forward + backward)" in report.summary_table({"4": [result]})
+    assert "2.20 (0.50)" in report.cases_table([result])
+    assert Result.from_plain(json.loads(json.dumps(result.plain()))) == result
+
+    alike = case("backward", 4, torch=Entry(costing(2)), jax=Entry(costing(6)))
+    assert runner.run(alike._replace(forward=forward)).score() == 2 / 4
+
+
 def test_nothing_wrong_is_timed(device):
     x = np.arange(1.0, 9.0)
     case = Case(
@@ -115,7 +152,7 @@ def test_nothing_wrong_is_timed(device):
         pytest.param("fused --sizes=4K --peers=torch", "chain backward", marks=pytest.mark.peers),
         pytest.param("autograd --sizes=4K --ops gelu", "opgen / PyTorch", marks=pytest.mark.peers),
         pytest.param(
-            "model_ops --sizes=64K --ops=kv_cache_write --peers=torch,jax",
+            "model_ops --sizes=64K --ops=kv_cache_write --peers=torch,jax,onnxruntime --times",
             "kv_cache_write backward",
             marks=pytest.mark.peers,
         ),

@@ -3,12 +3,15 @@
 import numpy as np
 import pytest
 
+from benchmarks import model_workloads, workloads
 from opgen.language import folder, library
 from opgen.runtime.op import op_of
 from opgen.tools import samples
 from opgen.tools.bench import agreement, peers
 from opgen.tools.bench.cases import DIRECTIONS, SEED, Workload
 from opgen.tools.bench.devices import Host, installed
+from opgen.tools.bench.forms import Absent
+from opgen.tools.bench.runner import Runner
 from tests.language.indexing_cases import CASES
 from tests.language.indexing_cases import case as formula
 
@@ -37,8 +40,8 @@ def load(name, device):
     return peers.load([name], device)[0]
 
 
-def disagreements(workload, peer):
-    for case in workload.cases("op", 0, DIRECTIONS):
+def disagreements(workload, peer, directions=DIRECTIONS):
+    for case in workload.cases("op", 0, directions):
         peer.start(case.dtype)
         seeds = range(SEED, SEED + (16 if case.draws else 1))
         ours = [agreement.sample(case.ours(seed)()) for seed in seeds]
@@ -47,6 +50,12 @@ def disagreements(workload, peer):
             theirs = agreement.sample(entry.call())
         if problem := agreement.difference(theirs, ours, case.dtype):
             yield f"{workload.operation.name} {case.direction}: {problem}\n{entry.source}"
+        if entry.keeping:
+            ours = [agreement.sample(case.forward.ours(seed)()) for seed in seeds]
+            if problem := agreement.difference(
+                agreement.sample(entry.keeping())[:1], ours, "float32"
+            ):
+                yield f"{workload.operation.name}, the forward that keeps: {problem}"
 
 
 @pytest.mark.parametrize("name", LIBRARIES)
@@ -59,6 +68,65 @@ def test_peers_agree_on_the_library(name, own_form, device):
         workload.built_in = own_form
         problems += disagreements(workload, peer)
     assert not problems
+
+
+def published(name, dtype, device):
+    """The op with the arguments that the benchmarks give it, if they time it."""
+    operation = library.built_in()[name]
+    if name in model_workloads.SET:
+        return model_workloads.workload(name, 2**15, dtype, device)
+    if name in workloads.SET:
+        return Workload(operation, workloads.arguments(name, 4096, dtype), dtype, device)
+    given = samples.example(operation, 2048, dtype)
+    if name == "bias_gelu":
+        given["bias"] = given["x"][0]
+    return Workload(operation, given, dtype, device)
+
+
+@pytest.mark.peers
+def test_onnx_runtime_agrees_on_each_op_that_it_has(device):
+    peer = load("onnxruntime", device)
+    found = [published(name, "float32", device) for name in peer.forms()]
+    assert not [problem for each in found for problem in disagreements(each, peer, ["forward"])]
+
+
+@pytest.mark.peers
+def test_onnx_runtime_computes_anew_in_each_call(device):
+    workload = published("sigmoid", "float32", device)
+    call = next(workload.cases("", 0, ["forward"])).theirs(load("onnxruntime", device)).call
+    call()[0][...] = 7
+    assert 0 < call()[0].min() < call()[0].max() < 1
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("name", "dtype", "direction"),
+    [
+        ("gelu", "float32", "backward"),
+        ("gelu", "bfloat16", "forward"),
+        ("elu", "float64", "forward"),
+        ("logcumsumexp", "float32", "forward"),
+    ],
+)
+def test_onnx_runtime_is_silently_absent_where_it_has_no_op(name, dtype, direction, device, capfd):
+    peer = load("onnxruntime", device)
+    (case,) = published(name, dtype, device).cases(name, 0, [direction])
+    with pytest.raises(Absent):
+        case.theirs(peer).call()
+    result = Runner(device, [peer], 0).run(case)
+    assert (list(result.timings), result.left_out) == (["opgen"], {})
+    assert capfd.readouterr() == ("", "")
+
+
+GIVEN_MORE = {"bias_dropout_add", "softmax", "rms_norm", "layer_norm", "cross_entropy"}
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_a_backward_is_marked_where_it_is_given_more_than_opgens(name, device):
+    peer = load(name, device)
+    cases = [next(workloads.cases(op, 64, "float32", device, ["backward"])) for op in workloads.SET]
+    also = {"numpy": {"elu", "gelu", "gelu_tanh", "swiglu"}, "torch": {"swiglu"}, "jax": set()}
+    assert {each.name for each in cases if each.theirs(peer).given_more} == GIVEN_MORE | also[name]
 
 
 def workload_of(example, device):
@@ -117,10 +185,13 @@ def test_a_peers_gradient_does_not_pay_for_drawing_the_mask_again(device):
     text = "{inputs: [x], outputs: [y], forward: 'y = where(uniform() > 0.5, x, 0)'}"
     workload = Workload(folder.load_text(text), {"x": np.ones(256, np.float32)}, "float32", device)
     forward, backward = (
-        each.theirs(load("numpy", device)).call for each in workload.cases("op", 256, DIRECTIONS)
+        each.theirs(load("numpy", device)) for each in workload.cases("op", 256, DIRECTIONS)
     )
-    assert not np.array_equal(forward(), forward())
-    assert np.array_equal(backward(), backward())
+    assert not np.array_equal(forward.call(), forward.call())
+    assert np.array_equal(backward.call(), backward.call())
+    y, mask = backward.keeping()
+    assert backward.given_more
+    assert np.array_equal(y, mask)
 
 
 def test_wrong_values_shapes_and_distributions_are_noticed():

@@ -16,8 +16,9 @@ from opgen.language.operation import Operation
 from opgen.runtime import loaded
 from opgen.runtime.function import Function
 from opgen.runtime.op import Op
+from opgen.tools.bench.agreement import flatten
 from opgen.tools.bench.devices import Host
-from opgen.tools.bench.forms import Form
+from opgen.tools.bench.forms import Absent, Form
 from opgen.tools.bench.formula import translate
 from opgen.tools.bench.peers import Peer
 from opgen.tools.bench.resolved import Resolved
@@ -32,6 +33,9 @@ class Entry(NamedTuple):
 
     call: Thunk
     source: str = ""  # of the formula; empty for the peer's own form
+    # Of a backward: whether it reads something from its forward that opgen's is not given.
+    given_more: bool = False
+    keeping: Thunk | None = None  # the forward that makes that, unless the plain one does
 
 
 class Case(NamedTuple):
@@ -46,6 +50,18 @@ class Case(NamedTuple):
     reference: Thunk | None = None  # the `numpy` back end, with SEED
     held_bytes: int = 0  # of arrays that opgen's call reads without being given them
     unread_bytes: Callable[[], int] = int  # of those that it is given, such as a table's other rows
+    forward: Case | None = None  # of a backward
+    keeping: Thunk | None = None  # what opgen runs before that backward, if not the plain forward
+
+
+def backward_entry(peer: Peer, form: Form, inputs: Sequence[Any], cotangent: Any) -> Entry:
+    """`inputs` are the forward's. What the backward reads comes from the forward that is timed."""
+    if form.keeping is None:
+        return Entry(peer.bind(form.backward, [cotangent, *form.saved()]))
+    keeping = peer.bind(form.keeping, inputs)
+    results = flatten(keeping())
+    call = peer.bind(form.backward, [cotangent, *form.saved(), *(results[1:] or results)])
+    return Entry(call, given_more=True, keeping=None if form.keeping is form.forward else keeping)
 
 
 @lru_cache(maxsize=6)
@@ -95,23 +111,26 @@ class Workload:
         self._cotangents: dict[int, Any] = {}
 
     def cases(self, name: str, elements: int, directions: Sequence[str]) -> Iterator[Case]:
-        for direction in directions:
-            if direction == "forward":
-                ours, theirs = self._forward, self._their_forward
-            elif self.operation.differentiable:
-                ours, theirs = self._backward, self._their_backward
-                for at in self.operation.backward.cotangents.values():
-                    shape, dtype = self._outputs[at] or ((), self.dtype)
-                    self._cotangents[at] = random_array(shape, dtype, 100 + at)
-            else:
-                continue
-            yield Case(
+        def case(direction: str, ours: Callable[..., Thunk], theirs: Callable[..., Entry]) -> Case:
+            return Case(
                 *(name, direction, self.dtype, elements, self.draws),
                 partial(ours, self.device.backend),
                 theirs,
                 partial(_call, partial(ours, "numpy", SEED)),
                 unread_bytes=partial(self._unread_bytes, direction),
             )
+
+        forward = case("forward", self._forward, self._their_forward)
+        for direction in directions:
+            if direction == "forward":
+                yield forward
+            elif self.operation.differentiable:
+                for at in self.operation.backward.cotangents.values():
+                    shape, dtype = self._outputs[at] or ((), self.dtype)
+                    self._cotangents[at] = random_array(shape, dtype, 100 + at)
+                yield case(direction, self._backward, self._their_backward)._replace(
+                    forward=forward
+                )
 
     def _place(self, value: Any, backend: str) -> Any:
         if backend == "numpy" or not isinstance(value, np.ndarray):
@@ -164,7 +183,7 @@ class Workload:
         return Resolved(*self._on_host(direction), self.dtype).unread_bytes()
 
     def _form(self, peer: Peer) -> tuple[Form, list[Any]] | None:
-        """The peer's own form and its inputs, where it has one for these arguments."""
+        """The peer's own form and its forward's arguments, where it has one for this call."""
         make = peer.forms().get(self.operation.name) if self.built_in else None
         if make is None:
             return None
@@ -181,21 +200,30 @@ class Workload:
                 return None
         arrays = {name: peer.put(self.inputs[name]) for name in self.inputs if name in supported}
         form = make(**{name: self.values[name] for name in supported} | arrays)
-        return form and (form, list(arrays.values()))
+        return form and (form, [*arrays.values(), *(peer.randomness() * self.draws)])
+
+    def _formula(self, peer: Peer, direction: str, keeping: bool = False) -> Entry:
+        if not peer.general:
+            raise Absent
+        formula = translate(*self._on_host(direction), peer, self.dtype, keeping)
+        call = peer.bind(formula.function, formula.arguments)
+        return Entry(call, formula.source, formula.given_draws)
 
     def _their_forward(self, peer: Peer) -> Entry:
         if found := self._form(peer):
-            form, inputs = found
-            return Entry(peer.bind(form.forward, [*inputs, *(peer.randomness() * self.draws)]))
-        formula = translate(*self._on_host("forward"), peer, self.dtype)
-        return Entry(peer.bind(formula.function, formula.arguments), formula.source)
+            return Entry(peer.bind(found[0].forward, found[1]))
+        return self._formula(peer, "forward")
 
     def _their_backward(self, peer: Peer) -> Entry:
-        if found := self._form(peer):
-            form, (cotangent,) = found[0], self._cotangents.values()
-            return Entry(peer.bind(form.backward, [peer.put(cotangent), *form.saved()]))
-        formula = translate(*self._on_host("backward"), peer, self.dtype)
-        return Entry(peer.bind(formula.function, formula.arguments), formula.source)
+        if peer.general and (found := self._form(peer)):
+            (cotangent,) = self._cotangents.values()
+            return backward_entry(peer, *found, peer.put(cotangent))
+        entry = self._formula(peer, "backward")
+        if not entry.given_more:
+            return entry
+        keeping = self._formula(peer, "forward", keeping=True).call
+        keeping()  # A peer that fails at this is left out, as for any other failure.
+        return entry._replace(keeping=keeping)
 
 
 def _call(make: Callable[[], Thunk]) -> Any:

@@ -39,7 +39,7 @@ def to_tensor(array: Any, device: str) -> Any:
 class Host:
     backend = "cpu"
     torch_device = "cpu"
-    peers: tuple[str, ...] = ("numpy", "torch", "compile", "jax")
+    peers: tuple[str, ...] = ("numpy", "torch", "compile", "jax", "onnxruntime")
 
     def __init__(self, threads: int) -> None:
         self.threads = threads

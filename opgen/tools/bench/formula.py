@@ -33,6 +33,7 @@ class Formula(NamedTuple):
     source: str
     function: Any
     arguments: list[Any]  # in the peer's own arrays
+    given_draws: bool  # whether some of them are masks that the forward drew
 
 
 class _Printer(Printer):
@@ -167,10 +168,13 @@ class _Printer(Printer):
         return "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines]) + "\n"
 
 
-def translate(function: Function, arguments: Sequence[Any], peer: Peer, dtype: str) -> Formula:
+def translate(
+    function: Function, arguments: Sequence[Any], peer: Peer, dtype: str, keeping: bool = False
+) -> Formula:
     """`arguments` are those of a call on host arrays.
 
-    A gradient's random masks are drawn here, once: the peer's forward would have saved them.
+    A gradient's random masks are drawn here, once: the peer's forward would have saved them. A
+    forward that is `keeping` returns them after its results.
     """
     real = "float32" if peer.library == "numpy" and dtype != "float64" else dtype
     real = "float32" if real in dtypes.FLOAT8 else real
@@ -187,12 +191,13 @@ def translate(function: Function, arguments: Sequence[Any], peer: Peer, dtype: s
         source = printer.define("draws", keys, saved) + "\n"
         values += _compiled(source, "draws", printer)(*randomness)
         inputs, keys, randomness = inputs + saved, [], ()
+    if keeping:
+        outputs = [*outputs, *(n for n in _draws(printer, nodes, outputs) if n not in outputs)]
     types = [each[1] for each in printer.call.specialise().outputs if each]
     text = printer.define("formula", [*map(printer.bind, inputs), *keys], outputs, types)
     formula = _compiled(text, "formula", printer)
-    return Formula(
-        "\n".join([*printer.helpers.values(), source + text]), formula, [*values, *randomness]
-    )
+    whole = "\n".join([*printer.helpers.values(), source + text])
+    return Formula(whole, formula, [*values, *randomness], bool(source))
 
 
 def _operand(peer: Peer, array: Any, kind: Kind) -> Any:

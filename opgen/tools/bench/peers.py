@@ -13,7 +13,13 @@ from opgen.tools.bench.devices import Host, installed, to_tensor
 from opgen.tools.bench.forms import Form, Function
 from opgen.tools.bench.timing import Thunk
 
-TITLES = {"numpy": "NumPy", "torch": "PyTorch eager", "compile": "torch.compile", "jax": "jax.jit"}
+TITLES = {
+    "numpy": "NumPy",
+    "torch": "PyTorch eager",
+    "compile": "torch.compile",
+    "jax": "jax.jit",
+    "onnxruntime": "ONNX Runtime",
+}
 
 
 class Peer:
@@ -21,6 +27,8 @@ class Peer:
 
     name = library = "numpy"
     device = "cpu"
+    helpers: tuple[str, ...] = ()  # the other modules that it needs
+    general = True  # Otherwise it has only the forwards of its own forms.
 
     def __init__(self, device: Host) -> None:
         pass
@@ -133,10 +141,27 @@ class Jax(Peer):
         return waited
 
 
+class OnnxRuntime(Peer):
+    """Each call has a session of its own, whose threads end with it."""
+
+    name = library = "onnxruntime"
+    helpers = ("onnx",)
+    general = False
+
+    def __init__(self, device: Host) -> None:
+        self._threads = device.threads
+
+    def bind(self, function: Function, arguments: Sequence[Any]) -> Thunk:
+        from opgen.tools.bench.onnx_graphs import bind
+
+        return bind(function(*arguments), self._threads)
+
+
 def load(names: Sequence[str] | None, device: Host) -> list[Peer]:
     """None stands for all that are installed. Any other that cannot run raises ValueError."""
-    kinds = {kind.name: kind for kind in (Peer, Torch, Compile, Jax)}
-    usable = [name for name in device.peers if installed(kinds[name].library)]
+    kinds = {kind.name: kind for kind in (Peer, Torch, Compile, Jax, OnnxRuntime)}
+    needs = {name: (kind.library, *kind.helpers) for name, kind in kinds.items()}
+    usable = [name for name in device.peers if all(map(installed, needs[name]))]
     for name in names or ():
         if name not in usable:
             choices = ", ".join(usable) or "none"

@@ -14,6 +14,10 @@ from opgen.tools.bench.runner import OURS, Result
 from opgen.tools.bench.timing import Timing
 
 _UNITS = {"G": 2**30, "M": 2**20, "K": 2**10, "": 1}
+_JOINT = (
+    "- Of two ratios, the first is for forward plus backward and the second for the backward\n"
+    "  alone, where a peer's backward reads something from its forward that opgen's is not given."
+)
 
 
 def parse_size(text: str) -> int:
@@ -40,6 +44,15 @@ def timing_text(timing: Timing | None) -> str:
 
 def ratio_text(ratio: float | None) -> str:
     return "-" if ratio is None else f"{ratio:.2f}"
+
+
+def score_text(result: Result | None, peer: str | None = None) -> str:
+    """The ratio that counts, bold for a loss. After a joint one stands the backward's alone."""
+    score = result and result.score(peer)
+    if not result or not score:
+        return "-"
+    text = f"**{score:.2f}**" if score < 1 else f"{score:.2f}"
+    return f"{text} ({ratio_text(result.ratio(peer))})" if result.forwards else text
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -77,19 +90,25 @@ def cases_table(results: Sequence[Result], against: Sequence[str] = ()) -> str:
                 timing_text(each.timings.get(name)) + "*" * (name in each.formulas)
                 for name in peers
             ),
-            *(ratio_text(each.ratio(name)) for name in (None, *against)),
+            *(score_text(each, name) for name in (None, *against)),
             *(f"{each.bandwidth / 1e9:.1f}", f"{each.bandwidth / each.limit:.0%}"),
         ]
         for each in results
     ]
-    notes = [
+    marked = ["- `*`: the op's formula, in the peer's own operations."]
+    lines = [*marked * any(each.formulas for each in results), notes(results)]
+    return "\n\n".join(filter(None, [table(header, rows), "\n".join(filter(None, lines))]))
+
+
+def notes(results: Sequence[Result]) -> str:
+    """What a table of these needs said beneath it."""
+    lines = [_JOINT] * any(each.forwards for each in results)
+    lines += [
         f"- {TITLES[name]} is left out of {label(each)} at {size_text(each.elements)}: {reason}"
         for each in results
         for name, reason in each.left_out.items()
     ]
-    if any(each.formulas for each in results):
-        notes.insert(0, "- `*`: the op's formula, in the peer's own operations.")
-    return "\n\n".join(filter(None, [table(header, rows), "\n".join(notes)]))
+    return "\n".join(lines)
 
 
 def first_calls_table(results: Sequence[Result]) -> str:
@@ -102,13 +121,17 @@ def first_calls_table(results: Sequence[Result]) -> str:
     return table(["First call", "Elements", *(TITLES.get(name, name) for name in names)], rows)
 
 
+def _scored(result: Result) -> str:
+    return label(result._replace(direction="forward + backward") if result.forwards else result)
+
+
 def summary_table(groups: Mapping[str, Sequence[Result]]) -> str:
-    """For each group, the geometric mean and the worst of the ratios, case by case."""
+    """For each group, the geometric mean and the worst of the ratios that count, case by case."""
     rows = []
     for title, results in groups.items():
         row = [title, str(len(results))]
         for peer in (None, "torch"):
-            ratios = [(ratio, label(each)) for each in results if (ratio := each.ratio(peer))]
+            ratios = [(ratio, _scored(each)) for each in results if (ratio := each.score(peer))]
             if ratios:
                 mean = statistics.geometric_mean(ratio for ratio, _ in ratios)
                 row += [f"{mean:.2f}", "{:.2f} ({})".format(*min(ratios))]
@@ -126,13 +149,13 @@ def plot(groups: Mapping[str, Sequence[Result]], title: str, path: Path) -> None
     from matplotlib.ticker import NullLocator
 
     results = [each for group in groups.values() for each in group]
-    labels = list(dict.fromkeys(map(label, results)))
+    labels = list(dict.fromkeys(map(_scored, results)))
     relative = any(each.ratio() for each in results)
     size = (2.5 + 2 * max(len(groups), 2), 1.3 + 0.2 * len(labels))
     figure = Figure(figsize=size, layout="constrained")
     panels = figure.subplots(1, len(groups), sharey=True, squeeze=False)[0]
     for panel, (name, group) in zip(panels, groups.items()):
-        found = {label(each): each.ratio() if relative else each.bandwidth / 1e9 for each in group}
+        found = {_scored(r): r.score() if relative else r.bandwidth / 1e9 for r in group}
         values = {labels.index(key): value for key, value in found.items() if value}
         start = 1 if relative else 0
         colours = ["#2a78b5" if value >= start else "#d1603d" for value in values.values()]

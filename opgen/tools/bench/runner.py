@@ -12,13 +12,15 @@ import numpy as np
 
 import opgen
 from opgen.tools.bench import agreement
-from opgen.tools.bench.cases import SEED, Case
+from opgen.tools.bench.cases import SEED, Case, Entry
 from opgen.tools.bench.devices import Host
+from opgen.tools.bench.forms import Absent
 from opgen.tools.bench.peers import Peer
-from opgen.tools.bench.timing import Thunk, Timing, race
+from opgen.tools.bench.timing import HOPELESS, Thunk, Timing, race
 
 OURS = "opgen"
 _SEEDS = 16
+_LONG = 0.1  # seconds, beside which a first call's own costs are small
 _REFERENCE_LIMIT = 2**18  # elements; above it the slow `numpy` back end only settles disputes
 
 
@@ -36,6 +38,8 @@ class Result(NamedTuple):
     timings: dict[str, Timing]
     formulas: dict[str, str]  # the source of each peer that was given the formula
     left_out: dict[str, str]  # peers that failed or disagreed, and how
+    # Of a backward for which some peer is given more than opgen: the forward that each needs first.
+    forwards: dict[str, Timing] | None = None
 
     @property
     def bandwidth(self) -> float:
@@ -51,17 +55,35 @@ class Result(NamedTuple):
         theirs = self.timings.get(peer or self.fastest_peer or "")
         return theirs and theirs.median / self.timings[OURS].median
 
+    def joint_ratio(self, peer: str | None = None) -> float | None:
+        """The same for forward plus backward, where the backwards alone do different work."""
+        forwards = self.forwards or {}
+        sums = {name: each.median + self.timings[name].median for name, each in forwards.items()}
+        ours = sums.pop(OURS, math.nan)
+        theirs = sums.get(peer) if peer else min(sums.values(), default=None)
+        return theirs and theirs / ours
+
+    def score(self, peer: str | None = None) -> float | None:
+        """The ratio that counts in a summary."""
+        return self.joint_ratio(peer) if self.forwards else self.ratio(peer)
+
     def plain(self) -> dict[str, Any]:
         return self._asdict() | {
             "timings": {name: timing._asdict() for name, timing in self.timings.items()},
+            "forwards": {name: timing._asdict() for name, timing in (self.forwards or {}).items()},
             "ratio": self.ratio(),
+            "joint_ratio": self.joint_ratio(),
             "bandwidth": self.bandwidth,
         }
 
     @staticmethod
     def from_plain(data: Mapping[str, Any]) -> Result:
-        timings = {name: Timing(**timing) for name, timing in data["timings"].items()}
-        return Result(*(data[field] for field in Result._fields))._replace(timings=timings)
+        timings, forwards = (
+            {name: Timing(**timing) for name, timing in data.get(key, {}).items()}
+            for key in ("timings", "forwards")
+        )
+        found = Result(**{field: data[field] for field in Result._fields if field in data})
+        return found._replace(timings=timings, forwards=forwards or None)
 
 
 def _bytes(arrays: Sequence[Any]) -> int:
@@ -74,6 +96,7 @@ class Runner:
     def __init__(self, device: Host, peers: Sequence[Peer], rounds: int) -> None:
         self.device, self.peers, self.rounds = device, peers, rounds
         self._limits: dict[int, float] = {}
+        self._latest: tuple[Case, Result] | None = None
 
     def setting(self) -> dict[str, Any]:
         versions = {peer.library: peer.version for peer in self.peers}
@@ -97,11 +120,38 @@ class Runner:
         self.device.wait()
         return results, time.perf_counter() - start
 
-    def run(self, case: Case) -> Result:
-        with np.errstate(all="ignore"):
-            return self._run(case)
+    def _race(self, calls: Mapping[str, Thunk], first: Mapping[str, float]) -> dict[str, Timing]:
+        """NumPy has nothing to compile, so where it is far behind, its first call is its time."""
+        others = [first[name] for name in calls if name not in (OURS, "numpy")]
+        behind = first.get("numpy", 0) > max(HOPELESS * min(others, default=math.inf), _LONG)
+        racing = {name: call for name, call in calls.items() if not (behind and name == "numpy")}
+        timings = race(racing, self.rounds, self.device.clock) if racing and self.rounds else {}
+        return {
+            name: timings.get(name, Timing(seconds, seconds, seconds, 0))._replace(first=seconds)
+            for name, seconds in first.items()
+            if name in calls
+        }
 
-    def _run(self, case: Case) -> Result:
+    def run(self, case: Case) -> Result:
+        latest, self._latest = self._latest, None
+        with np.errstate(all="ignore"):
+            result, entries = self._run(case)
+            if case.forward and any(each.given_more for each in entries.values()):
+                keeping = {OURS: case.keeping} | {n: e.keeping for n, e in entries.items()}
+                forwards = self._keeping({name: call for name, call in keeping.items() if call})
+                timed = latest and latest[0] is case.forward and latest[1]
+                forwards = (timed or self._run(case.forward)[0]).timings | forwards
+                result = result._replace(
+                    forwards={name: forwards[name] for name in result.timings if name in forwards}
+                )
+        if case.direction == "forward":
+            self._latest = case, result
+        return result
+
+    def _keeping(self, calls: Mapping[str, Thunk]) -> dict[str, Timing]:
+        return self._race(calls, {name: self._first(call)[1] for name, call in calls.items()})
+
+    def _run(self, case: Case) -> tuple[Result, dict[str, Entry]]:
         ours = case.ours(None)
         results, seconds = self._first(ours)
         given = [*ours.args, *ours.keywords.values()] if isinstance(ours, partial) else []
@@ -111,7 +161,7 @@ class Runner:
         del results
         if case.draws:
             expected = [agreement.sample(case.ours(SEED + at)()) for at in range(_SEEDS)]
-        calls, first, formulas, left_out = {OURS: ours}, {OURS: seconds}, {}, {}
+        entries, first, left_out = {}, {OURS: seconds}, {}
         for peer in self.peers:
             try:
                 peer.start(case.dtype)
@@ -119,22 +169,19 @@ class Runner:
                 results, first[peer.name] = self._first(entry.call)
                 problem = agreement.difference(agreement.sample(results), expected, case.dtype)
                 del results
+            except Absent:
+                continue
             except Exception as error:  # a peer may lack a dtype or a function, or a compiler
                 problem = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200]
             if problem:
                 left_out[peer.name] = problem
-                continue
-            calls[peer.name] = entry.call
-            if entry.source:
-                formulas[peer.name] = entry.source
-        if case.elements <= _REFERENCE_LIMIT or len(calls) == 1:
+            else:
+                entries[peer.name] = entry
+        if case.elements <= _REFERENCE_LIMIT or not entries:
             _check_reference(case, expected[0])
-        if self.rounds:
-            timings = race(calls, self.rounds, self.device.clock)
-        else:
-            timings = {name: Timing(first[name], first[name], first[name], 0) for name in calls}
-        timings = {name: timing._replace(first=first[name]) for name, timing in timings.items()}
-        return Result(*case[:4], traffic, self.limit(traffic), timings, formulas, left_out)
+        timings = self._race({OURS: ours} | {n: e.call for n, e in entries.items()}, first)
+        formulas = {name: each.source for name, each in entries.items() if each.source}
+        return Result(*case[:4], traffic, self.limit(traffic), timings, formulas, left_out), entries
 
 
 def _check_reference(case: Case, ours: agreement.Sample) -> None:

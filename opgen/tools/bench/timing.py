@@ -14,7 +14,7 @@ Clock = Callable[[Thunk, int], float]  # the seconds that so many calls take
 
 _BATCH_SECONDS = 0.01
 _FEWEST_ROUNDS = 3
-_HOPELESS = 3  # times the runner-up: more rounds would change no ratio to the fastest
+HOPELESS = 3  # times the runner-up: more rounds would change no ratio to the fastest
 
 
 class Timing(NamedTuple):
@@ -86,7 +86,7 @@ def _race(calls: Mapping[str, Thunk], rounds: int, clock: Clock) -> dict[str, Ti
             samples[name].append(seconds / counts[name])
         if done >= _FEWEST_ROUNDS and len(running) > 2:
             best = {name: min(samples[name]) for name in running}
-            limit = max(_HOPELESS * sorted(best.values())[1], _BATCH_SECONDS)
+            limit = max(HOPELESS * sorted(best.values())[1], _BATCH_SECONDS)
             running = [name for name in running if best[name] <= limit]
     return {name: summarise(times) for name, times in samples.items()}
 

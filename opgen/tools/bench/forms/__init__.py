@@ -15,16 +15,24 @@ NF4_LEVELS = (
 )
 
 
+class Absent(Exception):
+    """The peer has no such op, and takes no part in the case."""
+
+
 class Form(NamedTuple):
     """How a library's own user would write an op.
 
-    `forward` takes the inputs, and `backward` the cotangent and then what `saved` returns: all
-    that the library's forward would have kept, which is computed outside the timing.
+    `forward` takes the inputs, and `backward` the cotangent and then what `saved` returns: inputs,
+    and such results as opgen's backward is given too.
+
+    A backward that is given more than that has a `keeping` forward. It returns the result and then
+    the rest of the backward's arguments, or the result alone if that is what the backward takes.
     """
 
     forward: Function
     backward: Function
     saved: Callable[[], Sequence[Any]]
+    keeping: Function | None = None
 
 
 def forward_only(forward: Function) -> Form:

@@ -60,18 +60,18 @@ def _bias_dropout_add(x: Any, bias: Any, residual: Any, p: float) -> Form | None
         dx = dropout.backward(dy, mask)
         return dx, _columns(dx)  # the residual's gradient is dy itself, which jit would copy
 
-    return Form(
-        lambda x, bias, residual, key: dropout.forward(x + bias, key)[0] + residual,
-        backward,
-        dropout.saved,
-    )
+    def keeping(x: Any, bias: Any, residual: Any, key: Any) -> Any:
+        y, mask = dropout.forward(x + bias, key)
+        return y + residual, mask
+
+    return Form(lambda *arguments: keeping(*arguments)[0], backward, tuple, keeping)
 
 
 def _softmax(x: Any) -> Form:
     def backward(dy: Any, y: Any) -> Any:
         return y * (dy - (dy * y).sum(-1, keepdims=True))
 
-    return Form(jax.nn.softmax, backward, lambda: (jax.nn.softmax(x),))
+    return Form(jax.nn.softmax, backward, tuple, jax.nn.softmax)
 
 
 def _mean(x: Any) -> Any:
@@ -79,14 +79,15 @@ def _mean(x: Any) -> Any:
 
 
 def _rms_norm(x: Any, weight: Any, eps: float) -> Form:
-    def scale(x: Any) -> Any:
-        return jax.lax.rsqrt(_mean(x * x) + eps)
+    def keeping(x: Any, weight: Any) -> Any:
+        scale = jax.lax.rsqrt(_mean(x * x) + eps)
+        return x * scale * weight, scale
 
     def backward(dy: Any, x: Any, weight: Any, scale: Any) -> Any:
         normal, scaled = x * scale, dy * weight
         return (scaled - normal * _mean(scaled * normal)) * scale, _columns(dy * normal)
 
-    return Form(lambda x, weight: x * scale(x) * weight, backward, lambda: (x, weight, scale(x)))
+    return Form(lambda *inputs: keeping(*inputs)[0], backward, lambda: (x, weight), keeping)
 
 
 def _layer_norm(x: Any, weight: Any, bias: Any, eps: float) -> Form:
@@ -95,27 +96,31 @@ def _layer_norm(x: Any, weight: Any, bias: Any, eps: float) -> Form:
         dx = (scaled - _mean(scaled) - normal * _mean(scaled * normal)) * scale
         return dx, _columns(dy * normal), _columns(dy)
 
+    def keeping(x: Any, weight: Any, bias: Any) -> Any:
+        mean = _mean(x)
+        scale = jax.lax.rsqrt(_mean(x * x) - mean * mean + eps)  # as `standardize` has it
+        return (x - mean) * scale * weight + bias, mean, scale
+
     return Form(
         lambda x, weight, bias: jax.nn.standardize(x, epsilon=eps) * weight + bias,
         backward,
-        lambda: (x, weight, _mean(x), jax.lax.rsqrt(x.var(-1, keepdims=True) + eps)),
+        lambda: (x, weight),
+        keeping,
     )
 
 
 def _cross_entropy(logits: Any, target: Any) -> Form | None:
     rows, classes = logits.shape[:2]
 
-    def total(logits: Any) -> Any:
-        return jax.nn.logsumexp(logits, 1, keepdims=True)
-
-    def forward(logits: Any, target: Any) -> Any:
-        return (total(logits) - jnp.take_along_axis(logits, target[:, None], 1)).mean()
+    def keeping(logits: Any, target: Any) -> Any:
+        total = jax.nn.logsumexp(logits, 1, keepdims=True)
+        return (total - jnp.take_along_axis(logits, target[:, None], 1)).mean(), total
 
     def backward(dy: Any, logits: Any, target: Any, total: Any) -> Any:
         hit = jax.nn.one_hot(target, classes, dtype=logits.dtype)
         return (jnp.exp(logits - total) - hit) * (dy / rows)
 
-    form = Form(forward, backward, lambda: (logits, target, total(logits)))
+    form = Form(lambda *inputs: keeping(*inputs)[0], backward, lambda: (logits, target), keeping)
     return form if logits.ndim == 2 else None
 
 

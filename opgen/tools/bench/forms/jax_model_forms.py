@@ -65,7 +65,7 @@ def _logcumsumexp(x: Any, axis: int) -> Form:
         kept = jnp.exp(jnp.minimum(y - _shifted(y, -1, axis), 0))
         return jnp.exp(x - y) * _recurrence(kept, dy, axis=axis, reverse=True)
 
-    return Form(forward, backward, lambda: (x, forward(x)))
+    return Form(forward, backward, lambda: (x,), forward)
 
 
 def _gated_recurrence(gate: Any, x: Any, axis: int) -> Form | None:
@@ -76,7 +76,7 @@ def _gated_recurrence(gate: Any, x: Any, axis: int) -> Form | None:
         dx = forward(_shifted(gate, -1, axis), dh, reverse=True)
         return dx * _shifted(h, 1, axis), dx
 
-    form = Form(forward, backward, lambda: (gate, forward(gate, x)))
+    form = Form(forward, backward, lambda: (gate,), forward)
     return form if gate.shape == x.shape else None
 
 
@@ -132,10 +132,14 @@ def _group_norm(x: Any, weight: Any, bias: Any, num_groups: int, eps: float) -> 
         dx = (dy * weight - mean(plain * weight) - normal * mean(along * weight)) * scale
         return dx.reshape(x.shape), *(each.sum(0).ravel() * dy.shape[3] for each in (along, plain))
 
-    def saved() -> Any:
-        return x, weight, mean(grouped(x)), lax.rsqrt(grouped(x).var((2, 3), keepdims=True) + eps)
+    def keeping(x: Any, weight: Any, bias: Any) -> Any:
+        groups = grouped(x)
+        centre = mean(groups)
+        scale = lax.rsqrt(mean(groups * groups) - centre * centre + eps)  # as `standardize` has it
+        y = (groups - centre) * scale * laid(weight) + laid(bias)
+        return y.reshape(x.shape), centre, scale
 
-    return Form(forward, backward, saved)
+    return Form(forward, backward, lambda: (x, weight), keeping)
 
 
 def _silu_and_mul(x: Any) -> Form:

@@ -33,7 +33,7 @@ def _elu(x: Any, alpha: float) -> Form | None:
         np.expm1(y, out=y)
         return np.maximum(x, y, out=y)
 
-    form = Form(forward, lambda dy, y: (np.minimum(y, 0) + 1) * dy, lambda: (forward(x),))
+    form = Form(forward, lambda dy, y: (np.minimum(y, 0) + 1) * dy, tuple, forward)
     return form if alpha == 1 else None
 
 
@@ -50,7 +50,9 @@ def _gelu(x: Any, approximate: str) -> Form:
             pdf = np.exp(x * x * -0.5) * (_SLOPE / 2)
         return (pdf * x + cdf) * dy
 
-    return Form(lambda x: cdf(x) * x, backward, lambda: (x, cdf(_wide(x))))
+    return Form(
+        lambda x: cdf(x) * x, backward, lambda: (x,), lambda x: ((kept := cdf(x)) * x, kept)
+    )
 
 
 def _wide(x: Any) -> Any:
@@ -65,7 +67,8 @@ def _swiglu(gate: Any, up: Any) -> Form | None:
     form = Form(
         lambda gate, up: _logistic(gate) * gate * up,
         backward,
-        lambda: (gate, up, _logistic(_wide(gate))),
+        lambda: (gate, up),
+        lambda gate, up: ((kept := _logistic(gate)) * gate * up, kept),
     )
     return form if gate.shape == up.shape else None
 
@@ -99,18 +102,18 @@ def _bias_dropout_add(x: Any, bias: Any, residual: Any, p: float) -> Form | None
     if dropout is None or bias.shape != x.shape[-1:] or residual.shape != x.shape:
         return None
 
-    def forward(x: Any, bias: Any, residual: Any) -> Any:
-        y = x + bias
-        y *= _rng.random(x.shape, np.float32) >= p
+    def keeping(x: Any, bias: Any, residual: Any) -> Any:
+        y, mask = x + bias, _rng.random(x.shape, np.float32) >= p
+        y *= mask
         y *= 1 / (1 - p)
         y += residual
-        return y
+        return y, mask
 
     def backward(dy: Any, mask: Any) -> Any:
         dx = dropout.backward(dy, mask)
         return dx, _columns(dx), dy
 
-    return Form(forward, backward, dropout.saved)
+    return Form(lambda *inputs: keeping(*inputs)[0], backward, tuple, keeping)
 
 
 def _dot(a: Any, b: Any) -> Any:
@@ -126,7 +129,7 @@ def _probabilities(x: Any) -> Any:
 
 
 def _softmax(x: Any) -> Form:
-    return Form(_probabilities, lambda dy, y: (dy - _dot(dy, y)) * y, lambda: (_probabilities(x),))
+    return Form(_probabilities, lambda dy, y: (dy - _dot(dy, y)) * y, tuple, _probabilities)
 
 
 def _rms_norm(x: Any, weight: Any, eps: float) -> Form:
@@ -140,17 +143,21 @@ def _rms_norm(x: Any, weight: Any, eps: float) -> Form:
         y *= weight
         return y
 
-    def backward(dy: Any, normal: Any, weight: Any, scale: Any) -> Any:
+    def backward(dy: Any, weight: Any, normal: Any, scale: Any) -> Any:
         dx = dy * weight
         dx -= normal * (_dot(dx, normal) / length)
         dx *= scale
         return dx, _columns(dy * normal)
 
-    return Form(forward, backward, lambda: (_wide(x) * scale(_wide(x)), weight, scale(_wide(x))))
+    def keeping(x: Any, weight: Any) -> Any:
+        normal = x * (factor := scale(x))
+        return normal * weight, normal, factor
+
+    return Form(forward, backward, lambda: (weight,), keeping)
 
 
 def _layer_norm(x: Any, weight: Any, bias: Any, eps: float) -> Form:
-    rms = _rms_norm(_wide(x) - _wide(x).mean(-1, keepdims=True), weight, eps)
+    rms = _rms_norm(x, weight, eps)
     length = x.shape[-1]
 
     def forward(x: Any, weight: Any, bias: Any) -> Any:
@@ -165,24 +172,30 @@ def _layer_norm(x: Any, weight: Any, bias: Any, eps: float) -> Form:
         dx -= dx.mean(-1, keepdims=True)
         return dx, dweight, _columns(dy)
 
-    return Form(forward, backward, rms.saved)
+    def keeping(x: Any, weight: Any, bias: Any) -> Any:
+        normal = x - x.mean(-1, keepdims=True)
+        normal *= (scale := (_dot(normal, normal) / length + eps) ** -0.5)
+        return normal * weight + bias, normal, scale
+
+    return Form(forward, backward, rms.saved, keeping)
 
 
 def _cross_entropy(logits: Any, target: Any) -> Form | None:
     rows = np.arange(len(logits))
 
-    def forward(logits: Any, target: Any) -> Any:
+    def keeping(logits: Any, target: Any) -> Any:
         shifted = logits - logits.max(1, keepdims=True)
         picked = shifted[rows, target]
-        return (np.log(np.exp(shifted, out=shifted).sum(1)) - picked).mean()
+        totals = np.exp(shifted, out=shifted).sum(1)
+        return (np.log(totals) - picked).mean(), shifted, totals
 
-    def backward(dy: Any, probabilities: Any, target: Any) -> Any:
+    def backward(dy: Any, target: Any, powers: Any, totals: Any) -> Any:
         share = dy / len(rows)
-        dlogits = probabilities * share
+        dlogits = powers * (share / totals)[:, None]
         dlogits[rows, target] -= share
         return dlogits
 
-    form = Form(forward, backward, lambda: (_probabilities(_wide(logits)), target))
+    form = Form(lambda *inputs: keeping(*inputs)[0], backward, lambda: (target,), keeping)
     return form if logits.ndim == 2 else None
 
 

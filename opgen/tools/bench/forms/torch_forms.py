@@ -67,7 +67,8 @@ def _swiglu(gate: Any, up: Any) -> Form | None:
     form = Form(
         lambda gate, up: functional.silu(gate) * up,
         lambda dy, gate, up, active: (kernel(dy * up, gate), dy * active),
-        lambda: (gate, up, functional.silu(gate)),
+        lambda: (gate, up),
+        lambda gate, up: ((active := functional.silu(gate)) * up, active),
     )
     return form if gate.shape == up.shape else None
 
@@ -79,8 +80,7 @@ def _swiglu_recomputed(gate: Any, up: Any) -> Form | None:
         return None
     backward = form.backward
     return form._replace(
-        backward=lambda dy, gate, up: backward(dy, gate, up, functional.silu(gate)),
-        saved=lambda: (gate, up),
+        backward=lambda dy, gate, up: backward(dy, gate, up, functional.silu(gate)), keeping=None
     )
 
 
@@ -115,18 +115,25 @@ def _bias_dropout_add(x: Any, bias: Any, residual: Any, p: float) -> Form | None
         dx = dropout_backward(dy, mask)
         return dx, dx.sum_to_size(shape), dy  # autograd passes dy on without a copy
 
+    def keeping(x: Any, bias: Any, residual: Any) -> Any:
+        y, mask = torch.native_dropout(x + bias, p, True)
+        return y.add_(residual), mask
+
     return Form(
         lambda x, bias, residual: torch.dropout(x + bias, p, True).add_(residual),
         backward,
-        dropout.saved,
+        tuple,
+        keeping,
     )
 
 
-def _softmax(forward: Function, backward: Any, x: Any) -> Form:
+def _softmax(function: Function, backward: Any, x: Any) -> Form:
     kernel, dtype = backward.default, x.dtype
-    return Form(
-        lambda x: forward(x, -1), lambda dy, y: kernel(dy, y, -1, dtype), lambda: (forward(x, -1),)
-    )
+
+    def forward(x: Any) -> Any:
+        return function(x, -1)
+
+    return Form(forward, lambda dy, y: kernel(dy, y, -1, dtype), tuple, forward)
 
 
 def _rms_norm(x: Any, weight: Any, eps: float) -> Form:
@@ -140,7 +147,8 @@ def _rms_norm(x: Any, weight: Any, eps: float) -> Form:
         return Form(
             forward,
             lambda dy, x, weight, scale: kernel(dy, x, shape, scale, weight, [True, True]),
-            lambda: (x, weight, aten._fused_rms_norm(x, shape, weight, eps)[1]),
+            lambda: (x, weight),
+            lambda x, weight: aten._fused_rms_norm.default(x, shape, weight, eps),
         )
 
     # PyTorch has no such kernel for the CPU. This takes fewer passes than autograd does.
@@ -150,9 +158,11 @@ def _rms_norm(x: Any, weight: Any, eps: float) -> Form:
         dx = torch.addcmul(scaled, normal, along, value=-1).mul_(scale)
         return dx, (dy * normal).sum_to_size(rows)
 
-    return Form(
-        forward, backward, lambda: (x, weight, (x.square().mean(-1, keepdim=True) + eps).rsqrt())
-    )
+    def keeping(x: Any, weight: Any) -> Any:
+        scale = (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+        return (x * scale).mul_(weight), scale
+
+    return Form(forward, backward, lambda: (x, weight), keeping)
 
 
 def _layer_norm(x: Any, weight: Any, bias: Any, eps: float) -> Form:
@@ -164,7 +174,8 @@ def _layer_norm(x: Any, weight: Any, bias: Any, eps: float) -> Form:
     return Form(
         lambda x, weight, bias: torch.layer_norm(x, shape, weight, bias, eps),
         backward,
-        lambda: (x, weight, bias, *torch.native_layer_norm(x, shape, weight, bias, eps)[1:]),
+        lambda: (x, weight, bias),
+        lambda x, weight, bias: torch.native_layer_norm(x, shape, weight, bias, eps),
     )
 
 
@@ -172,14 +183,15 @@ def _cross_entropy(logits: Any, target: Any) -> Form | None:
     pick, normalise = aten.nll_loss_backward.default, aten._log_softmax_backward_data.default
     dtype = logits.dtype
 
-    def saved() -> Any:
+    def keeping(logits: Any, target: Any) -> Any:
         logs = torch.log_softmax(logits, 1)
-        return logs, target, aten.nll_loss_forward(logs, target, None, _MEAN, -100)[1]
+        return *aten.nll_loss_forward.default(logs, target, None, _MEAN, -100), logs
 
-    def backward(dy: Any, logs: Any, target: Any, count: Any) -> Any:
+    def backward(dy: Any, target: Any, count: Any, logs: Any) -> Any:
         return normalise(pick(dy, logs, target, None, _MEAN, -100, count), logs, 1, dtype)
 
-    return Form(functional.cross_entropy, backward, saved) if logits.ndim == 2 else None
+    form = Form(functional.cross_entropy, backward, lambda: (target,), keeping)
+    return form if logits.ndim == 2 else None
 
 
 def _cross_entropy_recomputed(logits: Any, target: Any) -> Form | None:
@@ -190,11 +202,13 @@ def _cross_entropy_recomputed(logits: Any, target: Any) -> Form | None:
         hit = torch.arange(classes, device=logits.device) == target[:, None]
         return ((torch.exp(logits - total) - hit.to(total.dtype)) * (dy / rows)).to(logits.dtype)
 
-    def saved() -> Any:
+    def keeping(logits: Any, target: Any) -> Any:
         wide = torch.promote_types(logits.dtype, torch.float32)
-        return logits, target, torch.logsumexp(logits.to(wide), 1, keepdim=True)
+        total = torch.logsumexp(logits.to(wide), 1, keepdim=True)
+        return (total - logits.gather(1, target[:, None])).mean().to(logits.dtype), total
 
-    return Form(functional.cross_entropy, backward, saved) if logits.ndim == 2 else None
+    form = Form(functional.cross_entropy, backward, lambda: (logits, target), keeping)
+    return form if logits.ndim == 2 else None
 
 
 FORMS: dict[str, Callable[..., Form | None]] = {

@@ -36,7 +36,10 @@ def _logcumsumexp(x: Any, axis: int) -> Form:
         )
         return above - below
 
-    return Form(lambda x: x.logcumsumexp(axis), backward, lambda: (x, x.logcumsumexp(axis)))
+    def forward(x: Any) -> Any:
+        return x.logcumsumexp(axis)
+
+    return Form(forward, backward, lambda: (x,), forward)
 
 
 def _looped(gate: Any, x: Any, axis: int, reverse: bool) -> Any:
@@ -82,12 +85,10 @@ def _gated_recurrence(scan: Function, gate: Any, x: Any, axis: int) -> Form | No
         dx = scan(_shifted(gate, -1, axis), dh, axis, True)
         return _shifted(h, 1, axis).mul_(dx), dx
 
-    form = Form(
-        lambda gate, x: scan(gate, x, axis, False),
-        backward,
-        lambda: (gate, _looped(gate, x, axis, False).contiguous()),
-    )
-    return form if gate.shape == x.shape else None
+    def forward(gate: Any, x: Any) -> Any:
+        return scan(gate, x, axis, False)
+
+    return Form(forward, backward, lambda: (gate,), forward) if gate.shape == x.shape else None
 
 
 def _causal_conv1d(x: Any, weight: Any, bias: Any, activation: str | None = None) -> Form | None:
@@ -97,16 +98,18 @@ def _causal_conv1d(x: Any, weight: Any, bias: Any, activation: str | None = None
     def linear(x: Any, weight: Any, bias: Any) -> Any:
         return functional.conv1d(x, weight[:, None], bias, 1, width - 1, 1, channels)[..., :time]
 
-    def backward(dy: Any, x: Any, weight: Any, total: Any) -> Any:
+    def backward(dy: Any, x: Any, weight: Any, total: Any = None) -> Any:
         dy = functional.pad(aten.silu_backward(dy, total) if activation else dy, (0, width - 1))
         dx, dw, db = kernel(dy, x, weight[:, None], [channels], *settings, channels, [True] * 3)
         return dx, dw[:, 0], db
 
-    form = Form(
-        (lambda *inputs: functional.silu(linear(*inputs))) if activation else linear,
-        backward,
-        lambda: (x, weight, linear(x, weight, bias)),
-    )
+    def keeping(*inputs: Any) -> Any:
+        total = linear(*inputs)
+        return functional.silu(total), total
+
+    form = Form(linear, backward, lambda: (x, weight))
+    if activation:
+        form = form._replace(forward=lambda *inputs: keeping(*inputs)[0], keeping=keeping)
     return form if x.ndim == 3 else None
 
 
@@ -146,7 +149,8 @@ def _group_norm(x: Any, weight: Any, bias: Any, num_groups: int, eps: float) -> 
     return Form(
         lambda x, weight, bias: torch.group_norm(x, num_groups, weight, bias, eps),
         lambda dy, x, weight, mean, scale: kernel(dy, x, mean, scale, weight, *sizes, [True] * 3),
-        lambda: (x, weight, *aten.native_group_norm(x, weight, bias, *sizes, eps)[1:]),
+        lambda: (x, weight),
+        lambda x, weight, bias: aten.native_group_norm.default(x, weight, bias, *sizes, eps),
     )
 
 

@@ -117,6 +117,33 @@ def fits(bits: int) -> Iterator[Fit]:
         pick(3, 6),
     )
     yield Fit(
+        "COT",
+        "r cot(r) = 1 + z P(z), z = r^2",
+        lambda z: (mp.sqrt(z) * mp.cot(mp.sqrt(z)) - 1) / z,
+        lambda z: z * mp.tan(mp.sqrt(z)) / mp.sqrt(z),
+        0,
+        quarter_pi**2,
+        pick(3, 8),
+    )
+    yield Fit(
+        "ASIN",
+        "asin(r) = r + r z P(z), z = r^2",
+        lambda z: (mp.asin(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        lambda z: z * mp.sqrt(z) / mp.asin(mp.sqrt(z)),
+        0,
+        0.25,
+        pick(4, 11),
+    )
+    yield Fit(
+        "ATAN",
+        "atan(r) = r + r z P(z), z = r^2",
+        lambda z: (mp.atan(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        lambda z: z * mp.sqrt(z) / mp.atan(mp.sqrt(z)),
+        0,
+        1,
+        pick(7, 18),
+    )
+    yield Fit(
         "ERF",
         "erf(a) = -expm1(-a - a P(a) / Q(a))",
         lambda a: -mp.log(mp.erfc(a)) / a - 1,

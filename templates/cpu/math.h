@@ -3,8 +3,10 @@
 #ifndef OPGEN_MATH_H
 #define OPGEN_MATH_H
 
+#include "division.h"
 #include "error_function.h"
 #include "exponentials.h"
+#include "hyperbolic.h"
 #include "logarithms.h"
 #include "trigonometry.h"
 

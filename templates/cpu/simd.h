@@ -62,11 +62,6 @@ OPGEN_INLINE Words bits(Real x) { return Words(x.v); }
 OPGEN_INLINE Real from_bits(Words bits) { return Real(Floats(bits)); }
 OPGEN_INLINE Real nan_where(Bool c, Real x) { return from_bits(bits(x) | Words(c.v)); }
 
-OPGEN_OUTLINE Floats fmod_lanes(Floats a, Floats b) {
-  for (int i = 0; i < LANES; ++i) a[i] = OPGEN_LIBM(fmod)(a[i], b[i]);
-  return a;
-}
-
 }  // namespace detail
 
 OPGEN_INLINE Real abs(Real x) { return detail::from_bits(detail::bits(x) & ~detail::SIGN_BIT); }
@@ -94,21 +89,6 @@ OPGEN_INLINE Real floor(Real x) { return Real(detail::round_to_integer<detail::D
 OPGEN_INLINE Real ceil(Real x) { return Real(detail::round_to_integer<detail::UP>(x.v)); }
 OPGEN_INLINE Real rint(Real x) { return Real(detail::round_to_integer<detail::NEAREST>(x.v)); }
 OPGEN_INLINE Real trunc(Real x) { return Real(detail::round_to_integer<detail::TOWARD_ZERO>(x.v)); }
-
-OPGEN_INLINE Real remainder(Real a, Real b) {
-  Real rest(detail::fmod_lanes(a.v, b.v)), zero(0);
-  return where(rest == zero, copysign(zero, b), where((rest < zero) != (b < zero), rest + b, rest));
-}
-
-OPGEN_INLINE Real floor_divide(Real a, Real b) {
-  // Removing the exact remainder first keeps a // b consistent with a % b: 1 // 0.1 is 9.
-  Real rest(detail::fmod_lanes(a.v, b.v)), zero(0), one(1);
-  Real quotient = (a - rest) / b;
-  quotient = where((rest != zero) & ((rest < zero) != (b < zero)), quotient - one, quotient);
-  Real whole = floor(quotient);
-  whole = where(quotient - whole > Real(0.5), whole + one, whole);
-  return where(b == zero, a / b, where(quotient == zero, copysign(zero, a / b), whole));
-}
 
 // ---- Int
 
@@ -280,26 +260,6 @@ OPGEN_INLINE Int minimum(Int a, Int b) { return where(b < a, b, a); }
 OPGEN_INLINE Int clip(Int x, Int low, Int high) { return minimum(maximum(x, low), high); }
 OPGEN_INLINE Int abs(Int a) { return where(a < Int(0), -a, a); }
 OPGEN_INLINE Int sign(Int a) { return clip(a, Int(-1), Int(1)); }
-
-namespace detail {
-
-OPGEN_OUTLINE Int floor_divide_lanes(Int dividends, Int divisors) {
-  Vector<i64> a = from_int<i64>(dividends), b = from_int<i64>(divisors);
-  for (int i = 0; i < LANES; ++i) {
-    if (b[i] == 0) a[i] = 0;
-    else if (b[i] == -1) a[i] = i64(0 - u64(a[i]));  // The smallest i64 would trap.
-    else a[i] = a[i] / b[i] - (a[i] % b[i] != 0 && (a[i] < 0) != (b[i] < 0));
-  }
-  return to_int<i64>(a);
-}
-
-}  // namespace detail
-
-OPGEN_INLINE Int floor_divide(Int a, Int b) { return detail::floor_divide_lanes(a, b); }
-
-OPGEN_INLINE Int remainder(Int a, Int b) {
-  return where(b == Int(0), Int(0), a - floor_divide(a, b) * b);
-}
 
 namespace detail {
 

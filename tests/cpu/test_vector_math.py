@@ -41,12 +41,23 @@ UNARY = {
     "tanh": (np.tanh, mpmath.tanh),
     "sin": (np.sin, mpmath.sin),
     "cos": (np.cos, mpmath.cos),
+    "tan": (np.tan, mpmath.tan),
+    "asin": (np.arcsin, mpmath.asin),
+    "acos": (np.arccos, mpmath.acos),
+    "atan": (np.arctan, mpmath.atan),
+    "sinh": (np.sinh, mpmath.sinh),
+    "cosh": (np.cosh, mpmath.cosh),
+    "asinh": (np.arcsinh, mpmath.asinh),
+    "acosh": (np.arccosh, mpmath.acosh),
+    "atanh": (np.arctanh, mpmath.atanh),
     "erf": (np.vectorize(math.erf), mpmath.erf),
     "erfc": (np.vectorize(math.erfc), mpmath.erfc),
     "rsqrt": (lambda x: 1 / np.sqrt(x), lambda x: 1 / mpmath.sqrt(x)),
 }
 BINARY = {
     "pow": (np.power, mpmath.power),
+    "atan2": (np.arctan2, mpmath.atan2),
+    "hypot": (np.hypot, mpmath.hypot),
     "logaddexp": (
         np.logaddexp,
         lambda a, b: max(a, b) + mpmath.log1p(mpmath.exp(-abs(a - b))),
@@ -57,24 +68,12 @@ BINARY = {
     ),
 }
 OWN = UNARY | BINARY
-LIBM = {
-    "tan": np.tan,
-    "asin": np.arcsin,
-    "acos": np.arccos,
-    "atan": np.arctan,
-    "sinh": np.sinh,
-    "cosh": np.cosh,
-    "asinh": np.arcsinh,
-    "acosh": np.arccosh,
-    "atanh": np.arctanh,
-    "atan2": np.arctan2,
-    "hypot": np.hypot,
-}
 EXACT = ["floor", "ceil", "rint", "trunc", "sqrt", "isnan", "isinf", "isfinite"]
+DIVISIONS = ["floor_divide", "remainder"]
 
 
 def arity(name):
-    return 2 if name in (*BINARY, "atan2", "hypot") else 1
+    return 2 if name in (*BINARY, *DIVISIONS) else 1
 
 
 def function_loop(name):
@@ -83,7 +82,8 @@ def function_loop(name):
     return loop(f"run_{name}", call, out, *[("Real", "Scalar")] * arity(name))
 
 
-SOURCE = "".join(map(function_loop, [*OWN, *LIBM, *EXACT, "exp_nonpositive"]))
+SOURCE = "".join(map(function_loop, [*OWN, *DIVISIONS, *EXACT, "exp_nonpositive"]))
+SOURCE += "".join(loop(f"int_{f}", f"{f}(a, b)", "i64", *[("Int", "i64")] * 2) for f in DIVISIONS)
 
 
 @pytest.fixture(params=RUNNABLE)
@@ -117,6 +117,12 @@ def samples(name, real, size, seed):
             [uniform(0, 3), np.zeros(size), -abs(small)],
             [uniform(-9, 9), uniform(lowest, 0), abs(small)],
         ]
+    elif name in ("atan2", "hypot"):
+        near = anything * uniform(-2, 2)
+        columns = [
+            [anything, anything, uniform(-2, 2), uniform(-9, 9) * info.tiny],
+            [rng.permutation(anything), near, uniform(-2, 2), uniform(-9, 9) * info.tiny],
+        ]
     elif name == "xlogy":
         columns = [[uniform(-9, 9), small], [uniform(0, 3), abs(anything)]]
     else:
@@ -125,9 +131,14 @@ def samples(name, real, size, seed):
             "log": [1 + small, uniform(0, 1) * info.tiny],
             "log1p": [abs(small) - 1],
             "sin": [np.rint(np.exp(uniform(0, 22))) * (np.pi / 2)],
+            "asin": [np.sign(small) - small, 0.5 + small / 8],
+            "acosh": [1 + abs(small), abs(anything)],
+            "sinh": [np.sign(small) * (highest + uniform(-1, 1))],
             "erfc": [uniform(0, math.sqrt(-lowest))],
         }
-        hardest |= {"log2": hardest["log"], "cos": hardest["sin"]}
+        hardest |= {"log2": hardest["log"], "cos": hardest["sin"], "cosh": hardest["sinh"]}
+        hardest |= {"acos": hardest["asin"], "atanh": hardest["asin"]}
+        hardest["tan"] = [*hardest["sin"], hardest["sin"][0] / 2]
         parts = [anything, small, uniform(-1, 1), uniform(-7, 7), uniform(lowest, -lowest)]
         columns = [parts + hardest.get(name, [])]
     return [np.concatenate(parts).astype(real) for parts in columns]
@@ -179,10 +190,10 @@ def test_accuracy_densely(lib, name):
     assert error <= MAX_ULP, where
 
 
-@pytest.mark.parametrize("name", [*OWN, *LIBM])
+@pytest.mark.parametrize("name", OWN)
 def test_special_values(lib, name):
     inputs = combinations(special_values(lib.real), arity(name))
-    reference = LIBM.get(name) or OWN[name][0]
+    reference = OWN[name][0]
     expected = reference(*(x.astype(np.float64) for x in inputs)).astype(lib.real)
     actual = lib.map(f"run_{name}", lib.real, *inputs)
     limits = ~np.isfinite(expected) | (expected == 0)
@@ -195,8 +206,9 @@ def test_special_values(lib, name):
 @pytest.mark.parametrize(
     ("name", "x", "y"),
     [
-        *[(name, 0, 1) for name in ("exp", "exp2", "cos", "erfc")],
+        *[(name, 0, 1) for name in ("exp", "exp2", "cos", "cosh", "erfc")],
         *[(name, np.inf, 1) for name in ("sigmoid", "tanh", "erf")],
+        *[(name, 1, 0) for name in ("acos", "acosh")],
         ("sigmoid", 0, 0.5),
         ("sigmoid_slope", 0, 0.25),
         ("expm1", -np.inf, -1),
@@ -213,6 +225,47 @@ def test_landmarks_are_exact(lib, name, x, y):
 def test_bounded_functions_stay_within_one(lib, name):
     x = np.linspace(-45, 45, 200_000, dtype=lib.real)
     assert abs(lib.map(f"run_{name}", lib.real, x)).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "turns"),
+    [("asin", [1], 0.5), ("acos", [-1], 1), ("atan", [np.inf], 0.5), ("atan2", [0.0, -0.0], 1)],
+)
+def test_angles_end_where_numpys_do(lib, name, arguments, turns):
+    inputs = [np.array([each], lib.real) for each in arguments]
+    assert lib.map(f"run_{name}", lib.real, *inputs)[0] == lib.real(turns * np.pi)
+
+
+def test_hypot_of_whole_triangles_is_exact_at_any_scale(lib):
+    info = np.finfo(lib.real)
+    unit = np.ldexp(lib.real(1), np.arange(info.minexp - info.nmant, info.maxexp - 2))
+    assert_identical(lib.map("run_hypot", lib.real, 3 * unit, -4 * unit), 5 * unit)
+
+
+@pytest.mark.parametrize("name", DIVISIONS)
+def test_real_division_is_exact_where_the_quotient_is_small(lib, name):
+    """One huge quotient sends its whole vector to libm, so these are sorted."""
+    rng, size = np.random.default_rng(0), 50_000
+    b = np.concatenate([random_bits(rng, lib.real, size), rng.normal(size=size).astype(lib.real)])
+    times = 2 ** rng.uniform(-3, np.finfo(lib.real).nmant + 3, len(b)) * rng.choice([-1, 1], len(b))
+    multiples = (b * np.rint(times)).astype(lib.real)
+    near = [np.nextafter(multiples, lib.real(side)) for side in (-np.inf, np.inf)]
+    special = combinations(special_values(lib.real), 2)
+    a = np.concatenate([(b * times).astype(lib.real), multiples, *near, special[0]])
+    b = np.concatenate([np.tile(b, 4), special[1]])
+    order = np.argsort(np.nan_to_num(abs(a / b)))
+    a, b = a[order], b[order]
+    assert_identical(lib.map(f"run_{name}", lib.real, a, b), getattr(np, name)(a, b))
+
+
+@pytest.mark.parametrize("name", DIVISIONS)
+@pytest.mark.parametrize("largest", [9, 2**24, 2**31 - 1, 2**31, 2**32])
+def test_integer_division_is_exact_on_both_sides_of_32_bits(lib, name, largest):
+    rng = np.random.default_rng(0)
+    ends = combinations(np.array([-largest, 1 - largest, -1, 0, 1, largest - 1, largest]), 2)
+    a, b = rng.integers(-largest, largest, (2, 20_000)) >> rng.integers(0, 32, (2, 20_000))
+    a, b = np.concatenate([ends[0], a, a - np.fmod(a, b)]), np.concatenate([ends[1], b, b])
+    assert_identical(lib.map(f"int_{name}", np.int64, a, b), getattr(np, name)(a, b))
 
 
 def test_small_integer_powers_are_exact(lib):

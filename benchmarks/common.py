@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from opgen.tools.bench import peers, report
 from opgen.tools.bench.cases import Case
-from opgen.tools.bench.devices import Host, installed, open_device
+from opgen.tools.bench.devices import Host, open_device
 from opgen.tools.bench.runner import Result, Runner
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -57,7 +57,7 @@ def runner(options: argparse.Namespace, device: Host, only: Sequence[str] | None
     """`only` names the peers that a table is about, unless the options name others."""
     names = options.peers
     if names is None and only is not None:
-        names = [name for name in only if name in device.peers and installed("torch")]
+        names = [name for name in only if name in peers.usable(device)]
     return Runner(device, peers.load(names, device), options.rounds)
 
 

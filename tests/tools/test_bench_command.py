@@ -149,6 +149,11 @@ def test_nothing_wrong_is_timed(device):
         ("cpu_set --sizes=64 --ops=elu --peers=numpy", "elu backward"),
         ("layouts --sizes=4K --ops swiglu", "channels-last"),
         ("float64 --sizes=64 --ops=elu --peers=numpy", "elu float64 forward"),
+        pytest.param(
+            "functions --sizes=4K --ops=erf,remainder,atan2 --peers=numpy,torch",
+            "atan2 forward",
+            marks=pytest.mark.peers,
+        ),
         pytest.param("fused --sizes=4K --peers=torch", "chain backward", marks=pytest.mark.peers),
         pytest.param("autograd --sizes=4K --ops gelu", "opgen / PyTorch", marks=pytest.mark.peers),
         pytest.param(

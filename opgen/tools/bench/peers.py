@@ -157,13 +157,19 @@ class OnnxRuntime(Peer):
         return bind(function(*arguments), self._threads)
 
 
+_KINDS = {kind.name: kind for kind in (Peer, Torch, Compile, Jax, OnnxRuntime)}
+
+
+def usable(device: Host) -> list[str]:
+    needs = {name: (kind.library, *kind.helpers) for name, kind in _KINDS.items()}
+    return [name for name in device.peers if all(map(installed, needs[name]))]
+
+
 def load(names: Sequence[str] | None, device: Host) -> list[Peer]:
     """None stands for all that are installed. Any other that cannot run raises ValueError."""
-    kinds = {kind.name: kind for kind in (Peer, Torch, Compile, Jax, OnnxRuntime)}
-    needs = {name: (kind.library, *kind.helpers) for name, kind in kinds.items()}
-    usable = [name for name in device.peers if all(map(installed, needs[name]))]
+    found = usable(device)
     for name in names or ():
-        if name not in usable:
-            choices = ", ".join(usable) or "none"
+        if name not in found:
+            choices = ", ".join(found) or "none"
             raise ValueError(f"no peer `{name}` runs on {device.backend} here; there is: {choices}")
-    return [kinds[name](device) for name in usable if names is None or name in names]
+    return [_KINDS[name](device) for name in found if names is None or name in names]

@@ -12,7 +12,7 @@ LAYERS = ["ir", "language", "plan", "codegen", "runtime", "bridges", "transforms
 EXCEPTIONS = {
     ("opgen.bridges.torch_library", "opgen.transforms.traced"),  # `to_torch` takes those too
     # Only torch.compile's tracer reaches these imports, and it cannot follow the registry.
-    ("opgen.runtime.op", "opgen.bridges.pytorch.dynamo"),
+    ("opgen.runtime.linking", "opgen.bridges.pytorch.dynamo"),
     ("opgen.runtime.each", "opgen.bridges.pytorch.dynamo"),
 }
 

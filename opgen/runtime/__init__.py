@@ -4,7 +4,7 @@ These three names are a stored format: every generated package that was ever bui
 """
 
 from opgen.ir import numpy_math
-from opgen.runtime.op import link
+from opgen.runtime.linking import link
 from opgen.runtime.package import load_lazily
 
 __all__ = ["link", "load_lazily", "numpy_math"]

@@ -8,9 +8,13 @@ from __future__ import annotations
 
 import enum
 import functools
+import inspect
 import math
 import os
+import sys
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from itertools import takewhile
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +22,7 @@ import numpy as np
 from opgen.ir.node import Kind, Node
 from opgen.plan.encoding import MOST_WORDS, pack
 from opgen.runtime import device_arrays, seeds
-from opgen.runtime.binding import is_plain
+from opgen.runtime.binding import Default, is_plain
 from opgen.runtime.executable import Ready, slots_of
 from opgen.runtime.native import loader
 from opgen.runtime.request import Request
@@ -28,6 +32,7 @@ _ENDING = ("out", "backend", "seed")  # of every call's arguments
 # Below this, a serial call is over too soon to be worth the wait to get the GIL back.
 _MANY_TASKS = 16
 _POOLED_BYTES = 256 << 10  # from which a temporary comes from the pool of freed outputs
+_MISSING = Default(None)
 _SIMPLE = {type(None), bool, int, float, str, tuple, list, np.float64, np.float32, np.int64}
 
 # The dict behind `os.environ`. Asking that, or `getenv`, takes a tenth of a small call's time.
@@ -58,16 +63,34 @@ class Trail(NamedTuple):
     waits: bool = False
 
 
+class Shortcut(NamedTuple):
+    """What native/python/shortcut.c needs to do the work of a public function's frame."""
+
+    dispatcher: Any
+    names: tuple[str | None, ...]  # of the dispatcher's arguments; None if the function lacks one
+    defaults: tuple[Any, ...]
+    positional: tuple[str, ...]  # the first names, which need no keyword
+    marker: type  # of the defaults that only the frame can resolve, or report as missing
+    # The function's own, which must not have been replaced:
+    code: CodeType
+    given_defaults: tuple[Any, ...] | None
+    given_keyword_defaults: dict[str, Any] | None
+
+
 # Takes how a call ran, or a *detour*: a function to hand the like of it to, with its arguments.
 Learn = Callable[[Trail | Callable[..., Any]], None]
 
 
 @functools.cache
-def _dispatcher_type() -> Any:
+def _connected() -> Any:
     extension = loader.extension()
     assert extension
-    extension.connect(seeds.states, seeds.Seeds, suspensions, View, _readers, ENVIRONMENT, SETTING)
-    return extension.Dispatcher
+    monitoring = getattr(sys, "monitoring", None)
+    extension.connect(
+        *(seeds.states, seeds.Seeds, suspensions, View, _readers, ENVIRONMENT, SETTING),
+        *((monitoring.get_tool, monitoring.PROFILER_ID) if monitoring else (None, None)),
+    )
+    return extension
 
 
 def _varying(node: Node) -> Varying:
@@ -102,6 +125,23 @@ def _layouts(trail: Trail) -> tuple[Layout | None, ...]:
     return (*[None] * len(request.arrays), *outputs, *temporaries)
 
 
+def _default(parameter: inspect.Parameter) -> Any:
+    return _MISSING if parameter.default is parameter.empty else parameter.default
+
+
+def _shortcut(dispatcher: Any, public: FunctionType, names: Sequence[str]) -> Shortcut:
+    own = inspect.signature(public).parameters
+    passed = [*(own[name] for name in names), *map(own.get, _ENDING)]
+    leading = takewhile(lambda pair: pair[0] is pair[1], zip(passed, own.values()))
+    return Shortcut(
+        dispatcher,
+        tuple(sys.intern(each.name) if each else None for each in passed),
+        tuple(each and _default(each) for each in passed),
+        tuple(each.name for _, each in leading if each.kind is each.POSITIONAL_OR_KEYWORD),
+        *(Default, public.__code__, public.__defaults__, public.__kwdefaults__),
+    )
+
+
 def _no_route(*arguments: Any) -> Any:
     return NotImplemented
 
@@ -128,6 +168,7 @@ class FastPath:
         self._settings = settings
         self._varying = bytes(Varying.FLOATS if n in keyed else _varying(n) for n in parameters)
         self._dispatcher: Any = None
+        self._public: tuple[FunctionType, Sequence[str]] | None = None
 
     def _varies(self, at: int, operands: Sequence[Any]) -> bool:
         if type(operands[at]) is int:
@@ -138,11 +179,22 @@ class FastPath:
         """`route` is a detour, or the parts of `new_route` in native/python/route.c."""
         if not loader.loaded_extension():
             return
-        dispatcher = self._dispatcher = self._dispatcher or _dispatcher_type()(
+        dispatcher = self._dispatcher = self._dispatcher or _connected().Dispatcher(
             self.slow, self._varying, self._settings
         )
         dispatcher.remember(tuple(arguments), direct, route)
         self.call, self.direct = dispatcher, dispatcher.direct
+        self._take_over()
+
+    def serve(self, public: FunctionType, names: Sequence[str]) -> None:
+        """`public` only passes these parameters and `_ENDING` to `call`, so it needs no frame."""
+        self._public = public, names
+        self._take_over()
+
+    def _take_over(self) -> None:
+        if self._dispatcher and (waiting := self._public):
+            self._public = None
+            _connected().take_over(waiting[0], _shortcut(self._dispatcher, *waiting))
 
     def learn(
         self,

@@ -13,6 +13,7 @@ from typing import Any
 from opgen.caching import Memo
 from opgen.language import folder, library
 from opgen.language.operation import Operation
+from opgen.runtime.linking import Link
 from opgen.runtime.op import Op
 
 _restored = Memo["LoadedOp"]()
@@ -59,14 +60,14 @@ class LoadedOp:
 def from_operation(operation: Operation) -> LoadedOp:
     from opgen.codegen import python_module
 
-    op = Op(lambda: operation)
+    link = Link(Op(lambda: operation))
     source, op_name = python_module.api_source(operation)
-    namespace: dict[str, Any] = {"__name__": "opgen", op_name: op}
+    namespace: dict[str, Any] = {"__name__": "opgen", op_name: link}
     exec(compile(source, f"<op {operation.name}>", "exec"), namespace)
     del namespace["__name__"]  # Dynamo would look for the functions' globals in that module
     forward = LoadedOp(namespace[operation.name])
     backward = LoadedOp(namespace[f"{operation.name}_grad"]) if operation.differentiable else None
-    op.publish(forward, backward)
+    link.publish(forward, backward)
     return forward
 
 

@@ -8,9 +8,10 @@ import threading
 _GAMMA = 0x9E3779B97F4A7C15
 _MASK = 2**64 - 1
 
-# SplitMix64's state only ever steps by _GAMMA, so a counter holds it, and `next` on a counter
-# is atomic. The C dispatcher holds this list too, and draws from it without running Python code.
-states = [itertools.count(int.from_bytes(os.urandom(8), "little"), _GAMMA)]
+# SplitMix64's state only ever steps by _GAMMA, so its start and a counter of steps hold it, and
+# `next` on a counter is atomic. The C dispatcher holds this list too, and draws from it without
+# running Python code.
+states = [(int.from_bytes(os.urandom(8), "little"), itertools.count(1))]
 
 _fork_numbers = itertools.count(1)
 _forking = threading.local()
@@ -28,13 +29,14 @@ def manual_seed(seed: int) -> None:
     seed = operator.index(seed)
     if not 0 <= seed <= _MASK:
         raise ValueError(f"seed must be in [0, 2**64), not {seed}")
-    states[0] = itertools.count(seed + _GAMMA, _GAMMA)
+    states[0] = seed, itertools.count(1)
     _fork_numbers = itertools.count(1)
 
 
 def next_seed() -> int:
     """Return the next output of SplitMix64."""
-    return _mix(next(states[0]))
+    start, steps = states[0]
+    return _mix(start + next(steps) * _GAMMA)
 
 
 def _mix(state: int) -> int:

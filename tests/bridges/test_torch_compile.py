@@ -174,6 +174,14 @@ def test_every_way_to_call_an_op_compiles_once():
     assert len(graphs) == 1
 
 
+def test_an_op_that_has_been_called_is_still_compiled():
+    for _ in range(2):
+        ops.relu(randn(3))
+    function, graphs = compiled(ops.relu)
+    agree(function, F.relu, randn(3))
+    assert len(graphs) == 1
+
+
 def test_numpy_arrays_alone_are_a_graph_break():
     x = np.linspace(-1, 1, 4)
     for op in (ops.relu, opgen.fuse(lambda x: np.maximum(x, 0))):

@@ -25,7 +25,10 @@ EXECUTOR_FILES = (
     "executor.h",
     *(f"{name}.c" for name in ("errors", "evaluate", "pool", "cuda", "executor", "together")),
 )
-_ADAPTER = ("allocator", "ufuncs", "torch", "key", "route", "dispatcher", "each", "module")
+_ADAPTER = (
+    *("allocator", "ufuncs", "torch", "key", "route", "dispatcher", "shortcut", "each"),
+    "module",
+)
 _EXTENSION_FILES = ("python/prelude.c", *EXECUTOR_FILES, *(f"python/{n}.c" for n in _ADAPTER))
 _FLAGS = (
     *("-std=gnu11", "-O1", "-DNDEBUG", "-fno-strict-aliasing", "-ffp-contract=off"),

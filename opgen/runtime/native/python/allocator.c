@@ -169,6 +169,7 @@ typedef struct {
   PyArray_Descr* dtype;
   int ndim;
   bool recycled;
+  bool in_order;  // as NumPy lays out an array by default, which it makes faster if told no strides
   npy_intp shape[NPY_MAXDIMS];
   npy_intp strides[NPY_MAXDIMS];
 } Allocation;
@@ -182,14 +183,22 @@ static bool read_layout(PyObject* layout, Allocation* allocation) {
   }
   allocation->recycled = bytes >= RECYCLED_FROM_BYTES;
   allocation->ndim = PyArray_IntpFromSequence(shape, allocation->shape, NPY_MAXDIMS);
-  return allocation->ndim >= 0 &&
-         PyArray_IntpFromSequence(strides, allocation->strides, NPY_MAXDIMS) >= 0;
+  if (allocation->ndim < 0 ||
+      PyArray_IntpFromSequence(strides, allocation->strides, NPY_MAXDIMS) < 0) {
+    return false;
+  }
+  size_t step = PyDataType_ELSIZE(allocation->dtype);
+  allocation->in_order = bytes > 0;
+  for (int axis = allocation->ndim - 1; axis >= 0; step *= allocation->shape[axis--]) {
+    allocation->in_order &= (size_t)allocation->strides[axis] == step;
+  }
+  return true;
 }
 
 static PyObject* new_array(const Allocation* allocation) {
   Py_INCREF(allocation->dtype);
-  return PyArray_NewFromDescr(&PyArray_Type, allocation->dtype, allocation->ndim,
-                              allocation->shape, allocation->strides, NULL, 0, NULL);
+  return PyArray_NewFromDescr(&PyArray_Type, allocation->dtype, allocation->ndim, allocation->shape,
+                              allocation->in_order ? NULL : allocation->strides, NULL, 0, NULL);
 }
 
 // Returns an uninitialised array that owns its data. The handler is ours for this one array.

@@ -10,6 +10,7 @@ typedef struct {
   PyObject* varying;
   PyObject* settings;  // as in `add_situation`
   int clock_hand;
+  Route* latest;  // that `first_route` gave, or NULL
   Route* routes[MAX_ROUTES];
   Route* buckets[1 << BUCKET_BITS];
 } Dispatcher;
@@ -19,15 +20,28 @@ static inline Route** bucket_of(Dispatcher* dispatcher, uint64_t hash) {
 }
 
 static inline bool has_key(const Route* route, const Reading* call) {
-  return route->hash == call->hash && route->key_length == call->length &&
-         memcmp(route->key, call->words, call->length * sizeof(uint64_t)) == 0;
+  if (route->key_length != call->length) return false;
+  uint64_t differing = 0;
+  for (size_t at = 0; at < call->length; at++) differing |= route->key[at] ^ call->words[at];
+  return !differing;
+}
+
+// The first route of the chain from `route` on that has the call's key, or NULL.
+static inline Route* with_key(Route* route, const Reading* call) {
+  while (route && !has_key(route, call)) route = route->next;
+  return route;
+}
+
+// The first of the call's routes. Most calls have the key of the one before, and need no hash.
+static inline Route* first_route(Dispatcher* dispatcher, const Reading* call) {
+  if (dispatcher->latest && has_key(dispatcher->latest, call)) return dispatcher->latest;
+  return dispatcher->latest = with_key(*bucket_of(dispatcher, hash_of(call)), call);
 }
 
 // Finds the route that already has this call's key and guards. Otherwise it chooses by the clock
 // algorithm, so that a stream of one-off calls leaves the hot routes alone.
 static Route** choose_place(Dispatcher* dispatcher, const Reading* call) {
-  for (Route* route = *bucket_of(dispatcher, call->hash); route; route = route->next) {
-    if (!has_key(route, call)) continue;
+  for (Route* route = first_route(dispatcher, call); route; route = with_key(route->next, call)) {
     uint64_t slots[route->detour ? 1 : slot_count(route->plan) + 1];
     if (!route->detour && !take_numbers(route, call, slots)) continue;
     Route** place = dispatcher->routes;
@@ -45,6 +59,7 @@ static Route** choose_place(Dispatcher* dispatcher, const Reading* call) {
 static void insert_route(Dispatcher* dispatcher, const Reading* call, Route* route) {
   Route **place = choose_place(dispatcher, call), *evicted = *place;
   *place = route;
+  dispatcher->latest = NULL;
   route->next = *bucket_of(dispatcher, route->hash);
   *bucket_of(dispatcher, route->hash) = route;
   if (evicted) {
@@ -69,13 +84,15 @@ static inline bool read_for(Dispatcher* dispatcher, Reading* call, PyObject* con
          (direct || add_situation(call, args[count - SEED_FROM_END], dispatcher->settings));
 }
 
+static inline bool frames_are_hooked(void) {
+  return _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault;
+}
+
 // A detour's function may keep the numbers that it is given. Nor must it be compiled, as it would
 // be while torch.compile evaluates this thread's frames. Its hook outlives a failed compilation.
 static inline bool may_detour(const Reading* call) {
   if (call->has_tensor_numbers) return false;
-  if (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == _PyEval_EvalFrameDefault) {
-    return true;
-  }
+  if (!frames_are_hooked()) return true;
   PyObject* callback = torch.frame_callback ? PyObject_CallNoArgs(torch.frame_callback) : NULL;
   if (!callback) PyErr_Clear();
   Py_XDECREF(callback);
@@ -90,8 +107,8 @@ __attribute__((noinline)) static bool answer(Dispatcher* dispatcher, PyObject* c
   Reading call;
   bool answered = false;
   if (read_for(dispatcher, &call, args, count, direct)) {
-    for (Route* route = *bucket_of(dispatcher, call.hash); route; route = route->next) {
-      if (!has_key(route, &call)) continue;
+    Route* route = first_route(dispatcher, &call);
+    for (; route; route = with_key(route->next, &call)) {
       if (route->detour) {
         route->recently_used = true;
         if (may_detour(&call)) *results = Py_NewRef(route->detour);

@@ -107,8 +107,9 @@ static bool add_item(Dispatcher* dispatcher, Batch* batch, PyObject* arguments, 
   Reading call;
   bool added = false;
   if (read_for(dispatcher, &call, args, count, direct)) {
-    for (Route* route = *bucket_of(dispatcher, call.hash); route; route = route->next) {
-      if (route->detour || !has_key(route, &call)) continue;
+    Route* route = first_route(dispatcher, &call);
+    for (; route; route = with_key(route->next, &call)) {
+      if (route->detour) continue;
       added = try_item(batch, route, &call, args[count - SEED_FROM_END]);
       if (added || PyErr_Occurred()) break;
     }

@@ -33,6 +33,7 @@ static struct {
   PyObject* readers;
   PyObject* environment;
   PyObject* backend_setting;
+  PyObject *get_tool, *profiler_id;  // of `sys.monitoring`, which Python has from 3.12 on
 } shared;
 
 // An argument, or an entry of `out=`.
@@ -52,7 +53,6 @@ typedef struct {
 
 typedef struct {
   size_t length;
-  uint64_t hash;
   uint64_t words[MAX_KEY_WORDS];
   int count, view_count;
   int first_target;             // the operand of the first entry of `out=`
@@ -131,12 +131,13 @@ static bool add_view(Reading* call, Operand* operand, PyObject* view) {
   return !PyErr_Occurred();
 }
 
-static bool add_text(Reading* call, const char* text, size_t size) {
-  size_t count = (size + 7) / 8;
-  uint64_t* words = add_field(call, KIND_TEXT, size, count);
+// Whole words are stored, since a load of several smaller stores has to wait for them.
+static inline bool add_text(Reading* call, const char* text, size_t size) {
+  uint64_t *words = add_field(call, KIND_TEXT, size, size / 8 + 1), rest = 0;
   if (!words) return false;
-  if (count) words[count - 1] = 0;
-  memcpy(words, text, size);
+  for (; size >= 8; size -= 8, text += 8) memcpy(words++, text, 8);
+  while (size > 0) rest = rest << 8 | (uint8_t)text[--size];
+  *words = rest;
   return true;
 }
 
@@ -290,13 +291,13 @@ static bool add_target(Reading* call, PyObject* value) {
   return true;
 }
 
-// Adds the words from `first` on. The multiplier is odd and dense, so the top bits depend on all.
-static inline void extend_hash(Reading* call, size_t first) {
-  uint64_t hash = call->hash;
-  for (size_t index = first; index < call->length; index++) {
+// The multiplier is odd and dense, so the top bits depend on all the words.
+static uint64_t hash_of(const Reading* call) {
+  uint64_t hash = 0;
+  for (size_t index = 0; index < call->length; index++) {
     hash = ((hash << 5 | hash >> 59) ^ call->words[index]) * 0x517CC1B727220A95;
   }
-  call->hash = hash;
+  return hash;
 }
 
 // Returns whether the call has a key. If not, a reader of arrays may have raised an error.
@@ -325,13 +326,10 @@ static bool read_call(Reading* call, PyObject* const* args, Py_ssize_t count, Py
   }
   if (!add_operand(call, backend, VARYING_FLOATS)) return false;
   PyObject* setting = NULL;
-  if (backend == Py_None) setting = PyDict_GetItem(shared.environment, shared.backend_setting);
-  if (setting && !add_text(call, PyBytes_AS_STRING(setting), PyBytes_GET_SIZE(setting))) {
-    return false;
+  if (backend == Py_None) {
+    setting = PyDict_GetItemWithError(shared.environment, shared.backend_setting);
   }
-  call->hash = count;
-  extend_hash(call, 0);
-  return true;
+  return !setting || add_text(call, PyBytes_AS_STRING(setting), PyBytes_GET_SIZE(setting));
 }
 
 // Adds all else that decides what the bridge does with a call on tensors, or returns false if
@@ -340,7 +338,6 @@ static bool add_situation(Reading* call, PyObject* seed, PyObject* settings) {
   if (!call->last_tensor && !call->has_tensor_numbers) return true;
   const uint64_t* keys = thread_keys();
   if (keys[0] & ~torch.facts.inference_key || ask(torch.forward_level) >= 0) return false;
-  size_t first = call->length;
   bool records = torch.grad_mode();
   int flags = ask(torch.profiling) << 3 | (seed == Py_None) << 2 | records << 1 | (keys[0] != 0);
   uint64_t* words = add_field(call, KIND_SITUATION, flags, 2);
@@ -354,7 +351,6 @@ static bool add_situation(Reading* call, PyObject* seed, PyObject* settings) {
     if (operand->kind != KIND_TENSOR || !requires_grad(operand->array)) continue;
     if (!add_field(call, KIND_TRACKED, at, 0)) return false;
   }
-  extend_hash(call, first);
   return !PyErr_Occurred();
 }
 

@@ -1,10 +1,11 @@
 // The extension's table of contents. It comes last: loader.py joins the files into one unit.
 
 static PyObject* module_connect(PyObject* module, PyObject* args) {
-  if (!PyArg_ParseTuple(args, "O!O!O!O!O!O!S", &PyList_Type, &shared.seed_states, &PyType_Type,
+  if (!PyArg_ParseTuple(args, "O!O!O!O!O!O!SOO", &PyList_Type, &shared.seed_states, &PyType_Type,
                         &shared.seeds_type, &PyList_Type, &shared.suspensions, &PyType_Type,
                         &shared.view_type, &PyDict_Type, &shared.readers, &PyDict_Type,
-                        &shared.environment, &shared.backend_setting)) {
+                        &shared.environment, &shared.backend_setting, &shared.get_tool,
+                        &shared.profiler_id)) {
     return NULL;
   }
   Py_INCREF(args);  // for the life of the process
@@ -54,6 +55,7 @@ static PyObject* module_pooled_bytes(PyObject* module, PyObject* unused) {
 static PyMethodDef module_functions[] = {
     {"connect", module_connect, METH_VARARGS},
     {"connect_torch", module_connect_torch, METH_VARARGS},
+    {"take_over", module_take_over, METH_VARARGS},
     {"evaluate", module_evaluate, METH_VARARGS},
     {"each", module_each, METH_VARARGS},
     {"empty", module_empty, METH_O},

@@ -53,7 +53,7 @@ static Route* new_route(const Reading* call, PyObject* parts) {
   Route* route = PyMem_Malloc(sizeof(Route) + key_bytes + (slots ? PyBytes_GET_SIZE(slots) : 0));
   if (!route) return (Route*)PyErr_NoMemory();
   *route = (Route){.holders = 1, .parts = Py_NewRef(parts), .detour = slots ? NULL : parts,
-                   .slots = route->key + call->length, .hash = call->hash,
+                   .slots = route->key + call->length, .hash = hash_of(call),
                    .key_length = call->length};
   memcpy(route->key, call->words, key_bytes);
   if (route->detour) return route;
@@ -107,11 +107,12 @@ static inline bool take_numbers(Route* route, const Reading* call, uint64_t* slo
 
 // The same as `next_seed` in seeds.py.
 static bool draw_seed(uint64_t* seed) {
-  PyObject* counter = PyList_GetItem(shared.seed_states, 0);
-  PyObject* state = counter ? PyIter_Next(counter) : NULL;
-  if (!state) return false;
-  uint64_t bits = PyLong_AsUnsignedLongLongMask(state);
-  Py_DECREF(state);
+  PyObject* state = PyList_GET_ITEM(shared.seed_states, 0);
+  uint64_t bits = PyLong_AsUnsignedLongLongMask(PyTuple_GET_ITEM(state, 0));
+  PyObject* step = PyIter_Next(PyTuple_GET_ITEM(state, 1));
+  if (!step) return false;
+  bits += PyLong_AsUnsignedLongLongMask(step) * 0x9E3779B97F4A7C15;
+  Py_DECREF(step);
   bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
   bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
   *seed = bits ^ bits >> 31;

@@ -15,14 +15,15 @@ from opgen.plan.call import Strides, to_word
 from opgen.plan.encoding import Encoded, encode, pack
 from opgen.plan.planner import Plan
 from opgen.plan.terms import Buffer
-from opgen.runtime import overlap
+from opgen.runtime import compiling, overlap
+from opgen.runtime.compiling import Key, Source
 from opgen.runtime.native import loader
 from opgen.runtime.request import Request
 from opgen.runtime.views import Layout, View
 
 # Compiles a kernel if the cache lacks it, and gives its address or handle. It takes the kernel's
 # key, what renders its source, and its name.
-Load = Callable[[Sequence[str], Callable[[], str], str], int]
+Load = Callable[[Key, Source, str], int]
 
 
 class DeviceKind(enum.IntEnum):
@@ -39,12 +40,23 @@ class Device:
         self.head = kind, handle, pools  # of `OpgenDevice` in native/executor.h
         self._load, self._kernels = load, dict[tuple[str, ...], int]()
 
-    def kernel(self, key: Sequence[str], source: Callable[[], str], name: str) -> int:
+    def kernel(self, key: Key, source: Source, name: str) -> int:
         """As `Load`. `source` is called only if neither memory nor disk has the kernel."""
         key = tuple(key)
         if key not in self._kernels:
             self._kernels[key] = self._load(key, source, name)
         return self._kernels[key]
+
+    def kernels(self, wanted: Sequence[tuple[Key, Source]], name: str) -> list[int]:
+        """`kernel` for each. Those that the cache lacks are compiled side by side."""
+        new = {tuple(key): source for key, source in wanted if tuple(key) not in self._kernels}
+        if len(new) > 1:
+            compiling.SideBySide(partial(self._fetch, name=name), new.items()).run()
+        return [self.kernel(key, source, name) for key, source in wanted]
+
+    def _fetch(self, key: Key, source: Source, name: str) -> None:
+        """Has the cache hold a kernel. Any thread may call it."""
+        self.kernel(key, source, name)
 
 
 class Executable(NamedTuple):
@@ -90,7 +102,7 @@ def _compile(
         variants += [each._replace(listed=True) for each in variants]
     wanted = [(code.key(each, target), partial(code.source, each, target)) for each in variants]
     try:
-        kernels = [device.kernel(key, source, code.kernel_name) for key, source in wanted]
+        kernels = device.kernels(wanted, code.kernel_name)
     except BackendUnavailable as problem:
         problem.args = (f"{call.name}: {problem}",)
         raise
@@ -153,8 +165,11 @@ def find(request: Request, device: Device, arrays: Sequence[Any]) -> Ready:
     aliases = _aliases(request, arrays)
     key = device, misaligned, aliases, _lists(request, device), *strides
 
+    def build() -> Executable:
+        with compiling.announced(call.name):
+            return _compile(request, device, strides, misaligned, aliases)
+
     def make() -> Ready:
-        build = partial(_compile, request, device, strides, misaligned, aliases)
         return _evaluate(request, request.memo.get((call.fixed, key), build))
 
     found: Ready = call.memo.get(key, make)

@@ -168,6 +168,10 @@ class Gpu(Device):
         module = compilers.load_kernel(key, source, name, self.arch, _load_module)
         return int(check(cuda.cuModuleGetFunction(module, name.encode()), "find a kernel"))
 
+    def _fetch(self, key: Sequence[str], source: Callable[[], str], name: str) -> None:
+        # Only the caller's thread has the context, so this leaves the loading to it.
+        compilers.load_kernel(key, source, name, self.arch, bytes)
+
     def hold(self, *loans: object) -> None:
         """Keeps `loans` until the work now on the default stream is done, and drops older ones."""
         if not self.usable():

@@ -49,5 +49,10 @@ def _default_count() -> int:
             return int(first)
         if setting:
             warnings.warn(f"ignoring {variable}={setting!r}: not a positive integer", stacklevel=3)
+    return cpu_count()
+
+
+def cpu_count() -> int:
+    """Return the CPUs that this process may use, within any container's quota."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cpus, cpu_quota() or cpus)

@@ -14,7 +14,7 @@ from opgen.plan.launch import Variant
 from opgen.plan.program import SUFFIXES, Program
 
 _GENERATOR = ("ir", "plan", "codegen")
-_BOTH_TARGETS = "cuda/hooks.cuh"
+_BOTH_TARGETS = ("cuda/hooks.cuh", "cuda/parts.j2")
 
 
 class Generated(NamedTuple):
@@ -27,7 +27,8 @@ class Generated(NamedTuple):
 @cache
 def generator_digest(target: str) -> str:
     """Of everything that turns a graph into a target's text."""
-    digest = blake2b((resources.TEMPLATES / _BOTH_TARGETS).read_bytes(), digest_size=16)
+    shared = b"".join((resources.TEMPLATES / name).read_bytes() for name in _BOTH_TARGETS)
+    digest = blake2b(shared, digest_size=16)
     package = Path(resources.__file__).parent
     for folder in (resources.TEMPLATES / target, *(package / name for name in _GENERATOR)):
         for path in sorted(folder.iterdir()):
@@ -55,7 +56,12 @@ class Code:
         return self._files[target]
 
     def key(self, variant: Variant, target: str) -> list[str]:
-        """Determines `source`, and is found without rendering anything."""
+        """Determines `source`, and is found without filling in a template."""
+        if self._program.stage.is_large:
+            from opgen.codegen import cpp_parts
+
+            parts = cpp_parts.parts_of(variant, self._program, target)
+            return [generator_digest(target), self.kernel_name, repr(parts), repr(variant)]
         # An op's file holds two programs, so its text alone does not say whose kernel this is.
         mathematics = [self._program.fingerprint, self._file(target) or ""]
         return [generator_digest(target), *mathematics, repr(variant)]
@@ -66,8 +72,10 @@ class Code:
     def sources(self, variants: Sequence[Variant], target: str, op_text: str = "") -> str:
         from opgen.codegen import render
 
-        text = op_text or self._file(target) or render.op_source([self._program], target, "a graph")
-        return render.kernel_source(variants, target, self._program.prefix, text)
+        program = self._program
+        if not (op_text or program.stage.is_large):
+            op_text = self._file(target) or render.op_source([program], target, "a graph")
+        return render.kernel_source(variants, target, program, op_text)
 
     def numpy_source(self) -> str:
         from opgen.codegen import render

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from opgen.codegen.formula import AxisComments, host_comments
@@ -120,6 +121,7 @@ def _is_atom(code: str) -> bool:
     return True
 
 
+@lru_cache(maxsize=2)  # Each part of a large program asks.
 def cuda_divisions(program: Program) -> dict[Node, str]:
     """The function for each division of elements whose divisor is the same for many of them."""
     summed: set[Node] = set()  # reals that depend on a sum, whichever branches are taken
@@ -141,42 +143,23 @@ def cuda_divisions(program: Program) -> dict[Node, str]:
     return found
 
 
-class _CppPrinter(Printer):
-    def __init__(self, program: Program, cuda: bool) -> None:
-        self._cuts, self._row_level = program.stage.cuts, program.row_level
-        # Only the hooks in use are reserved, so that a dropout's `keep` keeps its name.
-        hooks = {"Pass", "pass", "output", *map(self._hook, self._cuts.values())}
-        reserved = CPP_RESERVED | {program.prefix} | (hooks if self._cuts else set())
-        super().__init__(program.names, Namer(reserved, cpp_spelling))
+def types_of(cuda: bool) -> dict[Kind, str]:
+    return (_CUDA_TYPES if cuda else TYPES) | {Kind.DTYPE: "DType"}
+
+
+class PointwisePrinter(Printer):
+    def __init__(
+        self, program: Program, cuda: bool, names: Mapping[Node, str], namer: Namer
+    ) -> None:
+        super().__init__(names, namer)
         self.cuda, self.flags = cuda, dict[Node, str]()
         self._divisions = cuda_divisions(program) if cuda else {}
         self._whole = {} if cuda else program.whole
-        # What is only reduced or joined is written in its hook, unless the author has named it.
-        authored = {*map(unwrap, program.graph.names), *program.stage.results}
-        self._inlined = program.stage.exits.keys() - self._cuts.keys() - authored
 
     def operands(self, node: Node) -> Sequence[Node]:
-        if node in self._whole:
-            return self._whole[node][1:]
-        return operands(self._cuts[node].work if node in self._cuts else node)
-
-    def is_named(self, node: Node) -> bool:
-        return node in self.names and node not in self._inlined
+        return self._whole[node][1:] if node in self._whole else operands(node)
 
     def spell(self, node: Node, operands: Sequence[Text]) -> Text:
-        if node not in self._cuts:
-            return self._pointwise(node, operands)
-        cut = self._cuts[node]
-        taken = [self._pointwise(node, operands)] if is_pointwise(node) else operands
-        return call(f"{self._hook(cut)}<{cut.number}>", "pass", *taken)
-
-    def _hook(self, cut: CutPoint) -> str:
-        if is_pointwise(cut.work):
-            return "per_row" if cut.work in self._row_level else "keep"
-        name: str = cut.work.param if cut.work.op == "reduce" else cut.work.op
-        return _HOOKS.get(name, name)
-
-    def _pointwise(self, node: Node, operands: Sequence[Text]) -> Text:
         if node in self._divisions:
             return call(self._divisions[node], *operands)
         if node in self._whole:
@@ -187,9 +170,40 @@ class _CppPrinter(Printer):
         return _expression(node.op, node.kind, node.param, [*flag, *operands], self.cuda)
 
 
+class _CppPrinter(PointwisePrinter):
+    def __init__(self, program: Program, cuda: bool) -> None:
+        self._cuts, self._row_level = program.stage.cuts, program.row_level
+        # Only the hooks in use are reserved, so that a dropout's `keep` keeps its name.
+        hooks = {"Pass", "pass", "output", *map(self._hook, self._cuts.values())}
+        reserved = CPP_RESERVED | {program.prefix} | (hooks if self._cuts else set())
+        super().__init__(program, cuda, program.names, Namer(reserved, cpp_spelling))
+        # What is only reduced or joined is written in its hook, unless the author has named it.
+        authored = {*map(unwrap, program.graph.names), *program.stage.results}
+        self._inlined = program.stage.exits.keys() - self._cuts.keys() - authored
+
+    def operands(self, node: Node) -> Sequence[Node]:
+        return super().operands(self._cuts[node].work if node in self._cuts else node)
+
+    def is_named(self, node: Node) -> bool:
+        return node in self.names and node not in self._inlined
+
+    def spell(self, node: Node, operands: Sequence[Text]) -> Text:
+        if node not in self._cuts:
+            return super().spell(node, operands)
+        cut = self._cuts[node]
+        taken = [super().spell(node, operands)] if is_pointwise(node) else operands
+        return call(f"{self._hook(cut)}<{cut.number}>", "pass", *taken)
+
+    def _hook(self, cut: CutPoint) -> str:
+        if is_pointwise(cut.work):
+            return "per_row" if cut.work in self._row_level else "keep"
+        name: str = cut.work.param if cut.work.op == "reduce" else cut.work.op
+        return _HOOKS.get(name, name)
+
+
 def _function(program: Program, cuda: bool) -> CppFunction:
     stage, printer = program.stage, _CppPrinter(program, cuda)
-    types = (_CUDA_TYPES if cuda else TYPES) | {Kind.DTYPE: "DType"}
+    types = types_of(cuda)
     parameters = ["Pass pass"] if stage.cuts else []
     parameters += [f"{types[node.kind]} {printer.bind(node)}" for node in stage.values]
     printer.flags = {node: printer.namer(describe(node, program.names)) for node in stage.flags}

@@ -10,13 +10,14 @@ from functools import cache
 import jinja2
 
 from opgen import resources
-from opgen.codegen import cpp, cuda_phases, numpy_source
+from opgen.codegen import cpp, cpp_parts, cuda_phases, numpy_source
 from opgen.plan.body import Assignment
 from opgen.plan.launch import Variant
 from opgen.plan.program import SUFFIXES, Program
 
 _WIDTH = 100
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
+_HEADERS = {"cpu": "opgen.h", "cuda": "opgen.cuh"}
 _INTEGERS = {"8": "signed char", "16": "short", "32": "int", "64": "long long"}
 _FLOAT8 = {"float8_e4m3fn": "Float8E4M3", "float8_e5m2": "Float8E5M2"}
 _FLOATS = {
@@ -114,9 +115,17 @@ def numpy_function(program: Program, name: str) -> str:
     return fill("python/numpy.py.j2", function=numpy_source.function(program, name))
 
 
-def drivers(kernels: Sequence[tuple[Variant, str, str]], target: str, op_file: str) -> str:
+def _parts(variant: Variant, program: Program, target: str) -> str:
+    found = cpp_parts.parts_of(variant, program, target) if program.stage.is_large else None
+    return fill("cuda/parts.j2", **found._asdict(), target=target) if found and found.parts else ""
+
+
+def drivers(
+    kernels: Sequence[tuple[Variant, str, str]], target: str, program: Program, op_file: str
+) -> str:
     """Each variant, in its namespace and under its name. Nothing is included twice."""
     template, seen = f"{target}/kernel{SUFFIXES[target]}.j2", set[str]()
+    op_file = _HEADERS[target] if program.stage.is_large else op_file
 
     def once(match: re.Match[str]) -> str:
         is_new = match[1] not in seen
@@ -124,15 +133,22 @@ def drivers(kernels: Sequence[tuple[Variant, str, str]], target: str, op_file: s
         return match[0] * is_new
 
     texts = (
-        fill(template, **variant._asdict(), scope=scope, name=name, op_file=op_file)
+        fill(
+            template,
+            **variant._asdict(),
+            scope=scope,
+            name=name,
+            op_file=op_file,
+            parts=_parts(variant, program, target),
+        )
         for variant, scope, name in kernels
     )
     return _INCLUDE.sub(once, "\n".join(texts))
 
 
-def kernel_source(variants: Sequence[Variant], target: str, prefix: str, op_text: str) -> str:
+def kernel_source(variants: Sequence[Variant], target: str, program: Program, op_text: str) -> str:
     """Drivers as one file that compiles alone: `op_text` and the headers replace their includes."""
-    op_file = "op" + SUFFIXES[target]
+    op_file, prefix = "op" + SUFFIXES[target], program.prefix
     seen: set[str] = set()
 
     def included(match: re.Match[str]) -> str:
@@ -151,4 +167,4 @@ def kernel_source(variants: Sequence[Variant], target: str, prefix: str, op_text
     ]
     if len(variants) == 1:
         named = [(variants[0], "opgen", f"{prefix}_kernel")]
-    return _INCLUDE.sub(included, drivers(named, target, op_file))
+    return _INCLUDE.sub(included, drivers(named, target, program, op_file))

@@ -39,8 +39,8 @@ def _kept(flow: Flow) -> dict[Term, int]:
     with heuristic():
         has_passes = len(flow.roots) > 1
         kept = in_cache(flow, has_passes and columns and bool(_tile_fits_cache(length)))
-    # Beside lookups, what the lanes share is worked out before a run, where nothing is recalled.
-    kept = {term: at for term, at in kept.items() if flow.along_lanes(term) or not flow.looks_up}
+    if flow.hoists_on_cpu:  # Nothing is recalled before a run.
+        kept = {term: at for term, at in kept.items() if flow.along_lanes(term)}
     return kept if kept and bets(length * (32 if columns else 1) <= _ROW_CACHE) else {}
 
 

@@ -11,6 +11,7 @@ from opgen.plan.terms import (
     Ordered,
     Reduction,
     Scan,
+    StageResult,
     Store,
     Term,
     Update,
@@ -62,6 +63,12 @@ class Flow:
     @property
     def looks_up(self) -> bool:
         return any(isinstance(term, Lookup | Update) for term in self.terms)
+
+    @property
+    def hoists_on_cpu(self) -> bool:
+        """Whether what the lanes share comes before a run, because no compiler would move it."""
+        large = any(isinstance(term, StageResult) and term.stage.is_large for term in self.terms)
+        return large or self.looks_up
 
     def resolve(self, term: Term) -> Term:
         """The term that this kernel has in its place."""

@@ -9,6 +9,7 @@ from opgen.ir.evaluate import Evaluator
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.structural import unwrap
 from opgen.plan.naming import Namer
+from opgen.plan.parts import Part
 from opgen.plan.program import Stage
 from opgen.plan.terms import StageResult, Term
 
@@ -25,6 +26,7 @@ class Invocation(NamedTuple):
     cuts: tuple[str, ...]  # what it puts in and takes out; empty for a function without cuts
     arguments: tuple[str, ...]
     results: tuple[Variable, ...]
+    part: Part | None = None  # what `function` is, for a large program
 
 
 class _Run(NamedTuple):
@@ -72,8 +74,10 @@ class Invoker:
         return runs
 
     def _invocation(self, stage: Stage, run: _Run) -> Invocation:
+        if stage.is_large:
+            return self._part(stage, run)
         arguments = [self._argument(node, run.values.get(node)) for node in stage.values]
-        read = self._conditions(run) if stage.flags else ()
+        read = _conditions(self._needed(run)) if stage.flags else ()
         flags = [flag in read and self._evaluate(flag) for flag in stage.flags]
         arguments += ["true" if flag else "false" for flag in flags]
         made = {node: self._variable(call) for node, call in run.made.items()}
@@ -96,14 +100,28 @@ class Invoker:
         texts = tuple(text for _, text in sorted(cuts))
         return Invocation(stage.name, texts, tuple(arguments), tuple(made.values()))
 
-    def _conditions(self, run: _Run) -> set[Node]:
-        """The flags that its results depend on. Any other would only make more variants."""
+    def _part(self, stage: Stage, run: _Run) -> Invocation:
+        given = {n: self._variable(term) for n, term in run.values.items() if n not in run.made}
+        made = {node: self._variable(call) for node, call in run.made.items()}
+        needed = self._needed(run)
+        part = Part(
+            tuple((node, each.name) for node, each in given.items()),
+            tuple((node, each.name) for node, each in made.items()),
+            frozenset(filter(self._evaluate, _conditions(needed))),
+            tuple((n, self._argument(n, None)) for n in needed if n.kind is Kind.DTYPE),
+        )
+        arguments = tuple(each.name for each in (*given.values(), *made.values()))
+        name = self._namer(f"{stage.name}_part")
+        return Invocation(name, (), arguments, tuple(made.values()), part)
+
+    def _needed(self, run: _Run) -> list[Node]:
+        """What its results depend on. The flag of any other would only make more variants."""
 
         def needs(node: Node) -> Iterable[Node]:
             is_given = node in run.values and node not in run.made
             return () if is_given else map(unwrap, self._evaluate.live_args(node))
 
-        return {n.args[0] for n in walk(run.made, needs) if n.op == "select" and not n.host}
+        return walk(run.made, needs)
 
     def _argument(self, node: Node, term: Term | None) -> str:
         if node.kind is Kind.DTYPE:
@@ -111,6 +129,10 @@ class Invoker:
         if term is None:  # no wanted result depends on it
             return f"{TYPES[node.kind]}({'false' if node.kind is Kind.BOOL else 0})"
         return self._variable(term).name
+
+
+def _conditions(nodes: Iterable[Node]) -> set[Node]:
+    return {node.args[0] for node in nodes if node.op == "select" and not node.host}
 
 
 def dtype_literal(name: str | None) -> str:

@@ -110,7 +110,7 @@ class Lowerer:
         self._scans: dict[Term, Node] = {}
 
     def name(self, node: Node) -> str:
-        return describe(node, self._program.names)
+        return describe(node, self._program.kernel_names)
 
     def key(self, node: Node, index: Index) -> Key:
         """`node` where something that it broadcasts to stands at `index`.

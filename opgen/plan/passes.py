@@ -253,8 +253,8 @@ class BodyBuilder:
         terms = flow.needed(roots, given)
         fresh = [term for term in terms if term not in given and not _is_constant(term)]
         calls = [term for term in fresh if isinstance(term, Computed)]
-        hoists = in_packs if self._hoists else flow.looks_up
-        shared = [term for term in calls if hoists and not flow.along_lanes(term)]
+        hoists = in_packs if self._hoists else flow.hoists_on_cpu
+        shared = dict.fromkeys(term for term in calls if hoists and not flow.along_lanes(term))
         plain = [store for store in stores if not isinstance(store.value, Ordered)]
         self._starts = []
         found = Pass(
@@ -266,7 +266,7 @@ class BodyBuilder:
             tuple(Total(*self.variable(r), r.how.title(), self._name(r.value)) for r in reduces),
             tuple((self._operand(s.target, s), self._name(s.value)) for s in plain),
             sum(call.cost for call in calls),
-            shared_calls=self._statements(shared),
+            shared_calls=self._statements(list(shared)),
             send=next(map(self._send, stores), None),
             rank=next(map(self._rank, stores), None),
         )

@@ -7,7 +7,7 @@ from opgen.ir import dtypes, shapes, validity
 from opgen.ir.evaluate import AbsentError, Evaluator
 from opgen.ir.node import Node, walk
 from opgen.ir.sizes import plain
-from opgen.plan import cpu_launch, cuda_choice, traffic
+from opgen.plan import checkpoints, cpu_launch, cuda_choice, traffic
 from opgen.plan.launch import Launch
 from opgen.plan.layout import plan_layout
 from opgen.plan.lower import Lowerer
@@ -90,6 +90,7 @@ def make_plan(
     survey = Survey(program, evaluate, specialised.live, inputs)
     same = {(inputs[node], buffer) for node, at in aliases if (buffer := outputs[at])}
     writer = Writer(Lowerer(program, evaluate, survey), survey, real, same)
+    stored = set(map(writer.store, checkpoints.choose(program, survey, specialised.live)))
     for buffer, node in zip(outputs, program.outputs):
         if buffer:
             writer.write(buffer, node)
@@ -107,6 +108,7 @@ def make_plan(
         launches = [cpu_launch.prepare(kernel, evaluate, real, cpu) for kernel in kernels]
     else:
         kernels, launches = cuda_choice.cheapest(schedule, evaluate, real, known)
+    launches = checkpoints.share_memory(launches, stored) if stored else launches
     used = dict.fromkeys(buffer for each in launches for _, buffer in each.params.buffers)
     in_place = {
         (source, result)

@@ -16,6 +16,7 @@ from opgen.ir.node import Kind, Node, ancestors, arrays, walk
 from opgen.ir.rewrite import Stripper
 from opgen.ir.structural import STRUCTURAL, Role, mixes, role, structure, unwrap
 from opgen.plan.naming import Namer, cpp_spelling, describe, describe_by_use
+from opgen.plan.parts import deepest_chain, is_long
 
 # That of generated packages. Raise it when an earlier release could not run some of them.
 FORMAT = 4
@@ -24,6 +25,7 @@ _REVISION = 1
 SUFFIXES = {"cpu": ".cpp", "cuda": ".cu"}
 
 _COMBINING = (Role.REDUCTION, Role.SWEEP)
+_MOST_CUTS, _LONGEST_CHAIN = 48, 12  # of an ordinary program; the chain is one of reductions
 _LITERALS = ("const", "zero", "absent")
 # Functions of `x` that the CPU has in one piece, with no rounding of the argument.
 _WHOLE = {"twice_normal_cdf": "erfc(-0.7071067811865476 * x)", "gaussian": "exp(-0.5 * square(x))"}
@@ -71,6 +73,7 @@ class Stage(NamedTuple):
     cuts: dict[Node, CutPoint]  # by their values
     results: list[Node]  # reference parameters, or else numbered on from the last cut
     exits: dict[Node, tuple[int, int]]  # where a value is taken out: a number, and which operand
+    is_large: bool  # so that kernels do not call it, but hold their own parts of it
 
 
 class Program:
@@ -193,7 +196,9 @@ class Program:
             for at, node in enumerate(taken):
                 if is_pointwise(node):
                     exits.setdefault(node, (number, at))
-        return Stage(self.prefix, values, flags, body, cuts, results, exits)
+        chain = deepest_chain(self.nodes, {n for n in self.nodes if role(n) in _COMBINING})
+        is_large = is_long(body) or len(cuts) > _MOST_CUTS or chain > _LONGEST_CHAIN
+        return Stage(self.prefix, values, flags, body, cuts, results, exits, is_large)
 
     def _cuts(self, body: list[Node]) -> dict[Node, CutPoint]:
         marked = _crossing(self.nodes, self.outputs) | self._row_uses.keys()
@@ -258,6 +263,14 @@ class Program:
             ):
                 names[node] = namer(wanted.get(node) or describe(node, names))
         return names
+
+    @cached_property
+    def kernel_names(self) -> dict[Node, str]:
+        """A large program numbers none, so that the rounds of a loop give the same kernels."""
+        if not self.stage.is_large:
+            return self.names
+        names = {unwrap(node): name for node, name in self.graph.names.items()}
+        return names | {node: node.param[0] for node in (*self.graph.parameters, *self.graph.seeds)}
 
 
 def _computed(nodes: list[Node]) -> list[Node]:

@@ -45,6 +45,7 @@ from opgen.plan.terms import (
 
 Sink = Store | Reduction
 
+_MOST_REDUCTIONS = 32  # in a kernel, whose time to compile grows as their square
 _SCATTERED_LANES = 8  # A scatter folds no vector, so rows this short keep their own lanes.
 
 
@@ -230,6 +231,8 @@ class Scheduler:
         return True
 
     def _join_reduce(self, kernel: Kernel, reduce: Reduction) -> bool:
+        if len(kernel.reduces) >= _MOST_REDUCTIONS:
+            return False
         if not kernel.over:
             if kernel.row_stores:
                 return False

@@ -171,6 +171,11 @@ class Survey:
     def view(self, node: Node) -> Region | None:
         return self._views.get(self.passed(node) if self._displaces else node)
 
+    def strides_like(self, node: Node) -> tuple[int, ...]:
+        """Those of the first array in memory that has its shape and is not broadcast, if any."""
+        alike = (view for each, view in self._views.items() if self.same_shape(each, node))
+        return next((view.strides for view in alike if all(map(example, view.strides))), ())
+
     def store(self, node: Node, buffer: Buffer) -> None:
         self._views |= dict.fromkeys((node, self.passed(node)), Region.of(buffer))
         self._costs.clear()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from opgen.ir import shapes
 from opgen.ir.index_maps import Embedded, Joined, Permuted, Ranked, Regrouped, Sent, Sliced
 from opgen.ir.node import Kind, Node
-from opgen.ir.sizes import bets, is_one
+from opgen.ir.sizes import bets, example, is_one
 from opgen.plan.lower import MOST_UNROLLED, Lowerer, Straddle, Unfused, zero
 from opgen.plan.positions import Affine, Index, flat, loops_of, replaced
 from opgen.plan.survey import Region, Survey
@@ -81,6 +81,14 @@ class Writer:
 
     def write(self, buffer: Buffer, node: Node) -> None:
         _run(self._write(buffer, node))
+
+    def store(self, node: Node) -> Buffer:
+        """Puts it in a temporary, which lies in the order of an input of its shape."""
+        buffer = self._temporary(node)
+        if strides := self._survey.strides_like(node):
+            buffer.lay_out(sorted(range(len(strides)), key=lambda at: -abs(example(strides[at]))))
+        _run(self._materialise(Unfused(node), buffer))
+        return buffer
 
     def _write(self, buffer: Buffer, node: Node) -> Steps[None]:
         if not math.prod(buffer.shape):
@@ -190,9 +198,9 @@ class Writer:
             except Unfused as unfused:
                 yield self._materialise(unfused)
 
-    def _materialise(self, unfused: Unfused) -> Steps[None]:
+    def _materialise(self, unfused: Unfused, buffer: Buffer | None = None) -> Steps[None]:
         node = unfused.node
-        buffer = self._temporary(node)
+        buffer = buffer or self._temporary(node)
         yield self._write(buffer, node)
         self._survey.store(node, buffer)
         if not isinstance(unfused, Straddle):

@@ -54,7 +54,7 @@ def _cpu_files(library: str, functions: Sequence[Exported]) -> dict[str, str]:
             if named:
                 sources.append(f"{function.name}.{dtype}.cpp")
                 files[f"src/cpu/{sources[-1]}"] = '#include "names.h"\n\n' + render.drivers(
-                    named, "cpu", op_file
+                    named, "cpu", function.entry.function.program, op_file
                 )
     flags = [flag for flag in host.FLAGS if flag.startswith("-fno-") and "alias" not in flag]
     values = {"library": library, "sets": _INSTRUCTION_SETS}

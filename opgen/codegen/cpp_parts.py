@@ -1,0 +1,131 @@
+"""The parts of a large program as C++, which a compiler gets through in linear time.
+
+A short part is an inline function. A long one runs as a series of steps of bounded length, each
+compiled once and alone. On the CPU these also share one copy of each heavy function.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opgen.codegen.cpp import PointwisePrinter, types_of
+from opgen.codegen.printer import Statement, Text, call
+from opgen.ir.node import Kind, Node, walk
+from opgen.plan.invocations import Invocation
+from opgen.plan.launch import Variant
+from opgen.plan.naming import CPP_RESERVED, Namer, cpp_spelling
+from opgen.plan.parts import Part, is_heavy, is_long
+from opgen.plan.program import Program, is_literal
+
+_STEP_LENGTH = 4000  # in characters of code
+_IDENTIFIER = re.compile(r"\b[A-Za-z_]\w*")
+
+
+class Shared(NamedTuple):
+    """A heavy function, out of line."""
+
+    type: str
+    parameters: tuple[str, ...]
+    code: str
+
+
+class CppPart(NamedTuple):
+    name: str
+    parameters: list[str]
+    steps: dict[str, list[str]]  # the lines of each. A short part has one, with no name.
+    fields: dict[str, list[str]]  # by type: the values that pass into a step or out of one
+    inputs: list[str]
+    results: list[str]
+
+
+class CppParts(NamedTuple):
+    shared: dict[Shared, str]  # with their names
+    parts: list[CppPart]
+
+
+class _PartPrinter(PointwisePrinter):
+    def __init__(
+        self, program: Program, cuda: bool, name: str, part: Part, shared: dict[Shared, str]
+    ) -> None:
+        reserved = CPP_RESERVED | {name, f"{name}_steps", "steps"}
+        super().__init__(program, cuda, {}, Namer(reserved, _spelling))
+        self._part, self._shared, self.types = part, shared, types_of(cuda)
+        self.bound = {node: self.namer(wanted) for node, wanted in part.inputs} | dict(part.dtypes)
+        self.results = {node: self.namer(wanted) for node, wanted in part.results}
+        nodes = walk(self.results, lambda node: () if node in self.bound else self.operands(node))
+        self.is_long = is_long([n for n in nodes if n not in self.bound and not is_literal(n)])
+
+    def operands(self, node: Node) -> Sequence[Node]:
+        found = super().operands(node)
+        return [found[node.args[0] not in self._part.flags]] if node.op == "select" else found
+
+    def spell(self, node: Node, operands: Sequence[Text]) -> Text:
+        if node.op == "select":
+            return operands[0]
+        if self.cuda or not self.is_long or not is_heavy(node):
+            return super().spell(node, operands)
+        names = "abcdefgh"[: len(operands)]
+        kinds = [self.types[each.kind] for each in self.operands(node)]
+        parameters = tuple(map("{} {}".format, kinds, names))
+        code = super().spell(node, [*map(Text, names)]).code
+        name = code.partition("(")[0]
+        self._shared[Shared(self.types[node.kind], parameters, code)] = name
+        return call(f"outlined::{name}", *operands)
+
+
+def _spelling(name: str) -> str:
+    """The names of steps are kept free."""
+    return re.sub(r"^step(?=_|$)", "step0", cpp_spelling(name))
+
+
+def _divided(statements: Sequence[Statement]) -> list[list[Statement]]:
+    steps, room = list[list[Statement]](), 0
+    for statement in statements:
+        if room <= 0:
+            steps.append([])
+            room = _STEP_LENGTH
+        steps[-1].append(statement)
+        room -= len(statement.code)
+    return steps
+
+
+def _printed(name: str, printer: _PartPrinter) -> CppPart:
+    types = printer.types
+    inputs = {name: n.kind for n, name in printer.bound.items() if n.kind is not Kind.DTYPE}
+    results = {name: node.kind for node, name in printer.results.items()}
+    parameters = [f"{types[kind]} {name}" for name, kind in inputs.items()]
+    parameters += [f"{types[kind]}& {name}" for name, kind in results.items()]
+    statements = printer.statements(printer.results, printer.results)
+    steps = _divided(statements) if printer.is_long else [statements]
+    passing, earlier = inputs | results, dict[str, Kind]()
+    for step in steps:
+        words = _IDENTIFIER.findall(" ".join(each.code for each in step))
+        passing |= {word: earlier[word] for word in words if word in earlier}
+        earlier |= {each.name: each.node.kind for each in step}
+
+    def line(each: Statement) -> str:
+        declaration = "" if each.name in passing else f"const {types[each.node.kind]} "
+        return f"{declaration}{each.name} = {each.code};"
+
+    fields: dict[str, list[str]] = {}
+    for field, kind in passing.items():
+        fields.setdefault(types[kind], []).append(field)
+    lines = {
+        f"step_{number}" if printer.is_long else "": [*map(line, step)]
+        for number, step in enumerate(steps, 1)
+    }
+    return CppPart(name, parameters, lines, fields, list(inputs), list(results))
+
+
+def parts_of(variant: Variant, program: Program, target: str) -> CppParts:
+    """All the mathematics that a kernel of a large program calls."""
+    passes = [*variant.body.passes, variant.body.per_row]
+    passes += [each.prelude for each in variant.body.passes]
+    calls = [call for each in filter(None, passes) for call in (*each.shared_calls, *each.calls)]
+    wanted = {c.function: c.part for c in calls if isinstance(c, Invocation) and c.part}
+    shared: dict[Shared, str] = {}
+    printed = [
+        _printed(name, _PartPrinter(program, target == "cuda", name, part, shared))
+        for name, part in wanted.items()
+    ]
+    return CppParts(shared, printed)

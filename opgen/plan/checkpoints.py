@@ -23,7 +23,7 @@ _MOST_REPEATED = 512  # likewise: a value that costs this much to make again is 
 
 
 def choose(program: Program, survey: Survey, live: Collection[Node]) -> list[Node]:
-    """Arguments first. None is larger than the call's own arrays, so memory stays of their order."""
+    """Arguments first. None is larger than the call's own arrays, which bounds the memory."""
     if not program.stage.is_large:
         return []
     nodes = [node for node in program.nodes if node in live]

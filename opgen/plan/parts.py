@@ -23,7 +23,7 @@ def is_long(nodes: Collection[Node]) -> bool:
 
 
 class Part(NamedTuple):
-    """What one call of the function would do. It takes `inputs`, and then `results` by reference."""
+    """What one call of the function would do. It takes `inputs`, then `results` by reference."""
 
     inputs: tuple[tuple[Node, str], ...]  # each with the name of the kernel's variable
     results: tuple[tuple[Node, str], ...]

@@ -48,19 +48,18 @@ class _PartPrinter(PointwisePrinter):
         self, program: Program, cuda: bool, name: str, part: Part, shared: dict[Shared, str]
     ) -> None:
         reserved = CPP_RESERVED | {name, f"{name}_steps", "steps"}
-        super().__init__(program, cuda, {}, Namer(reserved, _spelling))
-        self._part, self._shared, self.types = part, shared, types_of(cuda)
+        super().__init__(program, cuda, {}, Namer(reserved, cpp_spelling))
+        self._same, self._shared, self.types = dict(part.same), shared, types_of(cuda)
         self.bound = {node: self.namer(wanted) for node, wanted in part.inputs} | dict(part.dtypes)
         self.results = {node: self.namer(wanted) for node, wanted in part.results}
         nodes = walk(self.results, lambda node: () if node in self.bound else self.operands(node))
         self.is_long = is_long([n for n in nodes if n not in self.bound and not is_literal(n)])
 
     def operands(self, node: Node) -> Sequence[Node]:
-        found = super().operands(node)
-        return [found[node.args[0] not in self._part.flags]] if node.op == "select" else found
+        return [self._same[node]] if node in self._same else super().operands(node)
 
     def spell(self, node: Node, operands: Sequence[Text]) -> Text:
-        if node.op == "select":
+        if node in self._same:
             return operands[0]
         if self.cuda or not self.is_long or not is_heavy(node):
             return super().spell(node, operands)
@@ -71,11 +70,6 @@ class _PartPrinter(PointwisePrinter):
         name = code.partition("(")[0]
         self._shared[Shared(self.types[node.kind], parameters, code)] = name
         return call(f"outlined::{name}", *operands)
-
-
-def _spelling(name: str) -> str:
-    """The names of steps are kept free."""
-    return re.sub(r"^step(?=_|$)", "step0", cpp_spelling(name))
 
 
 def _divided(statements: Sequence[Statement]) -> list[list[Statement]]:
@@ -110,10 +104,7 @@ def _printed(name: str, printer: _PartPrinter) -> CppPart:
     fields: dict[str, list[str]] = {}
     for field, kind in passing.items():
         fields.setdefault(types[kind], []).append(field)
-    lines = {
-        f"step_{number}" if printer.is_long else "": [*map(line, step)]
-        for number, step in enumerate(steps, 1)
-    }
+    lines = {printer.namer("step") if printer.is_long else "": [*map(line, each)] for each in steps}
     return CppPart(name, parameters, lines, fields, list(inputs), list(results))
 
 

@@ -77,7 +77,7 @@ class Invoker:
         if stage.is_large:
             return self._part(stage, run)
         arguments = [self._argument(node, run.values.get(node)) for node in stage.values]
-        read = _conditions(self._needed(run)) if stage.flags else ()
+        read = {n.args[0] for n in self._needed(run) if _is_select(n)} if stage.flags else ()
         flags = [flag in read and self._evaluate(flag) for flag in stage.flags]
         arguments += ["true" if flag else "false" for flag in flags]
         made = {node: self._variable(call) for node, call in run.made.items()}
@@ -101,13 +101,19 @@ class Invoker:
         return Invocation(stage.name, texts, tuple(arguments), tuple(made.values()))
 
     def _part(self, stage: Stage, run: _Run) -> Invocation:
-        given = {n: self._variable(term) for n, term in run.values.items() if n not in run.made}
-        made = {node: self._variable(call) for node, call in run.made.items()}
         needed = self._needed(run)
+        makers: dict[Term, Node] = {call: node for node, call in run.made.items()}
+        taken = {node: term for node, term in run.values.items() if node not in run.made}
+        given = {node: self._variable(term) for node, term in taken.items() if term not in makers}
+        made = {node: self._variable(call) for node, call in run.made.items()}
+        same = {
+            n: unwrap(self._evaluate.taken(n)) for n in needed if _is_select(n) and n not in taken
+        }
+        same |= {node: makers[term] for node, term in taken.items() if term in makers}
         part = Part(
             tuple((node, each.name) for node, each in given.items()),
             tuple((node, each.name) for node, each in made.items()),
-            frozenset(filter(self._evaluate, _conditions(needed))),
+            tuple(same.items()),
             tuple((n, self._argument(n, None)) for n in needed if n.kind is Kind.DTYPE),
         )
         arguments = tuple(each.name for each in (*given.values(), *made.values()))
@@ -131,8 +137,8 @@ class Invoker:
         return self._variable(term).name
 
 
-def _conditions(nodes: Iterable[Node]) -> set[Node]:
-    return {node.args[0] for node in nodes if node.op == "select" and not node.host}
+def _is_select(node: Node) -> bool:
+    return node.op == "select" and not node.host
 
 
 def dtype_literal(name: str | None) -> str:

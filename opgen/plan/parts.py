@@ -27,7 +27,7 @@ class Part(NamedTuple):
 
     inputs: tuple[tuple[Node, str], ...]  # each with the name of the kernel's variable
     results: tuple[tuple[Node, str], ...]
-    flags: frozenset[Node]  # the conditions that hold
+    same: tuple[tuple[Node, Node], ...]  # a select and its branch; a view and the result it shows
     dtypes: tuple[tuple[Node, str], ...]  # each with its spelling
 
     def __repr__(self) -> str:

@@ -14,7 +14,7 @@ from opgen.plan.launch import Variant
 from opgen.plan.program import SUFFIXES, Program
 
 _GENERATOR = ("ir", "plan", "codegen")
-_BOTH_TARGETS = ("cuda/hooks.cuh", "cuda/parts.j2")
+_BOTH_TARGETS = ("cuda/hooks.cuh", "cuda/excerpts.j2")
 
 
 class Generated(NamedTuple):
@@ -58,10 +58,10 @@ class Code:
     def key(self, variant: Variant, target: str) -> list[str]:
         """Determines `source`, and is found without filling in a template."""
         if self._program.stage.is_large:
-            from opgen.codegen import cpp_parts
+            from opgen.codegen import cpp_excerpts
 
-            parts = cpp_parts.parts_of(variant, self._program, target)
-            return [generator_digest(target), self.kernel_name, repr(parts), repr(variant)]
+            excerpts = cpp_excerpts.excerpts_of(variant, self._program, target)
+            return [generator_digest(target), self.kernel_name, repr(excerpts), repr(variant)]
         # An op's file holds two programs, so its text alone does not say whose kernel this is.
         mathematics = [self._program.fingerprint, self._file(target) or ""]
         return [generator_digest(target), *mathematics, repr(variant)]

@@ -121,7 +121,7 @@ def _is_atom(code: str) -> bool:
     return True
 
 
-@lru_cache(maxsize=2)  # Each part of a large program asks.
+@lru_cache(maxsize=2)  # Each excerpt of a large program asks.
 def cuda_divisions(program: Program) -> dict[Node, str]:
     """The function for each division of elements whose divisor is the same for many of them."""
     summed: set[Node] = set()  # reals that depend on a sum, whichever branches are taken

@@ -10,7 +10,7 @@ from functools import cache
 import jinja2
 
 from opgen import resources
-from opgen.codegen import cpp, cpp_parts, cuda_phases, numpy_source
+from opgen.codegen import cpp, cpp_excerpts, cuda_phases, numpy_source
 from opgen.plan.body import Assignment
 from opgen.plan.launch import Variant
 from opgen.plan.program import SUFFIXES, Program
@@ -115,9 +115,13 @@ def numpy_function(program: Program, name: str) -> str:
     return fill("python/numpy.py.j2", function=numpy_source.function(program, name))
 
 
-def _parts(variant: Variant, program: Program, target: str) -> str:
-    found = cpp_parts.parts_of(variant, program, target) if program.stage.is_large else None
-    return fill("cuda/parts.j2", **found._asdict(), target=target) if found and found.parts else ""
+def _excerpts(variant: Variant, program: Program, target: str) -> str:
+    found = cpp_excerpts.excerpts_of(variant, program, target) if program.stage.is_large else None
+    return (
+        fill("cuda/excerpts.j2", **found._asdict(), target=target)
+        if found and found.excerpts
+        else ""
+    )
 
 
 def drivers(
@@ -139,7 +143,7 @@ def drivers(
             scope=scope,
             name=name,
             op_file=op_file,
-            parts=_parts(variant, program, target),
+            excerpts=_excerpts(variant, program, target),
         )
         for variant, scope, name in kernels
     )

@@ -8,8 +8,8 @@ from opgen.ir import dtypes
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.structural import unwrap
+from opgen.plan.excerpts import Excerpt
 from opgen.plan.naming import Namer
-from opgen.plan.parts import Part
 from opgen.plan.program import Stage
 from opgen.plan.terms import StageResult, Term
 
@@ -26,7 +26,7 @@ class Invocation(NamedTuple):
     cuts: tuple[str, ...]  # what it puts in and takes out; empty for a function without cuts
     arguments: tuple[str, ...]
     results: tuple[Variable, ...]
-    part: Part | None = None  # what `function` is, for a large program
+    excerpt: Excerpt | None = None  # what `function` is, for a large program
 
 
 class _Run(NamedTuple):
@@ -75,7 +75,7 @@ class Invoker:
 
     def _invocation(self, stage: Stage, run: _Run) -> Invocation:
         if stage.is_large:
-            return self._part(stage, run)
+            return self._excerpt(stage, run)
         arguments = [self._argument(node, run.values.get(node)) for node in stage.values]
         read = {n.args[0] for n in self._needed(run) if _is_select(n)} if stage.flags else ()
         flags = [flag in read and self._evaluate(flag) for flag in stage.flags]
@@ -100,7 +100,7 @@ class Invoker:
         texts = tuple(text for _, text in sorted(cuts))
         return Invocation(stage.name, texts, tuple(arguments), tuple(made.values()))
 
-    def _part(self, stage: Stage, run: _Run) -> Invocation:
+    def _excerpt(self, stage: Stage, run: _Run) -> Invocation:
         needed = self._needed(run)
         makers: dict[Term, Node] = {call: node for node, call in run.made.items()}
         taken = {node: term for node, term in run.values.items() if node not in run.made}
@@ -110,15 +110,15 @@ class Invoker:
             n: unwrap(self._evaluate.taken(n)) for n in needed if _is_select(n) and n not in taken
         }
         same |= {node: makers[term] for node, term in taken.items() if term in makers}
-        part = Part(
+        excerpt = Excerpt(
             tuple((node, each.name) for node, each in given.items()),
             tuple((node, each.name) for node, each in made.items()),
             tuple(same.items()),
             tuple((n, self._argument(n, None)) for n in needed if n.kind is Kind.DTYPE),
         )
         arguments = tuple(each.name for each in (*given.values(), *made.values()))
-        name = self._namer(f"{stage.name}_part")
-        return Invocation(name, (), arguments, tuple(made.values()), part)
+        name = self._namer(f"{stage.name}_excerpt")
+        return Invocation(name, (), arguments, tuple(made.values()), excerpt)
 
     def _needed(self, run: _Run) -> list[Node]:
         """What its results depend on. The flag of any other would only make more variants."""

@@ -15,8 +15,8 @@ from opgen.ir.graph import Graph
 from opgen.ir.node import Kind, Node, ancestors, arrays, walk
 from opgen.ir.rewrite import Stripper
 from opgen.ir.structural import STRUCTURAL, Role, mixes, role, structure, unwrap
+from opgen.plan.excerpts import deepest_chain, is_long
 from opgen.plan.naming import Namer, cpp_spelling, describe, describe_by_use
-from opgen.plan.parts import deepest_chain, is_long
 
 # That of generated packages. Raise it when an earlier release could not run some of them.
 FORMAT = 4
@@ -73,7 +73,7 @@ class Stage(NamedTuple):
     cuts: dict[Node, CutPoint]  # by their values
     results: list[Node]  # reference parameters, or else numbered on from the last cut
     exits: dict[Node, tuple[int, int]]  # where a value is taken out: a number, and which operand
-    is_large: bool  # so that kernels do not call it, but hold their own parts of it
+    is_large: bool  # so that kernels do not call it, but hold their own excerpts of it
 
 
 class Program:

@@ -1,6 +1,6 @@
-"""The parts of a large program as C++, which a compiler gets through in linear time.
+"""The excerpts of a large program as C++, which a compiler gets through in linear time.
 
-A short part is an inline function. A long one runs as a series of steps of bounded length, each
+A short excerpt is an inline function. A long one runs as a series of steps of bounded length, each
 compiled once and alone. On the CPU these also share one copy of each heavy function.
 """
 
@@ -11,10 +11,10 @@ from typing import NamedTuple
 from opgen.codegen.cpp import PointwisePrinter, types_of
 from opgen.codegen.printer import Statement, Text, call
 from opgen.ir.node import Kind, Node, walk
+from opgen.plan.excerpts import Excerpt, is_heavy, is_long
 from opgen.plan.invocations import Invocation
 from opgen.plan.launch import Variant
 from opgen.plan.naming import CPP_RESERVED, Namer, cpp_spelling
-from opgen.plan.parts import Part, is_heavy, is_long
 from opgen.plan.program import Program, is_literal
 
 _STEP_LENGTH = 4000  # in characters of code
@@ -29,29 +29,31 @@ class Shared(NamedTuple):
     code: str
 
 
-class CppPart(NamedTuple):
+class CppExcerpt(NamedTuple):
     name: str
     parameters: list[str]
-    steps: dict[str, list[str]]  # the lines of each. A short part has one, with no name.
+    steps: dict[str, list[str]]  # the lines of each. A short excerpt has one, with no name.
     fields: dict[str, list[str]]  # by type: the values that pass into a step or out of one
     inputs: list[str]
     results: list[str]
 
 
-class CppParts(NamedTuple):
+class CppExcerpts(NamedTuple):
     shared: dict[Shared, str]  # with their names
-    parts: list[CppPart]
+    excerpts: list[CppExcerpt]
 
 
-class _PartPrinter(PointwisePrinter):
+class _ExcerptPrinter(PointwisePrinter):
     def __init__(
-        self, program: Program, cuda: bool, name: str, part: Part, shared: dict[Shared, str]
+        self, program: Program, cuda: bool, name: str, excerpt: Excerpt, shared: dict[Shared, str]
     ) -> None:
         reserved = CPP_RESERVED | {name, f"{name}_steps", "steps"}
         super().__init__(program, cuda, {}, Namer(reserved, cpp_spelling))
-        self._same, self._shared, self.types = dict(part.same), shared, types_of(cuda)
-        self.bound = {node: self.namer(wanted) for node, wanted in part.inputs} | dict(part.dtypes)
-        self.results = {node: self.namer(wanted) for node, wanted in part.results}
+        self._same, self._shared, self.types = dict(excerpt.same), shared, types_of(cuda)
+        self.bound = {node: self.namer(wanted) for node, wanted in excerpt.inputs} | dict(
+            excerpt.dtypes
+        )
+        self.results = {node: self.namer(wanted) for node, wanted in excerpt.results}
         nodes = walk(self.results, lambda node: () if node in self.bound else self.operands(node))
         self.is_long = is_long([n for n in nodes if n not in self.bound and not is_literal(n)])
 
@@ -83,7 +85,7 @@ def _divided(statements: Sequence[Statement]) -> list[list[Statement]]:
     return steps
 
 
-def _printed(name: str, printer: _PartPrinter) -> CppPart:
+def _printed(name: str, printer: _ExcerptPrinter) -> CppExcerpt:
     types = printer.types
     inputs = {name: n.kind for n, name in printer.bound.items() if n.kind is not Kind.DTYPE}
     results = {name: node.kind for node, name in printer.results.items()}
@@ -105,18 +107,18 @@ def _printed(name: str, printer: _PartPrinter) -> CppPart:
     for field, kind in passing.items():
         fields.setdefault(types[kind], []).append(field)
     lines = {printer.namer("step") if printer.is_long else "": [*map(line, each)] for each in steps}
-    return CppPart(name, parameters, lines, fields, list(inputs), list(results))
+    return CppExcerpt(name, parameters, lines, fields, list(inputs), list(results))
 
 
-def parts_of(variant: Variant, program: Program, target: str) -> CppParts:
+def excerpts_of(variant: Variant, program: Program, target: str) -> CppExcerpts:
     """All the mathematics that a kernel of a large program calls."""
     passes = [*variant.body.passes, variant.body.per_row]
     passes += [each.prelude for each in variant.body.passes]
     calls = [call for each in filter(None, passes) for call in (*each.shared_calls, *each.calls)]
-    wanted = {c.function: c.part for c in calls if isinstance(c, Invocation) and c.part}
+    wanted = {c.function: c.excerpt for c in calls if isinstance(c, Invocation) and c.excerpt}
     shared: dict[Shared, str] = {}
     printed = [
-        _printed(name, _PartPrinter(program, target == "cuda", name, part, shared))
-        for name, part in wanted.items()
+        _printed(name, _ExcerptPrinter(program, target == "cuda", name, excerpt, shared))
+        for name, excerpt in wanted.items()
     ]
-    return CppParts(shared, printed)
+    return CppExcerpts(shared, printed)

@@ -1,4 +1,4 @@
-"""The parts of a large program, which its kernels hold in place of its whole function.
+"""The excerpts of a large program, which its kernels hold in place of its whole function.
 
 A call of the whole function costs the compiler all of it, however little the call wants. That is
 nothing for an ordinary op, but grows as the square of a program with many cuts or kernels.
@@ -22,17 +22,17 @@ def is_long(nodes: Collection[Node]) -> bool:
     return len(nodes) > _MOST_OPERATIONS or sum(map(is_heavy, nodes)) > _MOST_HEAVY
 
 
-class Part(NamedTuple):
-    """What one call of the function would do. It takes `inputs`, then `results` by reference."""
+class Excerpt(NamedTuple):
+    """What one call of the function would do. It takes `results` by reference."""
 
     inputs: tuple[tuple[Node, str], ...]  # each with the name of the kernel's variable
     results: tuple[tuple[Node, str], ...]
-    same: tuple[tuple[Node, Node], ...]  # a select and its branch; a view and the result it shows
+    same: tuple[tuple[Node, Node], ...]  # a select and its branch; a view and the result in it
     dtypes: tuple[tuple[Node, str], ...]  # each with its spelling
 
     def __repr__(self) -> str:
-        """A kernel's key has the text of its parts, which is the same for each round of a loop."""
-        return "Part"
+        """A kernel's key has the text of its excerpts, which the rounds of a loop share."""
+        return "Excerpt"
 
 
 def deepest_chain(nodes: Iterable[Node], links: Collection[Node]) -> int:

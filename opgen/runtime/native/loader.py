@@ -26,8 +26,8 @@ EXECUTOR_FILES = (
     *(f"{name}.c" for name in ("errors", "evaluate", "pool", "cuda", "executor", "together")),
 )
 _ADAPTER = (
-    *("allocator", "ufuncs", "torch", "key", "route", "dispatcher", "shortcut", "each"),
-    "module",
+    *("spares", "allocator", "ufuncs", "torch", "key", "route", "dispatcher", "shortcut"),
+    *("each", "module"),
 )
 _EXTENSION_FILES = ("python/prelude.c", *EXECUTOR_FILES, *(f"python/{n}.c" for n in _ADAPTER))
 _FLAGS = (
@@ -152,7 +152,7 @@ def _load_extension() -> ModuleType | None:
         loader.exec_module(module)
     except (BackendUnavailable, CompileError, ImportError):
         return None
-    module.set_pool_limit(_pool_limit())
+    module.set_pool_limit(*_pool_limit())
     return module
 
 
@@ -173,13 +173,14 @@ def _load_executor() -> ctypes.CDLL:
     return library
 
 
-def _pool_limit() -> int:
+def _pool_limit() -> tuple[int, bool]:
+    """In bytes, and whether it is elastic, as python/spares.c describes."""
     setting = os.environ.get("OPGEN_POOL_MB", "").strip()
     if setting.isdecimal():
-        return min(int(setting) << 20, sys.maxsize)
+        return min(int(setting) << 20, sys.maxsize), False
     if setting:
         warnings.warn(f"ignoring OPGEN_POOL_MB={setting!r}: not a whole number", stacklevel=2)
-    return _DEFAULT_POOL_MB << 20
+    return _DEFAULT_POOL_MB << 20, True
 
 
 def _renew_lock() -> None:

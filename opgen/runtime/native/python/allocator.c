@@ -1,90 +1,6 @@
-// A NumPy memory handler (NEP 49) that keeps freed blocks for the next output.
-// Page faults on a fresh block cost more than most kernels do.
+// Allocates results. Large ones get the blocks of spares.c, through a NumPy memory handler (NEP 49).
 
-#include <sys/mman.h>
-#include <unistd.h>
-
-enum {
-  RECYCLED_FROM_BYTES = 256 << 10,
-  HUGE_PAGE_BYTES = 2 << 20,
-  // A load waits for an earlier store whose address is equal modulo this.
-  ALIAS_PERIOD = 4096,
-};
-
-// The start of a mapping. Its data begin less than ALIAS_PERIOD bytes further on.
-typedef struct Block {
-  size_t length;
-  size_t data_bytes;
-  struct Block* newer;
-  struct Block* older;
-} Block;
-
-static struct {
-  pthread_mutex_t mutex;
-  Block ring;  // `ring.older` is the newest block, and `ring.newer` the oldest
-  size_t bytes;
-  size_t limit;
-} spares = {PTHREAD_MUTEX_INITIALIZER, {0, 0, &spares.ring, &spares.ring}, 0, 0};
-
-static void lock_spares(void) { pthread_mutex_lock(&spares.mutex); }
-
-static void unlock_spares(void) { pthread_mutex_unlock(&spares.mutex); }
-
-static void unlink_spare(Block* block) {
-  block->newer->older = block->older;
-  block->older->newer = block->newer;
-  spares.bytes -= block->length;
-}
-
-// Unmaps the oldest spares until at most `bytes` remain. The caller holds the lock.
-static void trim_spares(size_t bytes) {
-  while (spares.bytes > bytes) {
-    Block* oldest = spares.ring.newer;
-    unlink_spare(oldest);
-    munmap(oldest, oldest->length);
-  }
-}
-
-static void release_spares(void) {
-  lock_spares();
-  trim_spares(0);
-  unlock_spares();
-}
-
-// Takes the newest spare that wastes little: it is the likeliest to be in the CPU's cache.
-static Block* take_spare(size_t length) {
-  Block* found = NULL;
-  lock_spares();
-  for (Block* block = spares.ring.older; block != &spares.ring; block = block->older) {
-    if (block->length >= length && block->length - length <= length / 4) {
-      unlink_spare(found = block);
-      break;
-    }
-  }
-  unlock_spares();
-  return found;
-}
-
-static Block* map_block(size_t length) {
-  size_t page = (size_t)sysconf(_SC_PAGESIZE);
-  length = (length + page - 1) / page * page;
-  // Huge pages need an aligned start, so map more than enough and cut both ends off.
-  size_t slack = length >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : 0;
-  char* start = mmap(NULL, length + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-  if (start == MAP_FAILED) return NULL;
-  if (slack) {
-    size_t head = -(uintptr_t)start % HUGE_PAGE_BYTES;
-    if (head) munmap(start, head);
-    start += head;
-    munmap(start + length, slack - head);
-#ifdef MADV_HUGEPAGE
-    madvise(start, length, MADV_HUGEPAGE);
-#endif
-  }
-  Block* block = (Block*)start;
-  block->length = length;
-  return block;
-}
+enum { RECYCLED_FROM_BYTES = 256 << 10 };
 
 static Block* block_of(void* data) {
   return (Block*)((uintptr_t)data / ALIAS_PERIOD * ALIAS_PERIOD);
@@ -99,33 +15,14 @@ static size_t next_offset(void) {
 
 static void* recycling_malloc(void* context, size_t bytes) {
   if (bytes > SIZE_MAX / 2) return NULL;
-  size_t length = bytes + ALIAS_PERIOD;
-  Block* block = take_spare(length);
-  if (!block) block = map_block(length);
-  if (!block) {
-    release_spares();
-    block = map_block(length);
-  }
+  Block* block = take_block(bytes + ALIAS_PERIOD);
   if (!block) return NULL;
   block->data_bytes = bytes;
   return (char*)block + next_offset();
 }
 
 static void recycling_free(void* context, void* data, size_t bytes) {
-  if (!data) return;
-  Block* block = block_of(data);
-  if (block->length > spares.limit) {
-    munmap(block, block->length);
-    return;
-  }
-  lock_spares();
-  block->newer = &spares.ring;
-  block->older = spares.ring.older;
-  block->older->newer = block;
-  spares.ring.older = block;
-  spares.bytes += block->length;
-  trim_spares(spares.limit);
-  unlock_spares();
+  if (data) give_block(block_of(data));
 }
 
 static void* recycling_calloc(void* context, size_t count, size_t size) {
@@ -149,12 +46,6 @@ static PyDataMem_Handler recycling_handler = {
     "opgen", 1, {NULL, recycling_malloc, recycling_calloc, recycling_realloc, recycling_free}};
 
 static PyObject* recycling_capsule;
-
-// A child that kept the spares would make both processes copy them on the next write.
-static void drop_spares_in_child(void) {
-  trim_spares(0);
-  unlock_spares();
-}
 
 static bool init_allocator(void) {
   if (recycling_capsule) return true;

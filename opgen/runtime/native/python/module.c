@@ -33,10 +33,11 @@ static PyObject* module_address(PyObject* module, PyObject* array) {
   return PyLong_FromVoidPtr(PyArray_DATA((PyArrayObject*)array));
 }
 
-static PyObject* module_set_pool_limit(PyObject* module, PyObject* argument) {
-  size_t bytes = PyLong_AsSize_t(argument);
-  if (PyErr_Occurred()) return NULL;
-  spares.limit = bytes;
+static PyObject* module_set_pool_limit(PyObject* module, PyObject* args) {
+  Py_ssize_t bytes;
+  int elastic;
+  if (!PyArg_ParseTuple(args, "np", &bytes, &elastic)) return NULL;
+  spares.limit = bytes, spares.elastic = elastic;
   Py_RETURN_NONE;
 }
 
@@ -60,7 +61,7 @@ static PyMethodDef module_functions[] = {
     {"each", module_each, METH_VARARGS},
     {"empty", module_empty, METH_O},
     {"address", module_address, METH_O},
-    {"set_pool_limit", module_set_pool_limit, METH_O},
+    {"set_pool_limit", module_set_pool_limit, METH_VARARGS},
     {"release_memory", module_release_memory, METH_NOARGS},
     {"pooled_bytes", module_pooled_bytes, METH_NOARGS},
     {NULL},

@@ -15,7 +15,7 @@ from opgen.tools.bench.devices import installed
 TABLES = (
     *("cpu_set", "layouts", "float64", "fused", "memory", "startup", "overhead"),
     *("tensors", "autograd", "optimizer", "model_ops", "growth", "jax_calls", "exported"),
-    "functions",
+    *("functions", "accuracy"),
 )
 
 

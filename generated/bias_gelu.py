@@ -11,18 +11,18 @@ from opgen.runtime import numpy_math as nm
 
 
 def _numpy_forward(x, bias, real):
-    low = np.maximum(x + bias, -40)
-    cdf = 0.5 * nm.erfc(-0.7071067811865476 * low)
-    y = low * cdf
+    low = np.maximum(nm.wide(x) + nm.wide(bias), -40)
+    cdf = 0.5 * nm.twice_normal_cdf(low)
+    y = real(real(low) * cdf)
     return [y]
 
 
 def _numpy_backward(x, bias, dy, shape, x_shape, bias_shape, real):
-    x_plus_bias = x + bias
+    x_plus_bias = nm.wide(x) + nm.wide(bias)
     low = np.maximum(x_plus_bias, -40)
-    cdf = 0.5 * nm.erfc(-0.7071067811865476 * low)
-    total = cdf + low * (0.3989422804014327 * np.exp(-0.5 * np.square(low)))
-    dx_term = np.broadcast_to(dy, shape) * np.where(x_plus_bias > 40, 1, total)
+    cdf = 0.5 * real(nm.twice_normal_cdf(low))
+    total = cdf + real(real(low) * (0.3989422804014327 * nm.gaussian(low)))
+    dx_term = np.broadcast_to(dy, shape) * np.where(real(x_plus_bias) > 40, 1, total)
     dx = nm.sum_to(dx_term, x_shape)
     dbias = nm.sum_to(dx_term, bias_shape)
     return [dx, dbias]
@@ -31,7 +31,7 @@ def _numpy_backward(x, bias, dy, shape, x_shape, bias_shape, real):
 _op = link(
     __file__,
     format=4,
-    numpy={"17261a36e41a": _numpy_forward, "d5265189231e": _numpy_backward},
+    numpy={"7bfad2eb13d0": _numpy_forward, "29b41b1f18a3": _numpy_backward},
     opdefs={
         "bias_gelu": {
             "name": "bias_gelu",

@@ -31,12 +31,12 @@ def _numpy_forward(
     # reduction_is_none = reduction == 'none'
     positive = target if no_pos_weight else pos_weight * target
     positive_2 = positive if no_weight else weight * positive
-    chosen = (positive_2 == 0) & (input == -np.inf)
-    each = np.where(chosen, 0, positive_2 * np.logaddexp(-input, 0))
+    product = real(positive_2 * nm.softplus(nm.wide(-input)))
+    each = np.where((positive_2 == 0) & (input == -np.inf), 0, product)
     negative = 1 - target
     negative_2 = negative if no_weight else weight * negative
-    chosen_2 = (negative_2 == 0) & (input == np.inf)
-    each_2 = each + np.where(chosen_2, 0, negative_2 * np.logaddexp(input, 0))
+    product_2 = real(negative_2 * nm.softplus(nm.wide(input)))
+    each_2 = each + np.where((negative_2 == 0) & (input == np.inf), 0, product_2)
     if not reduction_is_none:
         sum_each_2 = nm.reduce_sum(each_2, axes)
     if not reduction_is_none and not reduction_is_sum:
@@ -85,23 +85,24 @@ def _numpy_backward(
     positive_2 = positive if no_weight else weight * positive
     chosen_2 = (positive_2 == 0) & (input == -np.inf)
     minus_input = -input
-    masked = np.where(chosen_2, 0, -(deach * positive_2 * nm.sigmoid(minus_input)))
-    dinput_term = np.where(chosen, 0, deach * negative_2 * nm.sigmoid(input)) + masked
+    minus = -real(deach * positive_2 * nm.sigmoid(nm.wide(minus_input)))
+    masked = np.where(chosen, 0, real(deach * negative_2 * nm.sigmoid(nm.wide(input))))
+    dinput_term = masked + np.where(chosen_2, 0, minus)
     dinput = nm.sum_to(np.broadcast_to(dinput_term, shape_3), input_shape)
-    dnegative = deach * np.logaddexp(input, 0)
-    dnegative_2 = dnegative if no_weight else dnegative * weight
-    dpositive = deach * np.logaddexp(minus_input, 0)
+    dnegative = deach * nm.softplus(nm.wide(input))
+    dnegative_2 = real(dnegative if no_weight else real(dnegative * weight))
+    dpositive = deach * nm.softplus(nm.wide(minus_input))
     dpositive_2 = dpositive if no_weight else dpositive * weight
-    choice_2 = np.where(chosen_2, 0, dpositive_2) if no_pos_weight else real(0)
+    choice_2 = np.where(chosen_2, 0, real(dpositive_2)) if no_pos_weight else real(0)
     if not no_pos_weight:
-        masked_2 = np.where(chosen_2, 0, dpositive_2 * pos_weight)
+        masked_2 = np.where(chosen_2, 0, real(dpositive_2 * pos_weight))
     total = np.where(chosen, 0, -dnegative_2) + choice_2
     dtarget_term = total + (real(0) if no_pos_weight else masked_2)
     dtarget = nm.sum_to(np.broadcast_to(dtarget_term, shape_3), target_shape)
-    masked_3 = np.where(chosen_2, 0, dpositive * positive)
-    dweight_term = np.where(chosen, 0, dnegative * negative) + masked_3
+    masked_3 = np.where(chosen_2, 0, real(dpositive * positive))
+    dweight_term = np.where(chosen, 0, real(dnegative * negative)) + masked_3
     dweight = nm.sum_to(np.broadcast_to(dweight_term, shape_3), weight_shape)
-    dpos_weight_term = np.where(chosen_2, 0, dpositive_2 * target)
+    dpos_weight_term = np.where(chosen_2, 0, real(dpositive_2 * target))
     dpos_weight = nm.sum_to(np.broadcast_to(dpos_weight_term, shape_3), pos_weight_shape)
     return [dinput, dtarget, dweight, dpos_weight]
 
@@ -109,7 +110,7 @@ def _numpy_backward(
 _op = link(
     __file__,
     format=4,
-    numpy={"189deab15ff0": _numpy_forward, "0ec3f0b345a0": _numpy_backward},
+    numpy={"25eead682a49": _numpy_forward, "a3cdaa9f72bf": _numpy_backward},
     opdefs={
         "binary_cross_entropy_with_logits": {
             "name": "binary_cross_entropy_with_logits",

@@ -7,23 +7,28 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from opgen.runtime import link
+from opgen.runtime import numpy_math as nm
 
 
-def _numpy_forward(x, alpha, real):
-    y = np.where(x > 0, x, alpha * np.expm1(x / alpha))
+def _numpy_forward(x, alpha, alpha_rest, real):
+    # alpha_rest = alpha - cast(alpha, float32)
+    product = real(alpha * np.expm1(nm.wide(x) / nm.wide(alpha, alpha_rest)))
+    y = np.where(x > 0, x, product)
     return [y]
 
 
-def _numpy_backward(x, dy, x_shape, alpha, real):
+def _numpy_backward(x, dy, x_shape, alpha, alpha_rest, real):
+    # alpha_rest = alpha - cast(alpha, float32)
     dy = np.broadcast_to(dy, x_shape)
-    dx = np.where(x > 0, dy, dy * alpha * np.exp(x / alpha) / alpha)
+    ratio = real(dy * alpha * np.exp(nm.wide(x) / nm.wide(alpha, alpha_rest)) / alpha)
+    dx = np.where(x > 0, dy, ratio)
     return [dx]
 
 
 _op = link(
     __file__,
     format=4,
-    numpy={"54fede218b31": _numpy_forward, "cd1f849b9acd": _numpy_backward},
+    numpy={"a08e3aa6aab2": _numpy_forward, "44df466b8a56": _numpy_backward},
     opdefs={
         "celu": {
             "name": "celu",

@@ -12,9 +12,9 @@ from opgen.runtime import numpy_math as nm
 
 def _numpy_forward(gate, up, real):
     low = np.maximum(gate, -40)
-    cdf = 0.5 * nm.erfc(-0.7071067811865476 * low)
+    cdf = 0.5 * nm.twice_normal_cdf(nm.wide(low))
     y_2 = low * cdf
-    y = y_2 * up
+    y = real(y_2 * up)
     return [y]
 
 
@@ -23,11 +23,11 @@ def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
     dy_times_up = dy * up
     sum_dy_times_up = nm.sum_to(dy_times_up, gate_shape)
     low = np.maximum(gate, -40)
-    cdf = 0.5 * nm.erfc(-0.7071067811865476 * low)
-    total = cdf + low * (0.3989422804014327 * np.exp(-0.5 * np.square(low)))
+    cdf = 0.5 * nm.twice_normal_cdf(nm.wide(low))
+    total = real(cdf) + real(low * (0.3989422804014327 * nm.gaussian(nm.wide(low))))
     dgate = sum_dy_times_up * np.where(gate > 40, 1, total)
     y = low * cdf
-    dup_term = dy * y
+    dup_term = real(dy * y)
     dup = nm.sum_to(dup_term, up_shape)
     return [dgate, dup]
 
@@ -35,7 +35,7 @@ def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
 _op = link(
     __file__,
     format=4,
-    numpy={"cf92680d767f": _numpy_forward, "49732c9f0a40": _numpy_backward},
+    numpy={"e87522baa8e2": _numpy_forward, "74b1ecb5163e": _numpy_backward},
     opdefs={
         "geglu": {
             "name": "geglu",

@@ -13,16 +13,16 @@ from opgen.runtime import numpy_math as nm
 def _numpy_forward(x, axes, shape, real):
     a = nm.piece(x, axes, np.False_, shape, shape, position=0)
     b = nm.piece(x, axes, np.False_, shape, shape, position=1)
-    y = a * nm.sigmoid(b)
+    y = real(a * nm.sigmoid(nm.wide(b)))
     return [y]
 
 
 def _numpy_backward(x, dy, shape, axes, x_shape, real):
     dy = np.broadcast_to(dy, shape)
     b = nm.piece(x, axes, np.False_, shape, shape, position=1)
-    product = dy * nm.sigmoid(b)
+    product = real(dy * nm.sigmoid(nm.wide(b)))
     a = nm.piece(x, axes, np.False_, shape, shape, position=0)
-    product_2 = dy * a * nm.sigmoid_slope(b)
+    product_2 = real(dy * a * nm.sigmoid_slope(nm.wide(b)))
     dx_2 = nm.concat(axes, np.False_, product, product_2)
     dx = np.broadcast_to(dx_2, x_shape)
     return [dx]
@@ -31,7 +31,7 @@ def _numpy_backward(x, dy, shape, axes, x_shape, real):
 _op = link(
     __file__,
     format=4,
-    numpy={"a06600963553": _numpy_forward, "24c5a3299cf3": _numpy_backward},
+    numpy={"cedd45be2476": _numpy_forward, "415144c8e171": _numpy_backward},
     opdefs={
         "glu": {
             "name": "glu",

@@ -16,14 +16,14 @@ def _numpy_forward(x, real):
 
 
 def _numpy_backward(x, dy, x_shape, real):
-    dx = -(-np.broadcast_to(dy, x_shape) * nm.sigmoid(-x))
+    dx = -real(-np.broadcast_to(dy, x_shape) * nm.sigmoid(nm.wide(-x)))
     return [dx]
 
 
 _op = link(
     __file__,
     format=4,
-    numpy={"8bd7c22944af": _numpy_forward, "f4a4ca56bfbd": _numpy_backward},
+    numpy={"8bd7c22944af": _numpy_forward, "2d4ca6056e71": _numpy_backward},
     opdefs={
         "log_sigmoid": {
             "name": "log_sigmoid",

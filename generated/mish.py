@@ -12,24 +12,24 @@ from opgen.runtime import numpy_math as nm
 
 def _numpy_forward(x, real):
     low = np.maximum(x, -1000)
-    gate = np.tanh(np.logaddexp(x, 0))
-    y = low * gate
+    gate = nm.tanh_softplus(nm.wide(x))
+    y = real(low * gate)
     return [y]
 
 
 def _numpy_backward(x, dy, x_shape, real):
-    value = np.logaddexp(x, 0)
-    gate = np.tanh(value)
+    gate = real(nm.tanh_softplus(nm.wide(x)))
     low = np.maximum(x, -1000)
-    product = np.minimum(low, 1000) * (4 * nm.sigmoid_slope(2 * value)) * nm.sigmoid(x)
-    dx = np.broadcast_to(dy, x_shape) * (gate + product)
+    product = np.minimum(low, 1000) * (4 * nm.tanh_softplus_slope(nm.wide(x)))
+    total = gate + real(product * nm.sigmoid(nm.wide(x)))
+    dx = np.broadcast_to(dy, x_shape) * total
     return [dx]
 
 
 _op = link(
     __file__,
     format=4,
-    numpy={"a8305b1e6ef4": _numpy_forward, "9edf3b3907b2": _numpy_backward},
+    numpy={"b50915359ab1": _numpy_forward, "3f00029c25ba": _numpy_backward},
     opdefs={
         "mish": {
             "name": "mish",

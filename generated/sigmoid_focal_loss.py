@@ -39,19 +39,20 @@ def _numpy_forward(
     # reduction_is_none = reduction == 'none'
     minus_inputs = -inputs
     one_minus_targets = 1 - targets
-    miss = targets * nm.sigmoid(minus_inputs) + one_minus_targets * nm.sigmoid(inputs)
+    product = real(one_minus_targets * nm.sigmoid(nm.wide(inputs)))
+    miss = real(targets * nm.sigmoid(nm.wide(minus_inputs))) + product
     if not flag_2:
         chosen = miss == 0
         value_2 = nm.power(miss, gamma)
         choice = np.where(chosen, 0, value_2) if flag else np.where(chosen, value, value_2)
     focus = np.square(miss) if flag_2 else choice
     if flag_3:
-        product = focus * (alpha * targets + one_minus_alpha * one_minus_targets)
-    focus_2 = product if flag_3 else focus
-    product_2 = targets * np.logaddexp(minus_inputs, 0)
-    entropy = np.where((targets == 0) & (inputs == -np.inf), 0, product_2)
-    product_3 = one_minus_targets * np.logaddexp(inputs, 0)
-    entropy_2 = entropy + np.where((targets == 1) & (inputs == np.inf), 0, product_3)
+        product_2 = focus * (alpha * targets + one_minus_alpha * one_minus_targets)
+    focus_2 = product_2 if flag_3 else focus
+    product_3 = real(targets * nm.softplus(nm.wide(minus_inputs)))
+    entropy = np.where((targets == 0) & (inputs == -np.inf), 0, product_3)
+    product_4 = real(one_minus_targets * nm.softplus(nm.wide(inputs)))
+    entropy_2 = entropy + np.where((targets == 1) & (inputs == np.inf), 0, product_4)
     if flag_4:
         masked_entropy_2 = np.where((focus_2 == 0) & np.isinf(entropy_2), 0, entropy_2)
     entropy_3 = masked_entropy_2 if flag_4 else entropy_2
@@ -109,10 +110,10 @@ def _numpy_backward(
     # flag_6 = gamma != 0
     # flag_7 = not (True if alpha == 0 else alpha == 1)
     minus_inputs = -inputs
-    value_2 = nm.sigmoid(minus_inputs)
+    value_2 = nm.sigmoid(nm.wide(minus_inputs))
     one_minus_targets = 1 - targets
-    sigmoid_inputs = nm.sigmoid(inputs)
-    miss = targets * value_2 + one_minus_targets * sigmoid_inputs
+    sigmoid_inputs = nm.sigmoid(nm.wide(inputs))
+    miss = real(targets * value_2) + real(one_minus_targets * sigmoid_inputs)
     if not flag_2:
         chosen = miss == 0
         chosen_2 = ~chosen if flag else np.False_
@@ -129,11 +130,11 @@ def _numpy_backward(
         total = alpha * targets + one_minus_alpha * one_minus_targets
     focus_2 = focus * total if flag_4 else focus
     chosen_4 = (targets == 0) & (inputs == -np.inf)
-    value_4 = np.logaddexp(minus_inputs, 0)
-    entropy = np.where(chosen_4, 0, targets * value_4)
+    value_4 = nm.softplus(nm.wide(minus_inputs))
+    entropy = np.where(chosen_4, 0, real(targets * value_4))
     chosen_5 = (targets == 1) & (inputs == np.inf)
-    value_5 = np.logaddexp(inputs, 0)
-    entropy_2 = entropy + np.where(chosen_5, 0, one_minus_targets * value_5)
+    value_5 = nm.softplus(nm.wide(inputs))
+    entropy_2 = entropy + np.where(chosen_5, 0, real(one_minus_targets * value_5))
     if flag_5:
         chosen_6 = (focus_2 == 0) & np.isinf(entropy_2)
     entropy_3 = np.where(chosen_6, 0, entropy_2) if flag_5 else entropy_2
@@ -144,25 +145,26 @@ def _numpy_backward(
     if not flag_2:
         choice_3 = dfocus_2 * np.exp(gamma * np.log(miss)) * gamma / miss if flag_3 else masked
     dmiss = 2 * dfocus_2 * miss if flag_2 else np.where(chosen_2, choice_3, 0)
-    slope_inputs = nm.sigmoid_slope(inputs)
-    dz = dmiss * one_minus_targets * slope_inputs - dmiss * targets * slope_inputs
+    slope_inputs = nm.sigmoid_slope(nm.wide(inputs))
+    product = real(dmiss * one_minus_targets * slope_inputs)
+    dz = product - real(dmiss * targets * slope_inputs)
     chosen_7 = np.True_ if flag_7 else ~chosen_6 if flag_5 else np.False_
     chosen_8 = chosen_7 & ~chosen_5
     dentropy = deach * focus_2
     dentropy_2 = np.where(chosen_6, 0, dentropy) if flag_5 else dentropy
-    masked_2 = np.where(chosen_8, dentropy_2 * one_minus_targets * sigmoid_inputs, 0)
+    masked_2 = np.where(chosen_8, real(dentropy_2 * one_minus_targets * sigmoid_inputs), 0)
     chosen_9 = chosen_7 & ~chosen_4
     total_2 = np.where(chosen_3 & ~((inputs < -1000) | (inputs > 1000)), dz, 0) + masked_2
-    dinputs_term = total_2 + np.where(chosen_9, -(dentropy_2 * targets * value_2), 0)
+    dinputs_term = total_2 + np.where(chosen_9, -real(dentropy_2 * targets * value_2), 0)
     dinputs = nm.sum_to(np.broadcast_to(dinputs_term, shape_3), inputs_shape)
     if flag_4:
         dfocus_times_focus = dfocus * focus
     choice_4 = dfocus_times_focus * alpha if flag_4 else real(0)
     choice_5 = dfocus_times_focus * one_minus_alpha if flag_4 else real(0)
-    total_3 = choice_5 + np.where(chosen_3, dmiss * sigmoid_inputs, 0)
-    total_4 = total_3 + np.where(chosen_8, dentropy_2 * value_5, 0)
-    difference = choice_4 + np.where(chosen_3, dmiss * value_2, 0) - total_4
-    dtargets_term = difference + np.where(chosen_9, dentropy_2 * value_4, 0)
+    total_3 = choice_5 + np.where(chosen_3, real(dmiss * sigmoid_inputs), 0)
+    total_4 = total_3 + np.where(chosen_8, real(dentropy_2 * value_5), 0)
+    difference = choice_4 + np.where(chosen_3, real(dmiss * value_2), 0) - total_4
+    dtargets_term = difference + np.where(chosen_9, real(dentropy_2 * value_4), 0)
     dtargets = nm.sum_to(np.broadcast_to(dtargets_term, shape_3), targets_shape)
     return [dinputs, dtargets]
 
@@ -170,7 +172,7 @@ def _numpy_backward(
 _op = link(
     __file__,
     format=4,
-    numpy={"98f64581f9f7": _numpy_forward, "e93e829a4117": _numpy_backward},
+    numpy={"afe60dbd6386": _numpy_forward, "23bab5beb7ae": _numpy_backward},
     opdefs={
         "sigmoid_focal_loss": {
             "name": "sigmoid_focal_loss",

@@ -12,21 +12,21 @@ from opgen.runtime import numpy_math as nm
 
 def _numpy_forward(x, real):
     low = np.maximum(x, -1000)
-    y = low * nm.sigmoid(x)
+    y = real(low * nm.sigmoid(nm.wide(x)))
     return [y]
 
 
 def _numpy_backward(x, dy, x_shape, real):
     low = np.maximum(x, -1000)
-    total = nm.sigmoid(x) + np.minimum(low, 1000) * nm.sigmoid_slope(x)
-    dx = np.broadcast_to(dy, x_shape) * total
+    product = real(np.minimum(low, 1000) * nm.sigmoid_slope(nm.wide(x)))
+    dx = np.broadcast_to(dy, x_shape) * (real(nm.sigmoid(nm.wide(x))) + product)
     return [dx]
 
 
 _op = link(
     __file__,
     format=4,
-    numpy={"cdd79d0cba57": _numpy_forward, "548658c2b223": _numpy_backward},
+    numpy={"0e5276839f2e": _numpy_forward, "924f83f44d37": _numpy_backward},
     opdefs={
         "silu": {
             "name": "silu",

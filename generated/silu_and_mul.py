@@ -13,9 +13,9 @@ from opgen.runtime import numpy_math as nm
 def _numpy_forward(x, axes, shape, real):
     gate = nm.piece(x, axes, np.False_, shape, shape, position=0)
     low = np.maximum(gate, -1000)
-    y_2 = low * nm.sigmoid(gate)
+    y_2 = low * nm.sigmoid(nm.wide(gate))
     up = nm.piece(x, axes, np.False_, shape, shape, position=1)
-    y = y_2 * up
+    y = real(y_2 * up)
     return [y]
 
 
@@ -23,12 +23,13 @@ def _numpy_backward(x, dy, shape, axes, x_shape, real):
     dy = np.broadcast_to(dy, shape)
     up = nm.piece(x, axes, np.False_, shape, shape, position=1)
     gate = nm.piece(x, axes, np.False_, shape, shape, position=0)
-    sigmoid_gate = nm.sigmoid(gate)
+    sigmoid_gate = nm.sigmoid(nm.wide(gate))
     low = np.maximum(gate, -1000)
-    product = dy * up * (sigmoid_gate + np.minimum(low, 1000) * nm.sigmoid_slope(gate))
+    product = real(np.minimum(low, 1000) * nm.sigmoid_slope(nm.wide(gate)))
+    product_2 = dy * up * (real(sigmoid_gate) + product)
     y = low * sigmoid_gate
-    dy_times_y = dy * y
-    dx_2 = nm.concat(axes, np.False_, product, dy_times_y)
+    dy_times_y = real(dy * y)
+    dx_2 = nm.concat(axes, np.False_, product_2, dy_times_y)
     dx = np.broadcast_to(dx_2, x_shape)
     return [dx]
 
@@ -36,7 +37,7 @@ def _numpy_backward(x, dy, shape, axes, x_shape, real):
 _op = link(
     __file__,
     format=4,
-    numpy={"0722057ae55e": _numpy_forward, "4385e332b419": _numpy_backward},
+    numpy={"1337a0e00e91": _numpy_forward, "ac50c5aeca69": _numpy_backward},
     opdefs={
         "silu_and_mul": {
             "name": "silu_and_mul",

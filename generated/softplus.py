@@ -10,22 +10,24 @@ from opgen.runtime import link
 from opgen.runtime import numpy_math as nm
 
 
-def _numpy_forward(x, beta, real):
-    z = beta * x
-    y = np.where(z > 50, x, np.logaddexp(z, 0) / beta)
+def _numpy_forward(x, beta, beta_rest, real):
+    # beta_rest = beta - cast(beta, float32)
+    z = nm.wide(beta, beta_rest) * nm.wide(x)
+    y = np.where(real(z) > 50, x, real(nm.softplus(z) / beta))
     return [y]
 
 
-def _numpy_backward(x, dy, x_shape, beta, real):
-    z = beta * x
-    dx = np.broadcast_to(dy, x_shape) * nm.sigmoid(z)
+def _numpy_backward(x, dy, x_shape, beta, beta_rest, real):
+    # beta_rest = beta - cast(beta, float32)
+    z = nm.wide(beta, beta_rest) * nm.wide(x)
+    dx = real(np.broadcast_to(dy, x_shape) * nm.sigmoid(z))
     return [dx]
 
 
 _op = link(
     __file__,
     format=4,
-    numpy={"f7748e89b3dc": _numpy_forward, "4d9f8e61a2ab": _numpy_backward},
+    numpy={"412bd69fd3c0": _numpy_forward, "284d68ee0222": _numpy_backward},
     opdefs={
         "softplus": {
             "name": "softplus",

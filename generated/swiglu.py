@@ -12,8 +12,8 @@ from opgen.runtime import numpy_math as nm
 
 def _numpy_forward(gate, up, real):
     low = np.maximum(gate, -1000)
-    y_2 = low * nm.sigmoid(gate)
-    y = y_2 * up
+    y_2 = low * nm.sigmoid(nm.wide(gate))
+    y = real(y_2 * up)
     return [y]
 
 
@@ -21,12 +21,12 @@ def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
     dy = np.broadcast_to(dy, shape)
     dy_times_up = dy * up
     sum_dy_times_up = nm.sum_to(dy_times_up, gate_shape)
-    sigmoid_gate = nm.sigmoid(gate)
+    sigmoid_gate = nm.sigmoid(nm.wide(gate))
     low = np.maximum(gate, -1000)
-    total = sigmoid_gate + np.minimum(low, 1000) * nm.sigmoid_slope(gate)
-    dgate = sum_dy_times_up * total
+    product = real(np.minimum(low, 1000) * nm.sigmoid_slope(nm.wide(gate)))
+    dgate = sum_dy_times_up * (real(sigmoid_gate) + product)
     y = low * sigmoid_gate
-    dup_term = dy * y
+    dup_term = real(dy * y)
     dup = nm.sum_to(dup_term, up_shape)
     return [dgate, dup]
 
@@ -34,7 +34,7 @@ def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
 _op = link(
     __file__,
     format=4,
-    numpy={"b922b9c87117": _numpy_forward, "58679168fdb9": _numpy_backward},
+    numpy={"1ba452d4c15f": _numpy_forward, "8507d1561f13": _numpy_backward},
     opdefs={
         "swiglu": {
             "name": "swiglu",

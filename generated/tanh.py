@@ -16,14 +16,14 @@ def _numpy_forward(x, real):
 
 
 def _numpy_backward(x, dy, x_shape, real):
-    dx = np.broadcast_to(dy, x_shape) * (4 * nm.sigmoid_slope(2 * x))
+    dx = real(np.broadcast_to(dy, x_shape) * (4 * nm.sigmoid_slope(nm.wide(2 * x))))
     return [dx]
 
 
 _op = link(
     __file__,
     format=4,
-    numpy={"ab69437936fd": _numpy_forward, "e97f4d223d41": _numpy_backward},
+    numpy={"ab69437936fd": _numpy_forward, "1a8f7017c598": _numpy_backward},
     opdefs={
         "tanh": {
             "name": "tanh",

@@ -14,19 +14,26 @@ def _numpy_forward(x, real):
     z = np.square(x)
     above = 11486475.0 + z * (810810 + z * (12870 + z * 44))
     below = 34459425.0 + z * (16216200.0 + z * (945945 + z * (13860 + z * 45)))
-    y = np.where(np.absolute(x) < 1, nm.cube(x) * (above / below), x - np.tanh(x))
+    near = nm.cube(x) * (above / below)
+    y = np.where(np.absolute(x) < 1, near, x - np.tanh(x))
     return [y]
 
 
 def _numpy_backward(x, dy, x_shape, real):
-    dx = np.broadcast_to(dy, x_shape) * np.square(np.tanh(x))
+    z = np.square(x)
+    above = 11486475.0 + z * (810810 + z * (12870 + z * 44))
+    below = 34459425.0 + z * (16216200.0 + z * (945945 + z * (13860 + z * 45)))
+    near = nm.cube(x) * (above / below)
+    slope = real(4 * nm.sigmoid_slope(nm.wide(2 * x)))
+    masked = np.where(np.absolute(x) < 1, np.square(x - near), 1 - slope)
+    dx = np.broadcast_to(dy, x_shape) * masked
     return [dx]
 
 
 _op = link(
     __file__,
     format=4,
-    numpy={"0e7cde0099b7": _numpy_forward, "bd5591d056f5": _numpy_backward},
+    numpy={"0e7cde0099b7": _numpy_forward, "fb9a0e4acb1a": _numpy_backward},
     opdefs={
         "tanhshrink": {
             "name": "tanhshrink",
@@ -38,9 +45,14 @@ _op = link(
                 "z = x**2\n"
                 "above = 11486475 + z * (810810 + z * (12870 + z * 44))\n"
                 "below = 34459425 + z * (16216200 + z * (945945 + z * (13860 + z * 45)))\n"
-                "y = where(abs(x) < 1, x * z * (above / below), x - tanh(x))\n"
+                "near = x * z * (above / below)\n"
+                "y = where(abs(x) < 1, near, x - tanh(x))\n"
             ),
-            "backward": "dx = dy * tanh(x) ** 2\n",
+            "backward": (
+                "# This is tanh(x) ** 2, but squaring the function would double its error.\n"
+                "slope = 1 - tanh(x) ** 2\n"
+                "dx = dy * where(abs(x) < 1, (x - near) ** 2, 1 - slope)\n"
+            ),
         },
     },
 )
@@ -53,7 +65,8 @@ def tanhshrink(x: ArrayLike, *, out: Any = None, backend: str | None = None) -> 
         z = x**2
         above = 11486475 + z * (810810 + z * (12870 + z * 44))
         below = 34459425 + z * (16216200 + z * (945945 + z * (13860 + z * 45)))
-        y = where(abs(x) < 1, x * z * (above / below), x - tanh(x))
+        near = x * z * (above / below)
+        y = where(abs(x) < 1, near, x - tanh(x))
 
     Returns y.
     """
@@ -69,7 +82,9 @@ def tanhshrink_grad(
 ) -> Any:
     """The gradient of `tanhshrink`. A cotangent of None is zero.
 
-        dx = dy * tanh(x) ** 2
+        # This is tanh(x) ** 2, but squaring the function would double its error.
+        slope = 1 - tanh(x) ** 2
+        dx = dy * where(abs(x) < 1, (x - near) ** 2, 1 - slope)
 
     Returns dx.
     """

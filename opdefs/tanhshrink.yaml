@@ -7,6 +7,9 @@ forward: |
   z = x**2
   above = 11486475 + z * (810810 + z * (12870 + z * 44))
   below = 34459425 + z * (16216200 + z * (945945 + z * (13860 + z * 45)))
-  y = where(abs(x) < 1, x * z * (above / below), x - tanh(x))
+  near = x * z * (above / below)
+  y = where(abs(x) < 1, near, x - tanh(x))
 backward: |
-  dx = dy * tanh(x) ** 2
+  # This is tanh(x) ** 2, but squaring the function would double its error.
+  slope = 1 - tanh(x) ** 2
+  dx = dy * where(abs(x) < 1, (x - near) ** 2, 1 - slope)

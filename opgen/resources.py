@@ -9,3 +9,5 @@ _ROOT = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 TEMPLATES = _ROOT / "templates"
 OPDEFS = _ROOT / "opdefs"
 GENERATED = _ROOT / "generated"
+# The headers in templates/cuda that the CPU uses too.
+SHARED_HEADERS = ("hooks.cuh", "twofold.cuh", "tails.cuh")

@@ -5,14 +5,18 @@
 
 namespace opgen {
 
-// celu_forward, graph 54fede218b31
-OPGEN_INLINE void celu_forward(Real x, Real alpha, Real& y) {
-  y = where(x > Real(0), x, alpha * expm1(x / alpha));
+// celu_forward, graph a08e3aa6aab2
+//   alpha_rest = alpha - cast(alpha, float32)
+OPGEN_INLINE void celu_forward(Real x, Real alpha, Real alpha_rest, Real& y) {
+  const Real product = Real(alpha * scaled_expm1(twofold(x) / twofold(alpha, alpha_rest)));
+  y = where(x > Real(0), x, product);
 }
 
-// celu_backward, graph cd1f849b9acd
-OPGEN_INLINE void celu_backward(Real x, Real dy, Real alpha, Real& dx) {
-  dx = where(x > Real(0), dy, dy * alpha * exp(x / alpha) / alpha);
+// celu_backward, graph 44df466b8a56
+//   alpha_rest = alpha - cast(alpha, float32)
+OPGEN_INLINE void celu_backward(Real x, Real dy, Real alpha, Real alpha_rest, Real& dx) {
+  const Scaled<Real> product = dy * alpha * scaled_exp(twofold(x) / twofold(alpha, alpha_rest));
+  dx = where(x > Real(0), dy, Real(product / alpha));
 }
 
 }  // namespace opgen

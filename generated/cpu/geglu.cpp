@@ -5,26 +5,26 @@
 
 namespace opgen {
 
-// geglu_forward, graph cf92680d767f
+// geglu_forward, graph e87522baa8e2
 OPGEN_INLINE void geglu_forward(Real gate, Real up, Real& y) {
   const Real low = maximum(gate, Real(-40));
-  const Real cdf = Real(0.5) * twice_normal_cdf(low);
-  const Real y_2 = low * cdf;
-  y = y_2 * up;
+  const Scaled<Real> cdf = Real(0.5) * scaled_twice_normal_cdf(low);
+  const Scaled<Real> y_2 = low * cdf;
+  y = Real(y_2 * up);
 }
 
-// geglu_backward, graph 49732c9f0a40
+// geglu_backward, graph 74b1ecb5163e
 template <typename Pass>
 OPGEN_INLINE void geglu_backward(Pass pass, Real gate, Real up, Real dy) {
-  const Real low = keep<1>(pass, maximum(gate, Real(-40)));
-  const Real cdf = keep<2>(pass, Real(0.5) * twice_normal_cdf(low));
-  const Real y = low * cdf;
-  const Real sum_dy_times_up = sum<3>(pass, dy * up);  // to the shape of gate
-  const Real total = cdf + low * (Real(0.3989422804014327) * gaussian(low));
+  const Real low = maximum(gate, Real(-40));
+  const Scaled<Real> cdf = Real(0.5) * scaled_twice_normal_cdf(low);
+  const Scaled<Real> y = low * cdf;
+  const Real sum_dy_times_up = sum<1>(pass, dy * up);  // to the shape of gate
+  const Real total = Real(cdf) + Real(low * (Real(0.3989422804014327) * scaled_gaussian(low)));
   const Real dgate = sum_dy_times_up * where(gate > Real(40), Real(1), total);
-  const Real dup = sum<4>(pass, dy * y);  // to the shape of up
-  output<5>(pass, dgate);
-  output<6>(pass, dup);
+  const Real dup = sum<2>(pass, Real(dy * y));  // to the shape of up
+  output<3>(pass, dgate);
+  output<4>(pass, dup);
 }
 
 }  // namespace opgen

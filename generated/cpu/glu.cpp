@@ -5,15 +5,16 @@
 
 namespace opgen {
 
-// glu_forward, graph a06600963553
+// glu_forward, graph cedd45be2476
 OPGEN_INLINE void glu_forward(Real b, Real a, Real& y) {
-  y = a * sigmoid(b);
+  y = Real(a * scaled_sigmoid(b));
 }
 
-// glu_backward, graph 24c5a3299cf3
+// glu_backward, graph 415144c8e171
 template <typename Pass>
 OPGEN_INLINE void glu_backward(Pass pass, Real dy, Real b, Real a) {
-  const Real dx = concat<1>(pass, dy * sigmoid(b), dy * a * sigmoid_slope(b));  // along axis
+  const Real product_2 = Real(dy * a * scaled_sigmoid_slope(b));
+  const Real dx = concat<1>(pass, Real(dy * scaled_sigmoid(b)), product_2);  // along axis
   output<2>(pass, dx);
 }
 

@@ -5,21 +5,22 @@
 
 namespace opgen {
 
-// silu_and_mul_forward, graph 0722057ae55e
+// silu_and_mul_forward, graph 1337a0e00e91
 OPGEN_INLINE void silu_and_mul_forward(Real gate, Real up, Real& y) {
   const Real low = maximum(gate, Real(-1000));
-  const Real y_2 = low * sigmoid(gate);
-  y = y_2 * up;
+  const Scaled<Real> y_2 = low * scaled_sigmoid(gate);
+  y = Real(y_2 * up);
 }
 
-// silu_and_mul_backward, graph 4385e332b419
+// silu_and_mul_backward, graph ac50c5aeca69
 template <typename Pass>
 OPGEN_INLINE void silu_and_mul_backward(Pass pass, Real dy, Real gate, Real up) {
   const Real low = maximum(gate, Real(-1000));
-  const Real sigmoid_gate = sigmoid(gate);
-  const Real y = low * sigmoid_gate;
-  const Real product = dy * up * (sigmoid_gate + minimum(low, Real(1000)) * sigmoid_slope(gate));
-  const Real dx = concat<1>(pass, product, dy * y);  // along axis -1
+  const Scaled<Real> sigmoid_gate = scaled_sigmoid(gate);
+  const Scaled<Real> y = low * sigmoid_gate;
+  const Real product = Real(minimum(low, Real(1000)) * scaled_sigmoid_slope(gate));
+  // along axis -1
+  const Real dx = concat<1>(pass, dy * up * (Real(sigmoid_gate) + product), Real(dy * y));
   output<2>(pass, dx);
 }
 

@@ -5,25 +5,25 @@
 
 namespace opgen {
 
-// swiglu_forward, graph b922b9c87117
+// swiglu_forward, graph 1ba452d4c15f
 OPGEN_INLINE void swiglu_forward(Real gate, Real up, Real& y) {
   const Real low = maximum(gate, Real(-1000));
-  const Real y_2 = low * sigmoid(gate);
-  y = y_2 * up;
+  const Scaled<Real> y_2 = low * scaled_sigmoid(gate);
+  y = Real(y_2 * up);
 }
 
-// swiglu_backward, graph 58679168fdb9
+// swiglu_backward, graph 8507d1561f13
 template <typename Pass>
 OPGEN_INLINE void swiglu_backward(Pass pass, Real gate, Real up, Real dy) {
   const Real low = keep<1>(pass, maximum(gate, Real(-1000)));
-  const Real sigmoid_gate = keep<2>(pass, sigmoid(gate));
-  const Real y = low * sigmoid_gate;
-  const Real sum_dy_times_up = sum<3>(pass, dy * up);  // to the shape of gate
-  const Real total = sigmoid_gate + minimum(low, Real(1000)) * sigmoid_slope(gate);
-  const Real dgate = sum_dy_times_up * total;
-  const Real dup = sum<4>(pass, dy * y);  // to the shape of up
-  output<5>(pass, dgate);
-  output<6>(pass, dup);
+  const Scaled<Real> sigmoid_gate = scaled_sigmoid(gate);
+  const Scaled<Real> y = low * sigmoid_gate;
+  const Real sum_dy_times_up = sum<2>(pass, dy * up);  // to the shape of gate
+  const Real product = Real(minimum(low, Real(1000)) * scaled_sigmoid_slope(gate));
+  const Real dgate = sum_dy_times_up * (Real(sigmoid_gate) + product);
+  const Real dup = sum<3>(pass, Real(dy * y));  // to the shape of up
+  output<4>(pass, dgate);
+  output<5>(pass, dup);
 }
 
 }  // namespace opgen

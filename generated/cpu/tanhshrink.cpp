@@ -11,12 +11,19 @@ OPGEN_INLINE void tanhshrink_forward(Real x, Real& y) {
   const Real above = Real(11486475.0) + z * (Real(810810) + z * (Real(12870) + z * Real(44)));
   const Real total = Real(16216200.0) + z * (Real(945945) + z * (Real(13860) + z * Real(45)));
   const Real below = Real(34459425.0) + z * total;
-  y = where(abs(x) < Real(1), cube(x) * (above / below), x - tanh(x));
+  const Real near = cube(x) * (above / below);
+  y = where(abs(x) < Real(1), near, x - tanh(x));
 }
 
-// tanhshrink_backward, graph bd5591d056f5
+// tanhshrink_backward, graph fb9a0e4acb1a
 OPGEN_INLINE void tanhshrink_backward(Real x, Real dy, Real& dx) {
-  dx = dy * square(tanh(x));
+  const Real z = square(x);
+  const Real above = Real(11486475.0) + z * (Real(810810) + z * (Real(12870) + z * Real(44)));
+  const Real total = Real(16216200.0) + z * (Real(945945) + z * (Real(13860) + z * Real(45)));
+  const Real below = Real(34459425.0) + z * total;
+  const Real near = cube(x) * (above / below);
+  const Real slope = Real(Real(4) * scaled_sigmoid_slope(Real(2) * x));
+  dx = dy * where(abs(x) < Real(1), square(x - near), Real(1) - slope);
 }
 
 }  // namespace opgen

@@ -3,25 +3,27 @@
 // The op bias_gelu. The exact gelu of x + bias.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 
-// bias_gelu_forward, graph 17261a36e41a
+// bias_gelu_forward, graph 7bfad2eb13d0
 template <typename Real>
 __device__ void bias_gelu_forward(Real x, Real bias, Real& y) {
-  const Real low = maximum(x + bias, Real(-40));
-  const Real cdf = Real(0.5) * erfc(Real(-0.7071067811865476) * low);
-  y = low * cdf;
+  const Twofold<Real> low = twofold_maximum(twofold(x) + twofold(bias), twofold(Real(-40)));
+  const Scaled<Real> cdf = Real(0.5) * scaled_twice_normal_cdf(low);
+  y = Real(Real(low) * cdf);
 }
 
-// bias_gelu_backward, graph d5265189231e
+// bias_gelu_backward, graph 29b41b1f18a3
 template <typename Real, typename Pass>
 __device__ void bias_gelu_backward(Pass pass, Real x, Real bias, Real dy) {
-  const Real x_plus_bias = x + bias;
-  const Real low = maximum(x_plus_bias, Real(-40));
-  const Real cdf = Real(0.5) * erfc(Real(-0.7071067811865476) * low);
-  const Real total = cdf + low * (Real(0.3989422804014327) * exp(Real(-0.5) * square(low)));
-  const Real dx_term = dy * where(x_plus_bias > Real(40), Real(1), total);
+  const Twofold<Real> x_plus_bias = twofold(x) + twofold(bias);
+  const Twofold<Real> low = twofold_maximum(x_plus_bias, twofold(Real(-40)));
+  const Real cdf = Real(0.5) * Real(scaled_twice_normal_cdf(low));
+  const Real total = cdf + Real(Real(low) * (Real(0.3989422804014327) * scaled_gaussian(low)));
+  const Real dx_term = dy * where(Real(x_plus_bias) > Real(40), Real(1), total);
   const Real dx = sum<1>(pass, dx_term);  // to the shape of x
   const Real dbias = sum<2>(pass, dx_term);  // to the shape of bias
   output<3>(pass, dx);

@@ -4,10 +4,12 @@
 // target probability.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 
-// binary_cross_entropy_with_logits_forward, graph 189deab15ff0
+// binary_cross_entropy_with_logits_forward, graph 25eead682a49
 //   n = size(each_2, None)
 //   no_pos_weight = pos_weight is None
 //   no_weight = weight is None
@@ -22,9 +24,9 @@ __device__ void binary_cross_entropy_with_logits_forward(
   const Real negative_2 = no_weight ? negative_ : weight * negative_;
   const Real positive_2 = no_weight ? positive : weight * positive;
   const bool chosen = (positive_2 == Real(0)) && (input == Real(-INF));
-  const Real each = where(chosen, Real(0), positive_2 * logaddexp(-input, Real(0)));
+  const Real each = where(chosen, Real(0), Real(positive_2 * scaled_softplus(-input)));
   const bool chosen_2 = (negative_2 == Real(0)) && (input == Real(INF));
-  const Real masked = where(chosen_2, Real(0), negative_2 * logaddexp(input, Real(0)));
+  const Real masked = where(chosen_2, Real(0), Real(negative_2 * scaled_softplus(input)));
   const Real each_2 = keep<1>(pass, each + masked);
   const Real sum_each_2 = sum<2>(pass, each_2);  // along all axes
   const Real sum_each_2_2 = rearrange<3>(pass, sum_each_2);  // to a scalar
@@ -34,7 +36,7 @@ __device__ void binary_cross_entropy_with_logits_forward(
   output<6>(pass, loss);
 }
 
-// binary_cross_entropy_with_logits_backward, graph 0ec3f0b345a0
+// binary_cross_entropy_with_logits_backward, graph a3cdaa9f72bf
 //   n = size(broadcast_like(broadcast_like(negative_2, positive_2), input), None)
 //   no_pos_weight = pos_weight is None
 //   no_weight = weight is None
@@ -49,25 +51,27 @@ __device__ void binary_cross_entropy_with_logits_backward(
   const Real negative_2 = no_weight ? negative_ : weight * negative_;
   const Real positive_2 = no_weight ? positive : weight * positive;
   const Real deach = reduction_is_none ? dloss : reduction_is_sum ? dloss_2 : divide(dloss_2, n);
-  const Real dnegative = deach * logaddexp(input, Real(0));
-  const Real dnegative_2 = no_weight ? dnegative : dnegative * weight;
+  const Scaled<Real> dnegative = deach * scaled_softplus(input);
+  const Real dnegative_2 = Real(no_weight ? dnegative : Scaled<Real>(Real(dnegative * weight)));
   const Real minus_input = -input;
-  const Real dpositive = deach * logaddexp(minus_input, Real(0));
-  const Real dpositive_2 = no_weight ? dpositive : dpositive * weight;
+  const Scaled<Real> dpositive = deach * scaled_softplus(minus_input);
+  const Scaled<Real> dpositive_2 = no_weight ? dpositive : dpositive * weight;
   const bool chosen = (negative_2 == Real(0)) && (input == Real(INF));
   const bool chosen_2 = (positive_2 == Real(0)) && (input == Real(-INF));
-  const Real masked = where(chosen_2, Real(0), -(deach * positive_2 * sigmoid(minus_input)));
-  const Real dinput_term = where(chosen, Real(0), deach * negative_2 * sigmoid(input)) + masked;
-  const Real dinput = sum<1>(pass, dinput_term);  // to the shape of input
-  const Real choice = no_pos_weight ? where(chosen_2, Real(0), dpositive_2) : Real(0);
-  const Real choice_2 = no_pos_weight ? Real(0) : where(chosen_2, Real(0), dpositive_2 * pos_weight);
+  const Real minus = -Real(deach * positive_2 * scaled_sigmoid(minus_input));
+  const Real masked = where(chosen, Real(0), Real(deach * negative_2 * scaled_sigmoid(input)));
+  // to the shape of input
+  const Real dinput = sum<1>(pass, masked + where(chosen_2, Real(0), minus));
+  const Real choice = no_pos_weight ? where(chosen_2, Real(0), Real(dpositive_2)) : Real(0);
+  const Real masked_2 = where(chosen_2, Real(0), Real(dpositive_2 * pos_weight));
+  const Real total = where(chosen, Real(0), -dnegative_2) + choice;
   // to the shape of target
-  const Real dtarget = sum<2>(pass, where(chosen, Real(0), -dnegative_2) + choice + choice_2);
-  const Real masked_2 = where(chosen_2, Real(0), dpositive * positive);
+  const Real dtarget = sum<2>(pass, total + (no_pos_weight ? Real(0) : masked_2));
+  const Real masked_3 = where(chosen_2, Real(0), Real(dpositive * positive));
   // to the shape of weight
-  const Real dweight = sum<3>(pass, where(chosen, Real(0), dnegative * negative_) + masked_2);
+  const Real dweight = sum<3>(pass, where(chosen, Real(0), Real(dnegative * negative_)) + masked_3);
   // to the shape of pos_weight
-  const Real dpos_weight = sum<4>(pass, where(chosen_2, Real(0), dpositive_2 * target));
+  const Real dpos_weight = sum<4>(pass, where(chosen_2, Real(0), Real(dpositive_2 * target)));
   output<5>(pass, dinput);
   output<6>(pass, dtarget);
   output<7>(pass, dweight);

@@ -5,6 +5,8 @@
 // and steps before the first are 0. The activations `silu` and `swish` are the same.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

@@ -3,19 +3,25 @@
 // The op celu. Continuously differentiable exponential linear unit.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 
-// celu_forward, graph 54fede218b31
+// celu_forward, graph a08e3aa6aab2
+//   alpha_rest = alpha - cast(alpha, float32)
 template <typename Real>
-__device__ void celu_forward(Real x, Real alpha, Real& y) {
-  y = where(x > Real(0), x, alpha * expm1(divide(x, alpha)));
+__device__ void celu_forward(Real x, Real alpha, Real alpha_rest, Real& y) {
+  const Real product = Real(alpha * scaled_expm1(divide(twofold(x), twofold(alpha, alpha_rest))));
+  y = where(x > Real(0), x, product);
 }
 
-// celu_backward, graph cd1f849b9acd
+// celu_backward, graph 44df466b8a56
+//   alpha_rest = alpha - cast(alpha, float32)
 template <typename Real>
-__device__ void celu_backward(Real x, Real dy, Real alpha, Real& dx) {
-  dx = where(x > Real(0), dy, divide(dy * alpha * exp(divide(x, alpha)), alpha));
+__device__ void celu_backward(Real x, Real dy, Real alpha, Real alpha_rest, Real& dx) {
+  const Scaled<Real> product = dy * alpha * scaled_exp(divide(twofold(x), twofold(alpha, alpha_rest)));
+  dx = where(x > Real(0), dy, Real(divide(product, alpha)));
 }
 
 }  // namespace opgen

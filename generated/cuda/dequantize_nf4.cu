@@ -5,6 +5,8 @@
 // `block_size` values is multiplied by its entry on the last axis of `absmax`.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

@@ -4,6 +4,8 @@
 // probability p. It stores no mask, so give the gradient the same seed.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

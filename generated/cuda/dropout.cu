@@ -5,6 +5,8 @@
 // training.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

@@ -3,6 +3,8 @@
 // The op dropout1d. Zeroes whole channels of an (N, C, L) array, each with probability p.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

@@ -3,6 +3,8 @@
 // The op dropout2d. Zeroes whole channels of an (N, C, H, W) array, each with probability p.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

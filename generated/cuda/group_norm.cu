@@ -5,6 +5,8 @@
 // Give `num_groups` by keyword.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

@@ -3,6 +3,8 @@
 // The op hardshrink. Zeroes what lies within `lambd` of 0.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

@@ -3,6 +3,8 @@
 // The op hardsigmoid. A piecewise linear sigmoid.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

@@ -3,6 +3,8 @@
 // The op hardswish. x times its hardsigmoid.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

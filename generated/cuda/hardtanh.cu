@@ -3,6 +3,8 @@
 // The op hardtanh. Clamps x. The gradient is 0 at the bounds.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

@@ -3,6 +3,8 @@
 // The op huber_loss. Half the squared error up to `delta`, and linear beyond.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

@@ -5,6 +5,8 @@
 // sum by the size of axis 0.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

@@ -7,6 +7,8 @@
 // a cache of bytes as that type.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

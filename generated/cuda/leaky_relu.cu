@@ -3,6 +3,8 @@
 // The op leaky_relu. ReLU with a slope below zero.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

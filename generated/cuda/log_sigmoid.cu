@@ -3,6 +3,8 @@
 // The op log_sigmoid. The logarithm of the sigmoid.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 
@@ -12,10 +14,10 @@ __device__ void log_sigmoid_forward(Real x, Real& y) {
   y = -logaddexp(-x, Real(0));
 }
 
-// log_sigmoid_backward, graph f4a4ca56bfbd
+// log_sigmoid_backward, graph 2d4ca6056e71
 template <typename Real>
 __device__ void log_sigmoid_backward(Real x, Real dy, Real& dx) {
-  dx = -(-dy * sigmoid(-x));
+  dx = -Real(-dy * scaled_sigmoid(-x));
 }
 
 }  // namespace opgen

@@ -3,6 +3,8 @@
 // The op log_softmax. The logarithm of the softmax.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

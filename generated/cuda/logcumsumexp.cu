@@ -4,6 +4,8 @@
 // element that is masked with -inf adds nothing, and its gradient is 0.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

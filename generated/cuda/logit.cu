@@ -3,6 +3,8 @@
 // The op logit. The inverse of the sigmoid. With `eps`, x is first clamped to [eps, 1 - eps].
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

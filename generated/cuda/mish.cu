@@ -3,25 +3,26 @@
 // The op mish. x times the tanh of its softplus.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 
-// mish_forward, graph a8305b1e6ef4
+// mish_forward, graph b50915359ab1
 template <typename Real>
 __device__ void mish_forward(Real x, Real& y) {
   const Real low = maximum(x, Real(-1000));
-  const Real gate = tanh(logaddexp(x, Real(0)));
-  y = low * gate;
+  const Scaled<Real> gate = scaled_tanh_softplus(x);
+  y = Real(low * gate);
 }
 
-// mish_backward, graph 9edf3b3907b2
+// mish_backward, graph 3f00029c25ba
 template <typename Real>
 __device__ void mish_backward(Real x, Real dy, Real& dx) {
-  const Real value = logaddexp(x, Real(0));
-  const Real gate = tanh(value);
+  const Real gate = Real(scaled_tanh_softplus(x));
   const Real low = maximum(x, Real(-1000));
-  const Real product = minimum(low, Real(1000)) * (Real(4) * sigmoid_slope(Real(2) * value));
-  dx = dy * (gate + product * sigmoid(x));
+  const Scaled<Real> product = minimum(low, Real(1000)) * (Real(4) * scaled_tanh_softplus_slope(x));
+  dx = dy * (gate + Real(product * scaled_sigmoid(x)));
 }
 
 }  // namespace opgen

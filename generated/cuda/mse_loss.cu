@@ -3,6 +3,8 @@
 // The op mse_loss. The squared error.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

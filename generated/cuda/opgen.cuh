@@ -7,6 +7,7 @@
 #include <cuda_fp16.h>
 
 #define OPGEN_INLINE __device__ __forceinline__
+#define OPGEN_FUNCTION OPGEN_INLINE
 
 namespace opgen {
 
@@ -138,13 +139,16 @@ OPGEN_INLINE float expm1(float x) { return short_expm1(x); }
 OPGEN_INLINE double expm1(double x) { return cuda_expm1(x); }
 #endif
 
-// CUDA's erfcf is long enough to keep a half-precision gelu from the memory limit. This is the
-// fit of scripts/fit_polynomials.py: exp(-a^2) / (1 + a (sqrt(pi) - P(a) / Q(a))).
-OPGEN_INLINE float erfc(float x) {
-  const float a = minimum(fabs(x), 10.25f), square = a * a;
+// exp(-a^2) / erfc(a), as scripts/fit_polynomials.py fits it: 1 + a (sqrt(pi) - P(a) / Q(a)).
+OPGEN_INLINE float bell_over_erfc(float a) {
   const float p = fma(fma(fma(0.999871373f, a, 5.77115345f), a, 14.5141754f), a, 16.7508049f);
   const float q = fma(fma(fma(a + 6.65323305f, a, 20.4667511f), a, 33.5675735f), a, 26.0075893f);
-  const float scale = reciprocal(fma(a, fma(-p, reciprocal(q), 1.77245385f), 1.0f));
+  return fma(a, fma(-p, reciprocal(q), 1.77245385f), 1.0f);
+}
+
+// CUDA's erfcf is long enough to keep a kernel of a half type from the memory limit.
+OPGEN_INLINE float erfc(float x) {
+  const float a = minimum(fabs(x), 10.25f), square = a * a, scale = reciprocal(bell_over_erfc(a));
   // exp magnifies the rounding error of the square, so that error is taken out again.
   const float tail = exp(-square) * fma(fma(-a, a, square), scale, scale);
   return x < 0.0f ? 2.0f - tail : tail;
@@ -170,6 +174,33 @@ template <typename Real> OPGEN_INLINE Real logaddexp(Real a, Real b) {
 template <typename Real> OPGEN_INLINE Real xlogy(Real x, Real y) {
   return x == Real(0) && y == y ? Real(0) : x * log(y);
 }
+
+// What twofold.cuh and tails.cuh need of a target. A ROUGH function is for a result of 16 bits.
+enum Precision { FINE, ROUGH };
+
+namespace detail {
+
+template <typename Real> constexpr bool IS_FLOAT32 = sizeof(Real) == 4;
+
+template <typename Real> OPGEN_INLINE Real exact_fma(Real a, Real b, Real c) { return fma(a, b, c); }
+template <typename Real> OPGEN_INLINE Real inverse(Real x) { return reciprocal(x); }
+template <typename Real> OPGEN_INLINE Real negative_abs(Real x) { return -fabs(x); }
+template <Precision, typename Real> OPGEN_INLINE Real exponential(Real x) { return exp(x); }
+template <Precision, typename Real> OPGEN_INLINE Real exp_of_negative(Real x) { return exp(x); }
+
+template <typename Real> OPGEN_INLINE Real by_sign(Real x, Real negative, Real positive) {
+  return x < Real(0) ? negative : positive;
+}
+
+// For a divisor of moderate size. The remainder makes up for the reciprocal's error.
+OPGEN_INLINE float quotient(float a, float b) {
+  const float r = reciprocal(b), rough = a * r;
+  return fma(fma(-rough, b, a), r, rough);
+}
+
+OPGEN_INLINE double quotient(double a, double b) { return a / b; }
+
+}  // namespace detail
 
 // As in Python, the quotient rounds down and the remainder has the sign of the divisor.
 OPGEN_INLINE Int floor_divide(Int a, Int b) {

@@ -4,6 +4,8 @@
 // axis 1.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

@@ -6,6 +6,8 @@
 // scale.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

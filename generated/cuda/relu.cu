@@ -3,6 +3,8 @@
 // The op relu. Rectified linear unit.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

@@ -3,6 +3,8 @@
 // The op relu6. ReLU, capped at 6.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

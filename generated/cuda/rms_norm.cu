@@ -3,6 +3,8 @@
 // The op rms_norm. Divides x by its root mean square along `axis`, then scales it.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

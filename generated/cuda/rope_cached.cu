@@ -7,6 +7,8 @@
 // NaN. The tables get no gradient.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

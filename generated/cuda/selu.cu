@@ -3,6 +3,8 @@
 // The op selu. Scaled exponential linear unit.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

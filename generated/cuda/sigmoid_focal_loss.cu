@@ -4,10 +4,12 @@
 // torchvision. A negative `alpha` weights both classes alike.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 
-// sigmoid_focal_loss_forward, graph 98f64581f9f7
+// sigmoid_focal_loss_forward, graph afe60dbd6386
 //   value = 0 ** gamma
 //   one_minus_alpha = 1 - alpha
 //   n = size(miss, None)
@@ -24,18 +26,19 @@ __device__ void sigmoid_focal_loss_forward(
     bool reduction_is_none) {
   const Real minus_inputs = -inputs;
   const bool chosen = (targets == Real(0)) && (inputs == Real(-INF));
-  const Real entropy = where(chosen, Real(0), targets * logaddexp(minus_inputs, Real(0)));
+  const Real entropy = where(chosen, Real(0), Real(targets * scaled_softplus(minus_inputs)));
   const Real one_minus_targets = Real(1) - targets;
-  const Real product = one_minus_targets * logaddexp(inputs, Real(0));
+  const Real product = Real(one_minus_targets * scaled_softplus(inputs));
   const Real masked = where((targets == Real(1)) && (inputs == Real(INF)), Real(0), product);
   const Real entropy_2 = entropy + masked;
-  const Real miss = targets * sigmoid(minus_inputs) + one_minus_targets * sigmoid(inputs);
+  const Real product_2 = Real(one_minus_targets * scaled_sigmoid(inputs));
+  const Real miss = Real(targets * scaled_sigmoid(minus_inputs)) + product_2;
   const bool chosen_2 = miss == Real(0);
   const Real value_2 = pow(miss, gamma);
   const Real choice = flag ? where(chosen_2, Real(0), value_2) : where(chosen_2, value, value_2);
   const Real focus = flag_2 ? square(miss) : choice;
-  const Real product_2 = focus * (alpha * targets + one_minus_alpha * one_minus_targets);
-  const Real focus_2 = flag_3 ? product_2 : focus;
+  const Real product_3 = focus * (alpha * targets + one_minus_alpha * one_minus_targets);
+  const Real focus_2 = flag_3 ? product_3 : focus;
   const Real masked_entropy_2 = where((focus_2 == Real(0)) && isinf(entropy_2), Real(0), entropy_2);
   const Real entropy_3 = flag_4 ? masked_entropy_2 : entropy_2;
   const Real each = keep<1>(pass, entropy_3 * focus_2);
@@ -47,7 +50,7 @@ __device__ void sigmoid_focal_loss_forward(
   output<6>(pass, loss);
 }
 
-// sigmoid_focal_loss_backward, graph e93e829a4117
+// sigmoid_focal_loss_backward, graph 23bab5beb7ae
 //   value = 0 ** gamma
 //   one_minus_alpha = 1 - alpha
 //   n = size(miss, None)
@@ -70,15 +73,15 @@ __device__ void sigmoid_focal_loss_backward(
     bool reduction_is_none, bool flag_7, bool flag_8) {
   const bool chosen = (targets == Real(0)) && (inputs == Real(-INF));
   const Real minus_inputs = -inputs;
-  const Real value_2 = logaddexp(minus_inputs, Real(0));
-  const Real entropy = where(chosen, Real(0), targets * value_2);
+  const Scaled<Real> value_2 = scaled_softplus(minus_inputs);
+  const Real entropy = where(chosen, Real(0), Real(targets * value_2));
   const bool chosen_2 = (targets == Real(1)) && (inputs == Real(INF));
   const Real one_minus_targets = Real(1) - targets;
-  const Real value_3 = logaddexp(inputs, Real(0));
-  const Real entropy_2 = entropy + where(chosen_2, Real(0), one_minus_targets * value_3);
-  const Real value_4 = sigmoid(minus_inputs);
-  const Real sigmoid_inputs = sigmoid(inputs);
-  const Real miss = targets * value_4 + one_minus_targets * sigmoid_inputs;
+  const Scaled<Real> value_3 = scaled_softplus(inputs);
+  const Real entropy_2 = entropy + where(chosen_2, Real(0), Real(one_minus_targets * value_3));
+  const Scaled<Real> value_4 = scaled_sigmoid(minus_inputs);
+  const Scaled<Real> sigmoid_inputs = scaled_sigmoid(inputs);
+  const Real miss = Real(targets * value_4) + Real(one_minus_targets * sigmoid_inputs);
   const bool chosen_3 = miss == Real(0);
   const Real value_5 = pow(miss, gamma);
   const Real choice = flag_3 ? where(chosen_3, Real(0), value_5) : where(chosen_3, value, value_5);
@@ -94,27 +97,28 @@ __device__ void sigmoid_focal_loss_backward(
   const Real masked = where(flag, dfocus_2 * gamma * pow(miss, gamma_minus_one), Real(0));
   const Real choice_2 = flag_3 ? dfocus_2 * exp(gamma * log(miss)) * gamma / miss : masked;
   const Real dmiss = flag_4 ? Real(2) * dfocus_2 * miss : where(chosen_5, choice_2, Real(0));
-  const Real slope_inputs = sigmoid_slope(inputs);
-  const Real dz = dmiss * one_minus_targets * slope_inputs - dmiss * targets * slope_inputs;
+  const Scaled<Real> slope_inputs = scaled_sigmoid_slope(inputs);
+  const Real product = Real(dmiss * one_minus_targets * slope_inputs);
+  const Real dz = product - Real(dmiss * targets * slope_inputs);
   const Real dentropy = deach * focus_2;
   const Real dentropy_2 = flag_6 ? where(chosen_4, Real(0), dentropy) : dentropy;
   const bool chosen_6 = (flag_4 ? false : chosen_5) || flag_2;
   const bool chosen_7 = chosen_6 && !((inputs < Real(-1000)) || (inputs > Real(1000)));
   const bool chosen_8 = flag_8 ? true : flag_6 ? !chosen_4 : false;
   const bool chosen_9 = chosen_8 && !chosen_2;
-  const Real masked_2 = where(chosen_9, dentropy_2 * one_minus_targets * sigmoid_inputs, Real(0));
+  const Real product_2 = Real(dentropy_2 * one_minus_targets * sigmoid_inputs);
   const bool chosen_10 = chosen_8 && !chosen;
-  const Real masked_3 = where(chosen_10, -(dentropy_2 * targets * value_4), Real(0));
-  // to the shape of inputs
-  const Real dinputs = sum<1>(pass, where(chosen_7, dz, Real(0)) + masked_2 + masked_3);
+  const Real total_2 = where(chosen_7, dz, Real(0)) + where(chosen_9, product_2, Real(0));
+  const Real dinputs_term = total_2 + where(chosen_10, -Real(dentropy_2 * targets * value_4), Real(0));
+  const Real dinputs = sum<1>(pass, dinputs_term);  // to the shape of inputs
   const Real dfocus_times_focus = dfocus * focus;
-  const Real choice_3 = flag_5 ? dfocus_times_focus * alpha : Real(0);
-  const Real choice_4 = flag_5 ? dfocus_times_focus * one_minus_alpha : Real(0);
-  const Real total_2 = choice_4 + where(chosen_6, dmiss * sigmoid_inputs, Real(0));
-  const Real total_3 = total_2 + where(chosen_9, dentropy_2 * value_3, Real(0));
-  const Real difference = choice_3 + where(chosen_6, dmiss * value_4, Real(0)) - total_3;
-  // to the shape of targets
-  const Real dtargets = sum<2>(pass, difference + where(chosen_10, dentropy_2 * value_2, Real(0)));
+  const Real masked_2 = where(chosen_6, Real(dmiss * value_4), Real(0));
+  const Real choice_3 = flag_5 ? dfocus_times_focus * one_minus_alpha : Real(0);
+  const Real total_3 = choice_3 + where(chosen_6, Real(dmiss * sigmoid_inputs), Real(0));
+  const Real total_4 = total_3 + where(chosen_9, Real(dentropy_2 * value_3), Real(0));
+  const Real difference = (flag_5 ? dfocus_times_focus * alpha : Real(0)) + masked_2 - total_4;
+  const Real dtargets_term = difference + where(chosen_10, Real(dentropy_2 * value_2), Real(0));
+  const Real dtargets = sum<2>(pass, dtargets_term);  // to the shape of targets
   output<3>(pass, dinputs);
   output<4>(pass, dtargets);
 }

@@ -3,21 +3,24 @@
 // The op silu. Sigmoid linear unit, or swish.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 
-// silu_forward, graph cdd79d0cba57
+// silu_forward, graph 0e5276839f2e
 template <typename Real>
 __device__ void silu_forward(Real x, Real& y) {
   const Real low = maximum(x, Real(-1000));
-  y = low * sigmoid(x);
+  y = Real(low * scaled_sigmoid(x));
 }
 
-// silu_backward, graph 548658c2b223
+// silu_backward, graph 924f83f44d37
 template <typename Real>
 __device__ void silu_backward(Real x, Real dy, Real& dx) {
   const Real low = maximum(x, Real(-1000));
-  dx = dy * (sigmoid(x) + minimum(low, Real(1000)) * sigmoid_slope(x));
+  const Real product = Real(minimum(low, Real(1000)) * scaled_sigmoid_slope(x));
+  dx = dy * (Real(scaled_sigmoid(x)) + product);
 }
 
 }  // namespace opgen

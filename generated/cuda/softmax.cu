@@ -3,6 +3,8 @@
 // The op softmax. exp(x), scaled to sum to 1 along `axis`.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

@@ -3,21 +3,25 @@
 // The op softplus. A smooth ReLU, exact for every x.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 
-// softplus_forward, graph f7748e89b3dc
+// softplus_forward, graph 412bd69fd3c0
+//   beta_rest = beta - cast(beta, float32)
 template <typename Real>
-__device__ void softplus_forward(Real x, Real beta, Real& y) {
-  const Real z = beta * x;
-  y = where(z > Real(50), x, divide(logaddexp(z, Real(0)), beta));
+__device__ void softplus_forward(Real x, Real beta, Real beta_rest, Real& y) {
+  const Twofold<Real> z = twofold(beta, beta_rest) * twofold(x);
+  y = where(Real(z) > Real(50), x, Real(divide(scaled_softplus(z), beta)));
 }
 
-// softplus_backward, graph 4d9f8e61a2ab
+// softplus_backward, graph 284d68ee0222
+//   beta_rest = beta - cast(beta, float32)
 template <typename Real>
-__device__ void softplus_backward(Real x, Real dy, Real beta, Real& dx) {
-  const Real z = beta * x;
-  dx = dy * sigmoid(z);
+__device__ void softplus_backward(Real x, Real dy, Real beta, Real beta_rest, Real& dx) {
+  const Twofold<Real> z = twofold(beta, beta_rest) * twofold(x);
+  dx = Real(dy * scaled_sigmoid(z));
 }
 
 }  // namespace opgen

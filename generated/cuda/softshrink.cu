@@ -3,6 +3,8 @@
 // The op softshrink. Moves x towards 0 by `lambd`.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

@@ -3,6 +3,8 @@
 // The op softsign. x / (1 + |x|).
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

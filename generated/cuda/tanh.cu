@@ -3,6 +3,8 @@
 // The op tanh. Hyperbolic tangent.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 
@@ -12,10 +14,10 @@ __device__ void tanh_forward(Real x, Real& y) {
   y = tanh(x);
 }
 
-// tanh_backward, graph e97f4d223d41
+// tanh_backward, graph 1a8f7017c598
 template <typename Real>
 __device__ void tanh_backward(Real x, Real dy, Real& dx) {
-  dx = dy * (Real(4) * sigmoid_slope(Real(2) * x));
+  dx = Real(dy * (Real(4) * scaled_sigmoid_slope(Real(2) * x)));
 }
 
 }  // namespace opgen

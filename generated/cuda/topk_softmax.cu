@@ -6,6 +6,8 @@
 // is masked with -inf has weight 0.
 #include "opgen.cuh"
 #include "hooks.cuh"
+#include "twofold.cuh"
+#include "tails.cuh"
 
 namespace opgen {
 

@@ -14,7 +14,7 @@ from opgen.plan.launch import Variant
 from opgen.plan.program import SUFFIXES, Program
 
 _GENERATOR = ("ir", "plan", "codegen")
-_BOTH_TARGETS = ("cuda/hooks.cuh", "cuda/excerpts.j2")
+_BOTH_TARGETS = (*resources.SHARED_HEADERS, "excerpts.j2")
 
 
 class Generated(NamedTuple):
@@ -27,7 +27,7 @@ class Generated(NamedTuple):
 @cache
 def generator_digest(target: str) -> str:
     """Of everything that turns a graph into a target's text."""
-    shared = b"".join((resources.TEMPLATES / name).read_bytes() for name in _BOTH_TARGETS)
+    shared = b"".join((resources.TEMPLATES / "cuda" / name).read_bytes() for name in _BOTH_TARGETS)
     digest = blake2b(shared, digest_size=16)
     package = Path(resources.__file__).parent
     for folder in (resources.TEMPLATES / target, *(package / name for name in _GENERATOR)):

@@ -9,7 +9,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from opgen.codegen.formula import AxisComments, host_comments
-from opgen.codegen.printer import Binding, Printer, Text, call, number, operate
+from opgen.codegen.precise import PrecisePrinter
+from opgen.codegen.printer import Binding, Text, call, number, operate
 from opgen.codegen.signs import never_positive
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import PRIMITIVES
@@ -52,6 +53,11 @@ def _real(value: float) -> str:
     if math.isfinite(value):
         return number(value).code
     return "NOT_A_NUMBER" if math.isnan(value) else "INF" if value > 0 else "-INF"
+
+
+def _has_rest(value: float) -> bool:
+    """Whether float32 rounds it, and has room for what that loses."""
+    return 1e-30 < abs(value) < 1e38 and not (math.frexp(value)[0] * 2**24).is_integer()
 
 
 def _literal(kind: Kind, value: Any, cuda: bool) -> Text:
@@ -147,23 +153,41 @@ def types_of(cuda: bool) -> dict[Kind, str]:
     return (_CUDA_TYPES if cuda else TYPES) | {Kind.DTYPE: "DType"}
 
 
-class PointwisePrinter(Printer):
+class PointwisePrinter(PrecisePrinter):
     def __init__(
         self, program: Program, cuda: bool, names: Mapping[Node, str], namer: Namer
     ) -> None:
-        super().__init__(names, namer)
+        super().__init__(names, namer, program.stage.precision)
         self.cuda, self.flags = cuda, dict[Node, str]()
         self._divisions = cuda_divisions(program) if cuda else {}
-        self._whole = {} if cuda else program.whole
 
-    def operands(self, node: Node) -> Sequence[Node]:
-        return self._whole[node][1:] if node in self._whole else operands(node)
+    def plain_operands(self, node: Node) -> Sequence[Node]:
+        return operands(node)
 
-    def spell(self, node: Node, operands: Sequence[Text]) -> Text:
+    def type_of(self, node: Node) -> str:
+        if node in self.precision.twofold:
+            return "Twofold<Real>"
+        return "Scaled<Real>" if node in self.precision.held else types_of(self.cuda)[node.kind]
+
+    def rounded(self, text: Text) -> Text:
+        return call("Real", text)
+
+    def scaled(self, text: Text) -> Text:
+        return call("Scaled<Real>", text)
+
+    def twofold(self, node: Node, text: Text, *rest: str) -> Text:
+        if node.op == "const" and _has_rest(node.param):
+            return call("literal<Real>", _real(node.param))
+        return call("twofold", text, *rest)
+
+    def tail(self, node: Node, function: str, argument: Text) -> Text:
+        return call(f"scaled_{function}", argument)
+
+    def operation(self, node: Node, operands: Sequence[Text]) -> Text:
         if node in self._divisions:
             return call(self._divisions[node], *operands)
-        if node in self._whole:
-            return call(self._whole[node][0], *operands)
+        if node in self.precision.twofold and node.op in ("maximum", "minimum"):
+            return call(f"twofold_{node.op}", *operands)
         if not self.cuda and node.op == "exp" and never_positive(unwrap(node.args[0])):
             return call("exp_nonpositive", *operands)
         flag = [Text(self.flags[node.args[0]])] if node.op == "select" else []
@@ -223,7 +247,7 @@ def _function(program: Program, cuda: bool) -> CppFunction:
     along = AxisComments(program.names, [*program.graph.inputs, *stage.values])
     lines = []
     for name, node, code in printer.statements(roots, results):
-        declaration = f"const {types[node.kind]} " if stage.cuts or node not in results else ""
+        declaration = f"const {printer.type_of(node)} " if stage.cuts or node not in results else ""
         comment = along(stage.cuts[node].work) if node in stage.cuts else ""
         lines.append(Line(f"{declaration}{name} = {code};", comment))
     if stage.cuts:

@@ -60,17 +60,27 @@ class _ExcerptPrinter(PointwisePrinter):
     def operands(self, node: Node) -> Sequence[Node]:
         return [self._same[node]] if node in self._same else super().operands(node)
 
-    def spell(self, node: Node, operands: Sequence[Text]) -> Text:
+    def tail(self, node: Node, function: str, argument: Text) -> Text:
+        if self.cuda or not self.is_long:
+            return super().tail(node, function, argument)
+        taken = self.precision.tails[node].argument
+        parameter = self.type_of(taken) if taken in self.precision.twofold else "Real"
+        code = super().tail(node, function, Text("a")).code
+        return self._outlined(Shared("Scaled<Real>", (f"{parameter} a",), code), [argument])
+
+    def operation(self, node: Node, operands: Sequence[Text]) -> Text:
         if node in self._same:
             return operands[0]
         if self.cuda or not self.is_long or not is_heavy(node):
-            return super().spell(node, operands)
+            return super().operation(node, operands)
         names = "abcdefgh"[: len(operands)]
         kinds = [self.types[each.kind] for each in self.operands(node)]
         parameters = tuple(map("{} {}".format, kinds, names))
-        code = super().spell(node, [*map(Text, names)]).code
-        name = code.partition("(")[0]
-        self._shared[Shared(self.types[node.kind], parameters, code)] = name
+        code = super().operation(node, [*map(Text, names)]).code
+        return self._outlined(Shared(self.types[node.kind], parameters, code), operands)
+
+    def _outlined(self, function: Shared, operands: Sequence[Text]) -> Text:
+        name = self._shared[function] = function.code.partition("(")[0]
         return call(f"outlined::{name}", *operands)
 
 
@@ -86,26 +96,26 @@ def _divided(statements: Sequence[Statement]) -> list[list[Statement]]:
 
 
 def _printed(name: str, printer: _ExcerptPrinter) -> CppExcerpt:
-    types = printer.types
-    inputs = {name: n.kind for n, name in printer.bound.items() if n.kind is not Kind.DTYPE}
-    results = {name: node.kind for node, name in printer.results.items()}
-    parameters = [f"{types[kind]} {name}" for name, kind in inputs.items()]
-    parameters += [f"{types[kind]}& {name}" for name, kind in results.items()]
+    type_of = printer.type_of
+    inputs = {name: n for n, name in printer.bound.items() if n.kind is not Kind.DTYPE}
+    results = {name: node for node, name in printer.results.items()}
+    parameters = [f"{type_of(node)} {name}" for name, node in inputs.items()]
+    parameters += [f"{type_of(node)}& {name}" for name, node in results.items()]
     statements = printer.statements(printer.results, printer.results)
     steps = _divided(statements) if printer.is_long else [statements]
-    passing, earlier = inputs | results, dict[str, Kind]()
+    passing, earlier = inputs | results, dict[str, Node]()
     for step in steps:
         words = _IDENTIFIER.findall(" ".join(each.code for each in step))
         passing |= {word: earlier[word] for word in words if word in earlier}
-        earlier |= {each.name: each.node.kind for each in step}
+        earlier |= {each.name: each.node for each in step}
 
     def line(each: Statement) -> str:
-        declaration = "" if each.name in passing else f"const {types[each.node.kind]} "
+        declaration = "" if each.name in passing else f"const {type_of(each.node)} "
         return f"{declaration}{each.name} = {each.code};"
 
     fields: dict[str, list[str]] = {}
-    for field, kind in passing.items():
-        fields.setdefault(types[kind], []).append(field)
+    for field, node in passing.items():
+        fields.setdefault(type_of(node), []).append(field)
     lines = {printer.namer("step") if printer.is_long else "": [*map(line, each)] for each in steps}
     return CppExcerpt(name, parameters, lines, fields, list(inputs), list(results))
 

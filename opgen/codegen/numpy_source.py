@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from opgen.codegen.formula import host_comments
-from opgen.codegen.printer import Binding, Printer, Text, call, conditional, number, operate
+from opgen.codegen.precise import PrecisePrinter
+from opgen.codegen.printer import Binding, Text, call, conditional, number, operate
 from opgen.ir import numpy_math
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import PRIMITIVES
@@ -19,6 +20,7 @@ from opgen.plan.program import Program, is_literal
 
 _Guard = frozenset[tuple[Node, bool]]
 _CONVERSIONS = {"to_real": "real", "to_int": "np.int64", "to_bool": "np.bool_"}
+_TAILS = {"exp": "np.exp", "expm1": "np.expm1", "erfc": "nm.precise_erfc"}
 _RESERVED = (*keyword.kwlist, "__debug__", "np", "nm", "real")
 
 
@@ -49,8 +51,21 @@ def _qualified(function: Callable[..., Any]) -> str:
     return f"{'nm' if own else 'np'}.{function.__name__}"
 
 
-class _NumpyPrinter(Printer):
-    def spell(self, node: Node, operands: Sequence[Text]) -> Text:
+class _NumpyPrinter(PrecisePrinter):
+    """A value that is twofold or scaled has the next wider float type."""
+
+    def tail(self, node: Node, function: str, argument: Text) -> Text:
+        if self.precision.tails[node].argument not in self.precision.twofold:
+            argument = call("nm.wide", argument)
+        return call(_TAILS.get(function, f"nm.{function}"), argument)
+
+    def rounded(self, text: Text) -> Text:
+        return call("real", text)
+
+    def twofold(self, node: Node, text: Text, *rest: str) -> Text:
+        return text if is_literal(node) else call("nm.wide", text, *rest)
+
+    def operation(self, node: Node, operands: Sequence[Text]) -> Text:
         if not operands:
             return _literal(node)
         # A Python number takes the type of an array beside it. With none there, it needs `real`.
@@ -102,7 +117,7 @@ def _guards(program: Program) -> dict[Node, _Guard]:
 
 
 def function(program: Program, name: str) -> NumpyFunction:
-    printer = _NumpyPrinter(program.names, Namer(_RESERVED))
+    printer = _NumpyPrinter(program.names, Namer(_RESERVED), program.stage.precision)
     parameters = [*map(printer.bind, program.leaves), "real"]
     comments = host_comments(printer.bound, program.names, program.examples)
     roots = [node for node in program.outputs if not is_literal(node)]

@@ -24,12 +24,35 @@ def _from_libm(function: Callable[[float], float], x: Array) -> Array:
     return values.reshape(x.shape).astype(x.dtype)
 
 
+def wide(x: Array, rest: Array = 0.0) -> Array:
+    """In the next wider type. `rest` is what a float32 has lost of the number it stands for."""
+    if np.result_type(x) != np.float32:
+        return np.asarray(x, np.longdouble)
+    x = np.asarray(x, np.float64)
+    return x + rest if rest and np.isfinite(rest) else x
+
+
 def erf(x: Array) -> Array:
     return _from_libm(math.erf, x)
 
 
 def erfc(x: Array) -> Array:
     return _from_libm(math.erfc, x)
+
+
+def twice_normal_cdf(x: Array) -> Array:
+    return precise_erfc(-x * np.sqrt(x.dtype.type(0.5)))
+
+
+def precise_erfc(x: Array) -> Array:
+    """As `erfc`, but it makes up for rounding a wider argument to float64."""
+    near = x.astype(np.float64)
+    lost = np.where(abs(x) < 40, x - near, 0)
+    return erfc(near) - 2 / math.sqrt(math.pi) * np.exp(-np.square(x)) * lost
+
+
+def gaussian(x: Array) -> Array:
+    return np.exp(-0.5 * np.square(x))
 
 
 def cube(x: Array) -> Array:
@@ -55,6 +78,18 @@ def sigmoid(x: Array) -> Array:
 def sigmoid_slope(x: Array) -> Array:
     small = np.exp(-np.abs(x))
     return small / np.square(1 + small)
+
+
+def softplus(x: Array) -> Array:
+    return np.logaddexp(x, 0)
+
+
+def tanh_softplus(x: Array) -> Array:
+    return np.tanh(softplus(x))
+
+
+def tanh_softplus_slope(x: Array) -> Array:
+    return sigmoid_slope(2 * softplus(x))
 
 
 def xlogy(x: Array, y: Array) -> Array:

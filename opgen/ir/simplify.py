@@ -74,8 +74,10 @@ _STABLE = [
     ("1 - sigmoid(x)", "sigmoid(-x)"),
     ("sigmoid(x) * sigmoid(-x)", "sigmoid_slope(x)"),
     ("1 + erf(x)", "erfc(-x)"),
+    ("a + a * erf(x)", "a * erfc(-x)"),
     ("1 - erf(x)", "erfc(x)"),
     ("1 + tanh(x)", "2 * sigmoid(2 * x)"),
+    ("a + a * tanh(x)", "a * (2 * sigmoid(2 * x))"),
     ("1 - tanh(x)", "2 * sigmoid(-2 * x)"),
     ("1 - square(tanh(x))", "4 * sigmoid_slope(2 * x)"),
 ]

@@ -22,7 +22,9 @@ _CPP_WORDS = """
     threadIdx blockIdx blockDim gridDim warpSize linux unix i386 errno stdin stdout stderr assert
     offsetof alloca math_errhandling
     Real Bool Int Scalar DType opgen cast saturate to_real to_int to_bool exp_nonpositive
-    divide_by_total twice_normal_cdf gaussian cuts given wanted
+    divide_by_total cuts given wanted Twofold Scaled twofold literal twofold_maximum twofold_minimum
+    scaled_exp scaled_expm1 scaled_erfc scaled_sigmoid scaled_sigmoid_slope scaled_softplus
+    scaled_tanh_softplus scaled_tanh_softplus_slope scaled_twice_normal_cdf scaled_gaussian
     to_bits from_bits lookup Table Float8E4M3 Float8E5M2
 """
 CPP_RESERVED = frozenset(_CPP_WORDS.split()) | frozenset(PRIMITIVES)

@@ -9,14 +9,15 @@ from typing import NamedTuple
 
 from opgen.caching import cached_property
 from opgen.hashing import blake2b
-from opgen.ir import derive, patterns
+from opgen.ir import derive
 from opgen.ir.dtypes import FLOAT8
 from opgen.ir.graph import Graph
-from opgen.ir.node import Kind, Node, ancestors, arrays, walk
+from opgen.ir.node import Kind, Node, ancestors, arrays
 from opgen.ir.rewrite import Stripper
 from opgen.ir.structural import STRUCTURAL, Role, mixes, role, structure, unwrap
 from opgen.plan.excerpts import deepest_chain, is_long
 from opgen.plan.naming import Namer, cpp_spelling, describe, describe_by_use
+from opgen.plan.precision import Precision, precision
 
 # That of generated packages. Raise it when an earlier release could not run some of them.
 FORMAT = 4
@@ -27,8 +28,6 @@ SUFFIXES = {"cpu": ".cpp", "cuda": ".cu"}
 _COMBINING = (Role.REDUCTION, Role.SWEEP)
 _MOST_CUTS, _LONGEST_CHAIN = 48, 12  # of an ordinary program; the chain is one of reductions
 _LITERALS = ("const", "zero", "absent")
-# Functions of `x` that the CPU has in one piece, with no rounding of the argument.
-_WHOLE = {"twice_normal_cdf": "erfc(-0.7071067811865476 * x)", "gaussian": "exp(-0.5 * square(x))"}
 
 
 def is_literal(node: Node) -> bool:
@@ -74,6 +73,7 @@ class Stage(NamedTuple):
     results: list[Node]  # reference parameters, or else numbered on from the last cut
     exits: dict[Node, tuple[int, int]]  # where a value is taken out: a number, and which operand
     is_large: bool  # so that kernels do not call it, but hold their own excerpts of it
+    precision: Precision
 
 
 class Program:
@@ -104,7 +104,8 @@ class Program:
         used = {arg: None for node in self.nodes if node.op != "input" for arg in node.args}
         used |= dict.fromkeys(self.outputs)
         hosts = [node for node in used if node.host and not is_literal(node)]
-        return [*(node for node in found if node in used), *hosts]
+        rests = [node for node in self.stage.precision.rests.values() if node not in used]
+        return [*(node for node in found if node in used), *hosts, *rests]
 
     @property
     def examples(self) -> list[Node]:
@@ -186,6 +187,9 @@ class Program:
             order = {unwrap(node): at for at, node in enumerate(self.outputs)}
             results = sorted(computed.intersection(results), key=order.__getitem__)
             used = [arg for node in body for arg in operands(node)]
+        ends = [*cuts, *results, *(node for cut in cuts.values() for node in cut.operands)]
+        precise = precision([*filter(is_pointwise, body)], computed, ends)
+        used += precise.rests.values()
         values = [arg for arg in dict.fromkeys(used) if arg not in computed and not is_literal(arg)]
         order = {node: at for at, node in enumerate(self.graph.parameters)}
         values.sort(key=lambda node: (node.host, order.get(node, len(order))))
@@ -198,28 +202,20 @@ class Program:
                     exits.setdefault(node, (number, at))
         chain = deepest_chain(self.nodes, {n for n in self.nodes if role(n) in _COMBINING})
         is_large = is_long(body) or len(cuts) > _MOST_CUTS or chain > _LONGEST_CHAIN
-        return Stage(self.prefix, values, flags, body, cuts, results, exits, is_large)
+        return Stage(self.prefix, values, flags, body, cuts, results, exits, is_large, precise)
 
     def _cuts(self, body: list[Node]) -> dict[Node, CutPoint]:
-        marked = _crossing(self.nodes, self.outputs) | self._row_uses.keys()
+        marked = _crossing(self.nodes, self.outputs)
+        if marked:
+            ends = [*self._row_uses, *map(unwrap, self.outputs)]
+            marked -= precision([*filter(is_pointwise, body)], set(body), ends).unbroken
+        marked |= self._row_uses.keys()
         work = {node: node for node in body if node in marked or not is_pointwise(node)}
         users = Counter([*(arg for node in body for arg in operands(node)), *self.outputs])
         for node in body:  # a reduction that drops its axes is one cut, not two
             if _drops_axes(node) and users[source := node.args[0]] == 1:
                 work[node] = work.pop(source)
         return {node: CutPoint(number, node, work[node]) for number, node in enumerate(work, 1)}
-
-    @cached_property
-    def whole(self) -> dict[Node, tuple[str, Node]]:
-        """The values that one of `_WHOLE` gives, with no cut inside: its name, and its argument."""
-        found = {}
-        for node in self.stage.body:
-            for name, text in _WHOLE.items():
-                if x := patterns.match(text, node).get("x"):
-                    inside = walk(node.args, lambda each: () if each is x else each.args)
-                    if self.stage.cuts.keys().isdisjoint(set(inside) - {x}):
-                        found[node] = name, unwrap(x)
-        return found
 
     @cached_property
     def fingerprint(self) -> str:
@@ -230,8 +226,9 @@ class Program:
         groups = [self.outputs, self.leaves]
         if stage.body:
             groups.append([*stage.values, *stage.flags, *stage.cuts, *stage.results])
-        if self.whole:
-            groups.append(list(self.whole))
+        if stage.precision.tails:
+            marked = stage.precision.twofold | stage.precision.scaled
+            groups.append([node for node in stage.body if node in marked])
         for group in groups:
             digest.update(b"".join(node.digest for node in group) + b";")
         return digest.hexdigest()
@@ -253,6 +250,8 @@ class Program:
             if node.op in ("gather", "scatter") and is_pointwise(at := unwrap(node.args[1])):
                 wanted.setdefault(at, "where_to" if node.op == "scatter" else "where_from")
         names |= {node: name for node, name in wanted.items() if node.host and node not in names}
+        for host, rest in self.stage.precision.rests.items():
+            names.setdefault(rest, f"{describe(host, names)}_rest")
         for node in self.nodes:
             if node.op == "rearrange" and unwrap(node.args[0]).op == "input" and node not in names:
                 names[node] = wanted.get(node) or describe(node, names)

@@ -236,6 +236,8 @@ class Survey:
             needs = [
                 n for n in live if is_taken(n) and n.kind.numeric and not (cost and is_literal(n))
             ]
+            rests = self._stage.precision.rests
+            needs += [rests[n] for n in needs if cost and n in rests and rests[n] not in needs]
             self._needs[node] = needs, cost
         return self._needs[node]
 

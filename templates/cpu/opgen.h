@@ -6,6 +6,7 @@
 #include "math.h"
 #include "storage.h"
 #include "table.h"
+#include "tails.h"
 
 #include "../cuda/hooks.cuh"
 

@@ -40,9 +40,10 @@ def _cpu_files(library: str, functions: Sequence[Exported]) -> dict[str, str]:
         f"src/cpu/{p.name}": _COPIED + p.read_text("utf-8")
         for p in sorted((resources.TEMPLATES / "cpu").glob("*.h"))
     }
-    files["src/cuda/hooks.cuh"] = _COPIED + (resources.TEMPLATES / "cuda/hooks.cuh").read_text(
-        "utf-8"
-    )
+    for name in resources.SHARED_HEADERS:
+        files[f"src/cuda/{name}"] = _COPIED + (resources.TEMPLATES / "cuda" / name).read_text(
+            "utf-8"
+        )
     files["src/cpu/names.h"] = render.fill("export/names.h.j2", library=library)
     sources, op_files = [], _op_files(functions, "cpu")
     for function in functions:

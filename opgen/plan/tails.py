@@ -1,0 +1,118 @@
+"""Recognises the functions whose tails fall exponentially, however a formula spells them."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from opgen.ir.node import Node
+from opgen.ir.structural import unwrap
+
+_ALONE = ("exp", "expm1", "erfc", "sigmoid", "sigmoid_slope")
+# Spellings of one constant, such as sqrt(0.5) and 1 / sqrt(2), differ in their last bits.
+_SAME_CONSTANT = 1e-15
+# Above this, softplus(x) is x in float64.
+_SOFTPLUS_IS_X = 37
+
+# Whether a node may be looked into. A kernel may be given the value of any other.
+IsOpen = Callable[[Node], bool]
+
+
+class Tail(NamedTuple):
+    """A node as `function` of `argument`, or of its negative."""
+
+    function: str
+    argument: Node
+    negated: bool = False
+
+
+def _args(node: Node) -> list[Node]:
+    return [unwrap(arg) for arg in node.args]
+
+
+def _multiples(node: Node, is_open: IsOpen) -> Iterator[tuple[float, Node]]:
+    """Each way to see the node as a constant times another, from the outside in."""
+    factor = 1.0
+    while True:
+        yield factor, node
+        if not is_open(node):
+            return
+        match node.op, _args(node):
+            case "negative", [inner]:
+                factor = -factor
+            case "multiply", [inner, by] if by.op == "const":
+                factor *= by.param
+            case "multiply", [by, inner] if by.op == "const":
+                factor *= by.param
+            case "divide", [inner, by] if by.op == "const" and by.param:
+                factor /= by.param
+            case _:
+                return
+        node = inner
+
+
+def _is(value: float, constant: float) -> bool:
+    return math.isclose(value, constant, rel_tol=_SAME_CONSTANT)
+
+
+def _normal_cdfs(argument: Node, is_open: IsOpen) -> list[Tail]:
+    return [
+        Tail("twice_normal_cdf", x, factor > 0)
+        for factor, x in _multiples(argument, is_open)
+        if _is(abs(factor), math.sqrt(0.5))
+    ]
+
+
+def _gaussians(argument: Node, is_open: IsOpen) -> list[Tail]:
+    *_, (factor, product) = _multiples(argument, is_open)
+    if product.op not in ("square", "multiply") or not is_open(product):
+        return []
+    sides = _args(product)
+    seconds = {x: second for second, x in _multiples(sides[-1], is_open)}
+    return [
+        Tail("gaussian", x)
+        for first, x in _multiples(sides[0], is_open)
+        if x in seconds and _is(factor * first * seconds[x], -0.5)
+    ]
+
+
+def _softplus_argument(node: Node) -> Node | None:
+    if node.op == "logaddexp":
+        for x, zero in (_args(node), _args(node)[::-1]):
+            if (zero.op, zero.param) == ("const", 0):
+                return x
+    return None
+
+
+def _under_softplus(node: Node, is_open: IsOpen, least_bound: float) -> Node | None:
+    """The `x` of a softplus, which may be replaced by `x` itself above a bound."""
+    if not is_open(node):
+        return None
+    if node.op != "where":
+        return _softplus_argument(node)
+    test, x, below = _args(node)
+    if test.op != "greater" or not is_open(below) or _softplus_argument(below) is not x:
+        return None
+    tested, bound = _args(test)
+    return x if tested is x and bound.op == "const" and bound.param >= least_bound else None
+
+
+def tail(node: Node, is_open: IsOpen) -> Tail | None:
+    """The function that takes in the most of the work before the node."""
+    if x := _softplus_argument(node):
+        return Tail("softplus", x)
+    if node.op == "tanh":  # which is 1 in float64 from half as far out
+        x = _under_softplus(unwrap(node.args[0]), is_open, _SOFTPLUS_IS_X / 2 + 1)
+        return Tail("tanh_softplus", x) if x else None
+    if node.op not in _ALONE:
+        return None
+    (argument,) = _args(node)
+    found = [Tail(node.op, argument)]
+    if node.op == "erfc":
+        found += _normal_cdfs(argument, is_open)
+    elif node.op == "exp":
+        found += _gaussians(argument, is_open)
+    elif node.op == "sigmoid_slope":
+        for factor, inner in _multiples(argument, is_open):
+            if factor == 2 and (x := _under_softplus(inner, is_open, _SOFTPLUS_IS_X)):
+                found.append(Tail("tanh_softplus_slope", x))
+    return found[-1]

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import opgen
-from opgen.errors import BackendUnavailable, CompileError
+from opgen.errors import BackendUnavailable, CompileError, OverCapacity
 from opgen.language.source import OpdefError
 
 # Commands that live beside their tool, and load only when run or listed.
@@ -41,7 +41,7 @@ class _Commands(click.Group):
             raise
         except BrokenPipeError:
             raise
-        except (BackendUnavailable, CompileError, OSError) as problem:
+        except (BackendUnavailable, CompileError, OSError, OverCapacity) as problem:
             raise click.ClickException(str(problem)) from None
 
 

@@ -15,6 +15,10 @@ class CompileError(RuntimeError):
     """A compiler refused generated source. The message holds its output."""
 
 
+class OverCapacity(ValueError):
+    """A function is too large to compile or to differentiate."""
+
+
 class TraceWarning(UserWarning):
     """A traced function's result may differ from that of the plain function."""
 

@@ -6,10 +6,11 @@ compiled once and alone. On the CPU these also share one copy of each heavy func
 
 import re
 from collections.abc import Sequence
+from string import ascii_lowercase
 from typing import NamedTuple
 
 from opgen.codegen.cpp import PointwisePrinter, types_of
-from opgen.codegen.printer import Statement, Text, call
+from opgen.codegen.printer import Statement, Text
 from opgen.ir.node import Kind, Node, walk
 from opgen.plan.excerpts import Excerpt, is_heavy, is_long
 from opgen.plan.invocations import Invocation
@@ -21,10 +22,11 @@ _STEP_LENGTH = 4000  # in characters of code
 _IDENTIFIER = re.compile(r"\b[A-Za-z_]\w*")
 
 
-class Shared(NamedTuple):
-    """A heavy function, out of line."""
+class Outlined(NamedTuple):
+    """A heavy function, as a member of the steps that hides the inline one."""
 
     type: str
+    name: str
     parameters: tuple[str, ...]
     code: str
 
@@ -33,55 +35,35 @@ class CppExcerpt(NamedTuple):
     name: str
     parameters: list[str]
     steps: dict[str, list[str]]  # the lines of each. A short excerpt has one, with no name.
+    outlined: list[Outlined]
     fields: dict[str, list[str]]  # by type: the values that pass into a step or out of one
     inputs: list[str]
     results: list[str]
 
 
-class CppExcerpts(NamedTuple):
-    shared: dict[Shared, str]  # with their names
-    excerpts: list[CppExcerpt]
-
-
 class _ExcerptPrinter(PointwisePrinter):
-    def __init__(
-        self, program: Program, cuda: bool, name: str, excerpt: Excerpt, shared: dict[Shared, str]
-    ) -> None:
-        reserved = CPP_RESERVED | {name, f"{name}_steps", "steps"}
-        super().__init__(program, cuda, {}, Namer(reserved, cpp_spelling))
-        self._same, self._shared, self.types = dict(excerpt.same), shared, types_of(cuda)
-        self.bound = {node: self.namer(wanted) for node, wanted in excerpt.inputs} | dict(
-            excerpt.dtypes
-        )
-        self.results = {node: self.namer(wanted) for node, wanted in excerpt.results}
+    def __init__(self, program: Program, cuda: bool, name: str, excerpt: Excerpt) -> None:
+        namer = Namer(CPP_RESERVED | {name, f"{name}_steps", "steps"}, cpp_spelling)
+        super().__init__(program, cuda, program.kernel_names, namer)
+        self._same, self.types = dict(excerpt.same), types_of(cuda)
+        self.bound = {node: namer(wanted) for node, wanted in excerpt.inputs} | dict(excerpt.dtypes)
+        self.results = {node: namer(wanted) for node, wanted in excerpt.results}
+        self.outlined: dict[Outlined, None] = {}
         nodes = walk(self.results, lambda node: () if node in self.bound else self.operands(node))
         self.is_long = is_long([n for n in nodes if n not in self.bound and not is_literal(n)])
 
     def operands(self, node: Node) -> Sequence[Node]:
         return [self._same[node]] if node in self._same else super().operands(node)
 
-    def tail(self, node: Node, function: str, argument: Text) -> Text:
-        if self.cuda or not self.is_long:
-            return super().tail(node, function, argument)
-        taken = self.precision.tails[node].argument
-        parameter = self.type_of(taken) if taken in self.precision.twofold else "Real"
-        code = super().tail(node, function, Text("a")).code
-        return self._outlined(Shared("Scaled<Real>", (f"{parameter} a",), code), [argument])
-
-    def operation(self, node: Node, operands: Sequence[Text]) -> Text:
+    def spell(self, node: Node, operands: Sequence[Text]) -> Text:
         if node in self._same:
             return operands[0]
-        if self.cuda or not self.is_long or not is_heavy(node):
-            return super().operation(node, operands)
-        names = "abcdefgh"[: len(operands)]
-        kinds = [self.types[each.kind] for each in self.operands(node)]
-        parameters = tuple(map("{} {}".format, kinds, names))
-        code = super().operation(node, [*map(Text, names)]).code
-        return self._outlined(Shared(self.types[node.kind], parameters, code), operands)
-
-    def _outlined(self, function: Shared, operands: Sequence[Text]) -> Text:
-        name = self._shared[function] = function.code.partition("(")[0]
-        return call(f"outlined::{name}", *operands)
+        if self.is_long and is_heavy(node) and not self.cuda:
+            names, types = ascii_lowercase[: len(operands)], self.types
+            taken = tuple(f"{types[n.kind]} {name}" for n, name in zip(self.operands(node), names))
+            code = super().spell(node, [*map(Text, names)]).code
+            self.outlined[Outlined(types[node.kind], code.partition("(")[0], taken, code)] = None
+        return super().spell(node, operands)
 
 
 def _divided(statements: Sequence[Statement]) -> list[list[Statement]]:
@@ -117,18 +99,18 @@ def _printed(name: str, printer: _ExcerptPrinter) -> CppExcerpt:
     for field, node in passing.items():
         fields.setdefault(type_of(node), []).append(field)
     lines = {printer.namer("step") if printer.is_long else "": [*map(line, each)] for each in steps}
-    return CppExcerpt(name, parameters, lines, fields, list(inputs), list(results))
+    return CppExcerpt(
+        name, parameters, lines, [*printer.outlined], fields, list(inputs), list(results)
+    )
 
 
-def excerpts_of(variant: Variant, program: Program, target: str) -> CppExcerpts:
+def excerpts_of(variant: Variant, program: Program, target: str) -> list[CppExcerpt]:
     """All the mathematics that a kernel of a large program calls."""
     passes = [*variant.body.passes, variant.body.per_row]
     passes += [each.prelude for each in variant.body.passes]
     calls = [call for each in filter(None, passes) for call in (*each.shared_calls, *each.calls)]
     wanted = {c.function: c.excerpt for c in calls if isinstance(c, Invocation) and c.excerpt}
-    shared: dict[Shared, str] = {}
-    printed = [
-        _printed(name, _ExcerptPrinter(program, target == "cuda", name, excerpt, shared))
+    return [
+        _printed(name, _ExcerptPrinter(program, target == "cuda", name, excerpt))
         for name, excerpt in wanted.items()
     ]
-    return CppExcerpts(shared, printed)

@@ -116,12 +116,8 @@ def numpy_function(program: Program, name: str) -> str:
 
 
 def _excerpts(variant: Variant, program: Program, target: str) -> str:
-    found = cpp_excerpts.excerpts_of(variant, program, target) if program.stage.is_large else None
-    return (
-        fill("cuda/excerpts.j2", **found._asdict(), target=target)
-        if found and found.excerpts
-        else ""
-    )
+    found = program.stage.is_large and cpp_excerpts.excerpts_of(variant, program, target)
+    return fill("cuda/excerpts.j2", excerpts=found, target=target) if found else ""
 
 
 def drivers(

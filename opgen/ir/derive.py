@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from opgen.ir import build, meta
+from opgen.ir import build, capacity, meta
 from opgen.ir.batch import Batcher, batch_shape, sample_shape
 from opgen.ir.differentiate import gradients
 from opgen.ir.graph import Check, Graph, Output, Pullback
@@ -50,6 +50,7 @@ def is_linear(outputs: Sequence[Node], variables: Collection[Node]) -> bool:
 
 def tangents(outputs: Sequence[Node], pairs: Sequence[tuple[Node, Node]]) -> list[Node]:
     """Forward mode, given (leaf, tangent) pairs: the transpose of the backward."""
+    capacity.require_differentiable(outputs)
     probes = [
         build.slot(
             f"cotangent {at} of {output.digest.hex()}", Kind.REAL, output.shape, output.dtype
@@ -105,6 +106,8 @@ def _fresh_inputs(graph: Graph, prefix: str, names: Iterable[str]) -> list[Node]
 
 def pullback(graph: Graph, wanted: Sequence[bool]) -> Pullback:
     """The gradient for the wanted parameters. It takes all the inputs."""
+    order = capacity.next_order(graph.order)
+    capacity.require_differentiable(output.value for output in graph.outputs)
     inputs = [at for at, node in enumerate(graph.parameters) if not node.host]
     floats = [at for at, output in enumerate(graph.outputs) if output.value.kind is Kind.REAL]
     targets = tuple(at for at in inputs if wanted[at] and graph.parameters[at].kind is Kind.REAL)
@@ -124,7 +127,7 @@ def pullback(graph: Graph, wanted: Sequence[bool]) -> Pullback:
     attributes = [node for node in graph.parameters if node.host]
     parameters = (*graph.inputs, *given, *attributes)
     derived = Graph(
-        name, parameters, graph.seeds, outputs, tuple(checks), graph.names, graph.built_in
+        name, parameters, graph.seeds, outputs, tuple(checks), graph.names, graph.built_in, order
     )
     cotangents = {len(inputs) + count: at for count, at in enumerate(floats)}
     return Pullback(derived, dict(enumerate(inputs)), {}, cotangents, targets)
@@ -132,6 +135,7 @@ def pullback(graph: Graph, wanted: Sequence[bool]) -> Pullback:
 
 def pushforward(graph: Graph, varying: Sequence[int]) -> Graph:
     """Takes the parameters, then a tangent for each in `varying`; gives the float outputs'."""
+    graph = graph._replace(order=capacity.next_order(graph.order))
     leaves = [graph.parameters[at] for at in varying]
     given = _fresh_inputs(graph, "t", (leaf.param[0] for leaf in leaves))
     floats = [output for output in graph.outputs if output.value.kind is Kind.REAL]

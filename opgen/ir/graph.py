@@ -41,6 +41,7 @@ class Graph(NamedTuple):
     checks: tuple[Check, ...]
     names: Mapping[Node, str]  # what the author called intermediate values
     built_in: tuple[Node, ...] = ()  # parameters that are no longer read, and may be None
+    order: int = 0  # how many times a graph was differentiated to give this one
 
     @property
     def inputs(self) -> list[Node]:

@@ -198,7 +198,7 @@ class Backward:
         }
         parameters = (*held.values(), *given.values(), *forward.attrs.values())
         return Pullback(
-            Graph(name, parameters, self._seeds, results, (*required, *fits), carried),
+            Graph(name, parameters, self._seeds, results, (*required, *fits), carried, order=1),
             {at: inputs.index(each) for at, each in enumerate(saves) if each in inputs},
             {at: positions[each] for at, each in enumerate(saves) if each in positions},
             {len(saves) + count: at for count, at in enumerate(self._cotangents)},

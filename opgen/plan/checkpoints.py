@@ -8,10 +8,9 @@ A checkpoint is a value that is stored, so that later kernels start from there.
 import math
 from collections.abc import Collection, Sequence
 
-from opgen.ir.index_maps import Reduced, Scanned
 from opgen.ir.node import Node, walk
 from opgen.ir.sizes import bets, happens
-from opgen.ir.structural import unwrap
+from opgen.ir.structural import Role, role, unwrap
 from opgen.plan.launch import Launch
 from opgen.plan.program import Program, is_pointwise, operands
 from opgen.plan.survey import Survey
@@ -22,17 +21,14 @@ _LINK_COST = 64  # in `Primitive.cost`: what each of them adds to a kernel that 
 _MOST_REPEATED = 512  # likewise: a value that costs this much to make again is stored
 
 
-def choose(program: Program, survey: Survey, live: Collection[Node]) -> list[Node]:
+def choose(program: Program, survey: Survey) -> list[Node]:
     """Arguments first. None is larger than the call's own arrays, which bounds the memory."""
-    if not program.stage.is_large:
+    links = survey.combining
+    if not program.stage.is_large or len(links) < _FEWEST_LINKS:
         return []
-    nodes = [node for node in program.nodes if node in live]
-    maps = {node: survey.index_map(node) for node in nodes if survey.passed(node) is node}
-    reductions = {node for node, found in maps.items() if isinstance(found, Reduced)}
-    links = reductions | {n for n, found in maps.items() if isinstance(found, Scanned)}
-    if len(links) < _FEWEST_LINKS:
-        return []
-    arrays = [n for n in (*program.graph.inputs, *program.outputs) if n in live and not n.host]
+    reductions = {node for node in links if role(node) is Role.REDUCTION}
+    results = set(map(unwrap, program.outputs))
+    arrays = [node for node in survey.nodes if node.op == "input" or node in results]
     room = [math.prod(survey.shape(node)) for node in arrays]
     chosen: dict[Node, None] = {}
 
@@ -45,9 +41,8 @@ def choose(program: Program, survey: Survey, live: Collection[Node]) -> list[Nod
         own = is_pointwise(node) and node not in chosen
         return survey.needs(node)[1] if own else _LINK_COST * (node in links)
 
-    results = set(map(unwrap, program.outputs))
-    for node in nodes:
-        if node in program.stage.cuts and node in maps and is_pointwise(node):
+    for node in survey.nodes:
+        if node in program.stage.cuts and is_pointwise(node) and survey.passed(node) is node:
             size = math.prod(survey.shape(node))
             is_costly = sum(map(cost, walk([node], sources))) >= _MOST_REPEATED
             if (

@@ -1,9 +1,10 @@
 """The launch plan for one call signature: its buffers, and the kernels that fill them."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from opgen.ir import dtypes, shapes, validity
+from opgen.ir import capacity, dtypes, shapes, validity
 from opgen.ir.evaluate import AbsentError, Evaluator
 from opgen.ir.node import Node, walk
 from opgen.ir.sizes import plain
@@ -81,6 +82,8 @@ def make_plan(
     cpu: CpuModel | None = None,
 ) -> Plan:
     """`aliases` pairs an input with the position of an output that is the very same array."""
+    require = partial(capacity.require_compilable, program.graph.name)
+    require(capacity.operations(specialised.live), "operations", capacity.OPERATIONS)
     real = specialised.real
     outputs: list[Buffer | None] = []
     for output, found, strides, aligned in zip(
@@ -88,9 +91,10 @@ def make_plan(
     ):
         outputs.append(found and Buffer(output.name, *found, strides, aligned))
     survey = Survey(program, evaluate, specialised.live, inputs)
+    require(len(survey.combining), "reductions and scans", capacity.REDUCTIONS)
     same = {(inputs[node], buffer) for node, at in aliases if (buffer := outputs[at])}
     writer = Writer(Lowerer(program, evaluate, survey), survey, real, same)
-    stored = set(map(writer.store, checkpoints.choose(program, survey, specialised.live)))
+    stored = set(map(writer.store, checkpoints.choose(program, survey)))
     for buffer, node in zip(outputs, program.outputs):
         if buffer:
             writer.write(buffer, node)
@@ -108,6 +112,8 @@ def make_plan(
         launches = [cpu_launch.prepare(kernel, evaluate, real, cpu) for kernel in kernels]
     else:
         kernels, launches = cuda_choice.cheapest(schedule, evaluate, real, known)
+    widest = max((len(each.params.accesses) for each in launches), default=0)
+    require(widest, "arrays or slices in one kernel", capacity.OPERANDS)
     launches = checkpoints.share_memory(launches, stored) if stored else launches
     used = dict.fromkeys(buffer for each in launches for _, buffer in each.params.buffers)
     in_place = {

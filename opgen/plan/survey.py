@@ -24,7 +24,7 @@ from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES, Typing
 from opgen.ir.shapes import Dim, Shape
 from opgen.ir.sizes import bets, example, happens, is_one, plain
-from opgen.ir.structural import structure, unwrap
+from opgen.ir.structural import Role, role, structure, unwrap
 from opgen.plan.positions import Index, loops_of
 from opgen.plan.program import Program, is_literal, is_pointwise
 from opgen.plan.terms import Buffer, volume
@@ -82,13 +82,18 @@ class Survey:
         self.merged: dict[int, tuple[Dim, Dim]] = {}
         self._taps: set[int] = set()
         wanted = set(live)
-        nodes = [node for node in program.nodes if node in wanted]
+        nodes = self.nodes = [node for node in program.nodes if node in wanted]
         self._displaces = any(node.op in _DISPLACING for node in nodes)
         for node in nodes:  # before any family is read
             self._join_alike(node)
         whole = {size.family for node in nodes for size in self._note(node)}
         self.merged = {key: parts for key, parts in self.merged.items() if key not in whole}
         self.searched = self._searched(nodes)
+        self.combining = {  # the reductions and scans that have work to do
+            node
+            for node in nodes
+            if role(node) in (Role.REDUCTION, Role.SWEEP) and self.passed(node) is node
+        }
 
     def _searched(self, nodes: Sequence[Node]) -> list[Node]:
         """The scans whose elements are compared with each other, as in `h == max(h)`.

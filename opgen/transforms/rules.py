@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opgen.ir import build, derive, meta
+from opgen.ir import build, capacity, derive, meta
 from opgen.ir.batch import Batcher, batch_shape, sample_shape
 from opgen.ir.differentiate import gradients
 from opgen.ir.node import Kind, Node
@@ -105,6 +105,7 @@ class Linearisation:
         floats = [(at, node) for at, node in enumerate(self._outputs) if _is_float(node)]
         if not floats:
             raise TypeError("the function has no float output to differentiate")
+        capacity.require_differentiable(node for _, node in floats)
         if cotangents is None:
             seeds = [(node, meta.const(1.0)) for _, node in floats]
         else:

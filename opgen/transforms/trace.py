@@ -6,13 +6,13 @@ import enum
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from opgen import bridges
-from opgen.ir import build, dtypes, integers, meta
+from opgen.ir import build, capacity, dtypes, integers, meta
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.graph import Check, Graph, Output
 from opgen.ir.node import Kind, Node, ancestors, arrays, walk
@@ -129,6 +129,7 @@ class Trace:
         self.streams: list[Node] = []  # seeds of the calls so far, whose draws `vmap` may spread
         self.level = Level(self)
         self.mapping = 0  # how many `vmap`s are under way
+        self._order = 0  # and how many derivatives
         self.tests_types = False  # the function has asked `isinstance` about a tracer
         self.gave_pair = False  # a tensor's `max` or `min` has given values and positions
         self.pins: set[Pin] = set()  # the graph holds only where these are as in the traced call
@@ -153,8 +154,14 @@ class Trace:
             self._torch = Calls(self)
         return self._torch
 
-    def differentiating(self) -> AbstractContextManager[None]:
-        return self._torch.differentiating() if self._torch else nullcontext()
+    @contextmanager
+    def differentiating(self) -> Iterator[None]:
+        self._order = capacity.next_order(self._order)
+        try:
+            with self._torch.differentiating() if self._torch else nullcontext():
+                yield
+        finally:
+            self._order -= 1
 
     @contextmanager
     def nested(self) -> Iterator[None]:

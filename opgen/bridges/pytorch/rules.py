@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from opgen.bridges.pytorch import shapes
+from opgen.errors import OverCapacity
 from opgen.ir import derive
 from opgen.ir.differentiate import NotDifferentiable
 from opgen.ir.node import Kind, arrays
@@ -60,11 +61,11 @@ def keeper(function: Function, arguments: Sequence[Any]) -> Function:
     return _keepers(function, needed).choose(list(map(shapes.example, arguments)), shapes.prepare)
 
 
-def plan_backward(function: Function, needed: Sequence[bool]) -> Saving | NotDifferentiable:
+def plan_backward(function: Function, needed: Sequence[bool]) -> Saving | Exception:
     """An error is returned, to be raised only if a cotangent ever arrives."""
     try:
         gradient = function.gradient_for(needed)
-    except NotDifferentiable as problem:
+    except (NotDifferentiable, OverCapacity) as problem:
         return problem
     if gradient is None:
         return no_gradient(function)

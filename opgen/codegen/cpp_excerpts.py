@@ -6,10 +6,9 @@ compiled once and alone. On the CPU these also share one copy of each heavy func
 
 import re
 from collections.abc import Sequence
-from string import ascii_lowercase
 from typing import NamedTuple
 
-from opgen.codegen.cpp import PointwisePrinter, types_of
+from opgen.codegen.cpp import PointwisePrinter
 from opgen.codegen.printer import Statement, Text
 from opgen.ir.node import Kind, Node, walk
 from opgen.plan.excerpts import Excerpt, is_heavy, is_long
@@ -22,20 +21,11 @@ _STEP_LENGTH = 4000  # in characters of code
 _IDENTIFIER = re.compile(r"\b[A-Za-z_]\w*")
 
 
-class Outlined(NamedTuple):
-    """A heavy function, as a member of the steps that hides the inline one."""
-
-    type: str
-    name: str
-    parameters: tuple[str, ...]
-    code: str
-
-
 class CppExcerpt(NamedTuple):
     name: str
     parameters: list[str]
     steps: dict[str, list[str]]  # the lines of each. A short excerpt has one, with no name.
-    outlined: list[Outlined]
+    outlined: list[str]  # the heavy functions that its steps call
     fields: dict[str, list[str]]  # by type: the values that pass into a step or out of one
     inputs: list[str]
     results: list[str]
@@ -45,25 +35,29 @@ class _ExcerptPrinter(PointwisePrinter):
     def __init__(self, program: Program, cuda: bool, name: str, excerpt: Excerpt) -> None:
         namer = Namer(CPP_RESERVED | {name, f"{name}_steps", "steps"}, cpp_spelling)
         super().__init__(program, cuda, program.kernel_names, namer)
-        self._same, self.types = dict(excerpt.same), types_of(cuda)
+        self._same = dict(excerpt.same)
         self.bound = {node: namer(wanted) for node, wanted in excerpt.inputs} | dict(excerpt.dtypes)
         self.results = {node: namer(wanted) for node, wanted in excerpt.results}
-        self.outlined: dict[Outlined, None] = {}
+        self.outlined: set[str] = set()
         nodes = walk(self.results, lambda node: () if node in self.bound else self.operands(node))
         self.is_long = is_long([n for n in nodes if n not in self.bound and not is_literal(n)])
 
     def operands(self, node: Node) -> Sequence[Node]:
         return [self._same[node]] if node in self._same else super().operands(node)
 
-    def spell(self, node: Node, operands: Sequence[Text]) -> Text:
+    def tail(self, node: Node, function: str, argument: Text) -> Text:
+        return self._outline(super().tail(node, function, argument))
+
+    def operation(self, node: Node, operands: Sequence[Text]) -> Text:
         if node in self._same:
             return operands[0]
-        if self.is_long and is_heavy(node) and not self.cuda:
-            names, types = ascii_lowercase[: len(operands)], self.types
-            taken = tuple(f"{types[n.kind]} {name}" for n, name in zip(self.operands(node), names))
-            code = super().spell(node, [*map(Text, names)]).code
-            self.outlined[Outlined(types[node.kind], code.partition("(")[0], taken, code)] = None
-        return super().spell(node, operands)
+        text = super().operation(node, operands)
+        return self._outline(text) if is_heavy(node) else text
+
+    def _outline(self, call: Text) -> Text:
+        if self.is_long and not self.cuda:
+            self.outlined.add(call.code.partition("(")[0])
+        return call
 
 
 def _divided(statements: Sequence[Statement]) -> list[list[Statement]]:
@@ -100,7 +94,7 @@ def _printed(name: str, printer: _ExcerptPrinter) -> CppExcerpt:
         fields.setdefault(type_of(node), []).append(field)
     lines = {printer.namer("step") if printer.is_long else "": [*map(line, each)] for each in steps}
     return CppExcerpt(
-        name, parameters, lines, [*printer.outlined], fields, list(inputs), list(results)
+        name, parameters, lines, sorted(printer.outlined), fields, list(inputs), list(results)
     )
 
 

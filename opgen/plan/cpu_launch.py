@@ -22,7 +22,7 @@ _COLUMN_CACHE = 1 << 16  # elements of a tile of columns that stay in L2
 _STREAM_BYTES = 12 << 20  # of output, from which stores go around the cache
 _STREAM_SLOT_BYTES = 1 << 19  # the same for a scatter's rows, which are seldom in the cache
 _PARALLEL_WORK = 3 << 18  # in `Primitive.cost`, from which threads pay
-_CROSSED_ROWS = 128  # in the tile of a transposed operand
+_CROSSED_BYTES = 1024  # of a transposed operand's runs; memory delivers shorter ones at half speed
 _SCATTERED_RUN = 256  # cache lines that a gather or a scatter keeps open
 _SHUFFLED_STEPS = (2, -1)  # strides that cpu/memory.h reads as whole vectors
 _CACHE_LINE = 64
@@ -115,7 +115,9 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str, cpu: CpuModel) -> La
     per_row = length * (1 if lane in kernel.over else least(run, lane.size))
     block = ceil_div(_task_size(kernel, cpu), 4 * per_row) * 4
     if crossed:
-        block = clamp(volume(kernel.space) // (cpu.tasks * per_row * 16) * 16, 16, _CROSSED_ROWS)
+        widest = max(dtypes.ITEM_BYTES[op.dtype] for op in body.operands if op.slot in crossed)
+        share = volume(kernel.space) // (cpu.tasks * per_row * 16) * 16
+        block = clamp(share, 16, _CROSSED_BYTES // widest)
     if kernel.over:
         block = choose(per_row > _task_size(kernel, cpu), 1, block)
     tile = tile_of(kernel, run, kernel.blocks or cut(rows, block))
@@ -123,7 +125,6 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str, cpu: CpuModel) -> La
     band = clamp(_STRIP // length, 1, _BAND) if form_of(kernel) == "rows" else 1
 
     if crossed:
-        widest = max(dtypes.ITEM_BYTES[op.dtype] for op in body.operands if op.slot in crossed)
         buffer_bytes = block * (widest * per_row + 2 * _CACHE_LINE)
     else:
         runs = band * tile.segments.step * volume(each.loop for each in segments)
@@ -135,6 +136,8 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str, cpu: CpuModel) -> La
     segmented = tile.segments.loop in kernel.over
     steps = enumerate(each.strides.get(lane, 0) for each in builder.accesses)
     fixed = tuple((slot, n) for slot, step in steps for n in _SHUFFLED_STEPS if bets(step == n))
+    if form_of(kernel) == "pointwise":
+        band = ceil_div(_STRIP, per_row)
     head = [_streams(kernel, body), buffer_bytes, band, len(grid), len(segments)]
     return Launch(
         Variant(

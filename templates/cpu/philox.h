@@ -143,17 +143,25 @@ template <bool PLANES, typename T>
 __attribute__((noinline)) static void fill_strided(T* out, i64 plane_stride, u64 seed, u32 k,
                                                    u64 first, u64 stride, int count) {
   const Philox<Pairs> philox(seed, k);
-  Pairs front = order_for_words(stride, Count<BLOCKS>()) + first;
-  for (int j = 0; j < count; j += 2 * BLOCKS, front += 2 * BLOCKS * stride) {
-    Pairs back = front + 2 * stride;
-    Block<Pairs> blocks[2];
-    philox.generate({front >> 2, back >> 2}, blocks);
-    if constexpr (PLANES) {
+  Pairs next = order_for_words(stride, Count<BLOCKS>()) + first;
+  for (T* end = out + count; out < end;) {
+    Pairs places[IN_FLIGHT], counters[IN_FLIGHT];
+    Block<Pairs> blocks[IN_FLIGHT];
+#pragma GCC unroll 2
+    for (int i = 0; i < IN_FLIGHT; i += 2, next += 2 * BLOCKS * stride) {
+      places[i] = next, places[i + 1] = next + 2 * stride;
+      counters[i] = places[i] >> 2, counters[i + 1] = places[i + 1] >> 2;
+    }
+    philox.generate(counters, blocks);
+#pragma GCC unroll 2
+    for (int i = 0; i < IN_FLIGHT; i += 2, out += 2 * BLOCKS) {
+      const Block<Pairs>&front = blocks[i], &back = blocks[i + 1];
+      if constexpr (PLANES) {
 #pragma GCC unroll 4
-      for (int w = 0; w < 4; ++w)
-        write_uniform(out + w * plane_stride + j, merge(blocks[0].word[w], blocks[1].word[w]));
-    } else {
-      write_uniform(out + j, merge(choose_word(blocks[0], front), choose_word(blocks[1], back)));
+        for (int w = 0; w < 4; ++w) write_uniform(out + w * plane_stride, merge(front.word[w], back.word[w]));
+      } else {
+        write_uniform(out, merge(choose_word(front, places[i]), choose_word(back, places[i + 1])));
+      }
     }
   }
 }

@@ -25,7 +25,7 @@ template <int N> struct Walk {
 
   i64 streaming;  // The outputs are too large to stay in cache.
   i64 kept_bytes;
-  i64 band;  // In rows.
+  i64 band;  // In rows. A pointwise kernel has no bands, and prefetches this far ahead.
   i64 grid_rank, segment_rank;
   Span lanes, segments, rows;
   // The grid of tasks, whose first three axes cut the spans; then any further loops of segments.

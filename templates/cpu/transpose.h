@@ -51,6 +51,13 @@ template <typename T> OPGEN_INLINE void transpose_block(T* to, i64 pitch, const 
   for (int k = 0; k < N; ++k) write(to + k * pitch, rows[k]);
 }
 
+// The processor does not foresee runs that are so short and so far apart. Each line is named by
+// its last element, since a run may start anywhere in the one before.
+template <int COUNT, typename T> OPGEN_INLINE void prefetch_lines(const T* first, i64 stride) {
+#pragma GCC unroll 32
+  for (int k = 0; k < COUNT; ++k) __builtin_prefetch(ahead(first, k * stride + 63 / sizeof(T)));
+}
+
 }  // namespace detail
 
 // The distance between transposed rows: an odd number of cache lines, so that they don't alias.
@@ -65,8 +72,11 @@ inline const T* transpose(char* scratch, const T* from, i64 stride, i64 run, i64
   T* const to = reinterpret_cast<T*>(scratch);
   const i64 step = pitch<T>(run), whole_run = run / WIDTH * WIDTH, whole_rows = rows / N * N;
   for (i64 j = 0; j < whole_run; j += WIDTH)
-    for (i64 i = 0; i < whole_rows; i += N)
-      detail::transpose_block(to + i * step + j, step, from + j * stride + i, stride);
+    for (i64 i = 0; i < whole_rows; i += N) {
+      const T* const block = from + j * stride + i;
+      if (i * sizeof(T) % 64 == 0) detail::prefetch_lines<WIDTH>(ahead(block, WIDTH * stride), stride);
+      detail::transpose_block(to + i * step + j, step, block, stride);
+    }
   for (i64 j = 0; j < run; ++j)
     for (i64 i = j < whole_run ? whole_rows : 0; i < rows; ++i) to[i * step + j] = from[j * stride + i];
   return to;

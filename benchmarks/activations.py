@@ -198,6 +198,11 @@ def ulps(found: Array, wanted: Array, size: Array | None = None) -> Array:
     return np.where(np.isnan(errors), np.inf, errors)
 
 
+def percentile(errors: Array) -> float:
+    """The 99.9th."""
+    return float(np.quantile(errors, 0.999, method="higher"))
+
+
 def run_opgen(
     activation: Activation, arrays: Sequence[Array], backend: str
 ) -> tuple[Array, Array, Exact]:

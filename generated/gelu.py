@@ -13,12 +13,9 @@ from opgen.runtime import numpy_math as nm
 def _numpy_forward(x, approximate_is_tanh, real):
     # approximate_is_tanh = approximate == 'tanh'
     low = np.maximum(x, -40)
-    if approximate_is_tanh:
-        total = 1.5957691216057308 + 0.07135481627260025 * np.square(nm.wide(low))
-        inner = nm.wide(low) * total
     if not approximate_is_tanh:
         product = 0.5 * nm.twice_normal_cdf(nm.wide(low))
-    cdf = nm.sigmoid(inner) if approximate_is_tanh else product
+    cdf = nm.gelu_sigmoid(nm.wide(low)) if approximate_is_tanh else product
     y = real(low * cdf)
     return [y]
 
@@ -26,17 +23,16 @@ def _numpy_forward(x, approximate_is_tanh, real):
 def _numpy_backward(x, dy, x_shape, approximate_is_tanh, real):
     # approximate_is_tanh = approximate == 'tanh'
     low = np.maximum(x, -40)
-    square_low = np.square(nm.wide(low))
-    if approximate_is_tanh:
-        inner = nm.wide(low) * (1.5957691216057308 + 0.07135481627260025 * square_low)
     if not approximate_is_tanh:
         product = 0.5 * real(nm.twice_normal_cdf(nm.wide(low)))
-    cdf = real(nm.sigmoid(inner)) if approximate_is_tanh else product
+    cdf = real(nm.gelu_sigmoid(nm.wide(low))) if approximate_is_tanh else product
     if approximate_is_tanh:
-        total = 1.5957691216057308 + 0.2140644488178007 * real(square_low)
+        total = 1.5957691216057308 + 0.2140644488178007 * np.square(low)
     if not approximate_is_tanh:
         product_2 = 0.3989422804014327 * nm.gaussian(nm.wide(low))
-    pdf = nm.sigmoid_slope(inner) * total if approximate_is_tanh else product_2
+    if approximate_is_tanh:
+        product_3 = nm.gelu_sigmoid_slope(nm.wide(low)) * total
+    pdf = product_3 if approximate_is_tanh else product_2
     dx = np.broadcast_to(dy, x_shape) * np.where(x > 40, 1, cdf + real(low * pdf))
     return [dx]
 
@@ -44,7 +40,7 @@ def _numpy_backward(x, dy, x_shape, approximate_is_tanh, real):
 _op = link(
     __file__,
     format=4,
-    numpy={"96e4ac586fea": _numpy_forward, "65f16808a0e2": _numpy_backward},
+    numpy={"8017554c3b5c": _numpy_forward, "855bb7db7a45": _numpy_backward},
     opdefs={
         "gelu": {
             "name": "gelu",

@@ -5,29 +5,24 @@
 
 namespace opgen {
 
-// gelu_forward, graph 96e4ac586fea
+// gelu_forward, graph 8017554c3b5c
 //   approximate_is_tanh = approximate == 'tanh'
 OPGEN_INLINE void gelu_forward(Real x, bool approximate_is_tanh, Real& y) {
   const Real low = maximum(x, Real(-40));
-  const Twofold<Real> product = literal<Real>(0.07135481627260025) * square(twofold(low));
-  const Twofold<Real> inner = twofold(low) * (literal<Real>(1.5957691216057308) + product);
-  const Scaled<Real> product_2 = Real(0.5) * scaled_twice_normal_cdf(low);
-  const Scaled<Real> cdf = approximate_is_tanh ? scaled_sigmoid(inner) : product_2;
+  const Scaled<Real> product = Real(0.5) * scaled_twice_normal_cdf(low);
+  const Scaled<Real> cdf = approximate_is_tanh ? scaled_gelu_sigmoid(low) : product;
   y = Real(low * cdf);
 }
 
-// gelu_backward, graph 65f16808a0e2
+// gelu_backward, graph 855bb7db7a45
 //   approximate_is_tanh = approximate == 'tanh'
 OPGEN_INLINE void gelu_backward(Real x, Real dy, bool approximate_is_tanh, Real& dx) {
   const Real low = maximum(x, Real(-40));
-  const Twofold<Real> square_low = square(twofold(low));
-  const Twofold<Real> product = literal<Real>(0.07135481627260025) * square_low;
-  const Twofold<Real> inner = twofold(low) * (literal<Real>(1.5957691216057308) + product);
-  const Real product_2 = Real(0.5) * Real(scaled_twice_normal_cdf(low));
-  const Real cdf = approximate_is_tanh ? Real(scaled_sigmoid(inner)) : product_2;
-  const Real total = Real(1.5957691216057308) + Real(0.2140644488178007) * Real(square_low);
-  const Scaled<Real> product_3 = Real(0.3989422804014327) * scaled_gaussian(low);
-  const Scaled<Real> pdf = approximate_is_tanh ? scaled_sigmoid_slope(inner) * total : product_3;
+  const Real product = Real(0.5) * Real(scaled_twice_normal_cdf(low));
+  const Real cdf = approximate_is_tanh ? Real(scaled_gelu_sigmoid(low)) : product;
+  const Real total = Real(1.5957691216057308) + Real(0.2140644488178007) * square(low);
+  const Scaled<Real> product_2 = Real(0.3989422804014327) * scaled_gaussian(low);
+  const Scaled<Real> pdf = approximate_is_tanh ? scaled_gelu_sigmoid_slope(low) * total : product_2;
   dx = dy * where(x > Real(40), Real(1), cdf + Real(low * pdf));
 }
 

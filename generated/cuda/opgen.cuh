@@ -156,13 +156,24 @@ OPGEN_INLINE float erfc(float x) {
 
 OPGEN_INLINE double erfc(double x) { return cuda_erfc(x); }
 
-template <typename Real> OPGEN_INLINE Real sigmoid(Real x) {
+// A ROUGH function may be less precise, because its result is stored in 16 bits.
+enum Precision { FINE, ROUGH };
+
+template <Precision, typename Real> OPGEN_INLINE Real twice_normal_cdf(Real x) {
+  return erfc(Real(-0.7071067811865476) * x);
+}
+
+template <Precision, typename Real> OPGEN_INLINE Real gaussian(Real x) {
+  return exp(Real(-0.5) * x * x);
+}
+
+template <Precision = FINE, typename Real> OPGEN_INLINE Real sigmoid(Real x) {
   const Real small = exp(-fabs(x));
   return (x > Real(0) ? Real(1) : small) * reciprocal(Real(1) + small);
 }
 
 // sigmoid(x) * sigmoid(-x)
-template <typename Real> OPGEN_INLINE Real sigmoid_slope(Real x) {
+template <Precision = FINE, typename Real> OPGEN_INLINE Real sigmoid_slope(Real x) {
   const Real small = exp(-fabs(x)), large = reciprocal(Real(1) + small);
   return small * large * large;
 }
@@ -175,9 +186,7 @@ template <typename Real> OPGEN_INLINE Real xlogy(Real x, Real y) {
   return x == Real(0) && y == y ? Real(0) : x * log(y);
 }
 
-// What twofold.cuh and tails.cuh need of a target. A ROUGH function is for a result of 16 bits.
-enum Precision { FINE, ROUGH };
-
+// What twofold.cuh and tails.cuh need of a target.
 namespace detail {
 
 template <typename Real> constexpr bool IS_FLOAT32 = sizeof(Real) == 4;
@@ -186,7 +195,6 @@ template <typename Real> OPGEN_INLINE Real exact_fma(Real a, Real b, Real c) { r
 template <typename Real> OPGEN_INLINE Real inverse(Real x) { return reciprocal(x); }
 template <typename Real> OPGEN_INLINE Real negative_abs(Real x) { return -fabs(x); }
 template <Precision, typename Real> OPGEN_INLINE Real exponential(Real x) { return exp(x); }
-template <Precision, typename Real> OPGEN_INLINE Real exp_of_negative(Real x) { return exp(x); }
 
 template <typename Real> OPGEN_INLINE Real by_sign(Real x, Real negative, Real positive) {
   return x < Real(0) ? negative : positive;

@@ -80,6 +80,19 @@ def sigmoid_slope(x: Array) -> Array:
     return small / np.square(1 + small)
 
 
+def _gelu_cubic(x: Array) -> Array:
+    real = x.dtype.type
+    return np.sqrt(2 / np.arctan(real(1))) * x * (1 + real("0.044715") * np.square(x))
+
+
+def gelu_sigmoid(x: Array) -> Array:
+    return sigmoid(_gelu_cubic(x))
+
+
+def gelu_sigmoid_slope(x: Array) -> Array:
+    return sigmoid_slope(_gelu_cubic(x))
+
+
 def softplus(x: Array) -> Array:
     return np.logaddexp(x, 0)
 

@@ -23,7 +23,10 @@ _EXACT = ("abs", "clip", "where", "select", "cast")
 _MOST_ROUNDINGS = 16
 # A softmax that is given its maximum must repeat the exp that was summed, and be as fast.
 _OF_ONE_ARRAY = ("exp", "expm1")
-_ONLY_SCALED = ("twice_normal_cdf", "gaussian", "tanh_softplus", "tanh_softplus_slope")
+_ONLY_SCALED = (
+    *("twice_normal_cdf", "gaussian", "gelu_sigmoid", "gelu_sigmoid_slope"),
+    *("tanh_softplus", "tanh_softplus_slope"),
+)
 _GATES = ("sigmoid", "sigmoid_slope", "softplus")
 
 

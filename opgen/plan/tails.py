@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import NamedTuple
 
 from opgen.ir.node import Node
@@ -12,6 +13,9 @@ _ALONE = ("exp", "expm1", "erfc", "sigmoid", "sigmoid_slope")
 _SAME_CONSTANT = 1e-15
 # Above this, softplus(x) is x in float64.
 _SOFTPLUS_IS_X = 37
+# The tanh form of gelu is x times the sigmoid of this cubic, given as coefficients by power.
+_GELU_CUBIC = {1: math.sqrt(8 / math.pi), 3: math.sqrt(8 / math.pi) * 0.044715}
+_DEEPEST_CUBIC = 8
 
 # Whether a node may be looked into. A kernel may be given the value of any other.
 IsOpen = Callable[[Node], bool]
@@ -63,15 +67,45 @@ def _normal_cdfs(argument: Node, is_open: IsOpen) -> list[Tail]:
 
 
 def _gaussians(argument: Node, is_open: IsOpen) -> list[Tail]:
-    *_, (factor, product) = _multiples(argument, is_open)
-    if product.op not in ("square", "multiply") or not is_open(product):
+    *_, (factor, square) = _multiples(argument, is_open)
+    if square.op not in ("square", "multiply") or not is_open(square):
         return []
-    sides = _args(product)
+    sides = _args(square)
     seconds = {x: second for second, x in _multiples(sides[-1], is_open)}
     return [
         Tail("gaussian", x)
         for first, x in _multiples(sides[0], is_open)
         if x in seconds and _is(factor * first * seconds[x], -0.5)
+    ]
+
+
+def _terms(node: Node, is_open: IsOpen, depth: int) -> list[tuple[float, list[Node]]]:
+    """The node, multiplied out. A term is a constant and the other factors."""
+    if node.op == "const":
+        return [(node.param, [])]
+    *_, (factor, node) = _multiples(node, is_open)
+    parts = _args(node) * {"add": 1, "multiply": 1, "square": 2, "cube": 3}.get(node.op, 0)
+    if parts and depth and is_open(node):
+        sums = [_terms(part, is_open, depth - 1) for part in parts]
+        picks = [[t] for each in sums for t in each] if node.op == "add" else [*product(*sums)]
+        if len(picks) <= len(_GELU_CUBIC):
+            return [
+                (factor * math.prod(c for c, _ in pick), [x for _, xs in pick for x in xs])
+                for pick in picks
+            ]
+    return [(factor, [node])]
+
+
+def _gelu_gates(function: str, argument: Node, is_open: IsOpen) -> list[Tail]:
+    terms = _terms(argument, is_open, _DEEPEST_CUBIC)
+    found = {len(factors): constant for constant, factors in terms}
+    variables = {x for _, factors in terms for x in factors}
+    return [
+        Tail(f"gelu_{function}", x, sign < 0 and function == "sigmoid")
+        for x in variables
+        for sign in (1, -1)
+        if len(variables) == 1 and found.keys() == _GELU_CUBIC.keys()
+        if all(_is(sign * found[power], each) for power, each in _GELU_CUBIC.items())
     ]
 
 
@@ -111,7 +145,9 @@ def tail(node: Node, is_open: IsOpen) -> Tail | None:
         found += _normal_cdfs(argument, is_open)
     elif node.op == "exp":
         found += _gaussians(argument, is_open)
-    elif node.op == "sigmoid_slope":
+    elif node.op in ("sigmoid", "sigmoid_slope"):
+        found += _gelu_gates(node.op, argument, is_open)
+    if node.op == "sigmoid_slope":
         for factor, inner in _multiples(argument, is_open):
             if factor == 2 and (x := _under_softplus(inner, is_open, _SOFTPLUS_IS_X)):
                 found.append(Tail("tanh_softplus_slope", x))

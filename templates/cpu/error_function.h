@@ -42,19 +42,20 @@ template <bool HALVED, Precision P = FINE> struct Bell {
     return fma(y * r, slope, y) * Real(LOWERED);
   }
 
-  OPGEN_INLINE Real value(Real factor) const { return raise(times(Real(1)) * factor, exponent); }
+  OPGEN_INLINE Real value() const { return raise(times(Real(1)), exponent); }
 
-  // erfc(a), or erfc(a / sqrt(2)), times a power of two. A ROUGH one has no such factor.
-  OPGEN_INLINE Real tail(Real factor = Real(1)) const {
+  // erfc(a), or erfc(a / sqrt(2)).
+  OPGEN_INLINE Real tail() const { return raise(tail_fraction(), exponent); }
+
+  OPGEN_INLINE Real tail_fraction() const {
     if constexpr (P == ROUGH) {
       static_assert(HALVED);
-      return raise(times(polynomial(a, ROUGH_NORMAL_P)) / polynomial(a, ROUGH_NORMAL_Q), exponent);
+      return times(polynomial(a, ROUGH_NORMAL_P)) / polynomial(a, ROUGH_NORMAL_Q);
     }
     // P / Q is a small correction, so the rounding errors of both hardly count.
     Real p = polynomial(a, HALVED ? NORMAL_P : ERFC_P), q = polynomial(a, HALVED ? NORMAL_Q : ERFC_Q);
     if constexpr (!HAS_FMA) p = p / q, q = Real(1);  // A second division spares three roundings.
-    Real divisor = fma(a, fma(q, Real(HALVED ? ROOT_HALF_PI : ROOT_PI), -p), q);
-    return raise(times(q) * factor / divisor, exponent);
+    return times(q) / fma(a, fma(q, Real(HALVED ? ROOT_HALF_PI : ROOT_PI), -p), q);
   }
 };
 
@@ -65,14 +66,14 @@ OPGEN_FUNCTION Real erfc(Real x) {
   return detail::by_sign(x, Real(2) - tail, tail);
 }
 
-// erfc(-x / sqrt(2)) and exp(-x^2 / 2), which share one exponential. `factor` raises their tails.
-template <Precision P = FINE> OPGEN_FUNCTION Real twice_normal_cdf(Real x, Real factor = Real(1)) {
-  Real tail = detail::Bell<true, P>(x).tail(factor);
+// erfc(-x / sqrt(2)) and exp(-x^2 / 2), which share one exponential.
+template <Precision P = FINE> OPGEN_FUNCTION Real twice_normal_cdf(Real x) {
+  Real tail = detail::Bell<true, P>(x).tail();
   return detail::by_sign(x, tail, Real(2) - tail);
 }
 
-template <Precision P = FINE> OPGEN_FUNCTION Real gaussian(Real x, Real factor = Real(1)) {
-  return detail::Bell<true, P>(x).value(factor);
+template <Precision P = FINE> OPGEN_FUNCTION Real gaussian(Real x) {
+  return detail::Bell<true, P>(x).value();
 }
 
 }  // namespace opgen

@@ -11,160 +11,202 @@ namespace detail {
 
 template <typename T> struct PlainOf { using Type = T; };
 template <typename Real, typename Low> struct PlainOf<Twofold<Real, Low>> { using Type = Real; };
-template <typename T> using Plain = typename PlainOf<T>::Type;
 
 // y + slope * low, to first order. A large `low` is left by terms that cancelled or overflowed.
-template <Precision P, typename Real> OPGEN_INLINE Real corrected(Real y, Real slope, Real low) {
-  if constexpr (P == ROUGH) return y;
-  const Real small = where(abs(low) < Real(IS_FLOAT32<Real> ? 0x1p-12 : 0x1p-27), low, Real(0));
-  return fma(slope, small, y);
+template <typename Real> OPGEN_INLINE Real corrected(Real y, Real slope, Twofold<Real> x) {
+  return where(abs(x.low) < Real(IS_FLOAT32<Real> ? 0x1p-12 : 0x1p-27), fma(slope, x.low, y), y);
 }
 
-template <Precision P, typename Real> OPGEN_INLINE Real corrected(Real y, Real, Nothing) {
-  return y;
+template <typename Real> OPGEN_INLINE Real corrected(Real y, Real, Real) { return y; }
+
+// Whether x is so far to the left that a function has fallen to about 1e-28, or 1e-278 in float64.
+template <typename Real> OPGEN_INLINE auto is_far(Real x, double in_float32, double in_float64) {
+  return x < Real(IS_FLOAT32<Real> ? in_float32 : in_float64);
 }
 
-template <typename Real> OPGEN_INLINE Real short_of_infinity(Real x) {
-  return minimum(x, Real(IS_FLOAT32<Real> ? 0x1p127 : 0x1p1023));
+template <typename Real> OPGEN_INLINE auto exp_is_far(Real x) { return is_far(x, -64, -640); }
+template <typename Real> OPGEN_INLINE auto normal_is_far(Real x) { return is_far(x, -11.5, -36); }
+template <typename Real> OPGEN_INLINE auto gelu_is_far(Real x) { return is_far(x, -9, -20.5); }
+
+// From a raised function, which is 2^32 times too large where it is `far`.
+template <typename Real, typename Bool> OPGEN_INLINE Scaled<Real> lowered(Real size, Bool far) {
+  return Scaled(size, where(far, Real(0x1p-32), Real(1)));
 }
 
+// A function that is exp(x) far to the left is f(x + LIFT) * DROP there. That sum is exact, and
 // DROP is within 0.03 ULP of exp(-LIFT) in both types.
 constexpr double LIFT = 22.640625, DROP = 1.469946388827852e-10;
 
-// Far to the left each function is exp(x), and so it is f(x + LIFT) * DROP. That sum is exact.
-template <Precision P, typename Real> struct Lifted {
-  Real x, scale;
+template <typename Real> OPGEN_INLINE Real lifted(Real x) {
+  return where(exp_is_far(x), x + Real(LIFT), x);
+}
 
-  OPGEN_INLINE explicit Lifted(Real given) : x(given), scale(1) {
-    if constexpr (P == ROUGH) return;
-    const auto far = given < Real(IS_FLOAT32<Real> ? -64 : -640);
-    x = where(far, given + Real(LIFT), given), scale = where(far, Real(DROP), Real(1));
-  }
-};
+template <typename Real> OPGEN_INLINE Scaled<Real> dropped(Real size, Real x) {
+  return Scaled(size, where(exp_is_far(x), Real(DROP), Real(1)));
+}
 
-// exp(-|x|), which the functions of one x share. Where it is scaled, its size vanishes beside 1.
-template <Precision P, typename Real, typename Low>
-OPGEN_INLINE Scaled<Real> decay(Twofold<Real, Low> x) {
-  const Lifted<P, Real> lifted(negative_abs(x.high));
-  const Real size = exp_of_negative<P>(lifted.x);
-  return Scaled(corrected<P>(size, by_sign(x.high, size, -size), x.low), lifted.scale);
+template <typename Real> OPGEN_INLINE Real short_of_infinity(Real x) {
+  return minimum(x, Real(IS_FLOAT32<Real> ? 0x1.fffffep127 : 0x1.fffffffffffffp1023));
+}
+
+template <typename Real> OPGEN_INLINE Twofold<Real> constant(double x, double float64_rest) {
+  return {Real(x), Real(IS_FLOAT32<Real> ? x - double(float(x)) : float64_rest)};
+}
+
+// sqrt(8 / pi) * (x + 0.044715 * x^3), whose sigmoid is the gate of gelu's tanh form.
+template <typename Real, typename Low> OPGEN_INLINE Twofold<Real> gelu_cubic(Twofold<Real, Low> x) {
+  const Twofold linear = constant<Real>(1.5957691216057308, -9.96930880911092e-17);
+  return x * (linear + constant<Real>(0.07135481627260025, -6.175149918e-19) * square(x));
+}
+
+#ifdef OPGEN_CUH  // The CPU has these of its own.
+template <typename Real> OPGEN_INLINE Real raised_exp(Real x, bool far) {
+  return exp(far ? x + Real(LIFT) : x) * (far ? Real(DROP * 0x1p32) : Real(1));
+}
+
+template <typename Real> OPGEN_INLINE Real raised_gaussian(Real x, bool far) {
+  const Real a = minimum(fabs(x), Real(40)), half = Real(-0.5) * a, power = half * a;
+  const Real y = raised_exp(power, far);
+  return fma(y, fma(half, a, -power), y);
+}
+
+OPGEN_INLINE float raised_normal_tail(float x, bool far) {
+  return quotient(raised_gaussian(x, far), bell_over_erfc(minimum(fabs(x), 40.0f) * 0.707106781f));
+}
+
+OPGEN_INLINE double raised_normal_tail(double x, bool far) {
+  const Twofold u = twofold(fabs(x)) * constant<double>(0.7071067811865476, -4.833646656726e-17);
+  const double y = erfc(u.high) * (far ? 0x1p32 : 1);
+  return corrected(y, -2 * minimum(u.high, 40.0) * y, u);
+}
+#endif
+
+// exp(-|x|), raised, which the functions of one x share. Where it is far, it vanishes beside 1.
+template <typename Real, typename T, typename Bool> OPGEN_INLINE Real raised_decay(T x, Bool far) {
+  const Real y = raised_exp(negative_abs(Real(x)), far);
+  return corrected(y, copysign(y, -Real(x)), x);
+}
+
+template <typename Real, typename T> OPGEN_INLINE Real decay(T x) {
+  return raised_decay<Real>(x, exp_is_far(negative_abs(Real(x))));
+}
+
+template <typename T, typename Bool> OPGEN_INLINE auto raised_gelu_decay(T x, Bool far) {
+  return raised_decay<typename PlainOf<T>::Type>(gelu_cubic(twofold(x)), far);
+}
+
+template <typename Real, typename T> OPGEN_INLINE Real gelu_decay(T x) {
+  return raised_gelu_decay(x, gelu_is_far(negative_abs(Real(x))));
 }
 
 // A function that rises from 0 to 1, from its distance to the limit on the side of x.
-template <typename Real> OPGEN_INLINE Scaled<Real> gate(Real x, Real distance, Real scale) {
-  return Scaled(by_sign(x, distance, Real(1) - distance), by_sign(x, scale, Real(1)));
+template <typename Real> OPGEN_INLINE Real gate(Real x, Real distance) {
+  return by_sign(x, distance, Real(1) - distance);
 }
 
-// That distance for tanh(softplus(x)), which is n / (n + 2) with n = exp(x) * (exp(x) + 2).
+template <typename Real> OPGEN_INLINE Real sigmoid_distance(Real decay) {
+  return quotient(decay, decay + Real(1));
+}
+
+// tanh(softplus(x)) is n / (n + 2), with n = exp(x) * (exp(x) + 2).
 template <typename Real> OPGEN_INLINE Real tanh_softplus_distance(Real x, Real decay) {
   const Real twice = decay + decay, above = by_sign(x, fma(decay, decay, twice), twice * decay);
   return quotient(above, above + by_sign(x, Real(2), twice + Real(1)));
 }
 
-// The normal distribution's functions take a power of two by which to raise their tails.
-template <Precision P, typename Real> struct Raised {
-  Real factor, scale;
-
-  OPGEN_INLINE explicit Raised(Real x) : factor(1), scale(1) {
-    if constexpr (P == ROUGH) return;
-    const auto far = x < Real(IS_FLOAT32<Real> ? -11.5 : -36);
-    factor = where(far, Real(0x1p32), Real(1)), scale = where(far, Real(0x1p-32), Real(1));
-  }
-};
-
 }  // namespace detail
 
-#ifdef OPGEN_CUH
-// The CPU has these two of its own. They are exp(-x^2 / 2) and erfc(-x / sqrt(2)), times `factor`.
-template <Precision P, typename Real> OPGEN_INLINE Real gaussian(Real x, Real factor) {
-  const Real a = minimum(fabs(x), Real(40)), half = Real(-0.5) * a, power = half * a;
-  const bool far = factor > Real(1);
-  const Real y = exp(far ? power + Real(detail::LIFT) : power);
-  const Real size = far ? y * (factor * Real(detail::DROP)) : y;
-  return P == ROUGH ? size : fma(size, fma(half, a, -power), size);
-}
-
-template <Precision P> OPGEN_INLINE float twice_normal_cdf(float x, float factor) {
-  const float divisor = bell_over_erfc(minimum(fabs(x), 40.0f) * 0.707106781f);
-  const float tail = detail::quotient(gaussian<P>(x, factor), divisor);
-  return x < 0.0f ? tail : 2.0f - tail;
-}
-
-template <Precision P> OPGEN_INLINE double twice_normal_cdf(double x, double factor) {
-  const Twofold u = twofold(-x) * Twofold(0.7071067811865476, -4.833646656726457e-17);
-  const double y = erfc(u.high) * factor;
-  return detail::corrected<P>(y, -2 * clip(u.high, 0.0, 40.0) * y, u.low);
-}
-#endif
-
-#define OPGEN_TAIL                                                                \
-  template <Precision P = FINE, typename T, typename Real = detail::Plain<T>>     \
+#define OPGEN_TAIL                                                                              \
+  template <Precision P = FINE, typename T, typename Real = typename detail::PlainOf<T>::Type>  \
   OPGEN_FUNCTION Scaled<Real>
 
 OPGEN_TAIL scaled_exp(T x) {
-  const detail::Lifted<P, Real> lifted{Real(x)};
-  const Real y = detail::exponential<P>(lifted.x);
-  return Scaled(detail::corrected<P>(y, detail::short_of_infinity(y), twofold(x).low), lifted.scale);
+  using namespace detail;
+  if constexpr (P == ROUGH) return Scaled(exponential<P>(Real(x)));
+  const Real y = exp(lifted(Real(x)));
+  return dropped(corrected(y, short_of_infinity(y), x), Real(x));
 }
 
 OPGEN_TAIL scaled_expm1(T x) {
   const Real y = expm1(Real(x)), slope = detail::short_of_infinity(y) + Real(1);
-  return Scaled(copysign(detail::corrected<P>(y, slope, twofold(x).low), y));  // For -0.
+  return Scaled(copysign(detail::corrected(y, slope, x), y));  // For -0.
+}
+
+// log(1 + exp(x)). Where its slope counts, that is about its value.
+OPGEN_TAIL scaled_softplus(T x) {
+  using namespace detail;
+  if constexpr (P == ROUGH) return Scaled(logaddexp(Real(x), Real(0)));
+  const Real y = logaddexp(lifted(Real(x)), Real(0));
+  return dropped(corrected(y, minimum(y, Real(1)), x), Real(x));
 }
 
 OPGEN_TAIL scaled_sigmoid(T x) {
+  using namespace detail;
   if constexpr (P == ROUGH) return Scaled(sigmoid<P>(Real(x)));
-  const Scaled e = detail::decay<P>(twofold(x));
-  return detail::gate(Real(x), detail::quotient(e.size, e.size + Real(1)), e.scale);
+  return lowered(gate(Real(x), sigmoid_distance(decay<Real>(x))), exp_is_far(Real(x)));
 }
 
 OPGEN_TAIL scaled_sigmoid_slope(T x) {
+  using namespace detail;
   if constexpr (P == ROUGH) return Scaled(sigmoid_slope<P>(Real(x)));
-  const Scaled e = detail::decay<P>(twofold(x));
-  const Real distance = detail::quotient(e.size, e.size + Real(1));
-  return Scaled(fma(-distance, distance, distance), e.scale);
+  const Real d = sigmoid_distance(decay<Real>(x));
+  return lowered(fma(-d, d, d), exp_is_far(negative_abs(Real(x))));
 }
 
-OPGEN_TAIL scaled_softplus(T x) {
-  const detail::Lifted<P, Real> lifted{Real(x)};
-  const Real y = logaddexp(lifted.x, Real(0));
-  return Scaled(detail::corrected<P>(y, minimum(y, Real(1)), twofold(x).low), lifted.scale);
+// Those two, of gelu_cubic(x).
+OPGEN_TAIL scaled_gelu_sigmoid(T x) {
+  using namespace detail;
+  if constexpr (P == ROUGH) return scaled_sigmoid<P>(gelu_cubic(twofold(x)));
+  return lowered(gate(Real(x), sigmoid_distance(gelu_decay<Real>(x))), gelu_is_far(Real(x)));
+}
+
+OPGEN_TAIL scaled_gelu_sigmoid_slope(T x) {
+  using namespace detail;
+  if constexpr (P == ROUGH) return scaled_sigmoid_slope<P>(gelu_cubic(twofold(x)));
+  const Real d = sigmoid_distance(gelu_decay<Real>(x));
+  return lowered(fma(-d, d, d), gelu_is_far(negative_abs(Real(x))));
 }
 
 OPGEN_TAIL scaled_tanh_softplus(T x) {
-  const Scaled e = detail::decay<P>(twofold(x));
-  return detail::gate(Real(x), detail::tanh_softplus_distance(Real(x), e.size), e.scale);
+  using namespace detail;
+  if constexpr (P == ROUGH) {
+    const Real e = exponential<P>(minimum(Real(x), Real(20))), n = fma(e, e, e + e);
+    return Scaled(quotient(n, n + Real(2)));
+  }
+  const Real d = tanh_softplus_distance(Real(x), decay<Real>(x));
+  return lowered(gate(Real(x), d), exp_is_far(Real(x)));
 }
 
 // sigmoid_slope(2 * softplus(x)), which is (1 - tanh(softplus(x))^2) / 4.
 OPGEN_TAIL scaled_tanh_softplus_slope(T x) {
-  const Scaled e = detail::decay<P>(twofold(x));
-  const Real distance = detail::tanh_softplus_distance(Real(x), e.size);
-  const Real size = fma(-distance, distance, detail::by_sign(Real(x), Real(1), distance + distance));
-  return Scaled(Real(0.25) * size, detail::by_sign(Real(x), Real(1), e.scale * e.scale));
+  using namespace detail;
+  const Real d = tanh_softplus_distance(Real(x), decay<Real>(x));
+  const Real size = Real(0.25) * fma(-d, d, by_sign(Real(x), Real(1), d + d));
+  return Scaled(size, where(exp_is_far(-Real(x)), Real(0x1p-64), Real(1)));
 }
 
 // erfc(-x / sqrt(2)). On the left, where its slope counts, that is about -x times its value.
 OPGEN_TAIL scaled_twice_normal_cdf(T x) {
-  const detail::Raised<P, Real> raised(detail::negative_abs(Real(x)));
-  const Real y = twice_normal_cdf<P>(Real(x), raised.factor);
-  const Real slope = y * clip(-Real(x), Real(0), Real(40));
-  const Real scale = detail::by_sign(Real(x), raised.scale, Real(1));
-  return Scaled(detail::corrected<P>(y, slope, twofold(x).low), scale);
+  using namespace detail;
+  if constexpr (P == ROUGH) return Scaled(twice_normal_cdf<P>(Real(x)));
+  const auto far = normal_is_far(Real(x));
+  const Real tail = raised_normal_tail(Real(x), far);
+  const Real left = corrected(tail, tail * minimum(-Real(x), Real(40)), x);
+  return lowered(by_sign(Real(x), left, Real(2) - tail), far);
 }
 
 // exp(-x^2 / 2)
 OPGEN_TAIL scaled_gaussian(T x) {
-  const detail::Raised<P, Real> raised(detail::negative_abs(Real(x)));
-  const Real y = gaussian<P>(Real(x), raised.factor);
-  const Real slope = y * clip(-Real(x), Real(-40), Real(40));
-  return Scaled(detail::corrected<P>(y, slope, twofold(x).low), raised.scale);
+  using namespace detail;
+  if constexpr (P == ROUGH) return Scaled(gaussian<P>(Real(x)));
+  const auto far = normal_is_far(negative_abs(Real(x)));
+  const Real y = raised_gaussian(Real(x), far);
+  return lowered(corrected(y, y * clip(-Real(x), Real(-40), Real(40)), x), far);
 }
 
 OPGEN_TAIL scaled_erfc(T x) {
-  constexpr double ROOT_2 = 1.4142135623730951, FLOAT32_REST = ROOT_2 - double(float(ROOT_2));
-  const Real rest(detail::IS_FLOAT32<Real> ? FLOAT32_REST : -9.667293313452913e-17);
-  return scaled_twice_normal_cdf<P>(-twofold(x) * Twofold(Real(ROOT_2), rest));
+  const Twofold root_2 = detail::constant<Real>(1.4142135623730951, -9.667293313452913e-17);
+  return scaled_twice_normal_cdf<P>(-twofold(x) * root_2);
 }
 
 #undef OPGEN_TAIL

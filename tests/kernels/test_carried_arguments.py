@@ -1,0 +1,64 @@
+"""The rounding of a short formula is carried into an exp, and a tail is scaled until it is used."""
+
+import math
+
+import numpy as np
+import pytest
+
+import opgen
+from benchmarks.activations import ulps
+
+FUNCTIONS = {
+    **{name: getattr(np, name) for name in ("exp", "expm1", "maximum", "minimum", "where", "tanh")},
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "erfc": np.vectorize(math.erfc),
+}
+FORMULAS = [
+    "exp(-0.37 * x**2)",
+    "exp(x / a - 0.1)",
+    "expm1(a * x)",
+    "exp(-900 / x)",
+    "sigmoid(minimum(x * w, 0.7) - a) * w",
+    "erfc(x / 3)",
+    "w * (sigmoid(1.702 * x) if a > 0 else x)",
+    "tanh(softplus(maximum(x + w, -200)))",
+]
+SPECIAL = [0.0, -0.0, 1e-45, 1e10, -1e10, 3e38, -3e38, np.inf, -np.inf, np.nan]
+
+
+def op_of(formulas):
+    names = [f"y{at}" for at in range(len(formulas))]
+    forward = "".join(f"\n  {name} = {text}" for name, text in zip(names, formulas))
+    head = f"inputs: [x, w]\noutputs: {names}\nattrs: {{a: {{type: float}}}}\nbackward: none"
+    return opgen.loads(f"{head}\nforward: |{forward}")
+
+
+def test_values_are_within_4_ulp_and_special_ones_are_ieee_s(backend):
+    x = np.float32([*np.linspace(-110, 110, 4000), *SPECIAL])
+    w = np.random.default_rng(0).uniform(1, 30, x.size).astype(np.float32)
+    for text, found in zip(FORMULAS, op_of(FORMULAS)(x, w, 0.9, backend=backend)):
+        with np.errstate(all="ignore"):
+            exact = eval(text, FUNCTIONS | {"x": np.float64(x), "w": np.float64(w), "a": 0.9})
+            rounded = exact.astype(np.float32)
+        finite = np.isfinite(rounded)
+        assert ulps(found, exact)[finite].max() <= 4, text
+        np.testing.assert_array_equal(found[~finite], rounded[~finite], text)
+        assert (np.signbit(found) == np.signbit(exact))[exact == 0].all(), text
+
+
+def test_a_tail_that_is_used_on_both_sides_of_a_sum_is_not_kept_rounded(backend):
+    op = op_of(["x * sigmoid(a * x + w) / sum(sigmoid(a * x + w), -1)", "x"])
+    x = np.float32([[*np.linspace(-105, -60, 500), 9]])
+    w = np.full_like(x, 0.1)
+    gate = FUNCTIONS["sigmoid"](0.9 * np.float64(x) + np.float64(w))
+    errors = ulps(op(x, w, 0.9, backend=backend)[0], x * gate / gate.sum())
+    assert errors[x * gate < -(2.0**-120)].max() <= 4
+
+
+@pytest.mark.parametrize("text", ["exp(x - max(x, -1))", "exp(x - w)", "sigmoid(3 * sin(x))"])
+def test_a_softmax_or_a_computed_argument_pays_nothing(text):
+    x = np.ones((2, 3), np.float32)
+    source = opgen.show(op_of([text, "x"]), x, x, 1.0, target="numpy")
+    assert "wide" not in source
+    assert "wide" in opgen.show(op_of(["exp(3 * x)", "x"]), x, x, 1.0, target="numpy")

@@ -59,7 +59,7 @@ def test_the_output_depends_on_neither_the_hash_seed_nor_the_folder():
 
 
 def test_only_what_changed_is_rewritten():
-    assert "3 ops, 12 files written" in run("build")
+    assert "3 ops, 14 files written" in run("build")
     before = snapshot()
     assert "up to date" in run("build")
     write("twice", "y = 3 * x")

@@ -1,6 +1,5 @@
 """The functions of tails.cuh on each kind of vector, against the benchmark's references."""
 
-import numpy as np
 import pytest
 import vector_harness as harness
 

@@ -11,7 +11,7 @@ from opgen.ir.node import Node
 from opgen.ir.primitives import PRIMITIVES
 
 _HEAVY_COST = 16  # in `Primitive.cost`: that of a function such as `exp`
-_MOST_HEAVY, _MOST_OPERATIONS = 16, 256  # that are worth inlining wherever they are called
+_MOST_HEAVY, _MOST_OPERATIONS = 32, 400  # that are worth inlining wherever they are called
 
 
 def is_heavy(node: Node) -> bool:

@@ -103,14 +103,14 @@ def test_a_long_series_has_one_copy_of_its_function_and_steps_of_one_length(plan
 def test_excerpts_follow_branches_dtypes_views_and_rows(backend):
     lines = [
         "s = mean(x * x, -1)",
-        *(f"s += {term.replace('x', 's')}" for term in terms(18)),
+        *(f"s += {term.replace('x', 's')}" for term in terms(34)),
         "groups = unflatten(cast(x, float16) * s, -1, (-1, 4))",
         "y = flatten(groups * groups if squared else -groups, -2) + 1",
     ]
     op = op_with(lines, more="attrs: {squared: {type: bool}}\n")
     x = X[:, :36]
     s = np.mean(x * x, -1, keepdims=True)
-    for n in range(1, 19):
+    for n in range(1, 35):
         s += np.sin(s * (1 + n / 64))
     scaled = x.astype(np.float16) * s
     np.testing.assert_allclose(op(x, True, backend=backend), scaled * scaled + 1, 1e-9)

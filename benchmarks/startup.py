@@ -23,6 +23,22 @@ print(time.perf_counter() - start)
 _OPDEF = "{name: snake, inputs: [x], outputs: [y], forward: 'y = x + sin(x) ** 2'}"
 _NEW = f"import opgen; opgen.loads({_OPDEF!r})(x, backend='cpu')"
 _BUILT_IN = "from opgen import ops; ops.{}(x, backend='cpu')"
+_SERIES = """
+import opgen
+terms = "".join(f"  y += sin(x * {{1 + n / 64}})\\n" for n in range(1, {} + 1))
+op = opgen.loads("inputs: [x]\\noutputs: [y]\\nforward: |\\n  y = x\\n" + terms)
+{}
+"""
+_SINKHORN = """
+import opgen
+def sinkhorn(a):
+    for axis in (1, 0) * {}:
+        top = a.max(axis, keepdims=True)
+        a = a - (top + np.log(np.exp(a - top).sum(axis, keepdims=True)))
+    return np.exp(a) * a
+opgen.{}(sinkhorn, backend='cpu')(x.reshape(64, 64))
+"""
+_FORWARD, _BACKWARD = "op(x, backend='cpu')", "op.grad(x, x, backend='cpu')"
 
 # Each round runs these in turn on one cache, which starts empty.
 _STEPS = (
@@ -32,6 +48,12 @@ _STEPS = (
     ("`from opgen import ops` and elu, warm cache", _BUILT_IN.format("elu")),
     ("`from opgen import ops` and layer_norm, warm cache", _BUILT_IN.format("layer_norm")),
     ("`opgen.loads` and a call, warm cache", _NEW),
+    ("`y += sin(x * c)` with 20 terms, only the runtime cached", _SERIES.format(20, _FORWARD)),
+    ("With 200 terms", _SERIES.format(200, _FORWARD)),
+    ("The gradient of those 200", _SERIES.format(200, _BACKWARD)),
+    ("With 2,000 terms", _SERIES.format(2000, _FORWARD)),
+    ("Ten fused rounds of Sinkhorn's algorithm", _SINKHORN.format(10, "fuse")),
+    ("The gradient of those rounds", _SINKHORN.format(10, "grad")),
 )
 
 

@@ -12,6 +12,7 @@ import opgen
 from opgen.codegen import build as builder
 from opgen.runtime import backends
 from opgen.runtime.backends import probe
+from opgen.runtime.native import loader
 
 
 @functools.cache
@@ -61,6 +62,12 @@ def pytest_collection_modifyitems(config, items):
     if os.environ.get("OPGEN_TEST_SAMPLE") == "1":
         config.hook.pytest_deselected(items=list(filter(outside_sample, items)))
         items[:] = [item for item in items if not outside_sample(item)]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def executor():
+    """Even with an empty cache, the first test's first call leaves a route."""
+    loader.available()
 
 
 @pytest.fixture

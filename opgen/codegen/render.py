@@ -87,6 +87,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
+        optimized=False,  # Folding constants takes longer than it saves.
         cache_size=-1,  # A bounded cache has a lock, which a fork could leave held.
     )
     environment.filters.update(

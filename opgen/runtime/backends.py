@@ -12,7 +12,7 @@ import numpy as np
 
 from opgen.callers import users_frame
 from opgen.errors import BackendUnavailable, SettingError
-from opgen.runtime import host, numpy_backend, processor, shipped
+from opgen.runtime import head_start, host, numpy_backend, processor, shipped
 from opgen.runtime.compiler import find_compiler
 from opgen.runtime.fast_path import ENVIRONMENT, SETTING, Trail
 from opgen.runtime.native import loader
@@ -46,12 +46,14 @@ def choose(op: str, backend: str | None, on_device: bool) -> str | None:
     return backend
 
 
-def _run_on_cpu(request: Request) -> tuple[list[Any], Trail]:
+def _run_on_cpu(request: Request) -> tuple[list[Any], Trail | None]:
+    if (results := head_start.run(request, host.CPU)) is not None:
+        return results, None
     results, ready = host.run(request, host.CPU)
     return results, Trail(request, ready)
 
 
-def _try_cpu(request: Request) -> tuple[list[Any], Trail] | None:
+def _try_cpu(request: Request) -> tuple[list[Any], Trail | None] | None:
     """None, after a warning, where the call has neither a compiler nor its kernels in the cache."""
     serves_others = _failed.get(_settings()) if _failed else None
     if serves_others is False or (serves_others and _misses(request)):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from opgen.errors import BackendUnavailable
@@ -13,6 +14,7 @@ from opgen.ir import dtypes
 from opgen.ir.node import Node
 from opgen.plan.call import Strides, to_word
 from opgen.plan.encoding import Encoded, encode, pack
+from opgen.plan.launch import Launch
 from opgen.plan.planner import Plan
 from opgen.plan.terms import Buffer
 from opgen.runtime import compiling, overlap
@@ -110,9 +112,11 @@ def _compile(
     return Executable(plan, encoded, kernels, pack([*device.head, *kernels, 0]), layouts)
 
 
-def _evaluate(request: Request, executable: Executable, again: bool = True) -> Ready:
+def evaluate(
+    request: Request, executable: Executable, extension: ModuleType | None, again: bool = True
+) -> Ready:
     """Works out the kernels' arguments for a call that has passed its checks."""
-    call, encoded, extension = request.call, executable.encoded, loader.extension()
+    call, encoded = request.call, executable.encoded
     first = len(encoded.sizes) + len(request.seeds)
     slots = array("Q", [0] * first + [*map(to_word, call.numbers.values())])
     slots.extend([0] * encoded.step_count)
@@ -124,7 +128,7 @@ def _evaluate(request: Request, executable: Executable, again: bool = True) -> R
     if again and (extension or len(words) > len(dict(words))):
         # The launches fit, but the steps were made for a call that took another branch.
         encoded = encode(executable.plan, call, request.specialised)
-        return _evaluate(request, executable._replace(encoded=encoded), again=False)
+        return evaluate(request, executable._replace(encoded=encoded), extension, again=False)
     for slot, word in words:
         slots[slot] = word
     return Ready(executable, slots[first:], False)
@@ -158,21 +162,41 @@ def _aliases(request: Request, arrays: Sequence[Any]) -> tuple[tuple[Node, int],
     )
 
 
-def find(request: Request, device: Device, arrays: Sequence[Any]) -> Ready:
-    """For a call on these arrays: the inputs, and then an array or None for each output."""
-    call, strides = request.call, [None if each is None else each.strides for each in arrays]
+class _Kind(NamedTuple):
+    """What a plan depends on besides the call's own checks."""
+
+    device: Device
+    strides: tuple[Strides, ...]
+    misaligned: tuple[Node | int, ...]
+    aliases: tuple[tuple[Node, int], ...]
+    lists: bool
+
+
+def _kind(request: Request, device: Device, arrays: Sequence[Any]) -> _Kind:
+    strides = tuple([None if each is None else each.strides for each in arrays])
     misaligned = _misaligned(request, arrays) if device.target == "cuda" else ()
-    aliases = _aliases(request, arrays)
-    key = device, misaligned, aliases, _lists(request, device), *strides
+    return _Kind(device, strides, misaligned, _aliases(request, arrays), _lists(request, device))
+
+
+def compiled(request: Request, device: Device, arrays: Sequence[Any]) -> Executable:
+    """For a call on these arrays: the inputs, and then an array or None for each output."""
+    call, kind = request.call, _kind(request, device, arrays)
 
     def build() -> Executable:
         with compiling.announced(call.name):
-            return _compile(request, device, strides, misaligned, aliases)
+            return _compile(request, device, kind.strides, kind.misaligned, kind.aliases)
+
+    found: Executable = request.memo.get((call.fixed, kind), build)
+    return found
+
+
+def find(request: Request, device: Device, arrays: Sequence[Any]) -> Ready:
+    """`compiled`, and then `evaluate`."""
 
     def make() -> Ready:
-        return _evaluate(request, request.memo.get((call.fixed, key), build))
+        return evaluate(request, compiled(request, device, arrays), loader.extension())
 
-    found: Ready = call.memo.get(key, make)
+    found: Ready = request.call.memo.get(_kind(request, device, arrays), make)
     return found
 
 
@@ -195,6 +219,16 @@ def endangered(
 def slots_of(request: Request, ready: Ready, addresses: Sequence[int]) -> array[int]:
     """`addresses` has one for each buffer. The executor allocates a temporary that has 0."""
     return array("Q", [*addresses, *request.seeds.values()]) + ready.words
+
+
+def launches_of(ready: Ready, slots: array[int]) -> Iterator[tuple[Launch, int, array[int]]]:
+    """For a caller that does without the executor: each launch, its kernel, and its words."""
+    plan, encoded, kernels, *_ = ready.executable
+    for launch, patches, kernel in zip(plan.launches, encoded.patches, kernels):
+        words = array("Q", pack(launch.params.words))
+        for word, slot in patches:
+            words[word] = (words[word] + slots[slot]) % 2**64
+        yield launch, kernel, words
 
 
 def run(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any
@@ -23,6 +24,8 @@ FLAGS = (
     *("-std=c++17", "-O2", "-march=native", "-ffp-contract=off"),
     *("-fno-math-errno", "-fno-trapping-math", "-fno-exceptions", "-fno-strict-aliasing"),
 )
+# The C++ and C libraries would take the linker as long as all else, and the process has the latter.
+_LINKING = ("-pipe", *(["-nostdlib"] if sys.platform == "linux" else []))
 _NAN_BYTE = 0xFF  # Repeated, it is a NaN in all float types.
 
 
@@ -30,7 +33,7 @@ def _load(key: Sequence[str], source: Callable[[], str], name: str) -> int:
     features.require_chosen()
     label = shipped.Label.of("cpu", processor.name(), name)
     # ctypes never unloads a library, so the address stays valid.
-    library = ctypes.CDLL(str(compiler.library(key, source, FLAGS, label=label)))
+    library = ctypes.CDLL(str(compiler.library(key, source, (*FLAGS, *_LINKING), label=label)))
     return ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
 

@@ -1,6 +1,8 @@
-"""A plan's kernels compile at the same time, and a terminal hears of a long wait."""
+"""A plan's kernels and the executor compile side by side, and a terminal hears of a long wait."""
 
 import io
+import os
+import subprocess
 import sys
 import threading
 
@@ -95,3 +97,35 @@ def test_only_a_terminal_hears_and_only_of_a_long_wait(monkeypatch, is_terminal,
     op = opgen.loads("{name: twice, inputs: [x], outputs: [y], forward: y = x + x}")
     assert op(np.ones(2), backend="cpu").tolist() == [2, 2]
     assert stderr.getvalue().startswith("opgen: compiling twice;") == speaks
+
+
+_HEAD_START = """
+import threading
+import numpy as np
+import opgen
+from opgen.runtime.native import loader
+
+released, build = threading.Event(), loader._Recipe.build
+loader._Recipe.build = lambda recipe: released.wait(120) and build(recipe)
+op = opgen.loads('''
+inputs: [x]
+outputs: [y]
+attrs: {c: {type: float}}
+forward: |
+  e = exp(x * log(c))
+  y = e / sum(e, 0) / sum(e, 1) + (uniform() < 0.5)
+backward: none
+''')
+x = np.linspace(0, 1, 60).reshape(3, 20)
+first = op(x, 1.5, seed=7, backend="cpu")
+assert loader.prepare() and not loader.loaded_extension()
+np.testing.assert_allclose(first, op(x, 1.5, seed=7, backend="numpy"), 1e-13)
+released.set()
+"""
+
+
+def test_a_first_call_does_not_wait_for_the_executor_but_the_process_does(tmp_path):
+    is_cached = "from opgen.runtime.native import loader; assert not loader.prepare()"
+    environment = os.environ | {"OPGEN_CACHE_DIR": str(tmp_path)}
+    for script in (_HEAD_START, is_cached):
+        subprocess.run([sys.executable, "-c", script], env=environment, check=True)

@@ -8,25 +8,21 @@ from __future__ import annotations
 from array import array
 from collections.abc import Sequence
 
-from opgen.plan.encoding import pack
 from opgen.runtime.cuda import driver
 from opgen.runtime.cuda.driver import Gpu, Memory, check, cuda
-from opgen.runtime.executable import Ready, slots_of
+from opgen.runtime.executable import Ready, launches_of, slots_of
 from opgen.runtime.request import Request
 from opgen.runtime.views import DEFAULT_STREAM
 
 
 def _launch_all(ready: Ready, slots: array[int], gpu: Gpu, stream: int) -> None:
-    plan, encoded, kernels, *_ = ready.executable
+    plan, encoded, *_ = ready.executable
     temporaries = []  # They are freed in the stream's order, as this returns.
     for at in range(len(encoded.sizes) - len(plan.temporaries), len(encoded.sizes)):
         if not slots[at]:
             temporaries.append(Memory(gpu, encoded.sizes[at], stream))
             slots[at] = temporaries[-1].pointer
-    for launch, patches, kernel in zip(plan.launches, encoded.patches, kernels):
-        words = array("Q", pack(launch.params.words))
-        for word, slot in patches:
-            words[word] = (words[word] + slots[slot]) % 2**64
+    for launch, kernel, words in launches_of(ready, slots):
         arguments = array("Q", [words.buffer_info()[0]])
         shape = launch.tasks, 1, 1, *launch.block, 1
         answer = cuda.cuLaunchKernel(kernel, *shape, 0, stream, arguments.buffer_info()[0], 0)

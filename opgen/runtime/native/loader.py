@@ -38,6 +38,7 @@ _DEFAULT_POOL_MB = 512
 
 _library: ctypes.CDLL | None = None
 _extension: ModuleType | None = None
+_build: threading.Thread | None = None
 _prepared = _unavailable = False
 _lock = threading.RLock()
 
@@ -94,23 +95,29 @@ def loaded_extension() -> ModuleType | None:
     return _extension
 
 
-def prepare() -> None:
-    """Start compiling the executor in the background, unless it is cached."""
-    global _prepared
-    if _prepared or _library is not None:
-        return
-    _prepared = True
+def prepare() -> threading.Thread | None:
+    """Compile the executor in the background unless it is cached; give the thread while it runs."""
+    global _prepared, _build
+    if not _prepared and _library is None:
+        _prepared = True
+        _build = _start_build()
+    return _build if _build and _build.is_alive() else None
+
+
+def _start_build() -> threading.Thread | None:
     recipe = _extension_recipe() or _Recipe()
     if recipe.borrowed or not compiler.would_compile(recipe.key, recipe.flags, "c"):
-        return
+        return None
 
     def fill_cache() -> None:
         # `load` waits on the cache for this build. If it fails, `load` repeats it and reports.
         with contextlib.suppress(BackendUnavailable, CompileError, OSError, KeyboardInterrupt):
             recipe.build()
 
+    build = threading.Thread(target=fill_cache, name="opgen-compile", daemon=True)
     with contextlib.suppress(RuntimeError):  # No thread can start, so `load` does the work.
-        threading.Thread(target=fill_cache, name="opgen-compile", daemon=True).start()
+        build.start()
+    return build
 
 
 def _extension_recipe() -> _Recipe | None:

@@ -8,6 +8,7 @@ from opgen.ir.node import Node, arrays
 OPERATIONS = 30_000  # on arrays
 REDUCTIONS = 1_000  # with scans
 OPERANDS = 1_000  # of one kernel
+DIFFERENTIATED = 12_000  # operations, whose derivative has two or three times as many
 ORDER = 64  # of a derivative
 
 _FREE = ("input", "slot", "broadcast", "typed", "result")
@@ -26,10 +27,10 @@ def require_compilable(name: str, count: int, what: str, limit: int) -> None:
 
 
 def require_differentiable(outputs: Iterable[Node]) -> None:
-    if (count := operations(arrays(outputs))) > OPERATIONS:
+    if (count := operations(arrays(outputs))) > DIFFERENTIATED:
         raise OverCapacity(
             f"a function of {count:,} operations is too large to differentiate: the limit is "
-            f"{OPERATIONS:,}, and a derivative is often several times as large as its function"
+            f"{DIFFERENTIATED:,}. Each order of a derivative is often twice as large as the last"
         )
 
 

@@ -184,7 +184,7 @@ def test_what_is_too_large_to_compile_is_refused(monkeypatch, limit, line, what)
 
 
 def test_what_is_too_large_to_differentiate_is_refused(monkeypatch):
-    monkeypatch.setattr(capacity, "OPERATIONS", 200)
+    monkeypatch.setattr(capacity, "DIFFERENTIATED", 200)
     with pytest.raises(ValueError, match="300 operations is too large to differentiate"):
         opgen.grad(series(100))(X)
     function = np.tanh

@@ -8,7 +8,7 @@ from opgen.ir.node import Node, arrays
 OPERATIONS = 30_000  # on arrays
 REDUCTIONS = 1_000  # with scans
 OPERANDS = 1_000  # of one kernel
-DIFFERENTIATED = 12_000  # operations, whose derivative has two or three times as many
+DIFFERENTIATED = 15_000  # operations: a derivative has about twice as many
 ORDER = 64  # of a derivative
 
 _FREE = ("input", "slot", "broadcast", "typed", "result")

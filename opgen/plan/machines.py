@@ -49,10 +49,10 @@ class CpuModel:
 
     @heuristic()
     def lane(self, space: Sequence[Var], over: Sequence[Var]) -> Var:
-        # Gathering across many short rows beats folding a part-filled vector for each.
+        # Gathering across many short rows beats a part-filled vector for each, and its fold.
         fastest = space[-1]
         is_short = fastest.size < (12 if fastest in over else 5)
-        if over and space[1:] and is_short & (volume(space) >= self.PARALLEL):
+        if space[1:] and is_short & (volume(space) >= self.PARALLEL):
             return next((loop for loop in reversed(space) if loop.size >= 64), fastest)
         return fastest
 

@@ -128,6 +128,9 @@ class Scheduler:
                     stack += reversed(waiting)
                 else:
                     self._place(sink)
+        for kernel in self._kernels:
+            if kernel.space and not (kernel.over or kernel.row_stores or kernel.closed):
+                kernel.lane = self._machine.lane(kernel.space, ())
         return walk(self._kernels, lambda kernel: kernel.needs)
 
     def _record(self, store: Store) -> None:

@@ -33,7 +33,7 @@ def test_results_do_not_depend_on_the_layout(seed, backend):
         np.testing.assert_array_equal(got, wanted, strict=True)
 
 
-@pytest.mark.parametrize("shape", [(2, 24, 6, 6), (2, 1100, 3, 5)])
+@pytest.mark.parametrize("shape", [(2, 24, 6, 6), (2, 1100, 3, 5), (2, 3, 75, 77)])
 def test_channels_last_stays_channels_last_with_the_same_mask(shape, backend):
     x = np.ones(np.take(shape, [0, 2, 3, 1]), "f").transpose(0, 3, 1, 2)
     for op in (ops.dropout, ops.dropout2d):
@@ -41,6 +41,18 @@ def test_channels_last_stays_channels_last_with_the_same_mask(shape, backend):
         np.testing.assert_array_equal(mask, op(x.copy("C"), seed=1, backend="numpy")[1])
         np.testing.assert_array_equal(y, np.broadcast_to(2 * mask, shape))
         assert backend == "numpy" or y.strides == x.strides
+
+
+@pytest.mark.parametrize("width", [2, 3])
+def test_many_very_short_rows(width):
+    """The CPU's vectors then run across the rows."""
+    rng, rows = np.random.default_rng(0), 17001
+    x, table = rng.standard_normal((2, rows, width), "f")
+    row, ids = x[0].copy(), rng.integers(rows, size=rows)
+    expected = x + row + table
+    ops.bias_dropout_add(x, row, table, p=0.0, out=x, backend="cpu")
+    np.testing.assert_array_equal(x, expected)
+    np.testing.assert_array_equal(ops.embedding(ids, table, backend="cpu"), table[ids])
 
 
 def test_unaligned_swapped_and_read_only_arrays(backend):

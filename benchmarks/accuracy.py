@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -82,6 +83,8 @@ def _errors(value: Array, gradient: Array, exact: Exact) -> dict[str, list[float
 
 
 def _text(error: float) -> str:
+    if math.isinf(error):
+        return "NaN"
     return f"{error:.1f}" if error < 100 else f"{error:.0f}" if error < 1e4 else f"{error:.0e}"
 
 
@@ -93,10 +96,12 @@ def measure(options: argparse.Namespace) -> common.Table:
         if options.ops is None or each.op in options.ops:
             arrays = activations.arguments(each.op, x)
             exact = activations.exact(each, arrays)
-            figures[str(each)] = {
-                "opgen": _errors(*activations.run_opgen(each, arrays, options.backend)),
-                **{name: _errors(*run(each, arrays), exact) for name, run in peers.items()},
-            }
+            found = {"opgen": _errors(*activations.run_opgen(each, arrays, options.backend))}
+            for name, run in peers.items():
+                y, gradient = run(each, arrays)
+                wanted = activations.given_output(exact, y) if each.op == "sigmoid" else exact
+                found[name] = _errors(y, gradient, wanted)
+            figures[str(each)] = found
     columns = [(name, part) for part in ("value", "gradient") for name in ("opgen", *peers)]
     rows = [
         [label, *(" / ".join(map(_text, found[name][part])) for name, part in columns)]

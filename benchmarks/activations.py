@@ -131,7 +131,7 @@ ACTIVATIONS = [
 
 def sweep(count: int, dtype: Any = np.float32) -> Array:
     """`count` log-spaced numbers of each sign from each of three ranges. The last has the tails."""
-    ranges = (1e-30, 1e30), (1e-2, 10), (1, 400 if dtype == np.float32 else 3000)
+    ranges = (1e-30, 1e30), (1e-2, 10), (1.01, 400 if dtype == np.float32 else 3000)
     sizes = np.concatenate([np.geomspace(low, high, count) for low, high in ranges]).astype(dtype)
     return np.concatenate([-sizes, sizes])
 
@@ -185,6 +185,12 @@ def exact(activation: Activation, arrays: Sequence[Array]) -> Exact:
     return Exact(value, np.concatenate(sums), np.concatenate(sizes))
 
 
+def given_output(wanted: Exact, y: Array) -> Exact:
+    """The gradient of `sigmoid` takes the output, so it is judged as a function of that."""
+    slope = _wide(y) * (1 - _wide(y))
+    return Exact(wanted.value, slope, slope)
+
+
 def flat(arrays: Any) -> Array:
     listed = arrays if isinstance(arrays, tuple | list) else [arrays]
     return np.concatenate([np.ravel(each) for each in listed])
@@ -209,8 +215,7 @@ def run_opgen(
     """The value and the gradient, with what they should be."""
     op, wanted = getattr(opgen.ops, activation.op), exact(activation, arrays)
     y = op(*arrays, **activation.attrs, backend=backend)
-    if activation.op == "sigmoid":  # its gradient takes the output, and is judged on that
-        arrays, slope = [y], _wide(y) * (1 - _wide(y))
-        wanted = Exact(wanted.value, slope, slope)
+    if activation.op == "sigmoid":
+        arrays, wanted = [y], given_output(wanted, y)
     gradient = op.grad(*arrays, np.ones_like(y), **activation.attrs, backend=backend)
     return flat(y), flat(gradient), wanted

@@ -170,6 +170,11 @@ def test_nothing_wrong_is_timed(device):
             "optimizer --small", "fused=True", marks=[pytest.mark.peers, pytest.mark.exhaustive]
         ),
         pytest.param("tensors", "torch.softmax", marks=[pytest.mark.exhaustive, pytest.mark.peers]),
+        pytest.param(
+            "accuracy --ops=gelu,sigmoid --points=100",
+            "Gradient: JAX",
+            marks=[pytest.mark.exhaustive, pytest.mark.peers],
+        ),
         pytest.param("overhead", "Its pullback", marks=pytest.mark.exhaustive),
     ],
 )

@@ -24,7 +24,7 @@ _MOST_REPEATED = 512  # likewise: a value that costs this much to make again is 
 def choose(program: Program, survey: Survey) -> list[Node]:
     """Arguments first. None is larger than the call's own arrays, which bounds the memory."""
     links = survey.combining
-    if not program.stage.is_large or len(links) < _FEWEST_LINKS:
+    if len(links) < _FEWEST_LINKS:
         return []
     reductions = {node for node in links if role(node) is Role.REDUCTION}
     results = set(map(unwrap, program.outputs))
@@ -45,12 +45,7 @@ def choose(program: Program, survey: Survey) -> list[Node]:
         if node in program.stage.cuts and is_pointwise(node) and survey.passed(node) is node:
             size = math.prod(survey.shape(node))
             is_costly = sum(map(cost, walk([node], sources))) >= _MOST_REPEATED
-            if (
-                is_costly
-                and node not in results
-                and size
-                and any(bets(size <= each) for each in room)
-            ):
+            if is_costly and size and any(bets(size <= each) for each in room):
                 chosen[node] = None
     return list(chosen)
 

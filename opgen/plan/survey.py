@@ -89,9 +89,9 @@ class Survey:
         whole = {size.family for node in nodes for size in self._note(node)}
         self.merged = {key: parts for key, parts in self.merged.items() if key not in whole}
         self.searched = self._searched(nodes)
-        self.combining = {  # the reductions and scans that have work to do
+        self.combining = {  # a large program's reductions and scans that have work to do
             node
-            for node in nodes
+            for node in (nodes if self._stage.is_large else ())
             if role(node) in (Role.REDUCTION, Role.SWEEP) and self.passed(node) is node
         }
 

@@ -141,9 +141,11 @@ def test_no_checkpoint_is_larger_than_the_arrays_of_the_call(planned):
 
 def test_the_values_of_many_rounds(backend):
     def halved(a):
-        for _ in range(27):
+        history = []
+        for _ in range(25):
             a = a - a.max(1, keepdims=True) / 2
-        return a
+            history.append(a)
+        return history[7::8]
 
     np.testing.assert_allclose(opgen.fuse(halved, backend=backend)(X), halved(X), 1e-9, 1e-12)
 

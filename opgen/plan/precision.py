@@ -87,8 +87,10 @@ def _origins(
 
 def _factors(node: Node) -> list[Node]:
     """The operands to which the node is proportional."""
-    count = {"multiply": 2, "select": 2, "divide": 1, "negative": 1}.get(node.op, 0)
-    return _values(node)[:count]
+    values = _values(node)
+    if node.op == "divide":
+        return [each for each in values if each is not values[1]]
+    return values if node.op in ("multiply", "select", "negative") else []
 
 
 def _magnified(work: Sequence[Node], ends: set[Node]) -> set[Node]:
@@ -123,10 +125,9 @@ def precision(work: Sequence[Node], computed: Collection[Node], ends: Iterable[N
         return origins[node].roundings if node in origins else 0
 
     def is_carried(call: Tail) -> bool:
-        is_allowed = call.function not in _OF_ONE_ARRAY
-        return roundings(call.argument) > 0 and (
-            is_allowed or len(origins[call.argument].arrays) == 1
-        )
+        if not roundings(call.argument):
+            return False
+        return call.function not in _OF_ONE_ARRAY or len(origins[call.argument].arrays) == 1
 
     # The gates of one argument share an exp, so all are scaled if one is.
     gated = {call.argument for node, call in calls.items() if node in magnified} & origins.keys()

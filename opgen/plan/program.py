@@ -207,7 +207,8 @@ class Program:
     def _cuts(self, body: list[Node]) -> dict[Node, CutPoint]:
         marked = _crossing(self.nodes, self.outputs)
         if marked:
-            ends = [*self._row_uses, *map(unwrap, self.outputs)]
+            taken = (arg for node in body if not is_pointwise(node) for arg in operands(node))
+            ends = [*self._row_uses, *taken, *map(unwrap, self.outputs)]
             marked -= precision([*filter(is_pointwise, body)], set(body), ends).unbroken
         marked |= self._row_uses.keys()
         work = {node: node for node in body if node in marked or not is_pointwise(node)}

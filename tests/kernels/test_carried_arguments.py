@@ -23,6 +23,7 @@ FORMULAS = [
     "erfc(x / 3)",
     "w * (sigmoid(1.702 * x) if a > 0 else x)",
     "tanh(softplus(maximum(x + w, -200)))",
+    "sigmoid(w) * x + sigmoid(w) / sigmoid(w) * x",
 ]
 SPECIAL = [0.0, -0.0, 1e-45, 1e10, -1e10, 3e38, -3e38, np.inf, -np.inf, np.nan]
 
@@ -48,11 +49,11 @@ def test_values_are_within_4_ulp_and_special_ones_are_ieee_s(backend):
 
 
 def test_a_tail_that_is_used_on_both_sides_of_a_sum_is_not_kept_rounded(backend):
-    op = op_of(["x * sigmoid(a * x + w) / sum(sigmoid(a * x + w), -1)", "x"])
+    op = op_of(["x * sigmoid(a * x + w) / sum(sqrt(sigmoid(a * x + w)), -1)", "x"])
     x = np.float32([[*np.linspace(-105, -60, 500), 9]])
     w = np.full_like(x, 0.1)
     gate = FUNCTIONS["sigmoid"](0.9 * np.float64(x) + np.float64(w))
-    errors = ulps(op(x, w, 0.9, backend=backend)[0], x * gate / gate.sum())
+    errors = ulps(op(x, w, 0.9, backend=backend)[0], x * gate / np.sqrt(gate).sum())
     assert errors[x * gate < -(2.0**-120)].max() <= 4
 
 

@@ -46,6 +46,8 @@ def calls(device: Host) -> dict[str, Thunk]:
 
     found: dict[str, Thunk] = {
         "`ops.sigmoid(x)`": partial(ops.sigmoid, x),
+        # Python 3.11 runs the op's own frame for such a caller, and not for a `partial`.
+        "`lambda: ops.sigmoid(x)`": lambda: ops.sigmoid(x),
         "`ops.elu(x, 0.5)`": partial(ops.elu, x, 0.5),
         "`ops.elu(x, out=y)`": partial(ops.elu, x, out=device.put(host.copy())),
         "`ops.elu_grad(x, dy)`": partial(ops.elu_grad, x, x),

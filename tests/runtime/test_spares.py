@@ -65,6 +65,8 @@ def test_a_loop_keeps_its_pages_until_fresh_ones_are_needed():
     script = """
 loop(40, 40)
 assert held() >= 78 and status("LazyFree") >= 70, held()
+loop(*[1] * 7, 40, 40)
+assert status("LazyFree") <= 80, "what fits under the cap is not offered"
 if not os.fork():
     os._exit(extension.pooled_bytes() > 0)
 assert os.wait()[1] == 0

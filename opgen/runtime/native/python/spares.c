@@ -21,6 +21,7 @@ typedef struct Block {
   size_t held;  // The pages after this many bytes are not in memory.
   size_t data_bytes;
   int64_t freed_at;
+  bool offered;  // to the system, since it was freed
   struct Block* newer;
   struct Block* older;
 } Block;
@@ -112,19 +113,28 @@ static bool start_timer(void) {
 static bool offer_pages(Block* block) {
 #ifdef MADV_FREE
   Block head = *block;
-  bool offered = madvise(block, block->length, MADV_FREE) == 0;
+  head.offered = madvise(block, block->length, MADV_FREE) == 0;
   *block = head;
-  return offered;
-#else
-  return false;
 #endif
+  return block->offered;
+}
+
+// The newest spares that fit are not offered, since small pages are slow to offer and to withdraw.
+static bool offer_excess(void) {
+  size_t room = spares.limit;
+  for (Block* block = spares.ring.older; block != &spares.ring; block = block->older) {
+    if (block->offered) continue;
+    if (block->held <= room) room -= block->held;
+    else if (!offer_pages(block)) return false;
+  }
+  return true;
 }
 
 // The caller holds the lock, and `block` has taken the pool past its limit.
 static bool may_stay_past_limit(Block* block) {
   spares.moment_end = block->freed_at + MOMENT_NANOSECONDS;
   if (!spares.elastic || !spares.looping) return false;
-  return (spares.has_timer || (spares.has_timer = start_timer())) && offer_pages(block);
+  return (spares.has_timer || (spares.has_timer = start_timer())) && offer_excess();
 }
 
 static void give_block(Block* block) {
@@ -134,6 +144,7 @@ static void give_block(Block* block) {
   block->older->newer = block;
   spares.ring.older = block;
   block->freed_at = nanoseconds();
+  block->offered = false;
   spares.bytes += block->held = block->length;
   if (spares.bytes > spares.limit && !may_stay_past_limit(block)) trim_spares(spares.limit);
   unlock_spares();

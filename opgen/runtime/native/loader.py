@@ -31,7 +31,7 @@ _ADAPTER = (
 )
 _EXTENSION_FILES = ("python/prelude.c", *EXECUTOR_FILES, *(f"python/{n}.c" for n in _ADAPTER))
 _FLAGS = (
-    *("-std=gnu11", "-O1", "-DNDEBUG", "-fno-strict-aliasing", "-ffp-contract=off"),
+    *("-std=gnu11", "-O1", "-fno-plt", "-DNDEBUG", "-fno-strict-aliasing", "-ffp-contract=off"),
     *("-pthread", "-pipe", "-ldl"),
 )
 _DEFAULT_POOL_MB = 512

@@ -20,10 +20,8 @@ static inline Route** bucket_of(Dispatcher* dispatcher, uint64_t hash) {
 }
 
 static inline bool has_key(const Route* route, const Reading* call) {
-  if (route->key_length != call->length) return false;
-  uint64_t differing = 0;
-  for (size_t at = 0; at < call->length; at++) differing |= route->key[at] ^ call->words[at];
-  return !differing;
+  return route->key_length == call->length &&
+         memcmp(route->key, call->words, call->length * sizeof(uint64_t)) == 0;
 }
 
 // The first route of the chain from `route` on that has the call's key, or NULL.
@@ -84,15 +82,15 @@ static inline bool read_for(Dispatcher* dispatcher, Reading* call, PyObject* con
          (direct || add_situation(call, args[count - SEED_FROM_END], dispatcher->settings));
 }
 
-static inline bool frames_are_hooked(void) {
-  return _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault;
+static inline bool frames_are_hooked(PyThreadState* thread) {
+  return _PyInterpreterState_GetEvalFrameFunc(thread->interp) != _PyEval_EvalFrameDefault;
 }
 
 // A detour's function may keep the numbers that it is given. Nor must it be compiled, as it would
 // be while torch.compile evaluates this thread's frames. Its hook outlives a failed compilation.
 static inline bool may_detour(const Reading* call) {
   if (call->has_tensor_numbers) return false;
-  if (!frames_are_hooked()) return true;
+  if (!frames_are_hooked(PyThreadState_Get())) return true;
   PyObject* callback = torch.frame_callback ? PyObject_CallNoArgs(torch.frame_callback) : NULL;
   if (!callback) PyErr_Clear();
   Py_XDECREF(callback);

@@ -57,13 +57,14 @@ static inline bool bind_arguments(PyObject* const* shortcut, PyObject* const* ar
 
 // By a trace, by torch.compile, or by a profiler, which must go on showing the op.
 static inline bool frames_are_watched(void) {
-  if (PyList_GET_SIZE(shared.suspensions) > 0 || frames_are_hooked()) return true;
+  PyThreadState* thread = PyThreadState_Get();
+  if (PyList_GET_SIZE(shared.suspensions) > 0 || frames_are_hooked(thread)) return true;
 #if PY_VERSION_HEX >= 0x030C0000
   PyObject* name = PyObject_CallOneArg(shared.get_tool, shared.profiler_id);
   Py_XDECREF(name);
   if (name != Py_None) return true;
 #endif
-  return PyThreadState_Get()->c_profilefunc;
+  return thread->c_profilefunc;
 }
 
 static PyObject* shortcut_call(PyObject* function, PyObject* const* args, size_t flagged_count,

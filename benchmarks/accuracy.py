@@ -89,6 +89,7 @@ def _text(error: float) -> str:
 
 
 def measure(options: argparse.Namespace) -> common.Table:
+    machine = common.host(options).describe()
     names = [name for name in _PEERS if installed(name)] if options.peers is None else options.peers
     peers = dict(_PEERS[name] for name in names)
     x, figures = activations.sweep(options.points), {}
@@ -111,7 +112,7 @@ def measure(options: argparse.Namespace) -> common.Table:
         ["Activation", *(f"{part.title()}: {name}" for name, part in columns)], rows
     )
     heading = "## Accuracy\n\nErrors in ULP of float32: the 99.9th percentile / the worst."
-    return common.Table(f"{heading}\n\n{table}", figures)
+    return common.Table(f"{heading}\n\n{table}", {"machine": machine, "errors": figures})
 
 
 def parser() -> argparse.ArgumentParser:

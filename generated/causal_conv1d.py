@@ -119,7 +119,7 @@ def _numpy_backward(
 _op = link(
     __file__,
     format=4,
-    numpy={"69962f3afbc5": _numpy_forward, "04adf1ca85ca": _numpy_backward},
+    numpy={"068145a9948f": _numpy_forward, "04adf1ca85ca": _numpy_backward},
     opdefs={
         "causal_conv1d": {
             "name": "causal_conv1d",

@@ -35,7 +35,7 @@ def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
 _op = link(
     __file__,
     format=4,
-    numpy={"e87522baa8e2": _numpy_forward, "74b1ecb5163e": _numpy_backward},
+    numpy={"02b8915c3a31": _numpy_forward, "74b1ecb5163e": _numpy_backward},
     opdefs={
         "geglu": {
             "name": "geglu",

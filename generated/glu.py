@@ -31,7 +31,7 @@ def _numpy_backward(x, dy, shape, axes, x_shape, real):
 _op = link(
     __file__,
     format=4,
-    numpy={"cedd45be2476": _numpy_forward, "415144c8e171": _numpy_backward},
+    numpy={"338785f54fbe": _numpy_forward, "415144c8e171": _numpy_backward},
     opdefs={
         "glu": {
             "name": "glu",

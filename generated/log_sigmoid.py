@@ -23,7 +23,7 @@ def _numpy_backward(x, dy, x_shape, real):
 _op = link(
     __file__,
     format=4,
-    numpy={"8bd7c22944af": _numpy_forward, "2d4ca6056e71": _numpy_backward},
+    numpy={"8bd7c22944af": _numpy_forward, "fefe40921e3d": _numpy_backward},
     opdefs={
         "log_sigmoid": {
             "name": "log_sigmoid",

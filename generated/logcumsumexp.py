@@ -43,7 +43,7 @@ def _numpy_backward(x, dy, x_shape, axes, n, real):
 _op = link(
     __file__,
     format=4,
-    numpy={"e279cf45bf21": _numpy_forward, "1c7b814e06df": _numpy_backward},
+    numpy={"e279cf45bf21": _numpy_forward, "c127029cea18": _numpy_backward},
     opdefs={
         "logcumsumexp": {
             "name": "logcumsumexp",

@@ -24,7 +24,7 @@ def _numpy_backward(y, dy, dy_shape, real):
 _op = link(
     __file__,
     format=4,
-    numpy={"8ec2bf0a1c12": _numpy_forward, "ec6ef2b9eda0": _numpy_backward},
+    numpy={"51e3821b912e": _numpy_forward, "ec6ef2b9eda0": _numpy_backward},
     opdefs={
         "sigmoid": {
             "name": "sigmoid",

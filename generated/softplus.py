@@ -27,7 +27,7 @@ def _numpy_backward(x, dy, x_shape, beta, beta_rest, real):
 _op = link(
     __file__,
     format=4,
-    numpy={"412bd69fd3c0": _numpy_forward, "284d68ee0222": _numpy_backward},
+    numpy={"ffa61e8ac687": _numpy_forward, "ad4e524877bb": _numpy_backward},
     opdefs={
         "softplus": {
             "name": "softplus",

@@ -72,7 +72,7 @@ def _numpy_backward(
 _op = link(
     __file__,
     format=4,
-    numpy={"78b170ce351e": _numpy_forward, "90fb79fae619": _numpy_backward},
+    numpy={"1b7c724abfdf": _numpy_forward, "90fb79fae619": _numpy_backward},
     opdefs={
         "topk_softmax": {
             "name": "topk_softmax",

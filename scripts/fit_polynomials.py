@@ -180,8 +180,8 @@ def fits(bits: int) -> Iterator[Fit]:
         "2^f = 1 + f P(f)",
         lambda f: mp.expm1(f * mp.ln2) / f,
         lambda f: f / 2**f,
-        -0.5,
-        0.5,
+        0,
+        1,
         3,
     )
     yield Fit(
@@ -194,6 +194,20 @@ def fits(bits: int) -> Iterator[Fit]:
         2,
         3,
     )
+
+
+def normal_pieces() -> Iterator[Fit]:
+    """Piece n % 32 is for the x at which 1.5 x rounds to n."""
+    for n in [*range(9), *range(-23, 0)]:
+        yield Fit(
+            "PIECES",
+            "log2(erfc(-x / sqrt(2))) = P(x), on each of 32 pieces",
+            lambda x: mp.log(mp.erfc(-x / mp.sqrt(2)), 2),
+            lambda x: mp.ln2,
+            (n - 0.5) / 1.5,
+            (n + 0.5) / 1.5,
+            3,
+        )
 
 
 def scaled_erfc(a: Number) -> Number:
@@ -292,6 +306,12 @@ def section(bits: int) -> Iterator[str]:
         yield array(f"{fit.name}_P", numerator, bits)
         if fit.denominator_degree:
             yield array(f"{fit.name}_Q", denominator, bits)
+    if bits == 32:
+        parts = list(normal_pieces())
+        cubics, _, errors = zip(*(solve(fit, bits) for fit in parts))
+        yield f"// {parts[0].formula}; relative error {float(max(errors)):.1e}."
+        for power, values in enumerate(zip(*cubics)):
+            yield array(f"PIECES_{power}", list(values), bits)
 
 
 def main() -> None:

@@ -5,10 +5,10 @@
 
 namespace opgen {
 
-// bias_gelu_forward, graph 7bfad2eb13d0
+// bias_gelu_forward, graph c5e82247fda4
 OPGEN_INLINE void bias_gelu_forward(Real x, Real bias, Real& y) {
   const Twofold<Real> low = twofold_maximum(twofold(x) + twofold(bias), twofold(Real(-40)));
-  const Scaled<Real> cdf = Real(0.5) * scaled_twice_normal_cdf(low);
+  const Scaled<Real> cdf = Real(0.5) * scaled_twice_normal_cdf<LOOSE>(low);
   y = Real(Real(low) * cdf);
 }
 

@@ -7,7 +7,7 @@
 
 namespace opgen {
 
-// causal_conv1d_forward, graph 69962f3afbc5
+// causal_conv1d_forward, graph 068145a9948f
 //   difference = size(weight, -1) - 1
 //   no_bias = bias is None
 //   no_activation = activation is None
@@ -20,7 +20,7 @@ OPGEN_INLINE void causal_conv1d_forward(
   const Real total = sum<3>(pass, window * weight);  // along axis -2
   const Real biased = no_bias ? total : total + bias;
   const Real low = maximum(biased, Real(-1000));
-  const Real y_2 = low * sigmoid(biased);
+  const Real y_2 = low * sigmoid<LOOSE>(biased);
   const Real y = no_activation ? biased : y_2;
   output<4>(pass, y);
 }

@@ -12,10 +12,10 @@ OPGEN_INLINE void celu_forward(Real x, Real alpha, Real alpha_rest, Real& y) {
   y = where(x > Real(0), x, product);
 }
 
-// celu_backward, graph 44df466b8a56
+// celu_backward, graph 8ff4f419108d
 //   alpha_rest = alpha - cast(alpha, float32)
 OPGEN_INLINE void celu_backward(Real x, Real dy, Real alpha, Real alpha_rest, Real& dx) {
-  const Scaled<Real> product = dy * alpha * scaled_exp(twofold(x) / twofold(alpha, alpha_rest));
+  const Scaled<Real> product = dy * alpha * scaled_exp<LOOSE>(twofold(x) / twofold(alpha, alpha_rest));
   dx = where(x > Real(0), dy, Real(product / alpha));
 }
 

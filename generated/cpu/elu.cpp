@@ -10,9 +10,9 @@ OPGEN_INLINE void elu_forward(Real x, Real alpha, Real& y) {
   y = where(x > Real(0), x, alpha * expm1(x));
 }
 
-// elu_backward, graph 9788da8bb285
+// elu_backward, graph 4513afb6f546
 OPGEN_INLINE void elu_backward(Real x, Real dy, Real alpha, Real& dx) {
-  dx = where(x > Real(0), dy, dy * alpha * exp(x));
+  dx = where(x > Real(0), dy, dy * alpha * exp<LOOSE>(x));
 }
 
 }  // namespace opgen

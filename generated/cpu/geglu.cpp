@@ -5,10 +5,10 @@
 
 namespace opgen {
 
-// geglu_forward, graph e87522baa8e2
+// geglu_forward, graph 02b8915c3a31
 OPGEN_INLINE void geglu_forward(Real gate, Real up, Real& y) {
   const Real low = maximum(gate, Real(-40));
-  const Scaled<Real> cdf = Real(0.5) * scaled_twice_normal_cdf(low);
+  const Scaled<Real> cdf = Real(0.5) * scaled_twice_normal_cdf<LOOSE>(low);
   const Scaled<Real> y_2 = low * cdf;
   y = Real(y_2 * up);
 }

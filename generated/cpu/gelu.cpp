@@ -5,12 +5,12 @@
 
 namespace opgen {
 
-// gelu_forward, graph 8017554c3b5c
+// gelu_forward, graph 8a6bd11ed527
 //   approximate_is_tanh = approximate == 'tanh'
 OPGEN_INLINE void gelu_forward(Real x, bool approximate_is_tanh, Real& y) {
   const Real low = maximum(x, Real(-40));
-  const Scaled<Real> product = Real(0.5) * scaled_twice_normal_cdf(low);
-  const Scaled<Real> cdf = approximate_is_tanh ? scaled_gelu_sigmoid(low) : product;
+  const Scaled<Real> product = Real(0.5) * scaled_twice_normal_cdf<LOOSE>(low);
+  const Scaled<Real> cdf = approximate_is_tanh ? scaled_gelu_sigmoid<LOOSE>(low) : product;
   y = Real(low * cdf);
 }
 

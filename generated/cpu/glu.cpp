@@ -5,9 +5,9 @@
 
 namespace opgen {
 
-// glu_forward, graph cedd45be2476
+// glu_forward, graph 338785f54fbe
 OPGEN_INLINE void glu_forward(Real b, Real a, Real& y) {
-  y = Real(a * scaled_sigmoid(b));
+  y = Real(a * scaled_sigmoid<LOOSE>(b));
 }
 
 // glu_backward, graph 415144c8e171

@@ -10,9 +10,9 @@ OPGEN_INLINE void log_sigmoid_forward(Real x, Real& y) {
   y = -logaddexp(-x, Real(0));
 }
 
-// log_sigmoid_backward, graph 2d4ca6056e71
+// log_sigmoid_backward, graph fefe40921e3d
 OPGEN_INLINE void log_sigmoid_backward(Real x, Real dy, Real& dx) {
-  dx = -Real(-dy * scaled_sigmoid(-x));
+  dx = -Real(-dy * scaled_sigmoid<LOOSE>(-x));
 }
 
 }  // namespace opgen

@@ -21,7 +21,7 @@ OPGEN_INLINE void logcumsumexp_forward(Pass pass, Real x, Int position, Int n) {
   output<4>(pass, y);
 }
 
-// logcumsumexp_backward, graph 1c7b814e06df
+// logcumsumexp_backward, graph c127029cea18
 //   n = size(x, axis)
 template <typename Pass>
 OPGEN_INLINE void logcumsumexp_backward(Pass pass, Real x, Real dy, Int position, Int n) {
@@ -36,7 +36,7 @@ OPGEN_INLINE void logcumsumexp_backward(Pass pass, Real x, Real dy, Int position
   // backwards along axis
   const Real running_rescale_times_ratio_2 = recur<6>(pass, rescale, rescale * ratio_2);
   const Real shifted = shift<7>(pass, running_rescale_times_ratio_2, Int(-1));  // along axis
-  const Real dx = where(x == Real(-INF), Real(0), (ratio_2 + shifted) * exp(x - top));
+  const Real dx = where(x == Real(-INF), Real(0), (ratio_2 + shifted) * exp<LOOSE>(x - top));
   output<8>(pass, dx);
 }
 

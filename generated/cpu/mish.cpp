@@ -5,10 +5,10 @@
 
 namespace opgen {
 
-// mish_forward, graph b50915359ab1
+// mish_forward, graph c2bd015403e9
 OPGEN_INLINE void mish_forward(Real x, Real& y) {
   const Real low = maximum(x, Real(-1000));
-  const Scaled<Real> gate = scaled_tanh_softplus(x);
+  const Scaled<Real> gate = scaled_tanh_softplus<LOOSE>(x);
   y = Real(low * gate);
 }
 

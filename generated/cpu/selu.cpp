@@ -11,10 +11,11 @@ OPGEN_INLINE void selu_forward(Real x, Real& y) {
   y = Real(1.0507009873554805) * y_2;
 }
 
-// selu_backward, graph 211e43fad2c9
+// selu_backward, graph a6c7c9d1af0b
 OPGEN_INLINE void selu_backward(Real x, Real dy, Real& dx) {
   const Real product = dy * Real(1.0507009873554805);
-  dx = where(x > Real(0), product, product * Real(1.6732632423543772) * exp(x));
+  const Real product_2 = product * Real(1.6732632423543772) * exp<LOOSE>(x);
+  dx = where(x > Real(0), product, product_2);
 }
 
 }  // namespace opgen

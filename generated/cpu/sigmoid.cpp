@@ -7,9 +7,9 @@
 
 namespace opgen {
 
-// sigmoid_forward, graph 8ec2bf0a1c12
+// sigmoid_forward, graph 51e3821b912e
 OPGEN_INLINE void sigmoid_forward(Real x, Real& y) {
-  y = sigmoid(x);
+  y = sigmoid<LOOSE>(x);
 }
 
 // sigmoid_backward, graph ec6ef2b9eda0

@@ -5,10 +5,10 @@
 
 namespace opgen {
 
-// silu_forward, graph 0e5276839f2e
+// silu_forward, graph 5e93385d557c
 OPGEN_INLINE void silu_forward(Real x, Real& y) {
   const Real low = maximum(x, Real(-1000));
-  y = Real(low * scaled_sigmoid(x));
+  y = Real(low * scaled_sigmoid<LOOSE>(x));
 }
 
 // silu_backward, graph 924f83f44d37

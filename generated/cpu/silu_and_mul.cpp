@@ -5,10 +5,10 @@
 
 namespace opgen {
 
-// silu_and_mul_forward, graph 1337a0e00e91
+// silu_and_mul_forward, graph ec6fadf773d5
 OPGEN_INLINE void silu_and_mul_forward(Real gate, Real up, Real& y) {
   const Real low = maximum(gate, Real(-1000));
-  const Scaled<Real> y_2 = low * scaled_sigmoid(gate);
+  const Scaled<Real> y_2 = low * scaled_sigmoid<LOOSE>(gate);
   y = Real(y_2 * up);
 }
 

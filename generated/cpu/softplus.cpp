@@ -5,18 +5,18 @@
 
 namespace opgen {
 
-// softplus_forward, graph 412bd69fd3c0
+// softplus_forward, graph ffa61e8ac687
 //   beta_rest = beta - cast(beta, float32)
 OPGEN_INLINE void softplus_forward(Real x, Real beta, Real beta_rest, Real& y) {
   const Twofold<Real> z = twofold(beta, beta_rest) * twofold(x);
-  y = where(Real(z) > Real(50), x, Real(scaled_softplus(z) / beta));
+  y = where(Real(z) > Real(50), x, Real(scaled_softplus<LOOSE>(z) / beta));
 }
 
-// softplus_backward, graph 284d68ee0222
+// softplus_backward, graph ad4e524877bb
 //   beta_rest = beta - cast(beta, float32)
 OPGEN_INLINE void softplus_backward(Real x, Real dy, Real beta, Real beta_rest, Real& dx) {
   const Twofold<Real> z = twofold(beta, beta_rest) * twofold(x);
-  dx = Real(dy * scaled_sigmoid(z));
+  dx = Real(dy * scaled_sigmoid<LOOSE>(z));
 }
 
 }  // namespace opgen

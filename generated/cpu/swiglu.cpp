@@ -5,10 +5,10 @@
 
 namespace opgen {
 
-// swiglu_forward, graph 1ba452d4c15f
+// swiglu_forward, graph 8be7fa619386
 OPGEN_INLINE void swiglu_forward(Real gate, Real up, Real& y) {
   const Real low = maximum(gate, Real(-1000));
-  const Scaled<Real> y_2 = low * scaled_sigmoid(gate);
+  const Scaled<Real> y_2 = low * scaled_sigmoid<LOOSE>(gate);
   y = Real(y_2 * up);
 }
 

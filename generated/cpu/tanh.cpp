@@ -10,9 +10,9 @@ OPGEN_INLINE void tanh_forward(Real x, Real& y) {
   y = tanh(x);
 }
 
-// tanh_backward, graph 1a8f7017c598
+// tanh_backward, graph 804b33969639
 OPGEN_INLINE void tanh_backward(Real x, Real dy, Real& dx) {
-  dx = Real(dy * (Real(4) * scaled_sigmoid_slope(Real(2) * x)));
+  dx = Real(dy * (Real(4) * scaled_sigmoid_slope<LOOSE>(Real(2) * x)));
 }
 
 }  // namespace opgen

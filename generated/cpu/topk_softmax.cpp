@@ -8,7 +8,7 @@
 
 namespace opgen {
 
-// topk_softmax_forward, graph 78b170ce351e
+// topk_softmax_forward, graph 1b7c724abfdf
 //   n = size(logits, -1)
 template <typename Pass>
 OPGEN_INLINE void topk_softmax_forward(Pass pass, Real logits, Int n, bool renormalize) {
@@ -23,7 +23,7 @@ OPGEN_INLINE void topk_softmax_forward(Pass pass, Real logits, Int n, bool renor
   const Real y = e * scale;
   const Real top = amax<8>(pass, logits);  // along axis -1
   const Real sum_value = sum<9>(pass, exp_nonpositive(logits - top));  // along axis -1
-  const Real weights = renormalize ? y : exp(chosen_2 - top) / sum_value;
+  const Real weights = renormalize ? y : exp<LOOSE>(chosen_2 - top) / sum_value;
   const Int experts = cast(experts_2, DType::int64);
   output<10>(pass, weights);
   output<11>(pass, experts);

@@ -8,7 +8,7 @@
 
 namespace opgen {
 
-// bias_gelu_forward, graph 7bfad2eb13d0
+// bias_gelu_forward, graph c5e82247fda4
 template <typename Real>
 __device__ void bias_gelu_forward(Real x, Real bias, Real& y) {
   const Twofold<Real> low = twofold_maximum(twofold(x) + twofold(bias), twofold(Real(-40)));

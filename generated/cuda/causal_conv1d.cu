@@ -10,7 +10,7 @@
 
 namespace opgen {
 
-// causal_conv1d_forward, graph 69962f3afbc5
+// causal_conv1d_forward, graph 068145a9948f
 //   difference = size(weight, -1) - 1
 //   no_bias = bias is None
 //   no_activation = activation is None

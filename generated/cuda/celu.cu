@@ -16,7 +16,7 @@ __device__ void celu_forward(Real x, Real alpha, Real alpha_rest, Real& y) {
   y = where(x > Real(0), x, product);
 }
 
-// celu_backward, graph 44df466b8a56
+// celu_backward, graph 8ff4f419108d
 //   alpha_rest = alpha - cast(alpha, float32)
 template <typename Real>
 __device__ void celu_backward(Real x, Real dy, Real alpha, Real alpha_rest, Real& dx) {

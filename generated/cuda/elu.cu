@@ -14,7 +14,7 @@ __device__ void elu_forward(Real x, Real alpha, Real& y) {
   y = where(x > Real(0), x, alpha * expm1(x));
 }
 
-// elu_backward, graph 9788da8bb285
+// elu_backward, graph 4513afb6f546
 template <typename Real>
 __device__ void elu_backward(Real x, Real dy, Real alpha, Real& dx) {
   dx = where(x > Real(0), dy, dy * alpha * exp(x));

@@ -8,7 +8,7 @@
 
 namespace opgen {
 
-// geglu_forward, graph e87522baa8e2
+// geglu_forward, graph 02b8915c3a31
 template <typename Real>
 __device__ void geglu_forward(Real gate, Real up, Real& y) {
   const Real low = maximum(gate, Real(-40));

@@ -8,7 +8,7 @@
 
 namespace opgen {
 
-// gelu_forward, graph 8017554c3b5c
+// gelu_forward, graph 8a6bd11ed527
 //   approximate_is_tanh = approximate == 'tanh'
 template <typename Real>
 __device__ void gelu_forward(Real x, bool approximate_is_tanh, Real& y) {

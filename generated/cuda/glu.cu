@@ -8,7 +8,7 @@
 
 namespace opgen {
 
-// glu_forward, graph cedd45be2476
+// glu_forward, graph 338785f54fbe
 template <typename Real>
 __device__ void glu_forward(Real b, Real a, Real& y) {
   y = Real(a * scaled_sigmoid(b));

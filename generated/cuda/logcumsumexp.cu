@@ -24,7 +24,7 @@ __device__ void logcumsumexp_forward(Pass pass, Real x, Int position, Int n) {
   output<4>(pass, y);
 }
 
-// logcumsumexp_backward, graph 1c7b814e06df
+// logcumsumexp_backward, graph c127029cea18
 //   n = size(x, axis)
 template <typename Real, typename Pass>
 __device__ void logcumsumexp_backward(Pass pass, Real x, Real dy, Int position, Int n) {

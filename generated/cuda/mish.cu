@@ -8,7 +8,7 @@
 
 namespace opgen {
 
-// mish_forward, graph b50915359ab1
+// mish_forward, graph c2bd015403e9
 template <typename Real>
 __device__ void mish_forward(Real x, Real& y) {
   const Real low = maximum(x, Real(-1000));

@@ -7,7 +7,6 @@
 #include <cuda_fp16.h>
 
 #define OPGEN_INLINE __device__ __forceinline__
-#define OPGEN_FUNCTION OPGEN_INLINE
 
 namespace opgen {
 

@@ -15,7 +15,7 @@ __device__ void selu_forward(Real x, Real& y) {
   y = Real(1.0507009873554805) * y_2;
 }
 
-// selu_backward, graph 211e43fad2c9
+// selu_backward, graph a6c7c9d1af0b
 template <typename Real>
 __device__ void selu_backward(Real x, Real dy, Real& dx) {
   const Real product = dy * Real(1.0507009873554805);

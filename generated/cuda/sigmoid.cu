@@ -10,7 +10,7 @@
 
 namespace opgen {
 
-// sigmoid_forward, graph 8ec2bf0a1c12
+// sigmoid_forward, graph 51e3821b912e
 template <typename Real>
 __device__ void sigmoid_forward(Real x, Real& y) {
   y = sigmoid(x);

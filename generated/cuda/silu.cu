@@ -8,7 +8,7 @@
 
 namespace opgen {
 
-// silu_forward, graph 0e5276839f2e
+// silu_forward, graph 5e93385d557c
 template <typename Real>
 __device__ void silu_forward(Real x, Real& y) {
   const Real low = maximum(x, Real(-1000));

@@ -8,7 +8,7 @@
 
 namespace opgen {
 
-// silu_and_mul_forward, graph 1337a0e00e91
+// silu_and_mul_forward, graph ec6fadf773d5
 template <typename Real>
 __device__ void silu_and_mul_forward(Real gate, Real up, Real& y) {
   const Real low = maximum(gate, Real(-1000));

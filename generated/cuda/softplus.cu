@@ -8,7 +8,7 @@
 
 namespace opgen {
 
-// softplus_forward, graph 412bd69fd3c0
+// softplus_forward, graph ffa61e8ac687
 //   beta_rest = beta - cast(beta, float32)
 template <typename Real>
 __device__ void softplus_forward(Real x, Real beta, Real beta_rest, Real& y) {
@@ -16,7 +16,7 @@ __device__ void softplus_forward(Real x, Real beta, Real beta_rest, Real& y) {
   y = where(Real(z) > Real(50), x, Real(divide(scaled_softplus(z), beta)));
 }
 
-// softplus_backward, graph 284d68ee0222
+// softplus_backward, graph ad4e524877bb
 //   beta_rest = beta - cast(beta, float32)
 template <typename Real>
 __device__ void softplus_backward(Real x, Real dy, Real beta, Real beta_rest, Real& dx) {

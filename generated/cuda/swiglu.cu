@@ -8,7 +8,7 @@
 
 namespace opgen {
 
-// swiglu_forward, graph 1ba452d4c15f
+// swiglu_forward, graph 8be7fa619386
 template <typename Real>
 __device__ void swiglu_forward(Real gate, Real up, Real& y) {
   const Real low = maximum(gate, Real(-1000));

@@ -14,7 +14,7 @@ __device__ void tanh_forward(Real x, Real& y) {
   y = tanh(x);
 }
 
-// tanh_backward, graph 1a8f7017c598
+// tanh_backward, graph 804b33969639
 template <typename Real>
 __device__ void tanh_backward(Real x, Real dy, Real& dx) {
   dx = Real(dy * (Real(4) * scaled_sigmoid_slope(Real(2) * x)));

@@ -11,7 +11,7 @@
 
 namespace opgen {
 
-// topk_softmax_forward, graph 78b170ce351e
+// topk_softmax_forward, graph 1b7c724abfdf
 //   n = size(logits, -1)
 template <typename Real, typename Pass>
 __device__ void topk_softmax_forward(Pass pass, Real logits, Int n, bool renormalize) {

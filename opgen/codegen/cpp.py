@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from opgen.codegen.formula import AxisComments, host_comments
 from opgen.codegen.precise import PrecisePrinter
 from opgen.codegen.printer import Binding, Text, call, number, operate
-from opgen.codegen.signs import never_positive
 from opgen.ir.node import Kind, Node
 from opgen.ir.primitives import PRIMITIVES
+from opgen.ir.signs import never_positive
 from opgen.ir.structural import unwrap
 from opgen.plan.invocations import TYPES, dtype_literal
 from opgen.plan.naming import CPP_RESERVED, Namer, cpp_spelling, describe
@@ -160,6 +160,7 @@ class PointwisePrinter(PrecisePrinter):
         super().__init__(names, namer, program.stage.precision)
         self.cuda, self.flags = cuda, dict[Node, str]()
         self._divisions = cuda_divisions(program) if cuda else {}
+        self._marks = {} if cuda else dict.fromkeys(program.loose, "<LOOSE>")
 
     def plain_operands(self, node: Node) -> Sequence[Node]:
         return operands(node)
@@ -181,7 +182,7 @@ class PointwisePrinter(PrecisePrinter):
         return call("twofold", text, *rest)
 
     def tail(self, node: Node, function: str, argument: Text) -> Text:
-        return call(f"scaled_{function}", argument)
+        return call(f"scaled_{function}{self._marks.get(node, '')}", argument)
 
     def operation(self, node: Node, operands: Sequence[Text]) -> Text:
         if node in self._divisions:
@@ -189,7 +190,9 @@ class PointwisePrinter(PrecisePrinter):
         if node in self.precision.twofold and node.op in ("maximum", "minimum"):
             return call(f"twofold_{node.op}", *operands)
         if not self.cuda and node.op == "exp" and never_positive(unwrap(node.args[0])):
-            return call("exp_nonpositive", *operands)
+            return call("exp_nonpositive" + self._marks.get(node, ""), *operands)
+        if node in self._marks:
+            return call(node.op + self._marks[node], *operands)
         flag = [Text(self.flags[node.args[0]])] if node.op == "select" else []
         return _expression(node.op, node.kind, node.param, [*flag, *operands], self.cuda)
 

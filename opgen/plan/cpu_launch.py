@@ -16,6 +16,7 @@ from opgen.plan.terms import Term, Var, ceil_div, cut, volume
 
 _STRIP = 1024  # as in cpu/tile.h: the widest tile of columns, and the draws made at once
 _BAND = 8  # as in cpu/tile.h: the most rows that go through each pass together
+_BAND_ELEMENTS = 2048  # with more, the operands of a gradient leave L1
 _COLUMN_RUNS = (64, 128, 256, 512, _STRIP)  # the widths of a tile of columns, from 32 up
 _ROW_CACHE = 1 << 18  # elements of a row that are still worth keeping between passes
 _COLUMN_CACHE = 1 << 16  # elements of a tile of columns that stay in L2
@@ -122,7 +123,7 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str, cpu: CpuModel) -> La
         block = choose(per_row > _task_size(kernel, cpu), 1, block)
     tile = tile_of(kernel, run, kernel.blocks or cut(rows, block))
     grid, segments = [*tile, *tile.rest(kernel.rows)], tile.rest(kernel.over)
-    band = clamp(_STRIP // length, 1, _BAND) if form_of(kernel) == "rows" else 1
+    band = clamp(_BAND_ELEMENTS // length, 1, _BAND) if form_of(kernel) == "rows" else 1
 
     if crossed:
         buffer_bytes = block * (widest * per_row + 2 * _CACHE_LINE)
@@ -139,10 +140,9 @@ def prepare(kernel: Kernel, evaluate: Evaluator, real: str, cpu: CpuModel) -> La
     if form_of(kernel) == "pointwise":
         band = ceil_div(_STRIP, per_row)
     head = [_streams(kernel, body), buffer_bytes, band, len(grid), len(segments)]
+    form, pairs = form_of(kernel), paired(kernel, builder)
     return Launch(
-        Variant(
-            real, form_of(kernel), body, None, segmented, crossed, fixed, paired(kernel, builder)
-        ),
+        Variant(real, form, body, None, segmented, crossed, fixed, pairs),
         pack(builder, head, tile, [*grid, *segments]),
         tasks=volume(each.counter for each in grid),
         parallel=elements * cost >= _PARALLEL_WORK,

@@ -58,6 +58,7 @@ class Variant(NamedTuple):
     fixed_steps: tuple[tuple[int, int], ...] = ()  # operands whose stride along the lanes is known
     # For both:
     paired: tuple[tuple[int, int], ...] = ()  # stores of even and odd elements, made as one
+    short_results: bool = False  # only 16-bit floats depend on its loose calls and its tails
     # For CUDA:
     listed: bool = False  # one launch serves many calls, whose `Params` it finds in a table
 

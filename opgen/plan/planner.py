@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opgen.ir import capacity, dtypes, shapes, validity
 from opgen.ir.evaluate import AbsentError, Evaluator
-from opgen.ir.node import Node, walk
+from opgen.ir.node import Node, arrays, walk
 from opgen.ir.sizes import plain
 from opgen.plan import checkpoints, cpu_launch, cuda_choice, traffic
 from opgen.plan.launch import Launch
@@ -112,6 +112,10 @@ def make_plan(
         launches = [cpu_launch.prepare(kernel, evaluate, real, cpu) for kernel in kernels]
     else:
         kernels, launches = cuda_choice.cheapest(schedule, evaluate, real, known)
+    if _has_short_results(program, specialised):
+        launches = [
+            each._replace(variant=each.variant._replace(short_results=True)) for each in launches
+        ]
     widest = max((len(each.params.accesses) for each in launches), default=0)
     require(widest, "arrays or slices in one kernel", capacity.OPERANDS)
     launches = checkpoints.share_memory(launches, stored) if stored else launches
@@ -123,6 +127,17 @@ def make_plan(
         if result and strides is not None and _may_overwrite(source, result, kernels, launches)
     }
     return Plan(dict(inputs), outputs, [b for b in used if b not in known], launches, in_place)
+
+
+def _has_short_results(program: Program, specialised: Specialised) -> bool:
+    """Whether loose calls or tails lead to some results, and those are all 16-bit floats."""
+    calls = program.loose | program.stage.precision.tails.keys()
+    reached = {
+        output[1]
+        for node, output in zip(program.outputs, specialised.outputs)
+        if calls and output and not calls.isdisjoint(arrays([node]))
+    }
+    return specialised.real == "float32" and bool(reached) and reached <= {"float16", "bfloat16"}
 
 
 def _may_overwrite(

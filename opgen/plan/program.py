@@ -18,6 +18,7 @@ from opgen.ir.structural import STRUCTURAL, Role, mixes, role, structure, unwrap
 from opgen.plan.excerpts import deepest_chain, is_long
 from opgen.plan.naming import Namer, cpp_spelling, describe, describe_by_use
 from opgen.plan.precision import Precision, precision
+from opgen.plan.slack import loose_calls
 
 # That of generated packages. Raise it when an earlier release could not run some of them.
 FORMAT = 4
@@ -219,6 +220,13 @@ class Program:
         return {node: CutPoint(number, node, work[node]) for number, node in enumerate(work, 1)}
 
     @cached_property
+    def loose(self) -> set[Node]:
+        """The calls that the CPU may compute roughly, if only 16-bit results depend on them."""
+        if self.stage.is_large:  # Its kernels share one copy of each function.
+            return set()
+        return loose_calls(self.nodes, self.outputs, operands, self.stage.precision.tails)
+
+    @cached_property
     def fingerprint(self) -> str:
         """Generated code that carries it has exactly the function that this program calls."""
         stage = self.stage
@@ -230,6 +238,8 @@ class Program:
         if stage.precision.tails:
             marked = stage.precision.twofold | stage.precision.scaled
             groups.append([node for node in stage.body if node in marked])
+        if self.loose:
+            groups.append([node for node in stage.body if node in self.loose])
         for group in groups:
             digest.update(b"".join(node.digest for node in group) + b";")
         return digest.hexdigest()

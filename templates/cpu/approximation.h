@@ -7,9 +7,9 @@
 
 namespace opgen {
 
-// A ROUGH function is right to 3.5e-5 of its value, which is plenty for a result of 16 bits. An op's
-// code asks for LOOSE where nothing after the call magnifies its error. A kernel that stores only
-// such results defines OPGEN_SHORT_RESULTS.
+// A ROUGH function is right to 4e-5 of its value, which is plenty for a result of 16 bits. An op's
+// code asks for LOOSE where nothing after the call magnifies its error. A kernel in which all those
+// calls lead to such results defines OPGEN_SHORT_RESULTS.
 enum Precision { FINE, ROUGH };
 #ifdef OPGEN_SHORT_RESULTS
 constexpr Precision LOOSE = ROUGH;

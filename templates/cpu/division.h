@@ -50,12 +50,12 @@ OPGEN_OUTLINE Int floor_divide_lanes(Int dividends, Int divisors) {
 
 }  // namespace detail
 
-OPGEN_FUNCTION Real remainder(Real a, Real b) {
+OPGEN_INLINE Real remainder(Real a, Real b) {
   Real rest = detail::fmod(a, b), zero(0);
   return where(rest == zero, copysign(zero, b), where((rest < zero) != (b < zero), rest + b, rest));
 }
 
-OPGEN_FUNCTION Real floor_divide(Real a, Real b) {
+OPGEN_INLINE Real floor_divide(Real a, Real b) {
   // Removing the exact remainder first keeps a // b consistent with a % b: 1 // 0.1 is 9.
   Real rest = detail::fmod(a, b), zero(0), one(1);
   Real quotient = (a - rest) / b;

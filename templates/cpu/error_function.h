@@ -6,7 +6,7 @@
 
 namespace opgen {
 
-OPGEN_FUNCTION Real erf(Real x) {
+OPGEN_INLINE Real erf(Real x) {
   using namespace detail;
   Real a = at_most(abs(x), SINGLE ? 4 : 6);
   Real log_erfc = -fma(a, polynomial(a, ERF_P) / polynomial(a, ERF_Q), a);
@@ -23,7 +23,7 @@ constexpr double ROOT_PI = 1.772453850905516;
 constexpr double ROOT_HALF_PI = 1.2533141373155003;
 
 // exp(-a^2), or exp(-a^2 / 2) if the square is HALVED, where a is |x|.
-template <bool HALVED, Precision P = FINE> struct Bell {
+template <bool HALVED> struct Bell {
   static constexpr double FACTOR = HALVED ? 0.5 : 1;
   Real a;
   Exponent exponent;
@@ -34,7 +34,6 @@ template <bool HALVED, Precision P = FINE> struct Bell {
 
   // y * exp(-a^2 * FACTOR) * LOWERED / 2^n.
   OPGEN_INLINE Real times(Real y) const {
-    if constexpr (P == ROUGH) return y * rough_fraction(a * a, -LOG2_E * FACTOR, exponent.n, LOWERED);
     // The square is reduced before it is rounded: exp would magnify that error by a^2.
     Real high = exact_fma(-a, a, exponent.n * Real(-LN2[0] / FACTOR));
     Real r = fma(exponent.n, Real(-LN2[1] / FACTOR), high);
@@ -48,10 +47,6 @@ template <bool HALVED, Precision P = FINE> struct Bell {
   OPGEN_INLINE Real tail() const { return raise(tail_fraction(), exponent); }
 
   OPGEN_INLINE Real tail_fraction() const {
-    if constexpr (P == ROUGH) {
-      static_assert(HALVED);
-      return times(polynomial(a, ROUGH_NORMAL_P)) / polynomial(a, ROUGH_NORMAL_Q);
-    }
     // P / Q is a small correction, so the rounding errors of both hardly count.
     Real p = polynomial(a, HALVED ? NORMAL_P : ERFC_P), q = polynomial(a, HALVED ? NORMAL_Q : ERFC_Q);
     if constexpr (!HAS_FMA) p = p / q, q = Real(1);  // A second division spares three roundings.
@@ -61,19 +56,21 @@ template <bool HALVED, Precision P = FINE> struct Bell {
 
 }  // namespace detail
 
-OPGEN_FUNCTION Real erfc(Real x) {
+OPGEN_INLINE Real erfc(Real x) {
   Real tail = detail::Bell<false>(x).tail();
   return detail::by_sign(x, Real(2) - tail, tail);
 }
 
 // erfc(-x / sqrt(2)) and exp(-x^2 / 2), which share one exponential.
-template <Precision P = FINE> OPGEN_FUNCTION Real twice_normal_cdf(Real x) {
-  Real tail = detail::Bell<true, P>(x).tail();
+template <Precision P = FINE> OPGEN_INLINE Real twice_normal_cdf(Real x) {
+  if constexpr (P == ROUGH) return rough::twice_normal_cdf(x);
+  Real tail = detail::Bell<true>(x).tail();
   return detail::by_sign(x, tail, Real(2) - tail);
 }
 
-template <Precision P = FINE> OPGEN_FUNCTION Real gaussian(Real x) {
-  return detail::Bell<true, P>(x).value();
+template <Precision P = FINE> OPGEN_INLINE Real gaussian(Real x) {
+  if constexpr (P == ROUGH) return rough::gaussian(x);
+  return detail::Bell<true>(x).value();
 }
 
 }  // namespace opgen

@@ -2,65 +2,14 @@
 #ifndef OPGEN_EXPONENTIALS_H
 #define OPGEN_EXPONENTIALS_H
 
-#include "approximation.h"
+#include "rough.h"
 
 namespace opgen {
 
 namespace detail {
 
-// No single power of two spans exp's range, subnormals included, so 2^n is applied in two factors.
-// Past EXP_LIMIT results are inf, or 0 by a margin that spares the CPU its slow subnormal path.
-constexpr int HEADROOM = SINGLE ? 64 : 128;
-constexpr double HEADROOM_SCALE = SINGLE ? 0x1p64 : 0x1p128;
-constexpr double EXP_LIMIT = SINGLE ? 128 : 784;
-
-// Below minus this, exp(x) vanishes beside 1.
-constexpr double SATURATION = SINGLE ? 20 : 40;
-
-// n = rint(x * factor), and the bits of 2^(n + offset).
-struct Exponent {
-  Real n;
-  Words power;
-};
-
-OPGEN_INLINE Exponent nearest_exponent(Real x, double factor, int offset) {
-  Real rounder(ROUNDER + EXPONENT_BIAS + offset);
-  Real sum = fma(x, Real(factor), rounder);
-  return {sum - rounder, bits(sum) << MANTISSA_BITS};
-}
-
-OPGEN_INLINE Real subtract_ln2s(Real x, Real n) {
-  return fma(n, Real(-LN2[1]), fma(n, Real(-LN2[0]), x));
-}
-
-// For |r| <= ln(2) / 2.
-OPGEN_INLINE Real reduced_expm1(Real r) { return fma(r * r, polynomial(r, EXPM1_P), r); }
-
-// y * 2^n, for an exponent with the sign of x and an offset of EXPONENT_BIAS.
-OPGEN_INLINE Real apply_exponent(Real y, Exponent exponent, Real x) {
-  if constexpr (HAS_SCALING) return Real(times_power_of_two(y.v, exponent.n.v));
-  Real last = by_sign(x, Real(1 / HEADROOM_SCALE), Real(HEADROOM_SCALE));
-  return y * from_bits(exponent.power - bits(last)) * last;
-}
-
-// A result that cannot overflow has its first factor, this one, in its polynomial's coefficients.
-constexpr double LOWERED = HAS_SCALING ? 1 : 1 / HEADROOM_SCALE;
-
-// y / LOWERED * 2^n, for an exponent with an offset of HEADROOM.
-OPGEN_INLINE Real raise(Real y, Exponent exponent) {
-  if constexpr (HAS_SCALING) return Real(times_power_of_two(y.v, exponent.n.v));
-  return y * from_bits(exponent.power);
-}
-
-// scale * 2^(x * factor - n). A ROUGH result can bear the rounding of `factor`.
-OPGEN_INLINE Real rough_fraction(Real x, double factor, Real n, double scale) {
-  Real f = fma(x, Real(factor), -n);
-  return fma(polynomial(f, ROUGH_EXP2_P, scale), f, Real(scale));
-}
-
 // scale * exp(x - n ln(2)).
-template <Precision P> OPGEN_INLINE Real fraction(Real x, Real n, double scale) {
-  if constexpr (P == ROUGH) return rough_fraction(x, LOG2_E, n, scale);
+OPGEN_INLINE Real fraction(Real x, Real n, double scale) {
   Real r = subtract_ln2s(x, n);
   return fma(polynomial(r, EXP_P, scale), r, Real(scale));
 }
@@ -68,9 +17,9 @@ template <Precision P> OPGEN_INLINE Real fraction(Real x, Real n, double scale) 
 // exp(x) for x <= 0. It takes expm1's polynomial, which in float32 is one term longer than exp's,
 // because its users add errors of their own.
 template <Precision P = FINE> OPGEN_INLINE Real exp_of_negative(Real x) {
+  if constexpr (P == ROUGH) return rough::exp(x);
   x = at_least(x, -EXP_LIMIT);
   Exponent exponent = nearest_exponent(x, LOG2_E, HEADROOM);
-  if constexpr (P == ROUGH) return raise(fraction<P>(x, exponent.n, LOWERED), exponent);
   Real r = subtract_ln2s(x, exponent.n), one(LOWERED);
   return raise(fma(fma(polynomial(r, EXPM1_P, LOWERED), r, one), r, one), exponent);
 }
@@ -83,22 +32,24 @@ template <Precision P> OPGEN_INLINE Real sigmoid_tail(Real x) {
 
 }  // namespace detail
 
-template <Precision P = FINE> OPGEN_FUNCTION Real exp(Real x) {
+template <Precision P = FINE> OPGEN_INLINE Real exp(Real x) {
   using namespace detail;
+  if constexpr (P == ROUGH) return rough::exp<true>(x);
   Real bounded = at_most(at_least(x, -EXP_LIMIT), EXP_LIMIT);
   Exponent exponent = nearest_exponent(bounded, LOG2_E, EXPONENT_BIAS);
-  return apply_exponent(fraction<P>(bounded, exponent.n, 1), exponent, x);
+  return apply_exponent(fraction(bounded, exponent.n, 1), exponent, x);
 }
 
 // The bits of exp(x), for x <= 0 or NaN, without the steps that guard against overflow.
-template <Precision P = FINE> OPGEN_FUNCTION Real exp_nonpositive(Real x) {
+template <Precision P = FINE> OPGEN_INLINE Real exp_nonpositive(Real x) {
   using namespace detail;
+  if constexpr (P == ROUGH) return rough::exp(x);
   Real bounded = at_least(x, -EXP_LIMIT);
   Exponent exponent = nearest_exponent(bounded, LOG2_E, HEADROOM);
-  return raise(fraction<P>(bounded, exponent.n, LOWERED), exponent);
+  return raise(fraction(bounded, exponent.n, LOWERED), exponent);
 }
 
-OPGEN_FUNCTION Real exp2(Real x) {
+OPGEN_INLINE Real exp2(Real x) {
   using namespace detail;
   Real bounded = at_most(at_least(x, -EXP_LIMIT * LOG2_E), EXP_LIMIT * LOG2_E);
   Exponent exponent = nearest_exponent(bounded, 1, EXPONENT_BIAS);
@@ -106,7 +57,7 @@ OPGEN_FUNCTION Real exp2(Real x) {
   return apply_exponent(fma(polynomial(r, EXP_P), r, Real(1)), exponent, x);
 }
 
-OPGEN_FUNCTION Real expm1(Real x) {
+OPGEN_INLINE Real expm1(Real x) {
   using namespace detail;
   Real bounded = at_most(at_least(x, -SATURATION), (EXPONENT_BIAS + 1.25) * LOG_2);
   // Half of the result is formed first, because 2^n overflows before the result does.
@@ -117,18 +68,19 @@ OPGEN_FUNCTION Real expm1(Real x) {
   return where(reduced == x, x, half + half);  // Keeps -0, and the last bit of a subnormal.
 }
 
-template <Precision P = FINE> OPGEN_FUNCTION Real sigmoid(Real x) {
+template <Precision P = FINE> OPGEN_INLINE Real sigmoid(Real x) {
+  if constexpr (P == ROUGH) return rough::sigmoid(x);
   Real tail = detail::sigmoid_tail<P>(x);
   return detail::by_sign(x, tail, Real(1) - tail);
 }
 
 // sigmoid(x) * sigmoid(-x).
-template <Precision P = FINE> OPGEN_FUNCTION Real sigmoid_slope(Real x) {
+template <Precision P = FINE> OPGEN_INLINE Real sigmoid_slope(Real x) {
   Real tail = detail::sigmoid_tail<P>(x);
   return fma(-tail, tail, tail);
 }
 
-OPGEN_FUNCTION Real tanh(Real x) {
+OPGEN_INLINE Real tanh(Real x) {
   using namespace detail;
   // With |x| = n ln(2) / 2 + r and c = r coth(r), exp(2 |x|) is 2^n (c + r) / (c - r).
   // The slope falls faster than the error of n ln(2) grows, so one term of ln(2) is enough.

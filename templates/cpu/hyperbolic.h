@@ -30,32 +30,32 @@ OPGEN_INLINE Real hyperbolic_angle(Real a, Real excess) {
 
 }  // namespace detail
 
-OPGEN_FUNCTION Real sinh(Real x) {
+OPGEN_INLINE Real sinh(Real x) {
   using namespace detail;
   HalfExp half = half_exp(x);
   Real bounded = at_most(half.less_one, VAST);
   return copysign((half.less_one + bounded / (bounded + Real(1))) * half.factor, x);
 }
 
-OPGEN_FUNCTION Real cosh(Real x) {
+OPGEN_INLINE Real cosh(Real x) {
   using namespace detail;
   HalfExp half = half_exp(x);
   Real power = half.less_one + Real(1);
   return (power + Real(1) / power) * half.factor;
 }
 
-OPGEN_FUNCTION Real asinh(Real x) {
+OPGEN_INLINE Real asinh(Real x) {
   Real a = abs(x), one(1);
   return copysign(detail::hyperbolic_angle(a, a + a * a / (sqrt(fma(a, a, one)) + one)), x);
 }
 
-OPGEN_FUNCTION Real acosh(Real x) {
+OPGEN_INLINE Real acosh(Real x) {
   using namespace detail;
   Real t = x - Real(1);
   return nan_where(t < Real(0), hyperbolic_angle(x, t + sqrt(fma(t, t, t + t))));
 }
 
-OPGEN_FUNCTION Real atanh(Real x) {
+OPGEN_INLINE Real atanh(Real x) {
   Real a = abs(x);
   return copysign(log1p((a + a) / (Real(1) - a)) * Real(0.5), x);
 }

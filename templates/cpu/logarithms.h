@@ -42,19 +42,19 @@ OPGEN_INLINE Real with_log_limits(Real y, Real x) {
 
 }  // namespace detail
 
-OPGEN_FUNCTION Real log(Real x) {
+OPGEN_INLINE Real log(Real x) {
   using namespace detail;
   auto [exponent, mantissa] = factor(x);
   return with_log_limits(fma(exponent, Real(LOG_2), reduced_log1p(mantissa - Real(1))), x);
 }
 
-OPGEN_FUNCTION Real log2(Real x) {
+OPGEN_INLINE Real log2(Real x) {
   using namespace detail;
   auto [exponent, mantissa] = factor(x);
   return with_log_limits(fma(reduced_log1p(mantissa - Real(1)), Real(LOG2_E), exponent), x);
 }
 
-OPGEN_FUNCTION Real log1p(Real x) {
+OPGEN_INLINE Real log1p(Real x) {
   using namespace detail;
   Real sum = x + Real(1);
   auto [exponent, mantissa] = factor_normal(sum, Real(ROUNDER + EXPONENT_BIAS));
@@ -71,7 +71,7 @@ OPGEN_INLINE Real xlogy(Real x, Real y) {
 }
 
 // Where the two terms cancel, the error is a few ULP of the larger argument, as NumPy's is.
-OPGEN_FUNCTION Real logaddexp(Real a, Real b) {
+OPGEN_INLINE Real logaddexp(Real a, Real b) {
   using namespace detail;
   // Equal infinities have no difference. A NaN in either reaches the result through e.
   Real e = exp_of_negative(negative_abs(where(a == b, Real(0), a - b)));
@@ -105,7 +105,7 @@ OPGEN_INLINE Sum long_log(Real x) {
 
 }  // namespace detail
 
-OPGEN_FUNCTION Real pow(Real x, Real y) {
+OPGEN_INLINE Real pow(Real x, Real y) {
   using namespace detail;
   Real a = abs(x), zero(0), one(1);
   Sum logarithm = long_log(a);

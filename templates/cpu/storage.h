@@ -97,6 +97,19 @@ OPGEN_INLINE SingleBits round_to_bfloat16(Real x) {
   return rounded | SingleBits(single != single);
 }
 
+OPGEN_INLINE Vector<u16> to_bfloat16(Real x) {
+#if defined(OPGEN_AVX512) && defined(__AVX512BF16__) && OPGEN_REAL_BITS == 32
+  // The processor's own conversion takes a subnormal for zero.
+  constexpr int SUBNORMAL = 0x20;
+  if (__builtin_expect(!__builtin_ia32_fpclassps512_mask(x.v, SUBNORMAL, 0xffff), 1)) {
+    Vector<u16> narrow;
+    __asm__("vcvtneps2bf16 %1, %0" : "=v"(narrow) : "v"(x.v));
+    return narrow;
+  }
+#endif
+  return pack<u16>(Vector<i32>(round_to_bfloat16(x)) >> 16);
+}
+
 template <typename T> OPGEN_INLINE Real decode_real(const Stored<T>& v) {
   if constexpr (SAME<T, Half>) {
     return decode_real<float>(from_half(v));
@@ -148,7 +161,7 @@ template <typename T> OPGEN_INLINE Stored<T> encode(Real x) {
   if constexpr (SAME<T, Half>) {
     return to_half(round_to_odd_single(x));
   } else if constexpr (SAME<T, BFloat16>) {
-    return pack<u16>(Vector<i32>(round_to_bfloat16(x)) >> 16);
+    return to_bfloat16(x);
   } else if constexpr (IS_FLOAT8<T>) {
     return pack<u8>(resize<i32, SignedWord>(encode_minifloat<T>(x)));
   } else {

@@ -156,8 +156,6 @@ template <int WAYS, typename Body> OPGEN_INLINE void sweep_back(i64 first, i64 l
   sweep_back<WAYS>(first, last, Interior(), body);
 }
 
-#define OPGEN_INLINED __attribute__((always_inline))
-
 template <typename V, typename T> OPGEN_INLINE V read(const T* p, Full) { return load<V>(p); }
 
 template <typename V, typename T> OPGEN_INLINE V read(const T* p, int count) {

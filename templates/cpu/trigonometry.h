@@ -70,17 +70,17 @@ OPGEN_INLINE Real reduced_atan(Real ratio, Bool inverted) {
 
 }  // namespace detail
 
-OPGEN_FUNCTION Real sin(Real x) {
+OPGEN_INLINE Real sin(Real x) {
   using namespace detail;
   return unless_huge<sin_lanes>(times_sign(shifted_sin(abs(x), 0), x), x);
 }
 
-OPGEN_FUNCTION Real cos(Real x) {
+OPGEN_INLINE Real cos(Real x) {
   using namespace detail;
   return unless_huge<cos_lanes>(shifted_sin(abs(x), 1), x);
 }
 
-OPGEN_FUNCTION Real tan(Real x) {
+OPGEN_INLINE Real tan(Real x) {
   using namespace detail;
   Angle angle = reduced_angle(abs(x));
   Real z = angle.r * angle.r, cotangent = fma(z, polynomial(z, COT_P), Real(1));  // times r
@@ -89,28 +89,28 @@ OPGEN_FUNCTION Real tan(Real x) {
   return unless_huge<tan_lanes>(times_sign(y, x), x);
 }
 
-OPGEN_FUNCTION Real asin(Real x) {
+OPGEN_INLINE Real asin(Real x) {
   using namespace detail;
   Bool beyond = abs(x) > Real(0.5);
   Real angle = reduced_asin(abs(x), beyond);
   return times_sign(where(beyond, fma(angle, Real(-2), Real(PI / 2)), angle), x);
 }
 
-OPGEN_FUNCTION Real acos(Real x) {
+OPGEN_INLINE Real acos(Real x) {
   using namespace detail;
   Bool beyond = abs(x) > Real(0.5);
   Real angle = times_sign(reduced_asin(abs(x), beyond), x);
   return where(beyond, fma(angle, Real(2), by_sign(x, Real(PI), Real(0))), Real(PI / 2) - angle);
 }
 
-OPGEN_FUNCTION Real atan(Real x) {
+OPGEN_INLINE Real atan(Real x) {
   using namespace detail;
   Real a = abs(x);
   Bool steep = a > Real(1);
   return times_sign(reduced_atan(where(steep, Real(1) / a, a), steep), x);
 }
 
-OPGEN_FUNCTION Real atan2(Real y, Real x) {
+OPGEN_INLINE Real atan2(Real y, Real x) {
   using namespace detail;
   Real rise = abs(y), run = abs(x);
   Bool steep = rise > run;
@@ -120,7 +120,7 @@ OPGEN_FUNCTION Real atan2(Real y, Real x) {
   return times_sign(by_sign(x, Real(PI) - angle, angle), y);
 }
 
-OPGEN_FUNCTION Real hypot(Real x, Real y) {
+OPGEN_INLINE Real hypot(Real x, Real y) {
   using namespace detail;
   // Past FAR, either way, a power of two brings the squares back into range.
   constexpr double FAR = SINGLE ? 0x1p50 : 0x1p500, STEP = SINGLE ? 0x1p90 : 0x1p600;

@@ -8,10 +8,9 @@
 #pragma GCC diagnostic ignored "-Wpsabi"
 
 #define OPGEN_INLINE inline __attribute__((always_inline))
+#define OPGEN_INLINED __attribute__((always_inline))  // For a lambda.
 // For rare work that would bloat a kernel. Being const, such calls still merge and vanish.
 #define OPGEN_OUTLINE inline __attribute__((noinline, const, visibility("hidden")))
-// For the elementary functions, each of which takes tens of instructions.
-#define OPGEN_FUNCTION OPGEN_INLINE
 
 #if defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__)
 #define OPGEN_AVX512
@@ -48,7 +47,7 @@
 #define OPGEN_X86(name) OPGEN_PACKED(name, )
 #endif
 // Calls a builtin of AVX-512 on all lanes, with the current rounding.
-#define OPGEN_WIDE(name, ...) OPGEN_PACKED(name, 512_mask)(__VA_ARGS__, (1 << LANES) - 1, 4)
+#define OPGEN_WIDE(name, ...) OPGEN_PACKED(name, 512_mask)(__VA_ARGS__, ALL_LANES, 4)
 
 // Applies a NEON instruction to the lanes of x. The builtins for these differ with each compiler and
 // release, and <arm_neon.h> takes as long to compile as a kernel.
@@ -109,6 +108,7 @@ using Mask = Vector<SignedWord>;
 constexpr bool SINGLE = OPGEN_REAL_BITS == 32;
 constexpr int MANTISSA_BITS = SINGLE ? 23 : 52;
 constexpr int EXPONENT_BIAS = SINGLE ? 127 : 1023;
+constexpr int ALL_LANES = (1 << LANES) - 1;  // As a mask of AVX-512.
 constexpr Word SIGN_BIT = Word(1) << (OPGEN_REAL_BITS - 1);
 
 template <int... I> struct Indices {};
@@ -220,6 +220,17 @@ OPGEN_INLINE Floats square_root(Floats x) {
 constexpr bool HAS_SCALING = true;
 // y * 2^n, rounded once.
 OPGEN_INLINE Floats times_power_of_two(Floats y, Floats n) { return OPGEN_WIDE(scalef, y, n, y); }
+
+#if OPGEN_REAL_BITS == 32
+// Lane i of the result is lane at[i] % 32 of a followed by b.
+OPGEN_INLINE Floats pick_from_pair(Floats a, Floats b, Mask at) {
+#ifdef __clang__
+  return __builtin_ia32_vpermi2varps512(a, at, b);
+#else
+  return __builtin_shuffle(a, b, at);
+#endif
+}
+#endif
 #else
 constexpr bool HAS_SCALING = false;
 Floats times_power_of_two(Floats y, Floats n);
@@ -230,7 +241,7 @@ enum Rounding { NEAREST, DOWN, UP, TOWARD_ZERO };
 
 template <Rounding MODE> OPGEN_INLINE Floats round_to_integer(Floats x) {
 #if defined(OPGEN_AVX512)
-  return OPGEN_PACKED(rndscale, _mask)(x, MODE | 8, x, (1 << LANES) - 1, 4);
+  return OPGEN_PACKED(rndscale, _mask)(x, MODE | 8, x, ALL_LANES, 4);
 #elif defined(OPGEN_X86) && defined(__SSE4_1__)
   return OPGEN_X86(round)(x, MODE | 8);
 #elif defined(OPGEN_NEON)
@@ -298,6 +309,18 @@ template <typename To, typename From> OPGEN_INLINE Vector<To> resize(const Vecto
 #undef OPGEN_EXTEND
   if constexpr (SAME<From, u16> && TO == 4 && LANES == 4)
     return Vector<To>(__builtin_ia32_pmovzxwd128(pad<i16>(v)));
+#elif defined(OPGEN_AVX512) && !defined(__clang__)
+  // GCC would extend the halves apart, and then join them.
+#define OPGEN_EXTEND(from, to, lanes, suffix)                                                       \
+  if constexpr (FROM == from && TO == to && TO == sizeof(Scalar))                                   \
+    return Vector<To>(SIGNED ? __builtin_ia32_pmovsx##suffix(lanes, Vector<Signed<TO>>{}, ALL_LANES) \
+                             : __builtin_ia32_pmovzx##suffix(lanes, Vector<Signed<TO>>{}, ALL_LANES));
+  OPGEN_EXTEND(1, 4, pad<char>(v), bd512_mask)
+  OPGEN_EXTEND(2, 4, Vector<Signed<FROM>>(v), wd512_mask)
+  OPGEN_EXTEND(1, 8, pad<char>(v), bq512_mask)
+  OPGEN_EXTEND(2, 8, Vector<Signed<FROM>>(v), wq512_mask)
+  OPGEN_EXTEND(4, 8, Vector<Signed<FROM>>(v), dq512_mask)
+#undef OPGEN_EXTEND
 #elif OPGEN_VECTOR_BYTES == 16 && !defined(__clang__)
   // GCC extends a vector that is shorter than a register lane by lane.
   if constexpr (FROM < TO && TO <= sizeof(Scalar)) return unpad<Vector<To>>(widen<TO, From>(pad<From>(v)));

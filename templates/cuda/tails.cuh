@@ -9,11 +9,19 @@ namespace opgen {
 
 namespace detail {
 
+// Results of 16 bits would show neither a low word nor a scale, so the compiler drops both.
+#ifdef OPGEN_SHORT_RESULTS
+constexpr bool IS_PLAIN = true;
+#else
+constexpr bool IS_PLAIN = false;
+#endif
+
 template <typename T> struct PlainOf { using Type = T; };
 template <typename Real, typename Low> struct PlainOf<Twofold<Real, Low>> { using Type = Real; };
 
 // y + slope * low, to first order. A large `low` is left by terms that cancelled or overflowed.
 template <typename Real> OPGEN_INLINE Real corrected(Real y, Real slope, Twofold<Real> x) {
+  if constexpr (IS_PLAIN) return y;
   return where(abs(x.low) < Real(IS_FLOAT32<Real> ? 0x1p-12 : 0x1p-27), fma(slope, x.low, y), y);
 }
 
@@ -21,7 +29,8 @@ template <typename Real> OPGEN_INLINE Real corrected(Real y, Real, Real) { retur
 
 // Whether x is so far to the left that a function has fallen to about 1e-28, or 1e-278 in float64.
 template <typename Real> OPGEN_INLINE auto is_far(Real x, double in_float32, double in_float64) {
-  return x < Real(IS_FLOAT32<Real> ? in_float32 : in_float64);
+  if constexpr (IS_PLAIN) return Real(1) < Real(0);
+  else return x < Real(IS_FLOAT32<Real> ? in_float32 : in_float64);
 }
 
 template <typename Real> OPGEN_INLINE auto exp_is_far(Real x) { return is_far(x, -64, -640); }
@@ -67,7 +76,7 @@ template <typename Real> OPGEN_INLINE Real raised_exp(Real x, bool far) {
 template <typename Real> OPGEN_INLINE Real raised_gaussian(Real x, bool far) {
   const Real a = minimum(fabs(x), Real(40)), half = Real(-0.5) * a, power = half * a;
   const Real y = raised_exp(power, far);
-  return fma(y, fma(half, a, -power), y);
+  return IS_PLAIN ? y : fma(y, fma(half, a, -power), y);
 }
 
 OPGEN_INLINE float raised_normal_tail(float x, bool far) {
@@ -118,7 +127,7 @@ template <typename Real> OPGEN_INLINE Real tanh_softplus_distance(Real x, Real d
 
 #define OPGEN_TAIL                                                                              \
   template <Precision P = FINE, typename T, typename Real = typename detail::PlainOf<T>::Type>  \
-  OPGEN_FUNCTION Scaled<Real>
+  OPGEN_INLINE Scaled<Real>
 
 OPGEN_TAIL scaled_exp(T x) {
   using namespace detail;

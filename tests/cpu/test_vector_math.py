@@ -68,6 +68,10 @@ BINARY = {
     ),
 }
 OWN = UNARY | BINARY
+ROUGH = {name: UNARY[name][0] for name in ("exp", "sigmoid", "sigmoid_slope")} | {
+    "gaussian": lambda x: np.exp(-x * x / 2),
+    "twice_normal_cdf": lambda x: UNARY["erfc"][0](-x / math.sqrt(2)),
+}
 EXACT = ["floor", "ceil", "rint", "trunc", "sqrt", "isnan", "isinf", "isfinite"]
 DIVISIONS = ["floor_divide", "remainder"]
 
@@ -83,6 +87,9 @@ def function_loop(name):
 
 
 SOURCE = "".join(map(function_loop, [*OWN, *DIVISIONS, *EXACT, "exp_nonpositive"]))
+SOURCE += "".join(
+    loop(f"rough_{name}", f"{name}<ROUGH>(a)", "Scalar", ("Real", "Scalar")) for name in ROUGH
+)
 SOURCE += "".join(loop(f"int_{f}", f"{f}(a, b)", "i64", *[("Int", "i64")] * 2) for f in DIVISIONS)
 
 
@@ -302,3 +309,13 @@ def test_exp_nonpositive_has_the_bits_of_exp(lib):
     x = -abs(np.concatenate([everywhere, in_range.astype(lib.real), special_values(lib.real)]))
     x = np.append(x, lib.real(0))
     assert_identical(lib.map("run_exp_nonpositive", lib.real, x), lib.map("run_exp", lib.real, x))
+
+
+@pytest.mark.parametrize("name", ROUGH)
+def test_a_rough_function_keeps_its_bound_and_its_limits(target, name):
+    lib = library(SOURCE, target, 32)
+    x = np.float32([*np.linspace(-16, 16, 40_001), *np.linspace(-110, 110, 20_001)])
+    x = np.concatenate([x, special_values(np.float32)])
+    wanted = ROUGH[name](np.float64(x)).astype(np.float32)
+    found = lib.map(f"rough_{name}", np.float32, x)
+    np.testing.assert_allclose(found, wanted, rtol=4e-5, atol=3e-45)

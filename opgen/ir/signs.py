@@ -23,6 +23,8 @@ def _has_sign(node: Node, sign: int, depth: int) -> bool:
     match node.op:
         case "negative":
             return has(0, -sign)
+        case "add":
+            return has(0, sign) and has(1, sign)
         case "multiply":
             return (has(0, 1) and has(1, sign)) or (has(0, -1) and has(1, -sign))
         case "divide":  # only a constant is sure not to be a zero of the other sign
@@ -37,3 +39,7 @@ def _has_sign(node: Node, sign: int, depth: int) -> bool:
 
 def never_positive(node: Node) -> bool:
     return _has_sign(node, -1, _DEPTH)
+
+
+def same_sign(a: Node, b: Node) -> bool:
+    return any(_has_sign(a, sign, _DEPTH) and _has_sign(b, sign, _DEPTH) for sign in (1, -1))

@@ -22,7 +22,7 @@ LOOSE = ["x * sigmoid(x)", "sqrt(exp(x / 2))", "maximum(erfc(x / 3), 0.1) ** 2"]
 STRICT = [
     "exp(x) - 2",
     "sigmoid(x) - 0.75",
-    "sqrt(abs(exp(x / 4) - 3))",
+    "sqrt(exp(x / 4) + x + 200)",
     "where(sigmoid(x) > 0.9, x, 0)",
     "floor(4 * sigmoid(x) + 0.3)",
     "(sigmoid(x) ** 3) ** 3",

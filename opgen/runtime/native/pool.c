@@ -46,7 +46,7 @@ typedef struct {
 // One thread's place in the pool. Seat 0 is the caller's.
 typedef struct {
   _Alignas(128) _Atomic int64_t next_task;
-  int64_t end_task;
+  int64_t first_task, end_task;
   _Alignas(128) atomic_int state;
   Bell bell;
 } Seat;
@@ -59,6 +59,9 @@ static struct {
   int workers;
   int threads;
   int64_t shortest_run;
+  // Jobs take their shares from either end in turn. So each starts where the last one ended, on
+  // data that is still in the core's own cache if it works on the same arrays or on their results.
+  bool from_the_end;
   Job job;
   fenv_t float_environment;
   _Alignas(128) atomic_int gate;
@@ -150,7 +153,8 @@ static void take_part(int seat, char* scratch) {
       int64_t length = left / 4 > pool.shortest_run ? left / 4 : pool.shortest_run;
       int64_t end = length < left ? begin + length : share->end_task;
       if (atomic_compare_exchange_weak(&share->next_task, &begin, end)) {
-        pool.job.kernel(pool.job.words, begin, end, scratch);
+        int64_t first = pool.from_the_end ? share->first_task + share->end_task - end : begin;
+        pool.job.kernel(pool.job.words, first, first + (end - begin), scratch);
         begin = end;
       }
     }
@@ -250,11 +254,13 @@ static void share_out(const Job* job, int threads) {
   int64_t share = job->tasks / threads, extra = job->tasks % threads, begin = 0;
   for (int seat = 0; seat < threads; seat++) {
     atomic_store_explicit(&pool.seats[seat].next_task, begin, memory_order_relaxed);
+    pool.seats[seat].first_task = begin;
     begin += share + (seat < extra);
     pool.seats[seat].end_task = begin;
   }
   pool.job = *job;
   pool.threads = threads;
+  pool.from_the_end = !pool.from_the_end;
   pool.shortest_run = share / 32 + 1;
   fegetenv(&pool.float_environment);
 }
@@ -302,8 +308,8 @@ static bool run_job(const Job* job, bool parallel) {
   int threads = parallel ? thread_limit() : 1;
   if (threads > job->tasks) threads = (int)job->tasks;
   // A caller that finds the pool busy works alone: the cores are taken anyway.
-  if (threads > 1 && !atomic_exchange(&pool.busy, true)) {
-    bool lent = borrowed && borrowed->process == getpid();
+  if (parallel && !atomic_exchange(&pool.busy, true)) {
+    bool lent = threads > 1 && borrowed && borrowed->process == getpid();
     (lent ? run_on_borrowed : run_on_pool)(job, threads, scratch);
     atomic_store(&pool.busy, false);
   } else {

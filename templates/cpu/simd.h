@@ -62,6 +62,15 @@ OPGEN_INLINE Words bits(Real x) { return Words(x.v); }
 OPGEN_INLINE Real from_bits(Words bits) { return Real(Floats(bits)); }
 OPGEN_INLINE Real nan_where(Bool c, Real x) { return from_bits(bits(x) | Words(c.v)); }
 
+// y, or a NaN where x is one. AVX-512 makes that choice within the instruction that gives y.
+OPGEN_INLINE Real unless_nan(Real x, Floats y) {
+#ifdef OPGEN_AVX512
+  return where(x == x, Real(y), x);
+#else
+  return nan_where(x != x, Real(y));
+#endif
+}
+
 }  // namespace detail
 
 OPGEN_INLINE Real abs(Real x) { return detail::from_bits(detail::bits(x) & ~detail::SIGN_BIT); }
@@ -75,13 +84,8 @@ OPGEN_INLINE Real sign(Real x) {
 }
 
 // The test for NaN is on b, which is most often a constant, so that it folds away.
-OPGEN_INLINE Real maximum(Real a, Real b) {
-  return detail::nan_where(b != b, Real(detail::larger(b.v, a.v)));
-}
-
-OPGEN_INLINE Real minimum(Real a, Real b) {
-  return detail::nan_where(b != b, Real(detail::smaller(b.v, a.v)));
-}
+OPGEN_INLINE Real maximum(Real a, Real b) { return detail::unless_nan(b, detail::larger(b.v, a.v)); }
+OPGEN_INLINE Real minimum(Real a, Real b) { return detail::unless_nan(b, detail::smaller(b.v, a.v)); }
 
 OPGEN_INLINE Real clip(Real x, Real low, Real high) { return minimum(maximum(x, low), high); }
 

@@ -139,7 +139,8 @@ OPGEN_TAIL scaled_exp(T x) {
 
 OPGEN_TAIL scaled_expm1(T x) {
   const Real y = expm1(Real(x)), slope = detail::short_of_infinity(y) + Real(1);
-  return Scaled(copysign(detail::corrected(y, slope, x), y));  // For -0.
+  const Real better = detail::corrected(y, slope, x);
+  return Scaled(where(better == y, y, better));  // For -0.
 }
 
 // log(1 + exp(x)). Where its slope counts, that is about its value.

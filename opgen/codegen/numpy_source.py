@@ -12,9 +12,9 @@ from opgen.codegen.formula import host_comments
 from opgen.codegen.precise import PrecisePrinter
 from opgen.codegen.printer import Binding, Text, call, conditional, number, operate
 from opgen.ir import numpy_math
-from opgen.ir.node import Kind, Node
+from opgen.ir.node import Kind, Node, walk
 from opgen.ir.primitives import PRIMITIVES
-from opgen.ir.structural import Role, structure
+from opgen.ir.structural import Role, structure, unwrap
 from opgen.plan.naming import Namer
 from opgen.plan.program import Program, is_literal
 
@@ -53,6 +53,19 @@ def _qualified(function: Callable[..., Any]) -> str:
 
 class _NumpyPrinter(PrecisePrinter):
     """A value that is twofold or scaled has the next wider float type."""
+
+    def operands(self, node: Node) -> Sequence[Node]:
+        """A tail's argument is followed by the shapes of the broadcasts that the call takes in."""
+        if node not in self.precision.tails:
+            return node.args
+        argument = self.precision.tails[node].argument
+        inside = walk([node], lambda each: () if each is argument or each.host else each.args)
+        return [argument, *dict.fromkeys(n.args[1] for n in inside if unwrap(n) is not n)]
+
+    def spell(self, node: Node, operands: Sequence[Text]) -> Text:
+        if node in self.precision.tails and len(operands) > 1:
+            return call("nm.spread", super().spell(node, operands[:1]), *operands[1:])
+        return super().spell(node, operands)
 
     def tail(self, node: Node, function: str, argument: Text) -> Text:
         if self.precision.tails[node].argument not in self.precision.twofold:

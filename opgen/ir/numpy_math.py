@@ -159,6 +159,10 @@ def reduce_min(x: Array, axes: tuple[int, ...]) -> Array:
     return np.min(x, axes, keepdims=True, initial=highest)
 
 
+def spread(x: Array, *shapes: tuple[int, ...]) -> Array:
+    return np.broadcast_to(x, np.broadcast_shapes(np.shape(x), *shapes))
+
+
 def sum_to(x: Array, shape: tuple[int, ...]) -> Array:
     """Undo broadcasting: sum over each axis that `shape` lacks or has with size 1."""
     full = np.broadcast_shapes(np.shape(x), shape)

@@ -195,7 +195,7 @@ template <typename Real> OPGEN_INLINE Real negative_abs(Real x) { return -fabs(x
 template <Precision, typename Real> OPGEN_INLINE Real exponential(Real x) { return exp(x); }
 
 template <typename Real> OPGEN_INLINE Real by_sign(Real x, Real negative, Real positive) {
-  return x < Real(0) ? negative : positive;
+  return copysign(Real(1), x) < Real(0) ? negative : positive;
 }
 
 // For a divisor of moderate size. The remainder makes up for the reciprocal's error.

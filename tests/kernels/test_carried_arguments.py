@@ -57,6 +57,28 @@ def test_a_tail_that_is_used_on_both_sides_of_a_sum_is_not_kept_rounded(backend)
     assert errors[x * gate < -(2.0**-120)].max() <= 4
 
 
+def test_a_tail_keeps_the_shape_of_a_broadcast_inside_it(backend):
+    op = op_of(
+        [
+            "sum(erfc(broadcast_like(w, x) / sqrt(2)), -1)",
+            "mean(exp(broadcast_like(3 * w, x)), -1)",
+            "sum(sigmoid(broadcast_like(a, x)) * w, -1)",
+        ]
+    )
+    found = op(np.ones((1, 4), np.float32), np.float32([[2]]), 0.9, backend=backend)
+    wanted = [4 * math.erfc(math.sqrt(2)), math.exp(6), 8 / (1 + math.exp(-0.9))]
+    np.testing.assert_allclose(np.ravel(found), wanted, rtol=1e-6)
+
+
+def test_an_argument_whose_terms_cancel_keeps_the_sign_of_what_is_left(backend):
+    x = np.arange(1, 99, dtype=np.float32)
+    op = op_of(["expm1(x / a - x * (1 / 0.9))", "sigmoid(-(a * x - w))"])
+    w, a = np.float32(0.9) * x, 0.9 + 1e-8
+    small, gate = op(x, w, a, backend=backend)
+    np.testing.assert_allclose(small, np.float64(x) * (1 / a - 1 / 0.9), rtol=1e-4)
+    assert ulps(gate, FUNCTIONS["sigmoid"](w - a * np.float64(x))).max() <= 4
+
+
 @pytest.mark.parametrize("text", ["exp(x - max(x, -1))", "exp(x - w)", "sigmoid(3 * sin(x))"])
 def test_a_softmax_or_a_computed_argument_pays_nothing(text):
     x = np.ones((2, 3), np.float32)

@@ -30,7 +30,7 @@ def _numpy_backward(x, bias, dy, shape, x_shape, bias_shape, real):
 
 _op = link(
     __file__,
-    format=4,
+    format=5,
     numpy={"c5e82247fda4": _numpy_forward, "29b41b1f18a3": _numpy_backward},
     opdefs={
         "bias_gelu": {

@@ -210,7 +210,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=4,
+    format=5,
     numpy={"739c4f4f8182": _numpy_forward, "40540010ebae": _numpy_backward},
     opdefs={
         "cross_entropy": {

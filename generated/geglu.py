@@ -34,7 +34,7 @@ def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
 
 _op = link(
     __file__,
-    format=4,
+    format=5,
     numpy={"02b8915c3a31": _numpy_forward, "74b1ecb5163e": _numpy_backward},
     opdefs={
         "geglu": {

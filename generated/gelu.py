@@ -39,7 +39,7 @@ def _numpy_backward(x, dy, x_shape, approximate_is_tanh, real):
 
 _op = link(
     __file__,
-    format=4,
+    format=5,
     numpy={"8a6bd11ed527": _numpy_forward, "855bb7db7a45": _numpy_backward},
     opdefs={
         "gelu": {

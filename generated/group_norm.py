@@ -155,7 +155,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=4,
+    format=5,
     numpy={"d90ea2f5c052": _numpy_forward, "053f6ee0dd98": _numpy_backward},
     opdefs={
         "group_norm": {

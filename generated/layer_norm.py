@@ -88,7 +88,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=4,
+    format=5,
     numpy={"3052e5101c64": _numpy_forward, "40e7b8ba7333": _numpy_backward},
     opdefs={
         "layer_norm": {

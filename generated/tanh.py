@@ -22,7 +22,7 @@ def _numpy_backward(x, dy, x_shape, real):
 
 _op = link(
     __file__,
-    format=4,
+    format=5,
     numpy={"ab69437936fd": _numpy_forward, "804b33969639": _numpy_backward},
     opdefs={
         "tanh": {

@@ -8,7 +8,7 @@ from opgen.ir.node import Node, arrays
 OPERATIONS = 30_000  # on arrays
 REDUCTIONS = 1_000  # with scans
 OPERANDS = 1_000  # of one kernel
-DIFFERENTIATED = 15_000  # operations: a derivative has about twice as many
+DIFFERENTIATED = 15_000  # operations, for a compiler: a derivative has about twice as many
 ORDER = 64  # of a derivative
 
 _FREE = ("input", "slot", "broadcast", "typed", "result")
@@ -30,7 +30,8 @@ def require_differentiable(outputs: Iterable[Node]) -> None:
     if (count := operations(arrays(outputs))) > DIFFERENTIATED:
         raise OverCapacity(
             f"a function of {count:,} operations is too large to differentiate: the limit is "
-            f"{DIFFERENTIATED:,}. Each order of a derivative is often twice as large as the last"
+            f"{DIFFERENTIATED:,}. Each order of a derivative is often twice as large as the last. "
+            'Divide it into several calls, or run it with backend="numpy"'
         )
 
 

@@ -50,7 +50,6 @@ def is_linear(outputs: Sequence[Node], variables: Collection[Node]) -> bool:
 
 def tangents(outputs: Sequence[Node], pairs: Sequence[tuple[Node, Node]]) -> list[Node]:
     """Forward mode, given (leaf, tangent) pairs: the transpose of the backward."""
-    capacity.require_differentiable(outputs)
     probes = [
         build.slot(
             f"cotangent {at} of {output.digest.hex()}", Kind.REAL, output.shape, output.dtype
@@ -107,7 +106,6 @@ def _fresh_inputs(graph: Graph, prefix: str, names: Iterable[str]) -> list[Node]
 def pullback(graph: Graph, wanted: Sequence[bool]) -> Pullback:
     """The gradient for the wanted parameters. It takes all the inputs."""
     order = capacity.next_order(graph.order)
-    capacity.require_differentiable(output.value for output in graph.outputs)
     inputs = [at for at, node in enumerate(graph.parameters) if not node.host]
     floats = [at for at, output in enumerate(graph.outputs) if output.value.kind is Kind.REAL]
     targets = tuple(at for at in inputs if wanted[at] and graph.parameters[at].kind is Kind.REAL)

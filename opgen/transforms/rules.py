@@ -79,6 +79,8 @@ class Linearisation:
 
         with trace.differentiating():
             self._outputs, self.results, self._home = _results(trace, f, stand_ins)
+        if trace.is_for_a_compiler:
+            capacity.require_differentiable(filter(_is_float, self._outputs))
         self._count = len(leaves)
 
     def _close(self, leaves: Sequence[Any]) -> list[Any]:
@@ -105,7 +107,6 @@ class Linearisation:
         floats = [(at, node) for at, node in enumerate(self._outputs) if _is_float(node)]
         if not floats:
             raise TypeError("the function has no float output to differentiate")
-        capacity.require_differentiable(node for _, node in floats)
         if cotangents is None:
             seeds = [(node, meta.const(1.0)) for _, node in floats]
         else:

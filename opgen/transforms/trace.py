@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import operator
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -107,6 +108,7 @@ class Trace:
 
     def __init__(self, closed_over: Mapping[int, int], lifts: bool) -> None:
         self._closed_over, self._lifts = closed_over, lifts
+        self.callers_backend: str | None = None  # as named by the call that is traced
         self.start(faithful=True)
 
     def start(self, faithful: bool) -> None:
@@ -153,6 +155,10 @@ class Trace:
 
             self._torch = Calls(self)
         return self._torch
+
+    @property
+    def is_for_a_compiler(self) -> bool:
+        return (self.backend or self.callers_backend or os.environ.get("OPGEN_BACKEND")) != "numpy"
 
     @contextmanager
     def differentiating(self) -> Iterator[None]:

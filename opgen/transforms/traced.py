@@ -124,7 +124,7 @@ class Traced(metaclass=private.MethodLike):
             return self._body(trace, args, kwargs)
         call = Arguments(args, kwargs)
         direct = not call.unknown and not kwargs and backend == self._backend
-        entry, arguments, tether, _ = self.find(call, False, tether)
+        entry, arguments, tether, _ = self.find(call, False, tether, backend)
         backend = one_backend(backend, entry.backend)
         flat = len(args) == len(call.leaves) and all(map(operator.is_, args, call.leaves))
         if direct and flat and tether and entry.replayable:
@@ -163,7 +163,7 @@ class Traced(metaclass=private.MethodLike):
         return tether
 
     def find(
-        self, call: Arguments, watch: bool, tether: Tether | None = None
+        self, call: Arguments, watch: bool, tether: Tether | None = None, backend: str | None = None
     ) -> tuple[Entry, list[Any], Tether | None, object]:
         """As `lookup`, and the trace's tether, and the function that was watched for it.
 
@@ -171,6 +171,7 @@ class Traced(metaclass=private.MethodLike):
         """
 
         def run(trace: Trace) -> Recording:
+            trace.callers_backend = backend or self._backend
             return record(trace, self._body, self._name, self._parameters, call)
 
         traces, watched = self._traces, self.__wrapped__

@@ -196,6 +196,26 @@ def test_what_is_too_large_to_differentiate_is_refused(monkeypatch):
         function(X)
 
 
+def test_numpy_differentiates_a_function_of_any_size(monkeypatch):
+    monkeypatch.setattr(capacity, "DIFFERENTIATED", 1)
+
+    def f(x):
+        return np.sin(x) * x
+
+    slope, ones = np.cos(X) * X + np.sin(X), np.ones_like(X)
+    found = [
+        opgen.grad(f, backend="numpy")(X),
+        opgen.grad(f)(X, backend="numpy"),
+        opgen.fuse(opgen.grad(f), backend="numpy")(X),
+        opgen.fuse(opgen.grad(f, backend="numpy"))(X),
+        opgen.jvp(f, (X,), (ones,), backend="numpy")[1],
+        *opgen.vjp(f, X, backend="numpy")[1](ones),
+    ]
+    monkeypatch.setenv("OPGEN_BACKEND", "numpy")
+    for each in (*found, opgen.grad(f)(X)):
+        np.testing.assert_allclose(each, slope)
+
+
 def test_the_order_of_a_derivative_is_limited():
     function = np.sin
     for _ in range(64):

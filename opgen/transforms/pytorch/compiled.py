@@ -156,7 +156,7 @@ def _add_fused(context: Any) -> None:
     args, kwargs = given.args, given.kwargs
     try:
         backend = fused.backend_of(kwargs)
-        entry, arguments, tether, watched = fused.find(Arguments(args, kwargs), True)
+        entry, arguments, tether, watched = fused.find(Arguments(args, kwargs), True, None, backend)
         backend = one_backend(backend, entry.backend)
     except Exception as problem:
         frame.leave_out(f"{fused!r} raised {type(problem).__name__}: {problem}")

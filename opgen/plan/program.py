@@ -12,6 +12,7 @@ from opgen.hashing import blake2b
 from opgen.ir import derive
 from opgen.ir.dtypes import FLOAT8
 from opgen.ir.graph import Graph
+from opgen.ir.integers import COMPARISONS
 from opgen.ir.node import Kind, Node, ancestors, arrays
 from opgen.ir.rewrite import Stripper
 from opgen.ir.structural import STRUCTURAL, Role, mixes, role, structure, unwrap
@@ -189,7 +190,7 @@ class Program:
             results = sorted(computed.intersection(results), key=order.__getitem__)
             used = [arg for node in body for arg in operands(node)]
         ends = [*cuts, *results, *(node for cut in cuts.values() for node in cut.operands)]
-        precise = precision([*filter(is_pointwise, body)], computed, ends)
+        precise = precision(self._refinable(body), computed, ends)
         used += precise.rests.values()
         values = [arg for arg in dict.fromkeys(used) if arg not in computed and not is_literal(arg)]
         order = {node: at for at, node in enumerate(self.graph.parameters)}
@@ -205,12 +206,20 @@ class Program:
         is_large = is_long(body) or len(cuts) > _MOST_CUTS or chain > _LONGEST_CHAIN
         return Stage(self.prefix, values, flags, body, cuts, results, exits, is_large, precise)
 
+    def _refinable(self, body: list[Node]) -> list[Node]:
+        """The work that `precision` may change, in ways that depend on the rest of the program.
+
+        A backward finds a saved extreme by comparing, so it must repeat the forward's very bits.
+        """
+        repeated = set(arrays(filter(_compares_arrays, self.nodes)))
+        return [node for node in body if is_pointwise(node) and node not in repeated]
+
     def _cuts(self, body: list[Node]) -> dict[Node, CutPoint]:
         marked = _crossing(self.nodes, self.outputs)
         if marked:
             taken = (arg for node in body if not is_pointwise(node) for arg in operands(node))
             ends = [*self._row_uses, *taken, *map(unwrap, self.outputs)]
-            marked -= precision([*filter(is_pointwise, body)], set(body), ends).unbroken
+            marked -= precision(self._refinable(body), set(body), ends).unbroken
         marked |= self._row_uses.keys()
         work = {node: node for node in body if node in marked or not is_pointwise(node)}
         users = Counter([*(arg for node in body for arg in operands(node)), *self.outputs])
@@ -311,6 +320,12 @@ def _crossing(nodes: list[Node], outputs: list[Node]) -> set[Node]:
     for node, arg in reversed(uses):
         first_use[arg] = min(first_use.get(arg, first_use[node]), first_use[node])
     return {arg for node, arg in uses if first_use[arg] != first_use[node]}
+
+
+def _compares_arrays(node: Node) -> bool:
+    if node.op in COMPARISONS:
+        return not any(arg.host for arg in operands(node))
+    return node.op == "cummax" or (node.op == "reduce" and node.param != "sum")
 
 
 def _drops_axes(node: Node) -> bool:

@@ -79,6 +79,14 @@ def test_an_argument_whose_terms_cancel_keeps_the_sign_of_what_is_left(backend):
     assert ulps(gate, FUNCTIONS["sigmoid"](w - a * np.float64(x))).max() <= 4
 
 
+def test_a_backward_finds_the_tail_that_its_forward_saved_as_a_maximum(backend):
+    op = opgen.loads("inputs: [x]\noutputs: [y]\nsaves: [x, y]\nforward: y = max(sigmoid(x), -1)")
+    x = np.random.default_rng(0).normal(size=(200, 4)).astype(np.float32)
+    y = op(x, backend=backend)
+    wanted = np.where(x == x.max(-1, keepdims=True), y * (1 - y), 0)
+    np.testing.assert_allclose(op.grad(x, y, np.ones_like(y), backend=backend), wanted, rtol=1e-4)
+
+
 @pytest.mark.parametrize("text", ["exp(x - max(x, -1))", "exp(x - w)", "sigmoid(3 * sin(x))"])
 def test_a_softmax_or_a_computed_argument_pays_nothing(text):
     x = np.ones((2, 3), np.float32)

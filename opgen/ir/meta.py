@@ -107,7 +107,12 @@ def broadcast_shapes(shapes: Iterable[Node]) -> Node:
         return next(iter(distinct), SCALAR)
     atoms = {atom for shape in distinct for atom in _atoms(shape, "broadcast_shapes")}
     atoms -= {part for atom in atoms for part in _broadcast_by(atom)}
-    needed = [atom for atom in atoms if atom.op == "shape_of" or not _implied(atom, atoms - {atom})]
+    needed = []
+    for atom in list(atoms):
+        atoms.remove(atom)  # A copy for each would make a sum of many slices take cubic time.
+        if atom.op == "shape_of" or not _implied(atom, atoms):
+            needed.append(atom)
+        atoms.add(atom)
     return _merge("broadcast_shapes", Kind.SHAPE, needed)
 
 

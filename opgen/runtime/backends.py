@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from opgen.callers import users_frame
-from opgen.errors import BackendUnavailable, SettingError
+from opgen.errors import BackendUnavailable, OverCapacity, SettingError
 from opgen.runtime import head_start, host, numpy_backend, processor, shipped
 from opgen.runtime.compiler import find_compiler
 from opgen.runtime.fast_path import ENVIRONMENT, SETTING, Trail
@@ -46,10 +46,25 @@ def choose(op: str, backend: str | None, on_device: bool) -> str | None:
     return backend
 
 
+def compiles(backend: str | None) -> bool:
+    """Whether a call on host arrays that names `backend` is for a compiler."""
+    if named := backend or os.environ.get("OPGEN_BACKEND"):
+        return named != "numpy"
+    try:
+        find_compiler()
+    except BackendUnavailable:
+        return False
+    return True
+
+
 def _run_on_cpu(request: Request) -> tuple[list[Any], Trail | None]:
-    if (results := head_start.run(request, host.CPU)) is not None:
-        return results, None
-    results, ready = host.run(request, host.CPU)
+    try:
+        if (results := head_start.run(request, host.CPU)) is not None:
+            return results, None
+        results, ready = host.run(request, host.CPU)
+    except OverCapacity:
+        find_compiler()  # Without one, a call of any size may go to `numpy`.
+        raise
     return results, Trail(request, ready)
 
 

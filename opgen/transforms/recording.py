@@ -11,6 +11,7 @@ import numpy as np
 
 from opgen.caching import Memo
 from opgen.callers import is_users
+from opgen.errors import OverCapacity
 from opgen.ir import dtypes
 from opgen.ir.graph import Graph
 from opgen.ir.node import Node
@@ -142,7 +143,7 @@ def record(
     try:
         return _run(trace, body, name, parameters, call)
     except Exception as problem:
-        if is_users_own(problem):
+        if is_users_own(problem) or isinstance(problem, OverCapacity):
             raise
         # If opgen refused a step, the plain function may take it, and mean something else.
         doubtful = isinstance(problem, TraceError) and not trace.gave_pair

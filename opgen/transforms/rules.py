@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opgen.ir import build, capacity, derive, meta
+from opgen.ir import build, derive, meta
 from opgen.ir.batch import Batcher, batch_shape, sample_shape
 from opgen.ir.differentiate import gradients
 from opgen.ir.node import Kind, Node
@@ -79,8 +79,7 @@ class Linearisation:
 
         with trace.differentiating():
             self._outputs, self.results, self._home = _results(trace, f, stand_ins)
-        if trace.is_for_a_compiler:
-            capacity.require_differentiable(filter(_is_float, self._outputs))
+        trace.require_differentiable([*filter(_is_float, self._outputs)])
         self._count = len(leaves)
 
     def _close(self, leaves: Sequence[Any]) -> list[Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import operator
-import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from opgen import bridges
+from opgen.errors import OverCapacity
 from opgen.ir import build, capacity, dtypes, integers, meta
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.graph import Check, Graph, Output
@@ -156,9 +156,13 @@ class Trace:
             self._torch = Calls(self)
         return self._torch
 
-    @property
-    def is_for_a_compiler(self) -> bool:
-        return (self.backend or self.callers_backend or os.environ.get("OPGEN_BACKEND")) != "numpy"
+    def require_differentiable(self, outputs: Sequence[Node]) -> None:
+        """Refuses early what a compiler's limits would refuse after a longer wait."""
+        try:
+            capacity.require_differentiable(outputs)
+        except OverCapacity:
+            if backends.compiles(self.backend or self.callers_backend):
+                raise
 
     @contextmanager
     def differentiating(self) -> Iterator[None]:

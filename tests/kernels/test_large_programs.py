@@ -9,7 +9,7 @@ import pytest
 import opgen
 from opgen import ops
 from opgen.ir import capacity
-from opgen.runtime import executable
+from opgen.runtime import backends, executable
 from opgen.runtime.op import op_of
 
 X = np.random.default_rng(0).uniform(-1, 1, (24, 37))
@@ -214,6 +214,26 @@ def test_numpy_differentiates_a_function_of_any_size(monkeypatch):
     monkeypatch.setenv("OPGEN_BACKEND", "numpy")
     for each in (*found, opgen.grad(f)(X)):
         np.testing.assert_allclose(each, slope)
+
+
+def test_a_refused_function_is_traced_once(monkeypatch):
+    monkeypatch.setattr(capacity, "DIFFERENTIATED", 1)
+    calls = []
+    with pytest.raises(ValueError, match="too large to differentiate"):
+        opgen.grad(lambda x: calls.append(1) or np.sin(x) * x, backend="cpu")(X)
+    assert len(calls) == 1
+
+
+def test_without_a_compiler_no_size_is_refused(monkeypatch):
+    monkeypatch.setattr(capacity, "DIFFERENTIATED", 1)
+    monkeypatch.setattr(capacity, "OPERATIONS", 1)
+    monkeypatch.setattr(backends, "_failed", {})
+    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.delenv("OPGEN_BACKEND", raising=False)
+    with pytest.warns(UserWarning, match="slow `numpy` back end"):
+        found = opgen.grad(lambda x: np.sin(x) * x)(X)
+    np.testing.assert_allclose(found, np.cos(X) * X + np.sin(X))
 
 
 def test_the_order_of_a_derivative_is_limited():

@@ -7,7 +7,7 @@ from opgen.ir.node import Node, arrays
 
 OPERATIONS = 30_000  # on arrays
 REDUCTIONS = 1_000  # with scans
-OPERANDS = 1_000  # of one kernel
+OPERANDS = 2_000  # of one kernel
 DIFFERENTIATED = 15_000  # operations, for a compiler: a derivative has about twice as many
 ORDER = 64  # of a derivative
 

@@ -185,6 +185,13 @@ def test_what_is_too_large_to_compile_is_refused(monkeypatch, limit, line, what)
     assert op(x, backend="numpy").shape == x.shape
 
 
+@pytest.mark.exhaustive
+def test_a_filter_of_1024_taps_is_within_the_limits(planned):
+    op = op_with(["y = x[0:8]", *(f"y += x[{n}:{n + 8}]" for n in range(1, 1024))])
+    plan, _ = planned(op, np.ones(1031))
+    assert len(plan.launches) == 1
+
+
 def test_what_is_too_large_to_differentiate_is_refused(monkeypatch):
     monkeypatch.setattr(capacity, "DIFFERENTIATED", 200)
     with pytest.raises(ValueError, match="300 operations is too large to differentiate"):

@@ -214,6 +214,17 @@ class Program:
         repeated = set(arrays(filter(_compares_arrays, self.nodes)))
         return [node for node in body if is_pointwise(node) and node not in repeated]
 
+    @cached_property
+    def fragile_extremes(self) -> set[Node]:
+        """Those whose elements `precision` might change in a program that is given the extreme."""
+        body = _computed(self.nodes)
+        precise = precision([*filter(is_pointwise, body)], set(body), ())
+        changed = {*precise.tails, *precise.twofold}
+        for node in self.nodes:
+            if not changed.isdisjoint(node.args):
+                changed.add(node)
+        return {node for node in changed if node.op == "reduce" and node.param != "sum"}
+
     def _cuts(self, body: list[Node]) -> dict[Node, CutPoint]:
         marked = _crossing(self.nodes, self.outputs)
         if marked:

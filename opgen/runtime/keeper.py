@@ -108,7 +108,8 @@ class Keepers:
         program = gradient.function.program
         # What follows from a reduction that is computed again may differ in its last bits from the
         # forward's, and so is computed again too.
-        again, kept, room = statistics.searched_for(program.nodes), [], largest // SHARE
+        again = statistics.searched_for(program.nodes) | program.fragile_extremes
+        kept, room = [], largest // SHARE
         for node in filter(forward.live.__contains__, function.program.nodes):
             if not again.isdisjoint(call.evaluate.live_args(node)):
                 again.add(node)

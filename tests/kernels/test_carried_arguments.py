@@ -87,6 +87,15 @@ def test_a_backward_finds_the_tail_that_its_forward_saved_as_a_maximum(backend):
     np.testing.assert_allclose(op.grad(x, y, np.ones_like(y), backend=backend), wanted, rtol=1e-4)
 
 
+def test_a_pullback_subtracts_the_maximum_of_the_very_values_that_it_computes(backend):
+    op = opgen.loads("inputs: [x]\noutputs: [y]\nforward: y = logsumexp(exp(3 * x), -1)")
+    x = np.random.default_rng(0).uniform(4, 9, (1024, 64)).astype(np.float32)
+    y, pullback = opgen.vjp(op, x, backend=backend)
+    (found,) = pullback(np.ones_like(y))
+    wanted = np.where(x == x.max(-1, keepdims=True), 3 * np.exp(3 * np.float64(x)), 0)
+    np.testing.assert_allclose(found, wanted, rtol=1e-5)
+
+
 @pytest.mark.parametrize("text", ["exp(x - max(x, -1))", "exp(x - w)", "sigmoid(3 * sin(x))"])
 def test_a_softmax_or_a_computed_argument_pays_nothing(text):
     x = np.ones((2, 3), np.float32)

@@ -26,6 +26,8 @@ FLAGS = (
 )
 # The C++ and C libraries would take the linker as long as all else, and the process has the latter.
 _LINKING = ("-pipe", *(["-nostdlib"] if sys.platform == "linux" else []))
+# GCC then interleaves the vectors of a turn better, which no pragma can ask for. Clang ignores it.
+_SCHEDULING = "--param=sched-pressure-algorithm=2"
 _NAN_BYTE = 0xFF  # Repeated, it is a NaN in all float types.
 
 
@@ -33,7 +35,8 @@ def _load(key: Sequence[str], source: Callable[[], str], name: str) -> int:
     features.require_chosen()
     label = shipped.Label.of("cpu", processor.name(), name)
     # ctypes never unloads a library, so the address stays valid.
-    library = ctypes.CDLL(str(compiler.library(key, source, (*FLAGS, *_LINKING), label=label)))
+    flags = (*FLAGS, *_LINKING, _SCHEDULING)
+    library = ctypes.CDLL(str(compiler.library(key, source, flags, label=label)))
     return ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
 

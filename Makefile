@@ -12,14 +12,14 @@ run: $(VENV)/.base
 	$(BIN)/python examples/backends.py
 
 test: $(VENV)/.test
-	$(PYTEST) -m "not exhaustive and not peers"
+	$(PYTEST) -m "not slow and not exhaustive and not peers"
 
 test-all: test test-more test-oldest
 
 # What `test` leaves out, and then the shared suites on `cuda`, over the stand-in driver: all of
 # them with PyCUDA as the compiler, and the founding ops and the device arrays with NVRTC.
 test-more: $(VENV)/.peers $(VENV)/.pycuda $(VENV)/.zig
-	$(PYTEST) -m "exhaustive or peers" --durations=10
+	$(PYTEST) -m "slow or exhaustive or peers" --durations=10
 	OPGEN_CUDA_COMPILER=pycuda $(ON_STANDIN) -m "not exhaustive and not peers" \
 	    -k "(test_every_op.py and not each_branch) or gpu" \
 	    tests/test_every_op.py tests/library tests/kernels

@@ -72,6 +72,7 @@ def test_kernels_match_higher_precision(name, backends):
     assert_passes(subject, run.kernel_trials(subject, backends, chosen))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [pytest.param(n, marks=[pytest.mark.exhaustive] * turn(n[::-1], (0, 1, 1))) for n in NAMES],

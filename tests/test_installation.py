@@ -123,6 +123,7 @@ for backend in ("numpy", "cpu", "cuda-sim"):
     assert re.search(rf"cuda +works: Stand-in.*; {'NVRTC' if how == 'wheel' else 'PyCUDA'}", doctor)
 
 
+@pytest.mark.slow
 def test_eight_processes_on_one_cold_cache_and_then_a_truncated_one(tmp_path):
     environment = os.environ | {"OPGEN_CACHE_DIR": str(tmp_path), "OPGEN_BACKEND": "cpu"}
     workers = [subprocess.Popen([sys.executable, "-c", CALL], env=environment) for _ in range(8)]

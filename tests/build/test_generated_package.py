@@ -154,6 +154,15 @@ def test_a_package_of_format_4_keeps_its_results(backend, monkeypatch):
     assert recalled(table, [1, 6], backend=backend).tolist() == [[2], [5]]
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_package_of_format_5_keeps_its_results(backend, dtype, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent / "data")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    x = np.array([-4.0, 0.5, 3.0])
+    found = importlib.import_module("format_5").swish(x.astype(dtype), 1.7, backend=backend)
+    np.testing.assert_allclose(found, x / (1 + np.exp(-1.7 * x)), 4 * np.finfo(dtype).eps)
+
+
 def test_a_package_of_a_later_format_says_what_to_do(old_package):
     package = old_package(lambda text: text.replace("format=1,", "format=999,"))
     with pytest.raises(ImportError, match="newer opgen"):

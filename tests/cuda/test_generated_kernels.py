@@ -39,6 +39,7 @@ def sanitized(script):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_every_form_of_kernel_is_clean_under_the_sanitizers():
     done = sanitized(WORKLOAD)
     assert done.returncode == 0 and "runtime error" not in done.stderr, done.stderr

@@ -228,6 +228,7 @@ def test_sanitizing_without_asan_says_what_to_preload(monkeypatch):
         run(kernel_text("p.y[0] = 17;"), ramp(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "count", "finding"),
     [

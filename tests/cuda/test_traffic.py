@@ -23,6 +23,7 @@ CASES = [  # the op, its arguments, their shape and dtype, and the traffic that 
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("f", "kinds", "shape", "dtype", "reasoned"), CASES)
 def test_the_figure_is_what_the_kernels_move(f, kinds, shape, dtype, reasoned):
     made = {"x": (shape, dtype), "w": (shape[1], dtype), "t": (shape[0], np.int64)}

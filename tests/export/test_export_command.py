@@ -96,6 +96,7 @@ def test_users_text_stays_text():
     assert "CMAKE_COMMAND" not in Path("myops/CMakeLists.txt").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_the_same_command_gives_the_same_bytes_anywhere():
     for seed, place, dtypes in ("1", "a", "float32,bfloat16"), ("2", "b/c", "bfloat16, float32"):
         flags = [

@@ -183,6 +183,7 @@ def test_sizes_that_the_formula_singles_out_have_plans(formula, shape, calls):
             assert recorded_plans.output_shapes(entry, candidate, slots) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("formula", "numbers"),
     [
@@ -221,6 +222,7 @@ def test_a_chain_of_tests_on_a_float_takes_one_kernel_for_each_branch():
     )
 
 
+@pytest.mark.slow
 def test_rows_of_any_length_keep_a_fitting_team_on_a_gpu():
     entry = entries(order_of("rms_norm"))[0]
     running = search.plans(entry, "bfloat16", "cuda").running

@@ -45,6 +45,7 @@ def shifted(array):
     return copy
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", list(CALLS)[:3])
 @pytest.mark.parametrize(

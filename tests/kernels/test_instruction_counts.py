@@ -44,6 +44,7 @@ def cost(name, length, dtype=ml_dtypes.bfloat16):
     return sass.cost(f, *(np.empty(*made[kind]) for kind in kinds))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("name", MOST)
 def test_instructions_for_each_element(name, dtype):
@@ -72,6 +73,7 @@ def test_a_weight_s_own_kernel_is_given_each_row_s_statistics():
     assert not any(each.name == "MUFU" for each in columns.path.executed())
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "length"),

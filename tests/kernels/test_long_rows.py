@@ -58,6 +58,7 @@ def test_dependent_sums_read_the_row_once(name):
     assert traffic(OPS[name], *arguments(OPS[name], np.ones((4, 100_003), "e"), rng)) < 1.05
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", OPS)
 @pytest.mark.parametrize("axis", [-1, pytest.param(0, marks=pytest.mark.exhaustive)])
@@ -165,6 +166,7 @@ TRAPS = {  # each is right in float32 as it is written
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRAPS)
 def test_no_merge_leaves_the_range_or_cancels(name, backend):
     op, *args = TRAPS[name]

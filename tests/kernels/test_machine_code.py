@@ -102,6 +102,7 @@ def check(names, dtype, arch, folder):
     assert wide | pairs == set(names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "arch"),
     [

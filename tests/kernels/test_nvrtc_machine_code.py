@@ -47,6 +47,7 @@ def with_nvrtc(monkeypatch):
     monkeypatch.setattr(shared, "compile_cubin", compile_cubin)
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("dtype", "arch"),

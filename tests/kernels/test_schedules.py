@@ -68,6 +68,7 @@ def assert_close(got, expected, tolerance=2e-5):
     np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * scale)
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize("scattered", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize(
@@ -101,6 +102,7 @@ def sum_to(full, shape):
     return full.sum(tuple(at for at, size in enumerate(padded) if size == 1)).reshape(shape)
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(6, 80))]
@@ -120,6 +122,7 @@ def test_gradients_of_any_mix_of_broadcast_inputs(seed, backend):
         assert_close(got, sum_to(full, own), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "axis"),
     [((2**24,), 0), ((2**23, 2), 0), ((2**12, 2**12), 0), ((2**18, 64), 0), ((8, 2**21), 1)],

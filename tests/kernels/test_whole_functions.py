@@ -84,6 +84,7 @@ def test_editing_any_part_of_the_function_changes_what_runs(target, build_packag
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "forward",
     [

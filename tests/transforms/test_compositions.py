@@ -31,6 +31,7 @@ def slope(f, args, tangents, step=1e-6):
     return (ahead - behind) / (2 * step)
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_composition(seed, backend, monkeypatch):

@@ -71,6 +71,7 @@ def test_what_is_kept(name, dtype, kept):
     assert all(each.dtype.itemsize >= max(4, np.dtype(dtype).itemsize) for each in kept)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["softmax", "layer_norm", "cross_entropy"])
 def test_hard_rows(name, backend, kept):
     x = normal((16, 200)).astype(np.float32)

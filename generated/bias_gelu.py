@@ -12,16 +12,15 @@ from opgen.runtime import numpy_math as nm
 
 def _numpy_forward(x, bias, real):
     low = np.maximum(nm.wide(x) + nm.wide(bias), -40)
-    cdf = 0.5 * nm.twice_normal_cdf(low)
-    y = real(real(low) * cdf)
+    y = real(real(low) * (0.5 * nm.twice_normal_cdf(low)))
     return [y]
 
 
 def _numpy_backward(x, bias, dy, shape, x_shape, bias_shape, real):
     x_plus_bias = nm.wide(x) + nm.wide(bias)
     low = np.maximum(x_plus_bias, -40)
-    cdf = 0.5 * real(nm.twice_normal_cdf(low))
-    total = cdf + real(real(low) * (0.3989422804014327 * nm.gaussian(low)))
+    product = real(real(low) * (0.3989422804014327 * nm.gaussian(low)))
+    total = 0.5 * real(nm.twice_normal_cdf(low)) + product
     dx_term = np.broadcast_to(dy, shape) * np.where(real(x_plus_bias) > 40, 1, total)
     dx = nm.sum_to(dx_term, x_shape)
     dbias = nm.sum_to(dx_term, bias_shape)
@@ -53,9 +52,10 @@ _op = link(
                 "inner = low * (sqrt(8 / pi) + sqrt(8 / pi) * 0.044715 * low**2)\n"
                 "if approximate == \"tanh\":\n"
                 "    cdf = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2\n"
+                "    y = low * cdf\n"
                 "else:\n"
                 "    cdf = 0.5 * erfc(-sqrt(0.5) * low)\n"
-                "y = low * cdf\n"
+                "    y = low * cdf\n"
             ),
             "backward": (
                 "if approximate == \"tanh\":\n"

@@ -12,8 +12,7 @@ from opgen.runtime import numpy_math as nm
 
 def _numpy_forward(gate, up, real):
     low = np.maximum(gate, -40)
-    cdf = 0.5 * nm.twice_normal_cdf(nm.wide(low))
-    y_2 = low * cdf
+    y_2 = low * (0.5 * nm.twice_normal_cdf(nm.wide(low)))
     y = real(y_2 * up)
     return [y]
 
@@ -23,10 +22,10 @@ def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
     dy_times_up = dy * up
     sum_dy_times_up = nm.sum_to(dy_times_up, gate_shape)
     low = np.maximum(gate, -40)
-    cdf = 0.5 * nm.twice_normal_cdf(nm.wide(low))
-    total = real(cdf) + real(low * (0.3989422804014327 * nm.gaussian(nm.wide(low))))
+    product = 0.5 * nm.twice_normal_cdf(nm.wide(low))
+    total = real(product) + real(low * (0.3989422804014327 * nm.gaussian(nm.wide(low))))
     dgate = sum_dy_times_up * np.where(gate > 40, 1, total)
-    y = low * cdf
+    y = low * product
     dup_term = real(dy * y)
     dup = nm.sum_to(dup_term, up_shape)
     return [dgate, dup]
@@ -57,9 +56,10 @@ _op = link(
                 "inner = low * (sqrt(8 / pi) + sqrt(8 / pi) * 0.044715 * low**2)\n"
                 "if approximate == \"tanh\":\n"
                 "    cdf = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2\n"
+                "    y = low * cdf\n"
                 "else:\n"
                 "    cdf = 0.5 * erfc(-sqrt(0.5) * low)\n"
-                "y = low * cdf\n"
+                "    y = low * cdf\n"
             ),
             "backward": (
                 "if approximate == \"tanh\":\n"

@@ -13,10 +13,9 @@ from opgen.runtime import numpy_math as nm
 def _numpy_forward(x, approximate_is_tanh, real):
     # approximate_is_tanh = approximate == 'tanh'
     low = np.maximum(x, -40)
-    if not approximate_is_tanh:
-        product = 0.5 * nm.twice_normal_cdf(nm.wide(low))
-    cdf = nm.gelu_sigmoid(nm.wide(low)) if approximate_is_tanh else product
-    y = real(low * cdf)
+    if approximate_is_tanh:
+        product = real(low * nm.gelu_sigmoid(nm.wide(low)))
+    y = product if approximate_is_tanh else real(nm.gelu(nm.wide(low)))
     return [y]
 
 
@@ -40,7 +39,7 @@ def _numpy_backward(x, dy, x_shape, approximate_is_tanh, real):
 _op = link(
     __file__,
     format=5,
-    numpy={"8a6bd11ed527": _numpy_forward, "855bb7db7a45": _numpy_backward},
+    numpy={"be7ced093147": _numpy_forward, "855bb7db7a45": _numpy_backward},
     opdefs={
         "gelu": {
             "name": "gelu",
@@ -55,9 +54,10 @@ _op = link(
                 "inner = low * (sqrt(8 / pi) + sqrt(8 / pi) * 0.044715 * low**2)\n"
                 "if approximate == \"tanh\":\n"
                 "    cdf = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2\n"
+                "    y = low * cdf\n"
                 "else:\n"
                 "    cdf = 0.5 * erfc(-sqrt(0.5) * low)\n"
-                "y = low * cdf\n"
+                "    y = low * cdf\n"
             ),
             "backward": (
                 "if approximate == \"tanh\":\n"
@@ -84,9 +84,10 @@ def gelu(
         inner = low * (sqrt(8 / pi) + sqrt(8 / pi) * 0.044715 * low**2)
         if approximate == "tanh":
             cdf = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2
+            y = low * cdf
         else:
             cdf = 0.5 * erfc(-sqrt(0.5) * low)
-        y = low * cdf
+            y = low * cdf
 
     Returns y.
     """

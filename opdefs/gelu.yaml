@@ -9,9 +9,10 @@ forward: |
   inner = low * (sqrt(8 / pi) + sqrt(8 / pi) * 0.044715 * low**2)
   if approximate == "tanh":
       cdf = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2
+      y = low * cdf
   else:
       cdf = 0.5 * erfc(-sqrt(0.5) * low)
-  y = low * cdf
+      y = low * cdf
 backward: |
   if approximate == "tanh":
       pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * low**2)

@@ -5,13 +5,12 @@
 
 namespace opgen {
 
-// gelu_forward, graph 8a6bd11ed527
+// gelu_forward, graph be7ced093147
 //   approximate_is_tanh = approximate == 'tanh'
 OPGEN_INLINE void gelu_forward(Real x, bool approximate_is_tanh, Real& y) {
   const Real low = maximum(x, Real(-40));
-  const Scaled<Real> product = Real(0.5) * scaled_twice_normal_cdf<LOOSE>(low);
-  const Scaled<Real> cdf = approximate_is_tanh ? scaled_gelu_sigmoid<LOOSE>(low) : product;
-  y = Real(low * cdf);
+  const Real product = Real(low * scaled_gelu_sigmoid<LOOSE>(low));
+  y = approximate_is_tanh ? product : Real(scaled_gelu<LOOSE>(low));
 }
 
 // gelu_backward, graph 855bb7db7a45

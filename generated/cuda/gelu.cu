@@ -8,14 +8,13 @@
 
 namespace opgen {
 
-// gelu_forward, graph 8a6bd11ed527
+// gelu_forward, graph be7ced093147
 //   approximate_is_tanh = approximate == 'tanh'
 template <typename Real>
 __device__ void gelu_forward(Real x, bool approximate_is_tanh, Real& y) {
   const Real low = maximum(x, Real(-40));
-  const Scaled<Real> product = Real(0.5) * scaled_twice_normal_cdf(low);
-  const Scaled<Real> cdf = approximate_is_tanh ? scaled_gelu_sigmoid(low) : product;
-  y = Real(low * cdf);
+  const Real product = Real(low * scaled_gelu_sigmoid(low));
+  y = approximate_is_tanh ? product : Real(scaled_gelu(low));
 }
 
 // gelu_backward, graph 855bb7db7a45

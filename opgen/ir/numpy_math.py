@@ -44,6 +44,10 @@ def twice_normal_cdf(x: Array) -> Array:
     return precise_erfc(-x * np.sqrt(x.dtype.type(0.5)))
 
 
+def gelu(x: Array) -> Array:
+    return x * (0.5 * twice_normal_cdf(x))
+
+
 def precise_erfc(x: Array) -> Array:
     """As `erfc`, but it makes up for rounding a wider argument to float64."""
     near = x.astype(np.float64)

@@ -15,6 +15,7 @@ from opgen.plan.lower import Lowerer
 from opgen.plan.machines import CpuModel, Machine
 from opgen.plan.program import Program
 from opgen.plan.schedule import Kernel, Scheduler
+from opgen.plan.slack import SHORT_FLOATS
 from opgen.plan.survey import Survey
 from opgen.plan.terms import Access, Address, Buffer
 from opgen.plan.writes import Writer
@@ -137,7 +138,7 @@ def _has_short_results(program: Program, specialised: Specialised) -> bool:
         for node, output in zip(program.outputs, specialised.outputs)
         if calls and output and not calls.isdisjoint(arrays([node]))
     }
-    return specialised.real == "float32" and bool(reached) and reached <= {"float16", "bfloat16"}
+    return specialised.real == "float32" and bool(reached) and reached <= SHORT_FLOATS
 
 
 def _may_overwrite(

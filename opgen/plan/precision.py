@@ -25,7 +25,7 @@ _MOST_ROUNDINGS = 16
 _OF_ONE_ARRAY = ("exp", "expm1")
 _ONLY_SCALED = (
     *("twice_normal_cdf", "gaussian", "gelu_sigmoid", "gelu_sigmoid_slope"),
-    *("tanh_softplus", "tanh_softplus_slope"),
+    *("tanh_softplus", "tanh_softplus_slope", "gelu"),
 )
 _GATES = ("sigmoid", "sigmoid_slope", "softplus")
 
@@ -123,6 +123,13 @@ def precision(work: Sequence[Node], computed: Collection[Node], ends: Iterable[N
 
     def roundings(node: Node) -> int:
         return origins[node].roundings if node in origins else 0
+
+    # The whole gelu is quicker than its factors, but it neither scales nor takes a low word.
+    calls = {
+        node: call
+        for node, call in calls.items()
+        if call.function != "gelu" or not (node in magnified or roundings(call.argument))
+    }
 
     def is_carried(call: Tail) -> bool:
         if not roundings(call.argument):

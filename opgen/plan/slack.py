@@ -20,10 +20,11 @@ from opgen.plan.tails import Tail
 _FUNCTIONS = ("exp", "sigmoid", "sigmoid_slope")
 _TAILS = (
     *(*_FUNCTIONS, "gelu_sigmoid", "gelu_sigmoid_slope", "softplus", "tanh_softplus"),
-    *("erfc", "twice_normal_cdf", "gaussian"),
+    *("erfc", "twice_normal_cdf", "gaussian", "gelu"),
 )
-# Each is off by at most 4e-5, and rounding to float16 leaves 2.4e-4 of one ULP.
-_MOST_GAIN = 5
+SHORT_FLOATS = frozenset(("float16", "bfloat16"))
+# The relative error that they may leave in a result. Rounding to float16 leaves 2.4e-4 of one ULP.
+MOST_ERROR, _ERROR_OF_ONE = 2e-4, 4e-5
 _GAINS = {
     **dict.fromkeys(("multiply", "divide", "negative", "abs", "sqrt", "rsqrt"), 1),
     **dict.fromkeys(("where", "select", "maximum", "minimum", "clip"), 1),
@@ -64,4 +65,4 @@ def loose_calls(
     # Functions of one argument share their exponential, unless they differ in precision.
     groups = [calls for calls in by_argument.values() if all(gains[n] < math.inf for n in calls)]
     found = {node for calls in groups for node in calls}
-    return found if sum(gains[node] for node in found) <= _MOST_GAIN else set()
+    return found if sum(gains[node] for node in found) <= MOST_ERROR / _ERROR_OF_ONE else set()

@@ -109,6 +109,21 @@ def _gelu_gates(function: str, argument: Node, is_open: IsOpen) -> list[Tail]:
     ]
 
 
+def _is_bounded_below(node: Node) -> bool:
+    bounds = _args(node) if node.op == "maximum" else []
+    return any(each.op == "const" and math.isfinite(each.param) for each in bounds)
+
+
+def _gelu(node: Node, is_open: IsOpen) -> Tail | None:
+    """`x * (0.5 * twice_normal_cdf(x))`. At -inf that is NaN and the function is 0."""
+    for x, cdf in (_args(node), _args(node)[::-1]):
+        *_, (factor, call) = _multiples(cdf, is_open)
+        fits = factor == 0.5 and call.op == "erfc" and is_open(call) and _is_bounded_below(x)
+        if fits and tail(call, is_open) == Tail("twice_normal_cdf", x):
+            return Tail("gelu", x)
+    return None
+
+
 def _softplus_argument(node: Node) -> Node | None:
     if node.op == "logaddexp":
         for x, zero in (_args(node), _args(node)[::-1]):
@@ -137,6 +152,8 @@ def tail(node: Node, is_open: IsOpen) -> Tail | None:
     if node.op == "tanh":  # which is 1 in float64 from half as far out
         x = _under_softplus(unwrap(node.args[0]), is_open, _SOFTPLUS_IS_X / 2 + 1)
         return Tail("tanh_softplus", x) if x else None
+    if node.op == "multiply":
+        return _gelu(node, is_open)
     if node.op not in _ALONE:
         return None
     (argument,) = _args(node)

@@ -35,22 +35,23 @@ OPGEN_INLINE Real sigmoid(Real x) {
 
 OPGEN_INLINE Real gaussian(Real x) { return exp2(x * x * Real(-0.5 * detail::LOG2_E)); }
 
-// erfc(-x / sqrt(2)).
-OPGEN_INLINE Real twice_normal_cdf(Real x) {
+// erfc(-x / sqrt(2)), or half of that.
+template <bool HALVED = false> OPGEN_INLINE Real twice_normal_cdf(Real x) {
   using namespace detail;
 #if defined(OPGEN_AVX512) && OPGEN_REAL_BITS == 32
   // Its logarithm is a cubic on each of 32 pieces, whose coefficients fit in registers.
   x = at_most(at_least(x, -15.3), 5.5);
   const Mask piece = Mask(fma(x, Real(1.5), Real(ROUNDER)).v);
-  const auto of_piece = [piece](const Scalar(&all)[32]) OPGEN_INLINED {
-    return Real(pick_from_pair(read<Floats>(all), read<Floats>(all + LANES), piece));
+  const auto of_piece = [piece](const Scalar(&all)[32], Scalar less = 0) OPGEN_INLINED {
+    return Real(pick_from_pair(read<Floats>(all) - less, read<Floats>(all + LANES) - less, piece));
   };
   const Real slope = fma(fma(of_piece(PIECES_3), x, of_piece(PIECES_2)), x, of_piece(PIECES_1));
-  return exp2(fma(slope, x, of_piece(PIECES_0)));
+  return rough::exp2(fma(slope, x, of_piece(PIECES_0, HALVED)));
 #else
+  constexpr double SCALE = HALVED ? 0.5 : 1;
   const Real a = at_most(abs(x), 16);
-  const Real tail = polynomial(a, ROUGH_NORMAL_P) / polynomial(a, ROUGH_NORMAL_Q) * gaussian(a);
-  return by_sign(x, tail, Real(2) - tail);
+  const Real tail = polynomial(a, ROUGH_NORMAL_P, SCALE) / polynomial(a, ROUGH_NORMAL_Q) * rough::gaussian(a);
+  return by_sign(x, tail, Real(2 * SCALE) - tail);
 #endif
 }
 

@@ -57,6 +57,16 @@ OPGEN_INLINE Real raised_normal_tail(Real x, Bool far) {
   return raise(bell.tail_fraction(), raised(bell.exponent, far));
 }
 
+// max(x, 0) - |x| * erfc(|x| / sqrt(2)) / 2. The power of two comes last, so it needs no raising.
+OPGEN_INLINE Real gelu(Real x) {
+  const Bell<true> bell(x);
+  const Real positive = at_least(x, -0.0), fraction = bell.tail_fraction();
+  if constexpr (HAS_SCALING)
+    return positive - Real(times_power_of_two((fraction * bell.a).v, (bell.exponent.n - Real(1)).v));
+  const Real half_power = from_bits(bell.exponent.power - (Word(1) << MANTISSA_BITS));
+  return positive - fraction * (bell.a * half_power);
+}
+
 }  // namespace opgen::detail
 
 #include "../cuda/twofold.cuh"

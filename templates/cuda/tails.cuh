@@ -205,6 +205,15 @@ OPGEN_TAIL scaled_twice_normal_cdf(T x) {
   return lowered(by_sign(Real(x), left, Real(2) - tail), far);
 }
 
+// x * erfc(-x / sqrt(2)) / 2, for an x above -inf.
+OPGEN_TAIL scaled_gelu(T x) {
+#ifdef OPGEN_CUH
+  return x * (Real(0.5) * scaled_twice_normal_cdf<P>(x));
+#else
+  return Scaled(P == ROUGH ? x * rough::twice_normal_cdf<true>(x) : detail::gelu(x));
+#endif
+}
+
 // exp(-x^2 / 2)
 OPGEN_TAIL scaled_gaussian(T x) {
   using namespace detail;

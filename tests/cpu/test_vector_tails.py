@@ -8,6 +8,7 @@ from benchmarks.activations import Activation, percentile, ulps
 
 EXPRESSIONS = {
     "a * (Real(0.5) * scaled_twice_normal_cdf(a))": Activation("gelu", {}),
+    "scaled_gelu(a)": Activation("gelu", {}),
     "a * scaled_gelu_sigmoid(a)": Activation("gelu", {"approximate": "tanh"}),
     "a * scaled_tanh_softplus(a)": Activation("mish", {}),
     "a * scaled_sigmoid(a)": Activation("silu", {}),

@@ -10,6 +10,7 @@ import numpy as np
 from opgen.errors import BackendUnavailable
 from opgen.ir import dtypes
 from opgen.ir.node import Kind
+from opgen.plan import slack
 from opgen.runtime import backends as runtime_backends
 from opgen.runtime.function import copier
 from opgen.tools.check.bounds import FLOAT32, FLOAT64, Arithmetic, Bounds
@@ -58,6 +59,7 @@ class _Expectation:
         )
         call = Interpreter(subject.graph(direction), arguments, seed)
         self.arithmetic = _arithmetic(call)
+        self.is_loose = self.arithmetic is FLOAT32 and subject.is_loose(direction)
         self.exact = call.results(call.run(self.arithmetic))
         self.dtypes = {name: call.dtype(node) for name, node in call.outputs.items()}
         self.stored = {
@@ -99,6 +101,9 @@ class _Expectation:
 
     def _compare(self, backend: str, name: str, result: Array) -> Comparison:
         exact, stored, dtype = self.exact[name], self.stored[name], self.dtypes[name]
+        if backend == "cpu" and dtype in slack.SHORT_FLOATS and self.is_loose:
+            rough = self.arithmetic.round(exact, slack.MOST_ERROR / self.arithmetic.epsilon)
+            stored = self.arithmetic.store(rough, dtype)
         got = (result.astype(np.float64) if exact.is_real else result).astype(exact.value.dtype)
         found = Comparison(
             backend,

@@ -43,6 +43,10 @@ class Subject:
     def graph(self, direction: str) -> Graph:
         return self.operation.forward if direction == "forward" else self.operation.backward.graph
 
+    def is_loose(self, direction: str) -> bool:
+        """Whether the CPU may compute some of it roughly, for a result of 16 bits."""
+        return bool(getattr(self._op, direction).program.loose)
+
     @cached_property
     def derived(self) -> Graph | None:
         """The forward's own gradient, where the op's backward is something else."""

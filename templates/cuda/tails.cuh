@@ -16,6 +16,13 @@ constexpr bool IS_PLAIN = true;
 constexpr bool IS_PLAIN = false;
 #endif
 
+// The CPU's sigmoid is shorter than a plain scaled one only if it is ROUGH. That of CUDA always is.
+#ifdef OPGEN_CUH
+template <Precision> constexpr bool TAKES_SIGMOID = IS_PLAIN;
+#else
+template <Precision P> constexpr bool TAKES_SIGMOID = P == ROUGH;
+#endif
+
 template <typename T> struct PlainOf { using Type = T; };
 template <typename Real, typename Low> struct PlainOf<Twofold<Real, Low>> { using Type = Real; };
 
@@ -152,13 +159,13 @@ OPGEN_TAIL scaled_softplus(T x) {
 
 OPGEN_TAIL scaled_sigmoid(T x) {
   using namespace detail;
-  if constexpr (P == ROUGH) return Scaled(sigmoid<P>(Real(x)));
+  if constexpr (TAKES_SIGMOID<P>) return Scaled(sigmoid<P>(Real(x)));
   return lowered(gate(Real(x), sigmoid_distance(decay<Real>(x))), exp_is_far(Real(x)));
 }
 
 OPGEN_TAIL scaled_sigmoid_slope(T x) {
   using namespace detail;
-  if constexpr (P == ROUGH) return Scaled(sigmoid_slope<P>(Real(x)));
+  if constexpr (TAKES_SIGMOID<P>) return Scaled(sigmoid_slope<P>(Real(x)));
   const Real d = sigmoid_distance(decay<Real>(x));
   return lowered(fma(-d, d, d), exp_is_far(negative_abs(Real(x))));
 }
@@ -166,13 +173,13 @@ OPGEN_TAIL scaled_sigmoid_slope(T x) {
 // Those two, of gelu_cubic(x).
 OPGEN_TAIL scaled_gelu_sigmoid(T x) {
   using namespace detail;
-  if constexpr (P == ROUGH) return scaled_sigmoid<P>(gelu_cubic(twofold(x)));
+  if constexpr (TAKES_SIGMOID<P>) return scaled_sigmoid<P>(gelu_cubic(twofold(x)));
   return lowered(gate(Real(x), sigmoid_distance(gelu_decay<Real>(x))), gelu_is_far(Real(x)));
 }
 
 OPGEN_TAIL scaled_gelu_sigmoid_slope(T x) {
   using namespace detail;
-  if constexpr (P == ROUGH) return scaled_sigmoid_slope<P>(gelu_cubic(twofold(x)));
+  if constexpr (TAKES_SIGMOID<P>) return scaled_sigmoid_slope<P>(gelu_cubic(twofold(x)));
   const Real d = sigmoid_distance(gelu_decay<Real>(x));
   return lowered(fma(-d, d, d), gelu_is_far(negative_abs(Real(x))));
 }

@@ -8,20 +8,22 @@ namespace opgen {
 
 namespace detail {
 
-// scale * exp(x - n ln(2)).
-OPGEN_INLINE Real fraction(Real x, Real n, double scale) {
-  Real r = subtract_ln2s(x, n);
+// scale * exp(r), for |r| <= ln(2) / 2.
+OPGEN_INLINE Real reduced_exp(Real r, double scale = 1) {
   return fma(polynomial(r, EXP_P, scale), r, Real(scale));
 }
 
-// exp(x) for x <= 0. It takes expm1's polynomial, which in float32 is one term longer than exp's,
+// LOWERED * exp(r). It takes expm1's polynomial, which in float32 is one term longer than exp's,
 // because its users add errors of their own.
+OPGEN_INLINE Real lowered_exp(Real r) {
+  return fma(fma(polynomial(r, EXPM1_P, LOWERED), r, Real(LOWERED)), r, Real(LOWERED));
+}
+
 template <Precision P = FINE> OPGEN_INLINE Real exp_of_negative(Real x) {
   if constexpr (P == ROUGH) return rough::exp(x);
   x = at_least(x, -EXP_LIMIT);
   Exponent exponent = nearest_exponent(x, LOG2_E, HEADROOM);
-  Real r = subtract_ln2s(x, exponent.n), one(LOWERED);
-  return raise(fma(fma(polynomial(r, EXPM1_P, LOWERED), r, one), r, one), exponent);
+  return raise(lowered_exp(subtract_ln2s(x, exponent.n)), exponent);
 }
 
 // sigmoid(-|x|). It is at most 1/2, so its complement is as accurate.
@@ -37,7 +39,7 @@ template <Precision P = FINE> OPGEN_INLINE Real exp(Real x) {
   if constexpr (P == ROUGH) return rough::exp<true>(x);
   Real bounded = at_most(at_least(x, -EXP_LIMIT), EXP_LIMIT);
   Exponent exponent = nearest_exponent(bounded, LOG2_E, EXPONENT_BIAS);
-  return apply_exponent(fraction(bounded, exponent.n, 1), exponent, x);
+  return apply_exponent(reduced_exp(subtract_ln2s(bounded, exponent.n)), exponent, x);
 }
 
 // The bits of exp(x), for x <= 0 or NaN, without the steps that guard against overflow.
@@ -46,15 +48,14 @@ template <Precision P = FINE> OPGEN_INLINE Real exp_nonpositive(Real x) {
   if constexpr (P == ROUGH) return rough::exp(x);
   Real bounded = at_least(x, -EXP_LIMIT);
   Exponent exponent = nearest_exponent(bounded, LOG2_E, HEADROOM);
-  return raise(fraction(bounded, exponent.n, LOWERED), exponent);
+  return raise(reduced_exp(subtract_ln2s(bounded, exponent.n), LOWERED), exponent);
 }
 
 OPGEN_INLINE Real exp2(Real x) {
   using namespace detail;
   Real bounded = at_most(at_least(x, -EXP_LIMIT * LOG2_E), EXP_LIMIT * LOG2_E);
   Exponent exponent = nearest_exponent(bounded, 1, EXPONENT_BIAS);
-  Real r = (bounded - exponent.n) * Real(LOG_2);
-  return apply_exponent(fma(polynomial(r, EXP_P), r, Real(1)), exponent, x);
+  return apply_exponent(reduced_exp((bounded - exponent.n) * Real(LOG_2)), exponent, x);
 }
 
 OPGEN_INLINE Real expm1(Real x) {

@@ -18,10 +18,9 @@ OPGEN_INLINE Exponent raised(Exponent exponent, Bool far) {
   return {where(far, exponent.n + Real(32), exponent.n), exponent.power + step};
 }
 
-// exp(r) * 2^n. It takes expm1's polynomial, because its users add errors of their own.
+// exp(r) * 2^n.
 OPGEN_INLINE Real raised_exp(Real r, Exponent exponent, Bool far) {
-  const Real one(LOWERED);
-  return raise(fma(fma(polynomial(r, EXPM1_P, LOWERED), r, one), r, one), raised(exponent, far));
+  return raise(lowered_exp(r), raised(exponent, far));
 }
 
 // exp(x), for x <= 0.

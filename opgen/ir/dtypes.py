@@ -11,7 +11,8 @@ import numpy as np
 from opgen.ir import formats
 from opgen.ir.node import Kind
 
-FLOATS = ("float16", "bfloat16", "float32", "float64")
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32", "float64")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")  # never inferred, and they saturate
 ALL_FLOATS = FLOATS + FLOAT8
 FROM_ML_DTYPES = ("bfloat16", *FLOAT8, "float4_e2m1fn", formats.POWERS_OF_TWO)

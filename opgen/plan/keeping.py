@@ -133,6 +133,6 @@ class Holder:
     def _dtype(self, term: Term) -> str:
         if isinstance(term, Access) and isinstance(term.source, Buffer):
             return term.source.dtype
-        if (table := read_from(term)) and table.dtype in ("float16", "bfloat16"):
+        if (table := read_from(term)) and table.dtype in dtypes.HALVES:
             return table.dtype
         return dtype_for(term.kind, self._real)

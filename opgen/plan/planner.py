@@ -15,7 +15,6 @@ from opgen.plan.lower import Lowerer
 from opgen.plan.machines import CpuModel, Machine
 from opgen.plan.program import Program
 from opgen.plan.schedule import Kernel, Scheduler
-from opgen.plan.slack import SHORT_FLOATS
 from opgen.plan.survey import Survey
 from opgen.plan.terms import Access, Address, Buffer
 from opgen.plan.writes import Writer
@@ -138,7 +137,7 @@ def _has_short_results(program: Program, specialised: Specialised) -> bool:
         for node, output in zip(program.outputs, specialised.outputs)
         if calls and output and not calls.isdisjoint(arrays([node]))
     }
-    return specialised.real == "float32" and bool(reached) and reached <= SHORT_FLOATS
+    return specialised.real == "float32" and bool(reached) and reached <= {*dtypes.HALVES}
 
 
 def _may_overwrite(

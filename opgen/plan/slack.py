@@ -22,7 +22,6 @@ _TAILS = (
     *(*_FUNCTIONS, "gelu_sigmoid", "gelu_sigmoid_slope", "softplus", "tanh_softplus"),
     *("erfc", "twice_normal_cdf", "gaussian", "gelu"),
 )
-SHORT_FLOATS = frozenset(("float16", "bfloat16"))
 # The relative error that they may leave in a result. Rounding to float16 leaves 2.4e-4 of one ULP.
 MOST_ERROR, _ERROR_OF_ONE = 2e-4, 4e-5
 _GAINS = {

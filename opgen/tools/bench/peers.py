@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from opgen.ir import dtypes
 from opgen.tools.bench.devices import Host, installed, to_tensor
 from opgen.tools.bench.forms import Form, Function
 from opgen.tools.bench.timing import Thunk
@@ -69,7 +70,7 @@ class Peer:
 
 
 def _is_half(array: Any) -> bool:
-    return array.dtype.name in ("float16", "bfloat16")
+    return array.dtype.name in dtypes.HALVES
 
 
 class Torch(Peer):

@@ -101,7 +101,7 @@ class _Expectation:
 
     def _compare(self, backend: str, name: str, result: Array) -> Comparison:
         exact, stored, dtype = self.exact[name], self.stored[name], self.dtypes[name]
-        if backend == "cpu" and dtype in slack.SHORT_FLOATS and self.is_loose:
+        if backend == "cpu" and dtype in dtypes.HALVES and self.is_loose:
             rough = self.arithmetic.round(exact, slack.MOST_ERROR / self.arithmetic.epsilon)
             stored = self.arithmetic.store(rough, dtype)
         got = (result.astype(np.float64) if exact.is_real else result).astype(exact.value.dtype)

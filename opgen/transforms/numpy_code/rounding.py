@@ -15,7 +15,6 @@ from opgen.ir.node import Kind, Node, walk
 from opgen.ir.rewrite import Rewriter, rebuild
 from opgen.transforms.numpy_code import float8
 
-_HALVES = ("float16", "bfloat16")
 VIEWS = ("rearrange", "broadcast", "piece", "slice", "regroup")
 
 
@@ -74,7 +73,7 @@ class Roundings:
         """An operand as earlier decisions saw it, for `where(x >= 0.1, sqrt(x - 0.1), 0)`."""
         if (node, dtype) in self._numbers:
             return _in_dtype(node, dtype)
-        repeated = node in self._steps and self.dtype(node) in _HALVES
+        repeated = node in self._steps and self.dtype(node) in dtypes.HALVES
         return self._exact.get(node, node) if repeated else node
 
     def operand(self, node: Node, dtype: str) -> Node:
@@ -83,7 +82,7 @@ class Roundings:
             return node
         if not node.host:
             return self.exact(node)
-        if dtype in _HALVES:
+        if dtype in dtypes.HALVES:
             self._numbers.add((node, dtype))
         return _in_dtype(node, dtype)
 

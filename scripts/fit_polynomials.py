@@ -300,6 +300,12 @@ def section(bits: int) -> Iterator[str]:
     yield array("LN2", pieces(mp.ln2, [precision - exponent_bits, precision]), bits)
     yield array("HALF_PI", pieces(mp.pi / 2, [precision] * 3), bits)
     yield array("TWO_THIRDS", pieces(mp.mpf(2) / 3, [precision] * 2), bits)
+    scale, offset = mp.sqrt(8 / mp.pi) * mp.mpf("0.044715"), 1 / mp.mpf("0.044715")
+    yield "// The cubic of gelu's tanh form is SCALE x (x^2 + OFFSET). OFFSET[0] is short, so that"
+    yield "// it is exactly subtracted from that sum. LN2 is in units of SCALE."
+    yield array("GELU_SCALE", [scale], bits)
+    yield array("GELU_OFFSET", pieces(offset, [precision - 5, precision]), bits)
+    yield array("GELU_LN2", pieces(mp.ln2 / scale, [precision - exponent_bits, precision]), bits)
     for fit in fits(bits):
         numerator, denominator, error = solve(fit, bits)
         yield f"// {fit.formula}; relative error {float(error):.1e}."

@@ -32,11 +32,12 @@ constexpr double MANTISSA_SCALE = Word(1) << MANTISSA_BITS;
 // Adding this rounds to an integer, and leaves the integer in the last bits of the sum.
 constexpr double ROUNDER = 1.5 * MANTISSA_SCALE;
 
-// scale * P(stretch * x). Both are powers of two, which the coefficients take up exactly.
+// scale * P(stretch * x). The coefficients take up both, exactly if they are powers of two.
 template <int I = 0, int N>
 OPGEN_INLINE Real polynomial(Real x, const Scalar (&coefficients)[N], double scale = 1, double stretch = 1) {
   Real first(coefficients[I] * scale);
   if constexpr (I == N - 1) return first;
+  else if (I == N - 2 && coefficients[N - 1] * scale * stretch == 1) return x + first;
   else return fma(polynomial<I + 1>(x, coefficients, scale * stretch, stretch), x, first);
 }
 

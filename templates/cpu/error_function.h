@@ -22,6 +22,10 @@ namespace detail {
 constexpr double ROOT_PI = 1.772453850905516;
 constexpr double ROOT_HALF_PI = 1.2533141373155003;
 
+struct Ratio {
+  Real above, below;
+};
+
 // exp(-a^2), or exp(-a^2 / 2) if the square is HALVED, where a is |x|.
 template <bool HALVED> struct Bell {
   static constexpr double FACTOR = HALVED ? 0.5 : 1;
@@ -47,10 +51,16 @@ template <bool HALVED> struct Bell {
   OPGEN_INLINE Real tail() const { return raise(tail_fraction(), exponent); }
 
   OPGEN_INLINE Real tail_fraction() const {
+    const auto [above, below] = tail_ratio();
+    return times(above) / below;
+  }
+
+  // The tail over the value.
+  OPGEN_INLINE Ratio tail_ratio() const {
     // P / Q is a small correction, so the rounding errors of both hardly count.
     Real p = polynomial(a, HALVED ? NORMAL_P : ERFC_P), q = polynomial(a, HALVED ? NORMAL_Q : ERFC_Q);
     if constexpr (!HAS_FMA) p = p / q, q = Real(1);  // A second division spares three roundings.
-    return times(q) / fma(a, fma(q, Real(HALVED ? ROOT_HALF_PI : ROOT_PI), -p), q);
+    return {q, fma(a, fma(q, Real(HALVED ? ROOT_HALF_PI : ROOT_PI), -p), q)};
   }
 };
 

@@ -19,17 +19,39 @@ OPGEN_INLINE Real lowered_exp(Real r) {
   return fma(fma(polynomial(r, EXPM1_P, LOWERED), r, Real(LOWERED)), r, Real(LOWERED));
 }
 
-template <Precision P = FINE> OPGEN_INLINE Real exp_of_negative(Real x) {
-  if constexpr (P == ROUGH) return rough::exp(x);
+// e / (e + 1), for e = exp(unit * r) * 2^n. With c = r coth(unit * r / 2), that exponential is
+// (c + r) / (c - r). So the division that is due anyway spares half of a polynomial.
+OPGEN_INLINE Real reduced_sigmoid(Real r, Exponent exponent, double unit = 1) {
+  const Real z = r * r, c = fma(z, polynomial(z, COTH_P, unit / 2, unit * unit / 4), Real(2 / unit));
+  const Real above = raise((c + r) * Real(LOWERED), exponent);
+  return above / (above + (c - r));
+}
+
+// x <= 0 as n ln(2) + r, with an offset of HEADROOM.
+struct Reduced {
+  Real r;
+  Exponent exponent;
+};
+
+OPGEN_INLINE Reduced reduce_negative(Real x) {
   x = at_least(x, -EXP_LIMIT);
-  Exponent exponent = nearest_exponent(x, LOG2_E, HEADROOM);
-  return raise(lowered_exp(subtract_ln2s(x, exponent.n)), exponent);
+  const Exponent exponent = nearest_exponent(x, LOG2_E, HEADROOM);
+  return {subtract_ln2s(x, exponent.n), exponent};
+}
+
+OPGEN_INLINE Real exp_of_negative(Real x) {
+  const auto [r, exponent] = reduce_negative(x);
+  return raise(lowered_exp(r), exponent);
 }
 
 // sigmoid(-|x|). It is at most 1/2, so its complement is as accurate.
 template <Precision P> OPGEN_INLINE Real sigmoid_tail(Real x) {
-  Real e = exp_of_negative<P>(negative_abs(x));
-  return e / (e + Real(1));
+  if constexpr (P == ROUGH) {
+    const Real e = rough::exp(negative_abs(x));
+    return e / (e + Real(1));
+  }
+  const auto [r, exponent] = reduce_negative(negative_abs(x));
+  return reduced_sigmoid(r, exponent);
 }
 
 }  // namespace detail
@@ -46,9 +68,8 @@ template <Precision P = FINE> OPGEN_INLINE Real exp(Real x) {
 template <Precision P = FINE> OPGEN_INLINE Real exp_nonpositive(Real x) {
   using namespace detail;
   if constexpr (P == ROUGH) return rough::exp(x);
-  Real bounded = at_least(x, -EXP_LIMIT);
-  Exponent exponent = nearest_exponent(bounded, LOG2_E, HEADROOM);
-  return raise(reduced_exp(subtract_ln2s(bounded, exponent.n), LOWERED), exponent);
+  const auto [r, exponent] = reduce_negative(x);
+  return raise(reduced_exp(r, LOWERED), exponent);
 }
 
 OPGEN_INLINE Real exp2(Real x) {

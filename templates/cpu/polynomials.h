@@ -12,6 +12,11 @@ namespace opgen::detail {
 constexpr Scalar LN2[] = {6.93145752e-01f, 1.42860677e-06f};
 constexpr Scalar HALF_PI[] = {1.57079637e+00f, -4.37113883e-08f, -1.71512451e-15f};
 constexpr Scalar TWO_THIRDS[] = {6.66666687e-01f, -1.98682155e-08f};
+// The cubic of gelu's tanh form is SCALE x (x^2 + OFFSET). OFFSET[0] is short, so that
+// it is exactly subtracted from that sum. LN2 is in units of SCALE.
+constexpr Scalar GELU_SCALE[] = {7.13548163e-02f};
+constexpr Scalar GELU_OFFSET[] = {2.23638306e+01f, 2.94358306e-05f};
+constexpr Scalar GELU_LN2[] = {9.71411133e+00f, -2.03001018e-05f};
 // exp(r) = 1 + r P(r); relative error 9.2e-08.
 constexpr Scalar EXP_P[] = {9.99999702e-01f, 4.99991477e-01f, 1.66676491e-01f, 4.18981761e-02f,
     8.28964449e-03f};
@@ -90,6 +95,11 @@ constexpr Scalar LN2[] = {6.9314718055989033e-01, 5.4979230187083712e-14};
 constexpr Scalar HALF_PI[] = {1.5707963267948966e+00, 6.1232339957367660e-17,
     -1.4973849048591698e-33};
 constexpr Scalar TWO_THIRDS[] = {6.6666666666666663e-01, 3.7007434154171883e-17};
+// The cubic of gelu's tanh form is SCALE x (x^2 + OFFSET). OFFSET[0] is short, so that
+// it is exactly subtracted from that sum. LN2 is in units of SCALE.
+constexpr Scalar GELU_SCALE[] = {7.1354816272600249e-02};
+constexpr Scalar GELU_OFFSET[] = {2.2363860002236379e+01, 7.0680847336708611e-15};
+constexpr Scalar GELU_LN2[] = {9.7140910280249955e+00, -1.2993710870057628e-12};
 // exp(r) = 1 + r P(r); relative error 4.0e-18.
 constexpr Scalar EXP_P[] = {1.0000000000000000e+00, 5.0000000000000122e-01, 1.6666666666666488e-01,
     4.1666666666519567e-02, 8.3333333334482187e-03, 1.3888888945999842e-03, 1.9841269603564348e-04,

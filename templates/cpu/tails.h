@@ -18,42 +18,38 @@ OPGEN_INLINE Exponent raised(Exponent exponent, Bool far) {
   return {where(far, exponent.n + Real(32), exponent.n), exponent.power + step};
 }
 
-// exp(r) * 2^n.
-OPGEN_INLINE Real raised_exp(Real r, Exponent exponent, Bool far) {
+// exp(x), for x <= 0.
+OPGEN_INLINE Real raised_exp(Real x, Bool far) {
+  const auto [r, exponent] = reduce_negative(x);
   return raise(lowered_exp(r), raised(exponent, far));
 }
 
-// exp(x), for x <= 0.
-OPGEN_INLINE Real raised_exp(Real x, Bool far) {
-  x = at_least(x, -EXP_LIMIT);
-  const Exponent exponent = nearest_exponent(x, LOG2_E, HEADROOM);
-  return raised_exp(subtract_ln2s(x, exponent.n), exponent, far);
+// sigmoid(-|x|)
+OPGEN_INLINE Real raised_sigmoid_tail(Real x, Bool far) {
+  const auto [r, exponent] = reduce_negative(negative_abs(x));
+  return reduced_sigmoid(r, raised(exponent, far));
 }
 
-// exp(-|gelu_cubic(x)|). The cubic is reduced before it is rounded, in half the steps of a Twofold.
-OPGEN_INLINE Real raised_gelu_decay(Real x, Bool far) {
-  // The linear coefficient's first word is short, so that it is exactly subtracted from `factor`.
-  const Real linear(SINGLE ? 0x1.98846p0 : 0x1.9884533d436p0), cubic(0.07135481627260025);
-  const Real linear_rest(SINGLE ? -7.605964177257403e-7 : 1.7885919910836427e-14);
-  const Real cubic_rest(SINGLE ? 0.07135481627260025 - 0.07135481627260025f : -6.175149918e-19);
-  const Real a = at_most(abs(x), SINGLE ? 11.55 : 21.9);
-  const auto [square, square_low] = exact_product(a, a);
-  const Real factor = fma(cubic, square, linear), lost = exact_fma(cubic, square, linear - factor);
-  const Real low = fma(cubic, square_low, lost) + fma(cubic_rest, square, linear_rest);
-  const Exponent exponent = nearest_exponent(a * factor, -LOG2_E, HEADROOM);
-  const Real high = exact_fma(-a, factor, exponent.n * Real(-LN2[0]));
-  return raised_exp(high + fma(-a, low, exponent.n * Real(-LN2[1])), exponent, far);
+// sigmoid(-|gelu_cubic(x)|). The cubic is reduced before it is rounded, and in units of its leading
+// coefficient, which takes a third of the steps of a Twofold.
+OPGEN_INLINE Real raised_gelu_tail(Real x, Bool far) {
+  const Real a = at_most(abs(x), SINGLE ? 11.55 : 21.9), offset(GELU_OFFSET[0]);
+  const Real factor = fma(a, a, offset), low = exact_fma(a, a, offset - factor) + Real(GELU_OFFSET[1]);
+  const Exponent exponent = nearest_exponent(a * factor, -LOG2_E * GELU_SCALE[0], HEADROOM);
+  const Real high = exact_fma(-a, factor, exponent.n * Real(-GELU_LN2[0]));
+  const Real r = high + fma(-a, low, exponent.n * Real(-GELU_LN2[1]));
+  return reduced_sigmoid(r, raised(exponent, far), GELU_SCALE[0]);
 }
 
-// exp(-x^2 / 2) and erfc(|x| / sqrt(2)).
+// exp(-x^2 / 2) and erfc(|x| / sqrt(2)), of which the first is a factor.
 OPGEN_INLINE Real raised_gaussian(Real x, Bool far) {
   const Bell<true> bell(x);
   return raise(bell.times(Real(1)), raised(bell.exponent, far));
 }
 
 OPGEN_INLINE Real raised_normal_tail(Real x, Bool far) {
-  const Bell<true> bell(x);
-  return raise(bell.tail_fraction(), raised(bell.exponent, far));
+  const auto [above, below] = Bell<true>(x).tail_ratio();
+  return raised_gaussian(x, far) * (above / below);
 }
 
 // max(x, 0) - |x| * erfc(|x| / sqrt(2)) / 2. The power of two comes last, so it needs no raising.

@@ -107,21 +107,28 @@ template <typename Real, typename T> OPGEN_INLINE Real decay(T x) {
   return raised_decay<Real>(x, exp_is_far(negative_abs(Real(x))));
 }
 
-template <typename T, typename Bool> OPGEN_INLINE auto raised_gelu_decay(T x, Bool far) {
-  return raised_decay<typename PlainOf<T>::Type>(gelu_cubic(twofold(x)), far);
+// sigmoid(-|x|) and sigmoid(-|gelu_cubic(x)|), raised. The CPU has its own for a plain x.
+template <typename T, typename Bool> OPGEN_INLINE auto raised_sigmoid_tail(T x, Bool far) {
+  using Real = typename PlainOf<T>::Type;
+  const Real decay = raised_decay<Real>(x, far);
+  return quotient(decay, decay + Real(1));
 }
 
-template <typename Real, typename T> OPGEN_INLINE Real gelu_decay(T x) {
-  return raised_gelu_decay(x, gelu_is_far(negative_abs(Real(x))));
+template <typename T, typename Bool> OPGEN_INLINE auto raised_gelu_tail(T x, Bool far) {
+  return raised_sigmoid_tail(gelu_cubic(twofold(x)), far);
+}
+
+template <typename Real, typename T> OPGEN_INLINE Real sigmoid_distance(T x) {
+  return raised_sigmoid_tail(x, exp_is_far(negative_abs(Real(x))));
+}
+
+template <typename Real, typename T> OPGEN_INLINE Real gelu_distance(T x) {
+  return raised_gelu_tail(x, gelu_is_far(negative_abs(Real(x))));
 }
 
 // A function that rises from 0 to 1, from its distance to the limit on the side of x.
 template <typename Real> OPGEN_INLINE Real gate(Real x, Real distance) {
   return by_sign(x, distance, Real(1) - distance);
-}
-
-template <typename Real> OPGEN_INLINE Real sigmoid_distance(Real decay) {
-  return quotient(decay, decay + Real(1));
 }
 
 // tanh(softplus(x)) is n / (n + 2), with n = exp(x) * (exp(x) + 2).
@@ -160,13 +167,13 @@ OPGEN_TAIL scaled_softplus(T x) {
 OPGEN_TAIL scaled_sigmoid(T x) {
   using namespace detail;
   if constexpr (TAKES_SIGMOID<P>) return Scaled(sigmoid<P>(Real(x)));
-  return lowered(gate(Real(x), sigmoid_distance(decay<Real>(x))), exp_is_far(Real(x)));
+  return lowered(gate(Real(x), sigmoid_distance<Real>(x)), exp_is_far(Real(x)));
 }
 
 OPGEN_TAIL scaled_sigmoid_slope(T x) {
   using namespace detail;
   if constexpr (TAKES_SIGMOID<P>) return Scaled(sigmoid_slope<P>(Real(x)));
-  const Real d = sigmoid_distance(decay<Real>(x));
+  const Real d = sigmoid_distance<Real>(x);
   return lowered(fma(-d, d, d), exp_is_far(negative_abs(Real(x))));
 }
 
@@ -174,13 +181,13 @@ OPGEN_TAIL scaled_sigmoid_slope(T x) {
 OPGEN_TAIL scaled_gelu_sigmoid(T x) {
   using namespace detail;
   if constexpr (TAKES_SIGMOID<P>) return scaled_sigmoid<P>(gelu_cubic(twofold(x)));
-  return lowered(gate(Real(x), sigmoid_distance(gelu_decay<Real>(x))), gelu_is_far(Real(x)));
+  return lowered(gate(Real(x), gelu_distance<Real>(x)), gelu_is_far(Real(x)));
 }
 
 OPGEN_TAIL scaled_gelu_sigmoid_slope(T x) {
   using namespace detail;
   if constexpr (TAKES_SIGMOID<P>) return scaled_sigmoid_slope<P>(gelu_cubic(twofold(x)));
-  const Real d = sigmoid_distance(gelu_decay<Real>(x));
+  const Real d = gelu_distance<Real>(x);
   return lowered(fma(-d, d, d), gelu_is_far(negative_abs(Real(x))));
 }
 
@@ -206,10 +213,9 @@ OPGEN_TAIL scaled_tanh_softplus_slope(T x) {
 OPGEN_TAIL scaled_twice_normal_cdf(T x) {
   using namespace detail;
   if constexpr (P == ROUGH) return Scaled(twice_normal_cdf<P>(Real(x)));
-  const auto far = normal_is_far(Real(x));
-  const Real tail = raised_normal_tail(Real(x), far);
+  const Real tail = raised_normal_tail(Real(x), normal_is_far(negative_abs(Real(x))));
   const Real left = corrected(tail, tail * minimum(-Real(x), Real(40)), x);
-  return lowered(by_sign(Real(x), left, Real(2) - tail), far);
+  return lowered(by_sign(Real(x), left, Real(2) - tail), normal_is_far(Real(x)));
 }
 
 // x * erfc(-x / sqrt(2)) / 2, for an x above -inf.

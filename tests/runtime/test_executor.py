@@ -293,10 +293,10 @@ class TestAllocator:
         arrays = allocate(int64s(32767)), allocate(int64s(32768)), np.empty(32768)
         assert [get_handler_name(array) == "opgen" for array in arrays] == [False, True, False]
 
-    def test_blocks_are_aligned_and_staggered(self):
+    def test_blocks_are_aligned_and_none_starts_just_after_an_input(self):
         arrays = [allocate(int64s(1 << 19)) for _ in range(4)]
-        offsets = {array.ctypes.data % 4096 for array in arrays}
-        assert len(offsets) == 4 and all(offset % 64 == 0 for offset in offsets)
+        (offset,) = {array.ctypes.data % 4096 for array in arrays}
+        assert offset % 64 == 0 and offset >= 2048
 
     def test_freed_blocks_are_reused_and_released(self):
         gc.collect()

@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+enum { CACHE_LINE = 64 };
+
 typedef const char* (*Simulate)(void* kernel, long long grid, long long width, long long height,
                                 const void* words, size_t bytes);
 
@@ -68,10 +70,14 @@ static inline int allocate_temporaries(const OpgenPlan* plan, const OpgenDevice*
     if (device->kind == OPGEN_CUDA) {
       int status = allocate_on_gpu(device, stream, plan->data[at], slots + at);
       if (status) return status;
-    } else if (!(slots[at] = (uintptr_t)malloc(plan->data[at]))) {
-      return fail(OPGEN_NO_MEMORY, "out of memory");
+      owned[(*count)++] = slots[at];
+    } else {
+      // A vector that straddles two cache lines is slow to store, and aligned_alloc is slow too.
+      uintptr_t block = (uintptr_t)malloc(plan->data[at] + (size_t)CACHE_LINE);
+      if (!block) return fail(OPGEN_NO_MEMORY, "out of memory");
+      owned[(*count)++] = block;
+      slots[at] = (block + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
     }
-    owned[(*count)++] = slots[at];
   }
   return OPGEN_OK;
 }

@@ -6,19 +6,16 @@ static Block* block_of(void* data) {
   return (Block*)((uintptr_t)data / ALIAS_PERIOD * ALIAS_PERIOD);
 }
 
-// Successive blocks start at eight different multiples of 64, all well clear of the start of the
-// page, which is where malloc puts large inputs.
-static size_t next_offset(void) {
-  static atomic_uint turn;
-  return 1024 + 384 * (atomic_fetch_add(&turn, 3) % 8);
-}
+// A kernel stalls if its result lies a little after an input, modulo ALIAS_PERIOD. So all results
+// start at one place, a little before the start of a page, which is where malloc puts large inputs.
+enum { DATA_OFFSET = ALIAS_PERIOD - 384 };
 
 static void* recycling_malloc(void* context, size_t bytes) {
   if (bytes > SIZE_MAX / 2) return NULL;
   Block* block = take_block(bytes + ALIAS_PERIOD);
   if (!block) return NULL;
   block->data_bytes = bytes;
-  return (char*)block + next_offset();
+  return (char*)block + DATA_OFFSET;
 }
 
 static void recycling_free(void* context, void* data, size_t bytes) {

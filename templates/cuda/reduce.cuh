@@ -73,23 +73,25 @@ template <int BYTES, typename User = void> OPGEN_INLINE void* scratch() {
   return memory;
 }
 
-// Teams of SIZE threads along threadIdx.x, each with a row.
-template <int SIZE> struct RowTeams {
-  static constexpr int WARPS = SIZE / 32;
+// TEAMS of SIZE threads along threadIdx.x, each with a row. Up to TOGETHER totals share a barrier.
+template <int SIZE, int TEAMS, int TOGETHER> struct RowTeams {
+  static constexpr int WARPS = SIZE / 32, PARTS = WARPS * TEAMS, HALF = TOGETHER * PARTS;
   // Reductions take turns at two halves of the memory, so that one barrier is enough for each.
   int turn = 0;
 
-  template <typename Op, typename T> OPGEN_INLINE T combine(const RowTotal<Op, T>& total) {
-    const T value = across_warp<Op, 1, SIZE>(total.value);
+  // Each thread's share becomes the total of its team.
+  template <typename... Op, typename... T> OPGEN_INLINE void combine(RowTotal<Op, T>&... totals) {
+    ((totals.value = across_warp<Op, 1, SIZE>(totals.value)), ...);
     if constexpr (WARPS > 1) {
-      T* const of_warp = reinterpret_cast<T*>(static_cast<double*>(scratch<2 * 32 * 8>()) + turn);
-      const unsigned first = threadIdx.y * WARPS;
-      turn ^= 32;
-      if (threadIdx.x % 32 == 0) of_warp[first + threadIdx.x / 32] = value;
+      double* const parts = static_cast<double*>(scratch<2 * HALF * 8>()) + turn + threadIdx.y * WARPS;
+      turn ^= HALF;
+      int written = 0, read = 0;
+      if (threadIdx.x % 32 == 0)
+        ((reinterpret_cast<T*>(parts + PARTS * written++)[threadIdx.x / 32] = totals.value), ...);
       __syncthreads();
-      return across_warp<Op, 1, WARPS>(of_warp[first + threadIdx.x % WARPS]);
+      ((totals.value = reinterpret_cast<T*>(parts + PARTS * read++)[threadIdx.x % WARPS]), ...);
+      ((totals.value = across_warp<Op, 1, WARPS>(totals.value)), ...);
     }
-    return value;
   }
 };
 

@@ -24,15 +24,16 @@ def _numpy_forward(
     axes_2,
     no_weight,
     axes_3,
-    one_minus_label_smoothing,
     n_2,
+    shape,
+    one_minus_label_smoothing,
+    n_3,
     label_smoothing,
     label_smoothing_positive,
     axes_4,
     order_3,
     axes_5,
     order_4,
-    shape,
     reduction_is_sum,
     reduction_is_none,
     real,
@@ -40,8 +41,9 @@ def _numpy_forward(
     # target_is_uint64 = target.dtype == 'uint64'
     # n = size(logits, axis)
     # no_weight = weight is None
-    # one_minus_label_smoothing = 1 - label_smoothing
     # n_2 = size(logits, axis)
+    # one_minus_label_smoothing = 1 - label_smoothing
+    # n_3 = size(logits, axis)
     # label_smoothing_positive = label_smoothing > 0
     # reduction_is_sum = reduction == 'sum'
     # reduction_is_none = reduction == 'none'
@@ -54,8 +56,8 @@ def _numpy_forward(
         masked = np.where(chosen, 9223372036854775807, target)
     label = masked if target_is_uint64 else target
     known = (label >= 0) & (label < n)
-    hit = nm.index(logits_shape, axes) == label
     if not no_weight:
+        hit = nm.index(logits_shape, axes) == label
         weight = nm.rearrange(weight, order_2)
         masked_weight = np.where(hit, weight, 0)
         sum_masked_weight = nm.reduce_sum(masked_weight, axes_2)
@@ -65,17 +67,21 @@ def _numpy_forward(
     exp_shifted = np.exp(shifted)
     sum_exp_shifted = nm.reduce_sum(exp_shifted, axes_3)
     log_total = np.log(sum_exp_shifted)
-    masked_shifted = np.where(hit, shifted, 0)
-    picked = nm.reduce_sum(masked_shifted, axes_2)
-    difference = log_total - (picked if no_weight else np.where(scale == 0, 0, picked))
+    gathered_logits = nm.gather(logits, target, axes)
+    picked = np.where((target >= 0) & (target < n_2), gathered_logits, np.nan) - top
+    picked_2 = np.broadcast_to(picked, shape)
+    if not no_weight:
+        chosen_2_2 = scale == 0
+    difference = log_total - (picked_2 if no_weight else np.where(chosen_2_2, 0, picked_2))
     each = scale * difference
     if label_smoothing_positive:
         choice = shifted if no_weight else np.where(weight == 0, 0, logits) - top
         surprise = log_total - choice
         choice_2 = surprise if no_weight else weight * surprise
         sum_choice = nm.reduce_sum(choice_2, axes_3)
-        spread = sum_choice / n_2
-        total = one_minus_label_smoothing * each + label_smoothing * spread
+        spread = sum_choice / n_3
+        label_smoothing_times_spread = label_smoothing * spread
+        total = one_minus_label_smoothing * each + label_smoothing_times_spread
     each_2 = total if label_smoothing_positive else each
     each_3 = np.where(counted, np.where(known, each_2, np.nan), 0)
     if reduction_is_none:
@@ -103,20 +109,19 @@ def _numpy_backward(
     target_is_uint64,
     n,
     shape,
-    shape_2,
     order_2,
-    shape_3,
+    shape_2,
     order_3,
-    shape_4,
+    shape_3,
     logits_shape,
     axes,
     axes_2,
     no_weight,
-    shape_5,
+    shape_4,
     axes_3,
     order_4,
     reduction_is_sum,
-    shape_6,
+    shape_5,
     order_5,
     reduction_is_none,
     label_smoothing,
@@ -126,7 +131,7 @@ def _numpy_backward(
     axes_4,
     label_smoothing_positive,
     one_minus_label_smoothing,
-    shape_7,
+    shape_6,
     real,
 ):
     # target_is_uint64 = target.dtype == 'uint64'
@@ -152,14 +157,11 @@ def _numpy_backward(
     chosen_2_2 = real(chosen_3)
     count = nm.sum_to(chosen_2_2, shape)
     count_positive = count > 0
-    count_positive_2 = real(count_positive)
-    count_2 = nm.sum_to(count_positive_2, shape_2)
-    count_2_positive = count_2 > 0
     weight = nm.rearrange(weight, order_2)
     if reduction_is_none:
-        dloss_2 = nm.rearrange(np.broadcast_to(dloss, shape_3), order_3)
+        dloss_2 = nm.rearrange(np.broadcast_to(dloss, shape_2), order_3)
     if not reduction_is_none:
-        dloss_3 = np.broadcast_to(dloss, shape_4)
+        dloss_3 = np.broadcast_to(dloss, shape_3)
     hit = nm.index(logits_shape, axes) == label
     if not no_weight:
         masked_weight = np.where(hit, weight, 0)
@@ -167,26 +169,24 @@ def _numpy_backward(
     scale = real(1) if no_weight else sum_masked_weight
     if not reduction_is_none and not reduction_is_sum:
         masked_scale = np.where(counted, scale, 0)
-        sum_masked_scale = nm.reduce_sum(np.broadcast_to(masked_scale, shape_5), axes_3)
+        sum_masked_scale = nm.reduce_sum(np.broadcast_to(masked_scale, shape_4), axes_3)
         dloss_over_sum_masked_scale = dloss_3 / nm.rearrange(sum_masked_scale, order_4)
     if not reduction_is_none:
         choice = dloss_3 if reduction_is_sum else dloss_over_sum_masked_scale
-        choice_2 = nm.rearrange(np.broadcast_to(choice, shape_6), order_5)
+        choice_2 = nm.rearrange(np.broadcast_to(choice, shape_5), order_5)
     deach = dloss_2 if reduction_is_none else choice_2
     masked_deach = np.where(chosen_3, deach, 0)
-    sum_masked_deach = nm.sum_to(np.broadcast_to(masked_deach, shape_5), shape)
-    total = nm.sum_to(sum_masked_deach, shape_2)
-    dspread = total * label_smoothing
+    sum_masked_deach = nm.sum_to(np.broadcast_to(masked_deach, shape_4), shape)
+    dspread = sum_masked_deach * label_smoothing
     ratio = dspread / n_2
     dsurprise = ratio if no_weight else ratio * weight
     minus_dsurprise = -dsurprise
     if label_smoothing_positive:
         sum_dsurprise = nm.reduce_sum(np.broadcast_to(dsurprise, logits_shape), axes_4)
-        product = sum_masked_deach * one_minus_label_smoothing
-    deach_2 = product if label_smoothing_positive else sum_masked_deach
+    deach_2 = deach * one_minus_label_smoothing if label_smoothing_positive else deach
     deach_2_times_scale = deach_2 * scale
-    masked_2 = np.where(count_positive, deach_2_times_scale, 0)
-    sum_masked = nm.sum_to(masked_2, shape_2)
+    masked_2 = np.where(chosen_3, deach_2_times_scale, 0)
+    sum_masked = nm.sum_to(np.broadcast_to(masked_2, shape_4), shape)
     dlog_total = (sum_dsurprise if label_smoothing_positive else real(0)) + sum_masked
     top = nm.reduce_max(logits, axes_4)
     shifted = logits - top
@@ -194,24 +194,28 @@ def _numpy_backward(
     sum_exp_shifted = nm.reduce_sum(exp_shifted, axes_4)
     factor = dlog_total / sum_exp_shifted
     dshifted = (minus_dsurprise if flag_2 else real(0)) + factor * exp_shifted
-    total_2 = (np.where(weight == 0, 0, minus_dsurprise) if flag else real(0)) + dshifted
-    count_3 = nm.sum_to(count_positive_2, shape_7)
+    total = (np.where(weight == 0, 0, minus_dsurprise) if flag else real(0)) + dshifted
     if not no_weight:
-        chosen_4 = scale == 0
-    chosen_3_2 = (count_3 > 0) & (np.True_ if no_weight else ~chosen_4)
-    masked_2_2 = np.where(count_positive, -deach_2_times_scale, 0)
-    sum_masked_2 = nm.sum_to(masked_2_2, shape_7)
-    dshifted_2 = sum_masked_2 if no_weight else np.where(chosen_4, 0, sum_masked_2)
-    masked_dshifted_2 = np.where(chosen_3_2 & hit, dshifted_2, 0)
-    sum_masked_dshifted_2 = nm.sum_to(masked_dshifted_2, logits_shape)
-    dlogits = np.where(count_2_positive, total_2, 0) + sum_masked_dshifted_2
+        chosen_3_2 = scale == 0
+    chosen_4 = np.True_ if no_weight else ~chosen_3_2
+    chosen_5 = chosen_3 & chosen_4
+    chosen_5_2 = real(chosen_5)
+    count_2 = nm.sum_to(chosen_5_2, shape_6)
+    count_2_positive = count_2 > 0
+    minus = -deach_2_times_scale
+    dpicked = minus if no_weight else np.where(chosen_3_2, 0, minus)
+    masked_dpicked = np.where(chosen_5, dpicked, 0)
+    sum_masked_dpicked = nm.sum_to(np.broadcast_to(masked_dpicked, shape_4), shape_6)
+    masked_sum_masked_dpicked = np.where(count_2_positive & hit, sum_masked_dpicked, 0)
+    total_2 = nm.sum_to(masked_sum_masked_dpicked, logits_shape)
+    dlogits = np.where(count_positive, total, 0) + total_2
     return [dlogits]
 
 
 _op = link(
     __file__,
     format=5,
-    numpy={"739c4f4f8182": _numpy_forward, "40540010ebae": _numpy_backward},
+    numpy={"f14b84aee8d0": _numpy_forward, "b2d50248980a": _numpy_backward},
     opdefs={
         "cross_entropy": {
             "name": "cross_entropy",
@@ -260,7 +264,8 @@ _op = link(
                 "top = stop_gradient(max(logits, axis))\n"
                 "shifted = logits - top\n"
                 "log_total = log(sum(exp(shifted), axis))\n"
-                "picked = sum(where(hit, shifted, 0), axis)\n"
+                "# One lookup finds what the sum would, and the sum's gradient needs no scatter.\n"
+                "picked = surrogate(gather(logits, label, axis) - top, sum(where(hit, shifted, 0), axis))\n"
                 "# A class of weight 0 adds nothing, even where it is masked with -inf.\n"
                 "scale = 1 if weight is None else sum(where(hit, weight, 0), axis)\n"
                 "each = scale * (log_total - (picked if weight is None else where(scale == 0, 0, picked)))\n"
@@ -303,7 +308,8 @@ def cross_entropy(
         top = stop_gradient(max(logits, axis))
         shifted = logits - top
         log_total = log(sum(exp(shifted), axis))
-        picked = sum(where(hit, shifted, 0), axis)
+        # One lookup finds what the sum would, and the sum's gradient needs no scatter.
+        picked = surrogate(gather(logits, label, axis) - top, sum(where(hit, shifted, 0), axis))
         # A class of weight 0 adds nothing, even where it is masked with -inf.
         scale = 1 if weight is None else sum(where(hit, weight, 0), axis)
         each = scale * (log_total - (picked if weight is None else where(scale == 0, 0, picked)))

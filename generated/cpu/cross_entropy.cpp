@@ -7,10 +7,11 @@
 
 namespace opgen {
 
-// cross_entropy_forward, graph 739c4f4f8182
+// cross_entropy_forward, graph f14b84aee8d0
 //   n = size(logits, axis)
-//   one_minus_label_smoothing = 1 - label_smoothing
 //   n_2 = size(logits, axis)
+//   one_minus_label_smoothing = 1 - label_smoothing
+//   n_3 = size(logits, axis)
 //   target_is_uint64 = target.dtype == 'uint64'
 //   no_weight = weight is None
 //   label_smoothing_positive = label_smoothing > 0
@@ -18,41 +19,45 @@ namespace opgen {
 //   reduction_is_none = reduction == 'none'
 template <typename Pass>
 OPGEN_INLINE void cross_entropy_forward(
-    Pass pass, Real logits, Int label, Int position, Real weight, Int ignore_index,
-    Real label_smoothing, Real n, Real one_minus_label_smoothing, Int n_2, bool target_is_uint64,
-    bool no_weight, bool label_smoothing_positive, bool reduction_is_sum, bool reduction_is_none) {
+    Pass pass, Real logits, Int label, Int position, Real gathered_logits, Real weight,
+    Int ignore_index, Real label_smoothing, Int n, Real n_2, Real one_minus_label_smoothing,
+    Int n_3, bool target_is_uint64, bool no_weight, bool label_smoothing_positive,
+    bool reduction_is_sum, bool reduction_is_none) {
   const Bool chosen = keep<1>(pass, label < Int(0));
   const Int masked = where(chosen, Int(9223372036854775807), label);
   const Int label_2 = keep<2>(pass, target_is_uint64 ? masked : label);
-  const Bool hit = keep<3>(pass, position == label_2);
-  const Real top = amax<4>(pass, logits);  // along axis
-  const Real shifted = keep<5>(pass, logits - top);
-  const Real sum_exp_shifted = sum<6>(pass, exp_nonpositive(shifted));  // along axis
-  const Real log_total = per_row<7>(pass, log(sum_exp_shifted));
-  const Real picked = sum<8>(pass, where(hit, shifted, Real(0)));  // along axis
-  const Real sum_masked_weight = sum<9>(pass, where(hit, weight, Real(0)));  // along axis
-  const Real scale = per_row<10>(pass, no_weight ? Real(1) : sum_masked_weight);
-  const Real difference = log_total - (no_weight ? picked : where(scale == Real(0), Real(0), picked));
+  const Bool hit = position == label_2;
+  const Real top = amax<3>(pass, logits);  // along axis
+  const Real shifted = keep<4>(pass, logits - top);
+  const Real sum_exp_shifted = sum<5>(pass, exp_nonpositive(shifted));  // along axis
+  const Real log_total = per_row<6>(pass, log(sum_exp_shifted));
+  const Real logits_or_fill = where((label >= Int(0)) & (label < n), gathered_logits, Real(NOT_A_NUMBER));
+  const Real picked = logits_or_fill - top;
+  const Real sum_masked_weight = sum<7>(pass, where(hit, weight, Real(0)));  // along axis
+  const Real scale = per_row<8>(pass, no_weight ? Real(1) : sum_masked_weight);
+  const Bool chosen_2 = per_row<9>(pass, scale == Real(0));
+  const Real difference = log_total - (no_weight ? picked : where(chosen_2, Real(0), picked));
   const Real each = scale * difference;
   const Real choice = no_weight ? shifted : where(weight == Real(0), Real(0), logits) - top;
   const Real surprise = log_total - choice;
-  const Real sum_choice = sum<11>(pass, no_weight ? surprise : weight * surprise);  // along axis
-  const Real spread = sum_choice / n;
-  const Real total = one_minus_label_smoothing * each + label_smoothing * spread;
-  const Real each_2 = per_row<12>(pass, label_smoothing_positive ? total : each);
-  const Bool chosen_2 = label != ignore_index;
-  const Bool counted = keep<13>(pass, target_is_uint64 ? chosen | chosen_2 : chosen_2);
-  const Bool known = (label_2 >= Int(0)) & (label_2 < n_2);
+  const Real sum_choice = sum<10>(pass, no_weight ? surprise : weight * surprise);  // along axis
+  const Real spread = sum_choice / n_2;
+  const Real label_smoothing_times_spread = per_row<11>(pass, label_smoothing * spread);
+  const Real total = one_minus_label_smoothing * each + label_smoothing_times_spread;
+  const Real each_2 = label_smoothing_positive ? total : each;
+  const Bool chosen_3 = label != ignore_index;
+  const Bool counted = keep<12>(pass, target_is_uint64 ? chosen | chosen_3 : chosen_3);
+  const Bool known = (label_2 >= Int(0)) & (label_2 < n_3);
   const Real each_3 = where(counted, where(known, each_2, Real(NOT_A_NUMBER)), Real(0));
-  const Real sum_each_3 = sum<14>(pass, each_3);  // along axis
-  const Real sum_each_3_2 = sum<15>(pass, each_3);  // along all axes
-  const Real sum_masked_scale = sum<16>(pass, where(counted, scale, Real(0)));  // along all axes
+  const Real sum_each_3 = sum<13>(pass, each_3);  // along axis
+  const Real sum_each_3_2 = sum<14>(pass, each_3);  // along all axes
+  const Real sum_masked_scale = sum<15>(pass, where(counted, scale, Real(0)));  // along all axes
   const Real choice_2 = reduction_is_sum ? sum_each_3_2 : sum_each_3_2 / sum_masked_scale;
   const Real loss = reduction_is_none ? sum_each_3 : choice_2;
-  output<17>(pass, loss);
+  output<16>(pass, loss);
 }
 
-// cross_entropy_backward, graph 40540010ebae
+// cross_entropy_backward, graph b2d50248980a
 //   n = size(logits, axis)
 //   n_2 = size(logits, axis)
 //   one_minus_label_smoothing = 1 - label_smoothing
@@ -84,43 +89,36 @@ OPGEN_INLINE void cross_entropy_backward(
   const Real choice = rearrange<7>(pass, reduction_is_sum ? dloss : dloss / sum_masked_scale);
   const Real deach = reduction_is_none ? dloss_2 : choice;
   const Bool chosen_3 = keep<8>(pass, counted & known);
-  // over broadcast axes
-  const Real sum_masked_deach = sum<9>(pass, where(chosen_3, deach, Real(0)));
-  const Real total = sum<10>(pass, sum_masked_deach);  // along axis
-  const Real dspread = total * label_smoothing;
-  const Real ratio = per_row<11>(pass, dspread / n_2);
-  const Real dsurprise = keep<12>(pass, no_weight ? ratio : ratio * weight);
-  const Real product = sum_masked_deach * one_minus_label_smoothing;
-  const Real deach_2 = label_smoothing_positive ? product : sum_masked_deach;
-  const Real sum_dsurprise = sum<13>(pass, dsurprise);  // along axis
-  const Real count = sum<14>(pass, to_real(chosen_3));  // over broadcast axes
-  const Bool count_positive = per_row<15>(pass, count > Real(0));
+  const Real sum_masked_deach = sum<9>(pass, where(chosen_3, deach, Real(0)));  // along axis
+  const Real dspread = sum_masked_deach * label_smoothing;
+  const Real ratio = per_row<10>(pass, dspread / n_2);
+  const Real dsurprise = keep<11>(pass, no_weight ? ratio : ratio * weight);
+  const Real deach_2 = label_smoothing_positive ? deach * one_minus_label_smoothing : deach;
+  const Bool chosen_3_2 = per_row<12>(pass, scale == Real(0));
   const Real deach_2_times_scale = deach_2 * scale;
+  const Real minus = -deach_2_times_scale;
+  const Real dpicked = no_weight ? minus : where(chosen_3_2, Real(0), minus);
+  const Real sum_dsurprise = sum<13>(pass, dsurprise);  // along axis
   // along axis
-  const Real sum_masked = sum<16>(pass, where(count_positive, deach_2_times_scale, Real(0)));
+  const Real sum_masked = sum<14>(pass, where(chosen_3, deach_2_times_scale, Real(0)));
   const Real dlog_total = (label_smoothing_positive ? sum_dsurprise : Real(0)) + sum_masked;
-  const Real exp_shifted = keep<17>(pass, exp_nonpositive(shifted));
-  const Real sum_exp_shifted = sum<18>(pass, exp_shifted);  // along axis
-  const Real factor = per_row<19>(pass, dlog_total / sum_exp_shifted);
+  const Real exp_shifted = keep<15>(pass, exp_nonpositive(shifted));
+  const Real sum_exp_shifted = sum<16>(pass, exp_shifted);  // along axis
+  const Real factor = per_row<17>(pass, dlog_total / sum_exp_shifted);
   const Real minus_dsurprise = -dsurprise;
   const Real dshifted = (flag ? minus_dsurprise : Real(0)) + factor * exp_shifted;
-  // along axis
-  const Real sum_masked_2 = sum<20>(pass, where(count_positive, -deach_2_times_scale, Real(0)));
-  const Bool chosen_4 = scale == Real(0);
-  const Real masked_sum_masked_2 = where(chosen_4, Real(0), sum_masked_2);
-  const Real dshifted_2 = per_row<21>(pass, no_weight ? sum_masked_2 : masked_sum_masked_2);
-  const Real count_positive_2 = to_real(count_positive);
-  const Real count_2 = sum<22>(pass, count_positive_2);  // along axis
+  const Real count = sum<18>(pass, to_real(chosen_3));  // along axis
+  const Bool count_positive = per_row<19>(pass, count > Real(0));
+  const Bool chosen_4 = per_row<20>(pass, no_weight ? Bool(true) : !chosen_3_2);
+  const Bool chosen_5 = keep<21>(pass, chosen_3 & chosen_4);
+  const Real count_2 = sum<22>(pass, to_real(chosen_5));  // along axis
   const Bool count_2_positive = per_row<23>(pass, count_2 > Real(0));
-  const Real count_3 = sum<24>(pass, count_positive_2);  // along axis
-  const Bool chosen_5 = no_weight ? Bool(true) : !chosen_4;
-  const Bool chosen_3_2 = per_row<25>(pass, (count_3 > Real(0)) & chosen_5);
+  const Real sum_masked_dpicked = sum<24>(pass, where(chosen_5, dpicked, Real(0)));  // along axis
   // to the shape of logits
-  const Real sum_masked_dshifted_2 = sum<26>(pass, where(chosen_3_2 & hit, dshifted_2, Real(0)));
+  const Real total = sum<25>(pass, where(count_2_positive & hit, sum_masked_dpicked, Real(0)));
   const Real choice_2 = flag_2 ? where(weight == Real(0), Real(0), minus_dsurprise) : Real(0);
-  const Real masked = where(count_2_positive, choice_2 + dshifted, Real(0));
-  const Real dlogits = masked + sum_masked_dshifted_2;
-  output<27>(pass, dlogits);
+  const Real dlogits = where(count_positive, choice_2 + dshifted, Real(0)) + total;
+  output<26>(pass, dlogits);
 }
 
 }  // namespace opgen

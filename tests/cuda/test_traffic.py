@@ -48,7 +48,8 @@ def test_a_pullback_reads_long_rows_once_with_the_forwards_statistics():
     logits, target = np.ones((4, 50257), "e"), np.zeros(4, np.int64)
     launches = byte_counter.moved(lambda: opgen.vjp(ops.cross_entropy, logits, target)[1](1.0))
     read = [each["logits"].read / logits.nbytes for each in launches if "logits" in each]
-    assert [each for each in read if each] == [1, 1]  # cross_entropy_grad alone reads them twice
+    # The forward also looks up one logit in each row. cross_entropy_grad alone reads them twice.
+    assert [each for each in read if each] == [1, len(target) / logits.size, 1]
 
 
 def _ones(*shape):

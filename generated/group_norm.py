@@ -39,7 +39,8 @@ def _numpy_forward(
     centred = shifted - rest
     square_centred = np.square(centred)
     sum_square_centred = nm.reduce_sum(square_centred, axes_2)
-    variance = sum_square_centred / n + eps
+    spread = sum_square_centred / n
+    variance = spread + eps
     rstd = nm.rsqrt(variance)
     centred_times_rstd = centred * rstd
     normal = nm.regroup(centred_times_rstd, axes_3, shape_2)
@@ -88,7 +89,7 @@ def _numpy_backward(
     # no_bias = bias is None
     # flag_2 = True if (weight is None if bias is None else False) else ~(bias is None)
     # flag_3 = ~(weight is None) if bias is None else False
-    # n = size(groups, range(2, ndim(groups)))
+    # n = size(minus, range(2, ndim(minus)))
     # flag_4 = True if (True if (weight is None if bias is None else False) else ~(bias is None))
     # else ~(weight is None) if bias is None else False
     # flag_5 = False if bias is None else ~(weight is None)
@@ -109,30 +110,32 @@ def _numpy_backward(
         offset_2 = sum_dy_times_weight if flag_3 else real(0)
         total = ((dy_2 if flag else real(0)) + offset if flag_2 else real(0)) + offset_2
         regrouped_total = nm.regroup(np.broadcast_to(total, shape_3), axes, shape_5)
-    groups = nm.regroup(x, axes_2, shape_5)
-    sum_groups = nm.reduce_sum(groups, axes_3)
+        minus = -regrouped_total
+        sum_minus = nm.reduce_sum(minus, axes_2)
+    groups = nm.regroup(x, axes_3, shape_5)
+    sum_groups = nm.reduce_sum(groups, axes_2)
     mean_groups = sum_groups / n
     shifted = groups - mean_groups
-    sum_shifted = nm.reduce_sum(shifted, axes_3)
+    sum_shifted = nm.reduce_sum(shifted, axes_2)
     rest = sum_shifted / n
     centred = shifted - rest
-    if flag_4:
-        product = regrouped_total * centred
-        sum_product = nm.reduce_sum(product, axes_3)
     square_centred = np.square(centred)
-    sum_square_centred = nm.reduce_sum(square_centred, axes_3)
-    variance = sum_square_centred / n + eps
+    sum_square_centred = nm.reduce_sum(square_centred, axes_2)
+    spread = sum_square_centred / n
+    variance = spread + eps
     rstd = nm.rsqrt(variance)
     if flag_4:
-        dvariance = -0.5 * sum_product * rstd / variance
+        drift = rest - rest
+        product = regrouped_total * centred
+        sum_product = nm.reduce_sum(product, axes_2)
+        drstd = sum_minus * drift + sum_product
+        dvariance = -0.5 * drstd * rstd / variance
+        ddrift = sum_minus * rstd + 2 * -dvariance * drift
+        offset_3 = ddrift / n
         factor = 2 * (dvariance / n)
-        dcentred = regrouped_total * rstd
-        minus_dcentred = -dcentred
-        sum_minus_dcentred = nm.reduce_sum(minus_dcentred, axes_3)
-        drest = 2 * -dvariance * (rest - rest) + sum_minus_dcentred
-        offset_3 = drest / n
-        dshifted = factor * centred + dcentred + offset_3
-    dx_2 = nm.regroup(dshifted, axes_2, x_shape) if flag_4 else real(0)
+        dcentred = regrouped_total * rstd + factor * centred
+        dshifted = offset_3 + dcentred
+    dx_2 = nm.regroup(dshifted, axes_3, x_shape) if flag_4 else real(0)
     dx = np.broadcast_to(dx_2, x_shape)
     if flag_6:
         centred_times_rstd = centred * rstd
@@ -156,7 +159,7 @@ def _numpy_backward(
 _op = link(
     __file__,
     format=5,
-    numpy={"d90ea2f5c052": _numpy_forward, "053f6ee0dd98": _numpy_backward},
+    numpy={"d90ea2f5c052": _numpy_forward, "93f1526cf295": _numpy_backward},
     opdefs={
         "group_norm": {
             "name": "group_norm",
@@ -189,11 +192,12 @@ _op = link(
                 "# The statistics are those of layer_norm, whose result would be rounded before it is scaled.\n"
                 "shifted = groups - stop_gradient(mean(groups, within))\n"
                 "rest = mean(shifted, within)\n"
-                "centred = shifted - rest\n"
-                "spread = mean((shifted - stop_gradient(rest))**2, within) - (rest - stop_gradient(rest))**2\n"
-                "variance = surrogate(mean(centred**2, within), spread) + eps\n"
+                "centred = shifted - stop_gradient(rest)\n"
+                "drift = rest - stop_gradient(rest)\n"
+                "spread = mean(centred**2, within)\n"
+                "variance = surrogate(spread, spread - drift**2) + eps\n"
                 "rstd = rsqrt(variance)\n"
-                "normal = flatten(centred * rstd, 1)\n"
+                "normal = flatten(surrogate(centred * rstd, centred * rstd - drift * rstd), 1)\n"
                 "scaled = normal if weight is None else normal * weight\n"
                 "y = scaled if bias is None else scaled + bias\n"
             ),
@@ -221,11 +225,12 @@ def group_norm(
         # The statistics are those of layer_norm, whose result would be rounded before it is scaled.
         shifted = groups - stop_gradient(mean(groups, within))
         rest = mean(shifted, within)
-        centred = shifted - rest
-        spread = mean((shifted - stop_gradient(rest))**2, within) - (rest - stop_gradient(rest))**2
-        variance = surrogate(mean(centred**2, within), spread) + eps
+        centred = shifted - stop_gradient(rest)
+        drift = rest - stop_gradient(rest)
+        spread = mean(centred**2, within)
+        variance = surrogate(spread, spread - drift**2) + eps
         rstd = rsqrt(variance)
-        normal = flatten(centred * rstd, 1)
+        normal = flatten(surrogate(centred * rstd, centred * rstd - drift * rstd), 1)
         scaled = normal if weight is None else normal * weight
         y = scaled if bias is None else scaled + bias
 

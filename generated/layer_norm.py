@@ -23,7 +23,8 @@ def _numpy_forward(x, weight, bias, axes, n, eps, order, no_weight, order_2, no_
     centred = shifted - rest
     square_centred = np.square(centred)
     sum_square_centred = nm.reduce_sum(square_centred, axes)
-    variance = sum_square_centred / n + eps
+    spread = sum_square_centred / n
+    variance = spread + eps
     rstd = nm.rsqrt(variance)
     normal = centred * rstd
     if not no_weight:
@@ -57,26 +58,29 @@ def _numpy_backward(
     if not no_weight:
         weight = nm.rearrange(weight, order)
     dnormal = dy if no_weight else dy * weight
+    minus_dnormal = -dnormal
+    sum_minus_dnormal = nm.reduce_sum(minus_dnormal, axes)
     sum_x = nm.reduce_sum(x, axes)
     mean_x = sum_x / n
     shifted = x - mean_x
     sum_shifted = nm.reduce_sum(shifted, axes)
     rest = sum_shifted / n
     centred = shifted - rest
-    dnormal_times_centred = dnormal * centred
-    sum_dnormal_times_centred = nm.reduce_sum(dnormal_times_centred, axes)
     square_centred = np.square(centred)
     sum_square_centred = nm.reduce_sum(square_centred, axes)
-    variance = sum_square_centred / n + eps
+    spread = sum_square_centred / n
+    variance = spread + eps
     rstd = nm.rsqrt(variance)
-    dvariance = -0.5 * sum_dnormal_times_centred * rstd / variance
+    drift = rest - rest
+    dnormal_times_centred = dnormal * centred
+    sum_dnormal_times_centred = nm.reduce_sum(dnormal_times_centred, axes)
+    drstd = sum_minus_dnormal * drift + sum_dnormal_times_centred
+    dvariance = -0.5 * drstd * rstd / variance
+    ddrift = sum_minus_dnormal * rstd + 2 * -dvariance * drift
+    offset = ddrift / n
     factor = 2 * (dvariance / n)
-    dcentred = dnormal * rstd
-    minus_dcentred = -dcentred
-    sum_minus_dcentred = nm.reduce_sum(minus_dcentred, axes)
-    drest = 2 * -dvariance * (rest - rest) + sum_minus_dcentred
-    offset = drest / n
-    dx = factor * centred + dcentred + offset
+    dcentred = dnormal * rstd + factor * centred
+    dx = offset + dcentred
     normal = centred * rstd
     dweight_term = dy * normal
     dweight_sum = nm.sum_to(dweight_term, shape)
@@ -89,7 +93,7 @@ def _numpy_backward(
 _op = link(
     __file__,
     format=5,
-    numpy={"3052e5101c64": _numpy_forward, "40e7b8ba7333": _numpy_backward},
+    numpy={"3052e5101c64": _numpy_forward, "dde711120f7b": _numpy_backward},
     opdefs={
         "layer_norm": {
             "name": "layer_norm",
@@ -108,12 +112,13 @@ _op = link(
                 "# The first mean is rounded, which matters where the spread is small. The second takes that out.\n"
                 "shifted = x - stop_gradient(mean(x, axis))\n"
                 "rest = mean(shifted, axis)\n"
-                "centred = shifted - rest\n"
-                "# The same variance, in a form whose gradient takes one pass less over the row.\n"
-                "spread = mean((shifted - stop_gradient(rest))**2, axis) - (rest - stop_gradient(rest))**2\n"
-                "variance = surrogate(mean(centred**2, axis), spread) + eps\n"
+                "centred = shifted - stop_gradient(rest)\n"
+                "# `drift` is 0. It carries the second mean's gradient, whose sums then share the variance's pass.\n"
+                "drift = rest - stop_gradient(rest)\n"
+                "spread = mean(centred**2, axis)\n"
+                "variance = surrogate(spread, spread - drift**2) + eps\n"
                 "rstd = rsqrt(variance)\n"
-                "normal = centred * rstd\n"
+                "normal = surrogate(centred * rstd, centred * rstd - drift * rstd)\n"
                 "scaled = normal if weight is None else normal * weight\n"
                 "y = scaled if bias is None else scaled + bias\n"
             ),
@@ -137,12 +142,13 @@ def layer_norm(
         # The first mean is rounded, which matters where the spread is small. The second takes that out.
         shifted = x - stop_gradient(mean(x, axis))
         rest = mean(shifted, axis)
-        centred = shifted - rest
-        # The same variance, in a form whose gradient takes one pass less over the row.
-        spread = mean((shifted - stop_gradient(rest))**2, axis) - (rest - stop_gradient(rest))**2
-        variance = surrogate(mean(centred**2, axis), spread) + eps
+        centred = shifted - stop_gradient(rest)
+        # `drift` is 0. It carries the second mean's gradient, whose sums then share the variance's pass.
+        drift = rest - stop_gradient(rest)
+        spread = mean(centred**2, axis)
+        variance = surrogate(spread, spread - drift**2) + eps
         rstd = rsqrt(variance)
-        normal = centred * rstd
+        normal = surrogate(centred * rstd, centred * rstd - drift * rstd)
         scaled = normal if weight is None else normal * weight
         y = scaled if bias is None else scaled + bias
 

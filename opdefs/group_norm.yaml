@@ -26,10 +26,11 @@ forward: |
   # The statistics are those of layer_norm, whose result would be rounded before it is scaled.
   shifted = groups - stop_gradient(mean(groups, within))
   rest = mean(shifted, within)
-  centred = shifted - rest
-  spread = mean((shifted - stop_gradient(rest))**2, within) - (rest - stop_gradient(rest))**2
-  variance = surrogate(mean(centred**2, within), spread) + eps
+  centred = shifted - stop_gradient(rest)
+  drift = rest - stop_gradient(rest)
+  spread = mean(centred**2, within)
+  variance = surrogate(spread, spread - drift**2) + eps
   rstd = rsqrt(variance)
-  normal = flatten(centred * rstd, 1)
+  normal = flatten(surrogate(centred * rstd, centred * rstd - drift * rstd), 1)
   scaled = normal if weight is None else normal * weight
   y = scaled if bias is None else scaled + bias

@@ -13,11 +13,12 @@ forward: |
   # The first mean is rounded, which matters where the spread is small. The second takes that out.
   shifted = x - stop_gradient(mean(x, axis))
   rest = mean(shifted, axis)
-  centred = shifted - rest
-  # The same variance, in a form whose gradient takes one pass less over the row.
-  spread = mean((shifted - stop_gradient(rest))**2, axis) - (rest - stop_gradient(rest))**2
-  variance = surrogate(mean(centred**2, axis), spread) + eps
+  centred = shifted - stop_gradient(rest)
+  # `drift` is 0. It carries the second mean's gradient, whose sums then share the variance's pass.
+  drift = rest - stop_gradient(rest)
+  spread = mean(centred**2, axis)
+  variance = surrogate(spread, spread - drift**2) + eps
   rstd = rsqrt(variance)
-  normal = centred * rstd
+  normal = surrogate(centred * rstd, centred * rstd - drift * rstd)
   scaled = normal if weight is None else normal * weight
   y = scaled if bias is None else scaled + bias

@@ -22,7 +22,8 @@ OPGEN_INLINE void group_norm_forward(
   const Real rest = per_row<5>(pass, sum_shifted / n);
   const Real centred = keep<6>(pass, shifted - rest);
   const Real sum_square_centred = sum<7>(pass, square(centred));  // along the axes from 2 on
-  const Real variance = sum_square_centred / n + eps;
+  const Real spread = sum_square_centred / n;
+  const Real variance = spread + eps;
   const Real rstd = per_row<8>(pass, rsqrt(variance));
   const Real normal = regroup<9>(pass, centred * rstd);  // with axis 1 and the next as one
   const Real scaled = no_weight ? normal : normal * weight;
@@ -30,8 +31,8 @@ OPGEN_INLINE void group_norm_forward(
   output<10>(pass, y);
 }
 
-// group_norm_backward, graph 053f6ee0dd98
-//   n = size(groups, range(2, ndim(groups)))
+// group_norm_backward, graph 93f1526cf295
+//   n = size(minus, range(2, ndim(minus)))
 //   flag = weight is None if bias is None else False
 //   no_weight = weight is None
 //   no_bias = bias is None
@@ -52,38 +53,41 @@ OPGEN_INLINE void group_norm_backward(
   const Real sum_shifted = sum<4>(pass, shifted);  // along the axes from 2 on
   const Real rest = per_row<5>(pass, sum_shifted / n);
   const Real centred = keep<6>(pass, shifted - rest);
+  const Real drift = rest - rest;
   const Real sum_square_centred = sum<7>(pass, square(centred));  // along the axes from 2 on
-  const Real variance = per_row<8>(pass, sum_square_centred / n + eps);
-  const Real rstd = per_row<9>(pass, rsqrt(variance));
-  const Real normal = regroup<10>(pass, centred * rstd);  // with axis 1 and the next as one
+  const Real spread = sum_square_centred / n;
+  const Real variance = spread + eps;
+  const Real rstd = per_row<8>(pass, rsqrt(variance));
+  const Real normal = regroup<9>(pass, centred * rstd);  // with axis 1 and the next as one
   const Real dy_times_weight = dy * weight;
-  const Real sum_choice = sum<11>(pass, no_weight ? dy : dy_times_weight);  // over broadcast axes
-  const Real offset = per_row<12>(pass, no_bias ? Real(0) : sum_choice);
-  const Real sum_dy_times_weight = sum<13>(pass, dy_times_weight);  // over broadcast axes
-  const Real offset_2 = per_row<14>(pass, flag_3 ? sum_dy_times_weight : Real(0));
+  const Real sum_choice = sum<10>(pass, no_weight ? dy : dy_times_weight);  // over broadcast axes
+  const Real offset = per_row<11>(pass, no_bias ? Real(0) : sum_choice);
+  const Real sum_dy_times_weight = sum<12>(pass, dy_times_weight);  // over broadcast axes
+  const Real offset_2 = per_row<13>(pass, flag_3 ? sum_dy_times_weight : Real(0));
   const Real total = (flag_2 ? (flag ? dy : Real(0)) + offset : Real(0)) + offset_2;
-  const Real regrouped_total = regroup<15>(pass, total);  // with axis 1 and the next apart again
+  const Real regrouped_total = regroup<14>(pass, total);  // with axis 1 and the next apart again
+  const Real sum_minus = sum<15>(pass, -regrouped_total);  // along the axes from 2 on
   const Real sum_product = sum<16>(pass, regrouped_total * centred);  // along the axes from 2 on
-  const Real dvariance = Real(-0.5) * sum_product * rstd / variance;
-  const Real dcentred = keep<17>(pass, regrouped_total * rstd);
-  const Real sum_minus_dcentred = sum<18>(pass, -dcentred);  // along the axes from 2 on
-  const Real drest = Real(2) * -dvariance * (rest - rest) + sum_minus_dcentred;
-  const Real factor = per_row<19>(pass, Real(2) * (dvariance / n));
-  const Real offset_3 = per_row<20>(pass, drest / n);
-  const Real dshifted = factor * centred + dcentred + offset_3;
-  const Real regrouped_dshifted = regroup<21>(pass, dshifted);  // with axis 1 whole again
+  const Real drstd = sum_minus * drift + sum_product;
+  const Real dvariance = Real(-0.5) * drstd * rstd / variance;
+  const Real ddrift = sum_minus * rstd + Real(2) * -dvariance * drift;
+  const Real factor = per_row<17>(pass, Real(2) * (dvariance / n));
+  const Real dcentred = regrouped_total * rstd + factor * centred;
+  const Real offset_3 = per_row<18>(pass, ddrift / n);
+  const Real dshifted = offset_3 + dcentred;
+  const Real regrouped_dshifted = regroup<19>(pass, dshifted);  // with axis 1 whole again
   const Real dx = flag_4 ? regrouped_dshifted : Real(0);
   const Real dy_times_normal = dy * normal;
-  const Real sum_dy_times_normal = sum<22>(pass, dy_times_normal);  // to the shape of weight
-  const Real sum_dy_times_normal_2 = sum<23>(pass, dy_times_normal);  // to the shape of weight
+  const Real sum_dy_times_normal = sum<20>(pass, dy_times_normal);  // to the shape of weight
+  const Real sum_dy_times_normal_2 = sum<21>(pass, dy_times_normal);  // to the shape of weight
   const Real choice = flag_5 ? sum_dy_times_normal_2 : Real(0);
   // with all but axis 1 dropped
-  const Real total_2 = rearrange<24>(pass, (flag_3 ? sum_dy_times_normal : Real(0)) + choice);
+  const Real total_2 = rearrange<22>(pass, (flag_3 ? sum_dy_times_normal : Real(0)) + choice);
   const Real dweight = flag_6 ? total_2 : Real(0);
-  const Real dbias = sum<25>(pass, dy);  // to the shape of bias
-  output<26>(pass, dx);
-  output<27>(pass, dweight);
-  output<28>(pass, dbias);
+  const Real dbias = sum<23>(pass, dy);  // to the shape of bias
+  output<24>(pass, dx);
+  output<25>(pass, dweight);
+  output<26>(pass, dbias);
 }
 
 }  // namespace opgen

@@ -20,7 +20,8 @@ OPGEN_INLINE void layer_norm_forward(
   const Real rest = per_row<5>(pass, sum_shifted / n);
   const Real centred = keep<6>(pass, shifted - rest);
   const Real sum_square_centred = sum<7>(pass, square(centred));  // along axis
-  const Real variance = sum_square_centred / n + eps;
+  const Real spread = sum_square_centred / n;
+  const Real variance = spread + eps;
   const Real rstd = per_row<8>(pass, rsqrt(variance));
   const Real normal = centred * rstd;
   const Real scaled = no_weight ? normal : normal * weight;
@@ -28,7 +29,7 @@ OPGEN_INLINE void layer_norm_forward(
   output<9>(pass, y);
 }
 
-// layer_norm_backward, graph 40e7b8ba7333
+// layer_norm_backward, graph dde711120f7b
 //   n = size(x, axis)
 //   no_weight = weight is None
 template <typename Pass>
@@ -40,24 +41,27 @@ OPGEN_INLINE void layer_norm_backward(
   const Real sum_shifted = sum<4>(pass, shifted);  // along axis
   const Real rest = per_row<5>(pass, sum_shifted / n);
   const Real centred = keep<6>(pass, shifted - rest);
+  const Real drift = rest - rest;
   const Real sum_square_centred = sum<7>(pass, square(centred));  // along axis
-  const Real variance = per_row<8>(pass, sum_square_centred / n + eps);
-  const Real rstd = per_row<9>(pass, rsqrt(variance));
+  const Real spread = sum_square_centred / n;
+  const Real variance = spread + eps;
+  const Real rstd = per_row<8>(pass, rsqrt(variance));
   const Real normal = centred * rstd;
-  const Real dnormal = keep<10>(pass, no_weight ? dy : dy * weight);
+  const Real dnormal = keep<9>(pass, no_weight ? dy : dy * weight);
+  const Real sum_minus_dnormal = sum<10>(pass, -dnormal);  // along axis
   const Real sum_dnormal_times_centred = sum<11>(pass, dnormal * centred);  // along axis
-  const Real dvariance = Real(-0.5) * sum_dnormal_times_centred * rstd / variance;
-  const Real dcentred = keep<12>(pass, dnormal * rstd);
-  const Real sum_minus_dcentred = sum<13>(pass, -dcentred);  // along axis
-  const Real drest = Real(2) * -dvariance * (rest - rest) + sum_minus_dcentred;
-  const Real factor = per_row<14>(pass, Real(2) * (dvariance / n));
-  const Real offset = per_row<15>(pass, drest / n);
-  const Real dx = factor * centred + dcentred + offset;
-  const Real dweight = sum<16>(pass, dy * normal);  // to the shape of weight
-  const Real dbias = sum<17>(pass, dy);  // to the shape of bias
-  output<18>(pass, dx);
-  output<19>(pass, dweight);
-  output<20>(pass, dbias);
+  const Real drstd = sum_minus_dnormal * drift + sum_dnormal_times_centred;
+  const Real dvariance = Real(-0.5) * drstd * rstd / variance;
+  const Real ddrift = sum_minus_dnormal * rstd + Real(2) * -dvariance * drift;
+  const Real factor = per_row<12>(pass, Real(2) * (dvariance / n));
+  const Real dcentred = dnormal * rstd + factor * centred;
+  const Real offset = per_row<13>(pass, ddrift / n);
+  const Real dx = offset + dcentred;
+  const Real dweight = sum<14>(pass, dy * normal);  // to the shape of weight
+  const Real dbias = sum<15>(pass, dy);  // to the shape of bias
+  output<16>(pass, dx);
+  output<17>(pass, dweight);
+  output<18>(pass, dbias);
 }
 
 }  // namespace opgen

@@ -7,6 +7,7 @@ from opgen.ir.sizes import is_one
 from opgen.plan.schedule import Kernel
 from opgen.plan.terms import (
     Access,
+    Computed,
     Lookup,
     Ordered,
     Reduction,
@@ -21,7 +22,7 @@ from opgen.plan.terms import (
 
 
 class Flow:
-    """Each reduction is in the first pass that can compute it.
+    """Each reduction is in the first pass that can compute it, or a later one that saves work.
 
     Stores wait for the last pass, so that an output may be one of the inputs. They may go `early`
     where each input is read only once: then they wait just for the last of those reads. A partial
@@ -45,6 +46,7 @@ class Flow:
             level[reduce] = first_pass(reduce.value)
         soonest = {store: first_pass(store.value) for store in kernel.stores}
         passes = range(max([*level.values(), *soonest.values()]) + 1)
+        level |= self._postponed(level, soonest)
         self.reduces = [[r for r in kernel.reduces if level[r] == at] for at in passes]
         self.stores = [[s for s in kernel.stores if soonest[s] == at] for at in passes]
         floor = self._last_new_read() if early else passes[-1]
@@ -119,6 +121,29 @@ class Flow:
             return frozenset([*self.kernel.space, self.kernel.lane])
         operands = (self._loops[self.resolve(arg)] for arg in term.args)
         return frozenset[Var]().union(*operands, *map(self._find_loops, term.accesses))
+
+    def _postponed(self, level: dict[Term, int], soonest: dict[Store, int]) -> dict[Term, int]:
+        """Later passes for the reductions that can wait, where their terms are computed anyway."""
+        last = max(level.values(), default=0)
+        if not last or any(isinstance(term, Scan) for term in self.terms):
+            return {}
+        needs = {reduce: self.needed([reduce.value]) for reduce in self.kernel.reduces}
+        wanted: list[set[Term]] = [set() for _ in range(last + 2)]
+        for reduce, terms in needs.items():
+            wanted[level[reduce]].update(terms)
+        for store, at in soonest.items():
+            wanted[at].update(self.needed([store.value]))
+        found: dict[Term, int] = {}
+        for reduce, terms in needs.items():
+            work = [term for term in terms[:-1] if self.along_row(term)]
+            if any(isinstance(term, Computed) for term in work):
+                for at in range(level[reduce] + 1, last + 1):
+                    if reduce in wanted[at]:
+                        break
+                    if wanted[at].issuperset(work):
+                        found[reduce] = at
+                        break
+        return found
 
     def _last_new_read(self) -> int:
         first: dict[Term, int] = {}

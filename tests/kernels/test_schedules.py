@@ -226,6 +226,13 @@ def test_one_long_row_is_shared_out(target, reads):
     assert sum(each.tasks >= 50 for each in plan.launches) == reads
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_a_sum_that_nothing_waits_for_joins_the_pass_that_has_its_terms(target):
+    x, weight = np.empty((4096, 1024), "f"), np.empty(1024, "f")
+    plan = plan_of(ops.layer_norm_grad, x, weight, weight, x, 1e-5, -1, target=target)
+    assert [len(each.totals) for each in plan.launches[0].variant.body.passes] == [1, 1, 3, 0]
+
+
 @pytest.mark.parametrize(
     ("shape", "axis", "keeps"),
     [((256, 1024), -1, False), ((256, 1024), 0, True), ((4096, 4096), 0, False)],

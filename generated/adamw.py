@@ -38,7 +38,7 @@ def _numpy_forward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"554ec57fb23b": _numpy_forward},
     opdefs={
         "adamw": {

@@ -71,7 +71,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"ae03dbc7f32e": _numpy_forward, "185bc6689df7": _numpy_backward},
     opdefs={
         "add_rms_norm": {

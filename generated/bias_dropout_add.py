@@ -48,7 +48,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"3c7120fba125": _numpy_forward, "4efb5518fc16": _numpy_backward},
     opdefs={
         "bias_dropout_add": {

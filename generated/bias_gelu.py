@@ -12,15 +12,16 @@ from opgen.runtime import numpy_math as nm
 
 def _numpy_forward(x, bias, real):
     low = np.maximum(nm.wide(x) + nm.wide(bias), -40)
-    y = real(real(low) * (0.5 * nm.twice_normal_cdf(low)))
+    cdf = 0.5 * nm.twice_normal_cdf(low)
+    y = real(real(low) * cdf)
     return [y]
 
 
 def _numpy_backward(x, bias, dy, shape, x_shape, bias_shape, real):
     x_plus_bias = nm.wide(x) + nm.wide(bias)
     low = np.maximum(x_plus_bias, -40)
-    product = real(real(low) * (0.3989422804014327 * nm.gaussian(low)))
-    total = 0.5 * real(nm.twice_normal_cdf(low)) + product
+    cdf = 0.5 * real(nm.twice_normal_cdf(low))
+    total = cdf + real(real(low) * (0.3989422804014327 * nm.gaussian(low)))
     dx_term = np.broadcast_to(dy, shape) * np.where(real(x_plus_bias) > 40, 1, total)
     dx = nm.sum_to(dx_term, x_shape)
     dbias = nm.sum_to(dx_term, bias_shape)
@@ -29,7 +30,7 @@ def _numpy_backward(x, bias, dy, shape, x_shape, bias_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"c5e82247fda4": _numpy_forward, "29b41b1f18a3": _numpy_backward},
     opdefs={
         "bias_gelu": {
@@ -50,19 +51,17 @@ _op = link(
             "forward": (
                 "low = maximum(x, -40)  # the result is 0 from there down, and -inf * 0 is not\n"
                 "inner = low * (sqrt(8 / pi) + sqrt(8 / pi) * 0.044715 * low**2)\n"
-                "if approximate == \"tanh\":\n"
-                "    cdf = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2\n"
-                "    y = low * cdf\n"
-                "else:\n"
-                "    cdf = 0.5 * erfc(-sqrt(0.5) * low)\n"
-                "    y = low * cdf\n"
+                "gate = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2\n"
+                "cdf = 0.5 * erfc(-sqrt(0.5) * low)\n"
+                "y = low * gate if approximate == \"tanh\" else low * cdf\n"
             ),
             "backward": (
                 "if approximate == \"tanh\":\n"
                 "    pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * low**2)\n"
+                "    slope = gate + low * pdf\n"
                 "else:\n"
-                "    pdf = sqrt(0.5 / pi) * exp(-0.5 * low**2)\n"
-                "dx = dy * where(x > 40, 1, cdf + low * pdf)\n"
+                "    slope = cdf + low * (sqrt(0.5 / pi) * exp(-0.5 * low**2))\n"
+                "dx = dy * where(x > 40, 1, slope)\n"
             ),
         },
     },

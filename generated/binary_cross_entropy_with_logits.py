@@ -109,7 +109,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"25eead682a49": _numpy_forward, "a3cdaa9f72bf": _numpy_backward},
     opdefs={
         "binary_cross_entropy_with_logits": {

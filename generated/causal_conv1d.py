@@ -118,7 +118,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"068145a9948f": _numpy_forward, "04adf1ca85ca": _numpy_backward},
     opdefs={
         "causal_conv1d": {

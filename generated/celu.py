@@ -27,7 +27,7 @@ def _numpy_backward(x, dy, x_shape, alpha, alpha_rest, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"a08e3aa6aab2": _numpy_forward, "8ff4f419108d": _numpy_backward},
     opdefs={
         "celu": {

@@ -214,7 +214,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"f14b84aee8d0": _numpy_forward, "b2d50248980a": _numpy_backward},
     opdefs={
         "cross_entropy": {

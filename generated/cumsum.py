@@ -23,7 +23,7 @@ def _numpy_backward(dy, x_shape, axes, flag, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"b7265b027a91": _numpy_forward, "a66615e6f5fd": _numpy_backward},
     opdefs={
         "cumsum": {

@@ -71,7 +71,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"ebb0f1a295fc": _numpy_forward, "48d35ad553bd": _numpy_backward},
     opdefs={
         "dequantize_nf4": {

@@ -31,7 +31,7 @@ def _numpy_backward(dy, seed, shape, threshold, x_shape, one_minus_p, training, 
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"cb5fb5f46fbe": _numpy_forward, "355ab78236a4": _numpy_backward},
     opdefs={
         "drop_path": {

@@ -35,7 +35,7 @@ def _numpy_backward(mask, dy, dy_shape, one_minus_p, upscale, training, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"a897aa73af9c": _numpy_forward, "bf8ed8e6a317": _numpy_backward},
     opdefs={
         "dropout": {

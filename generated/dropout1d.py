@@ -28,7 +28,7 @@ def _numpy_backward(mask, dy, shape, keep, training, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"2f028c332ea5": _numpy_forward, "976245f1e47f": _numpy_backward},
     opdefs={
         "dropout1d": {

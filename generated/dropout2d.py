@@ -28,7 +28,7 @@ def _numpy_backward(mask, dy, shape, keep, training, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"644cdd5b6192": _numpy_forward, "92d1b133c755": _numpy_backward},
     opdefs={
         "dropout2d": {

@@ -28,7 +28,7 @@ def _numpy_backward(mask, dy, shape, keep, training, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"db5ee3f901da": _numpy_forward, "0bd981dface2": _numpy_backward},
     opdefs={
         "dropout3d": {

@@ -232,7 +232,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"7ec9e6bb2acf": _numpy_forward, "21de8418a67e": _numpy_backward},
     opdefs={
         "dropout_add_layer_norm": {

@@ -36,7 +36,7 @@ def _numpy_backward(mask, dy, shape, one_minus_p, upscale, training, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"4aa0c966de5a": _numpy_forward, "b212e209048c": _numpy_backward},
     opdefs={
         "dropout_nd": {

@@ -22,7 +22,7 @@ def _numpy_backward(x, dy, x_shape, alpha, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"94de5383d107": _numpy_forward, "4513afb6f546": _numpy_backward},
     opdefs={
         "elu": {

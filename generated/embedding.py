@@ -59,7 +59,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"353032a62278": _numpy_forward, "ae23ab8de65f": _numpy_backward},
     opdefs={
         "embedding": {

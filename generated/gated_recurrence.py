@@ -45,7 +45,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"12cc13fa3d60": _numpy_forward, "bbae38b5f518": _numpy_backward},
     opdefs={
         "gated_recurrence": {

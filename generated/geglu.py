@@ -12,7 +12,8 @@ from opgen.runtime import numpy_math as nm
 
 def _numpy_forward(gate, up, real):
     low = np.maximum(gate, -40)
-    y_2 = low * (0.5 * nm.twice_normal_cdf(nm.wide(low)))
+    cdf = 0.5 * nm.twice_normal_cdf(nm.wide(low))
+    y_2 = low * cdf
     y = real(y_2 * up)
     return [y]
 
@@ -22,10 +23,10 @@ def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
     dy_times_up = dy * up
     sum_dy_times_up = nm.sum_to(dy_times_up, gate_shape)
     low = np.maximum(gate, -40)
-    product = 0.5 * nm.twice_normal_cdf(nm.wide(low))
-    total = real(product) + real(low * (0.3989422804014327 * nm.gaussian(nm.wide(low))))
+    cdf = 0.5 * nm.twice_normal_cdf(nm.wide(low))
+    total = real(cdf) + real(low * (0.3989422804014327 * nm.gaussian(nm.wide(low))))
     dgate = sum_dy_times_up * np.where(gate > 40, 1, total)
-    y = low * product
+    y = low * cdf
     dup_term = real(dy * y)
     dup = nm.sum_to(dup_term, up_shape)
     return [dgate, dup]
@@ -33,7 +34,7 @@ def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"02b8915c3a31": _numpy_forward, "74b1ecb5163e": _numpy_backward},
     opdefs={
         "geglu": {
@@ -54,19 +55,17 @@ _op = link(
             "forward": (
                 "low = maximum(x, -40)  # the result is 0 from there down, and -inf * 0 is not\n"
                 "inner = low * (sqrt(8 / pi) + sqrt(8 / pi) * 0.044715 * low**2)\n"
-                "if approximate == \"tanh\":\n"
-                "    cdf = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2\n"
-                "    y = low * cdf\n"
-                "else:\n"
-                "    cdf = 0.5 * erfc(-sqrt(0.5) * low)\n"
-                "    y = low * cdf\n"
+                "gate = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2\n"
+                "cdf = 0.5 * erfc(-sqrt(0.5) * low)\n"
+                "y = low * gate if approximate == \"tanh\" else low * cdf\n"
             ),
             "backward": (
                 "if approximate == \"tanh\":\n"
                 "    pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * low**2)\n"
+                "    slope = gate + low * pdf\n"
                 "else:\n"
-                "    pdf = sqrt(0.5 / pi) * exp(-0.5 * low**2)\n"
-                "dx = dy * where(x > 40, 1, cdf + low * pdf)\n"
+                "    slope = cdf + low * (sqrt(0.5 / pi) * exp(-0.5 * low**2))\n"
+                "dx = dy * where(x > 40, 1, slope)\n"
             ),
         },
     },

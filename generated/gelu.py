@@ -14,32 +14,29 @@ def _numpy_forward(x, approximate_is_tanh, real):
     # approximate_is_tanh = approximate == 'tanh'
     low = np.maximum(x, -40)
     if approximate_is_tanh:
-        product = real(low * nm.gelu_sigmoid(nm.wide(low)))
-    y = product if approximate_is_tanh else real(nm.gelu(nm.wide(low)))
+        low_times_gate = real(nm.tanh_gelu(nm.wide(low)))
+    y = low_times_gate if approximate_is_tanh else real(nm.gelu(nm.wide(low)))
     return [y]
 
 
 def _numpy_backward(x, dy, x_shape, approximate_is_tanh, real):
     # approximate_is_tanh = approximate == 'tanh'
     low = np.maximum(x, -40)
-    if not approximate_is_tanh:
-        product = 0.5 * real(nm.twice_normal_cdf(nm.wide(low)))
-    cdf = real(nm.gelu_sigmoid(nm.wide(low))) if approximate_is_tanh else product
     if approximate_is_tanh:
+        gate = real(nm.gelu_sigmoid(nm.wide(low)))
         total = 1.5957691216057308 + 0.2140644488178007 * np.square(low)
+        pdf = nm.gelu_sigmoid_slope(nm.wide(low)) * total
     if not approximate_is_tanh:
-        product_2 = 0.3989422804014327 * nm.gaussian(nm.wide(low))
-    if approximate_is_tanh:
-        product_3 = nm.gelu_sigmoid_slope(nm.wide(low)) * total
-    pdf = product_3 if approximate_is_tanh else product_2
-    dx = np.broadcast_to(dy, x_shape) * np.where(x > 40, 1, cdf + real(low * pdf))
+        total_2 = real(nm.gelu_slope(nm.wide(low)))
+    slope = gate + real(low * pdf) if approximate_is_tanh else total_2
+    dx = np.broadcast_to(dy, x_shape) * np.where(x > 40, 1, slope)
     return [dx]
 
 
 _op = link(
     __file__,
-    format=5,
-    numpy={"be7ced093147": _numpy_forward, "855bb7db7a45": _numpy_backward},
+    format=6,
+    numpy={"ae85c792597c": _numpy_forward, "f3f8a3b808f2": _numpy_backward},
     opdefs={
         "gelu": {
             "name": "gelu",
@@ -52,19 +49,17 @@ _op = link(
             "forward": (
                 "low = maximum(x, -40)  # the result is 0 from there down, and -inf * 0 is not\n"
                 "inner = low * (sqrt(8 / pi) + sqrt(8 / pi) * 0.044715 * low**2)\n"
-                "if approximate == \"tanh\":\n"
-                "    cdf = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2\n"
-                "    y = low * cdf\n"
-                "else:\n"
-                "    cdf = 0.5 * erfc(-sqrt(0.5) * low)\n"
-                "    y = low * cdf\n"
+                "gate = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2\n"
+                "cdf = 0.5 * erfc(-sqrt(0.5) * low)\n"
+                "y = low * gate if approximate == \"tanh\" else low * cdf\n"
             ),
             "backward": (
                 "if approximate == \"tanh\":\n"
                 "    pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * low**2)\n"
+                "    slope = gate + low * pdf\n"
                 "else:\n"
-                "    pdf = sqrt(0.5 / pi) * exp(-0.5 * low**2)\n"
-                "dx = dy * where(x > 40, 1, cdf + low * pdf)\n"
+                "    slope = cdf + low * (sqrt(0.5 / pi) * exp(-0.5 * low**2))\n"
+                "dx = dy * where(x > 40, 1, slope)\n"
             ),
         },
     },
@@ -82,12 +77,9 @@ def gelu(
 
         low = maximum(x, -40)  # the result is 0 from there down, and -inf * 0 is not
         inner = low * (sqrt(8 / pi) + sqrt(8 / pi) * 0.044715 * low**2)
-        if approximate == "tanh":
-            cdf = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2
-            y = low * cdf
-        else:
-            cdf = 0.5 * erfc(-sqrt(0.5) * low)
-            y = low * cdf
+        gate = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2
+        cdf = 0.5 * erfc(-sqrt(0.5) * low)
+        y = low * gate if approximate == "tanh" else low * cdf
 
     Returns y.
     """
@@ -106,9 +98,10 @@ def gelu_grad(
 
         if approximate == "tanh":
             pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * low**2)
+            slope = gate + low * pdf
         else:
-            pdf = sqrt(0.5 / pi) * exp(-0.5 * low**2)
-        dx = dy * where(x > 40, 1, cdf + low * pdf)
+            slope = cdf + low * (sqrt(0.5 / pi) * exp(-0.5 * low**2))
+        dx = dy * where(x > 40, 1, slope)
 
     Returns dx.
     """

@@ -30,7 +30,7 @@ def _numpy_backward(x, dy, shape, axes, x_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"338785f54fbe": _numpy_forward, "415144c8e171": _numpy_backward},
     opdefs={
         "glu": {

@@ -158,7 +158,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"d90ea2f5c052": _numpy_forward, "93f1526cf295": _numpy_backward},
     opdefs={
         "group_norm": {

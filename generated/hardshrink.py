@@ -23,7 +23,7 @@ def _numpy_backward(x, dy, lambd, x_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"76d0c83d708a": _numpy_forward, "f0403431f2e6": _numpy_backward},
     opdefs={
         "hardshrink": {

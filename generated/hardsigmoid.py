@@ -21,7 +21,7 @@ def _numpy_backward(x, dy, x_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"347be8dbf981": _numpy_forward, "3cec336f7603": _numpy_backward},
     opdefs={
         "hardsigmoid": {

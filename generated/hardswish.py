@@ -22,7 +22,7 @@ def _numpy_backward(x, dy, x_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"5ef339e58800": _numpy_forward, "5ad110f6eb9c": _numpy_backward},
     opdefs={
         "hardswish": {

@@ -25,7 +25,7 @@ def _numpy_backward(x, dy, min_val, max_val, x_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"bd0f5f40d279": _numpy_forward, "1c0c162d7b2e": _numpy_backward},
     opdefs={
         "hardtanh": {

@@ -75,7 +75,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"c81c23f03ff8": _numpy_forward, "e81a5f81a30e": _numpy_backward},
     opdefs={
         "huber_loss": {

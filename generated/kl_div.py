@@ -102,7 +102,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"1a0854ec72ee": _numpy_forward, "c180ca20ecca": _numpy_backward},
     opdefs={
         "kl_div": {

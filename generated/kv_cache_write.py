@@ -39,7 +39,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"88fd929675dc": _numpy_forward, "c8ae852d81f3": _numpy_backward},
     opdefs={
         "kv_cache_write": {

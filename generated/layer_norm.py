@@ -92,7 +92,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"3052e5101c64": _numpy_forward, "dde711120f7b": _numpy_backward},
     opdefs={
         "layer_norm": {

@@ -25,7 +25,7 @@ def _numpy_backward(x, dy, x_shape, negative_slope, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"0dee9e757a94": _numpy_forward, "1625224e437e": _numpy_backward},
     opdefs={
         "leaky_relu": {

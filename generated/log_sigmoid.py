@@ -22,7 +22,7 @@ def _numpy_backward(x, dy, x_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"8bd7c22944af": _numpy_forward, "fefe40921e3d": _numpy_backward},
     opdefs={
         "log_sigmoid": {

@@ -36,7 +36,7 @@ def _numpy_backward(x, dy, x_shape, axes, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"b2458960857d": _numpy_forward, "5d3c86162952": _numpy_backward},
     opdefs={
         "log_softmax": {

@@ -42,7 +42,7 @@ def _numpy_backward(x, dy, x_shape, axes, n, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"e279cf45bf21": _numpy_forward, "c127029cea18": _numpy_backward},
     opdefs={
         "logcumsumexp": {

@@ -36,7 +36,7 @@ def _numpy_backward(x, dy, x_shape, choice, one_minus_eps, no_eps, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"ab2f8e0aa6c9": _numpy_forward, "720138b0bb02": _numpy_backward},
     opdefs={
         "logit": {

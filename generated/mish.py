@@ -28,7 +28,7 @@ def _numpy_backward(x, dy, x_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"c2bd015403e9": _numpy_forward, "3f00029c25ba": _numpy_backward},
     opdefs={
         "mish": {

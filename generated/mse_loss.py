@@ -57,7 +57,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"4e0e914e5932": _numpy_forward, "f6289c53993f": _numpy_backward},
     opdefs={
         "mse_loss": {

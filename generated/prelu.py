@@ -32,7 +32,7 @@ def _numpy_backward(x, weight, dy, x_shape, order, shape, order_2, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"3701241647c8": _numpy_forward, "e6872793b855": _numpy_backward},
     opdefs={
         "prelu": {

@@ -24,7 +24,7 @@ def _numpy_forward(x, axes, shape, axes_2, axes_3, shape_2, axes_4, shape_3, rea
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"1a001f162659": _numpy_forward},
     opdefs={
         "quantize_fp8": {

@@ -25,7 +25,7 @@ def _numpy_forward(x, axes, shape, axes_2, axes_3, shape_2, axes_4, shape_3, rea
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"1f94dabd637b": _numpy_forward},
     opdefs={
         "quantize_int8": {

@@ -21,7 +21,7 @@ def _numpy_backward(x, dy, x_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"494f042a1314": _numpy_forward, "90a04452075d": _numpy_backward},
     opdefs={
         "relu": {

@@ -21,7 +21,7 @@ def _numpy_backward(x, dy, x_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"9ed3ce7c8ec9": _numpy_forward, "b3645d63fd7c": _numpy_backward},
     opdefs={
         "relu6": {

@@ -50,7 +50,7 @@ def _numpy_backward(x, weight, dy, x_shape, order, no_weight, axes, n, eps, shap
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"9023b090e5b8": _numpy_forward, "16c3bc150f38": _numpy_backward},
     opdefs={
         "rms_norm": {

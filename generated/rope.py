@@ -123,7 +123,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"677ee56e3ec8": _numpy_forward, "c0e8797c43a2": _numpy_backward},
     opdefs={
         "rope": {

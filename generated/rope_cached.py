@@ -125,7 +125,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"b6ace5656230": _numpy_forward, "67ddf50fca2e": _numpy_backward},
     opdefs={
         "rope_cached": {

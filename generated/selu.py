@@ -23,7 +23,7 @@ def _numpy_backward(x, dy, x_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"955b1f9fda07": _numpy_forward, "a6c7c9d1af0b": _numpy_backward},
     opdefs={
         "selu": {

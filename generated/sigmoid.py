@@ -23,7 +23,7 @@ def _numpy_backward(y, dy, dy_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"51e3821b912e": _numpy_forward, "ec6ef2b9eda0": _numpy_backward},
     opdefs={
         "sigmoid": {

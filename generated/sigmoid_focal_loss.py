@@ -171,7 +171,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"afe60dbd6386": _numpy_forward, "23bab5beb7ae": _numpy_backward},
     opdefs={
         "sigmoid_focal_loss": {

@@ -25,7 +25,7 @@ def _numpy_backward(x, dy, x_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"5e93385d557c": _numpy_forward, "924f83f44d37": _numpy_backward},
     opdefs={
         "silu": {

@@ -36,7 +36,7 @@ def _numpy_backward(x, dy, shape, axes, x_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"ec6fadf773d5": _numpy_forward, "ac50c5aeca69": _numpy_backward},
     opdefs={
         "silu_and_mul": {

@@ -36,7 +36,7 @@ def _numpy_backward(x, dy, x_shape, axes, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"79e1c27862b2": _numpy_forward, "9236c740d241": _numpy_backward},
     opdefs={
         "softmax": {

@@ -26,7 +26,7 @@ def _numpy_backward(x, dy, x_shape, beta, beta_rest, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"ffa61e8ac687": _numpy_forward, "ad4e524877bb": _numpy_backward},
     opdefs={
         "softplus": {

@@ -23,7 +23,7 @@ def _numpy_backward(x, dy, lambd, x_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"ab7412edc966": _numpy_forward, "37eb4e5edb29": _numpy_backward},
     opdefs={
         "softshrink": {

@@ -21,7 +21,7 @@ def _numpy_backward(x, dy, x_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"506f167a9118": _numpy_forward, "68378d3a4247": _numpy_backward},
     opdefs={
         "softsign": {

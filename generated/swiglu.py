@@ -33,7 +33,7 @@ def _numpy_backward(gate, up, dy, shape, gate_shape, up_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"8be7fa619386": _numpy_forward, "8507d1561f13": _numpy_backward},
     opdefs={
         "swiglu": {

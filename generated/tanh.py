@@ -22,7 +22,7 @@ def _numpy_backward(x, dy, x_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"ab69437936fd": _numpy_forward, "804b33969639": _numpy_backward},
     opdefs={
         "tanh": {

@@ -32,7 +32,7 @@ def _numpy_backward(x, dy, x_shape, real):
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"0e7cde0099b7": _numpy_forward, "fb9a0e4acb1a": _numpy_backward},
     opdefs={
         "tanhshrink": {

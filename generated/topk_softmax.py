@@ -71,7 +71,7 @@ def _numpy_backward(
 
 _op = link(
     __file__,
-    format=5,
+    format=6,
     numpy={"1b7c724abfdf": _numpy_forward, "90fb79fae619": _numpy_backward},
     opdefs={
         "topk_softmax": {

@@ -7,15 +7,13 @@ attrs:
 forward: |
   low = maximum(x, -40)  # the result is 0 from there down, and -inf * 0 is not
   inner = low * (sqrt(8 / pi) + sqrt(8 / pi) * 0.044715 * low**2)
-  if approximate == "tanh":
-      cdf = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2
-      y = low * cdf
-  else:
-      cdf = 0.5 * erfc(-sqrt(0.5) * low)
-      y = low * cdf
+  gate = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2
+  cdf = 0.5 * erfc(-sqrt(0.5) * low)
+  y = low * gate if approximate == "tanh" else low * cdf
 backward: |
   if approximate == "tanh":
       pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * low**2)
+      slope = gate + low * pdf
   else:
-      pdf = sqrt(0.5 / pi) * exp(-0.5 * low**2)
-  dx = dy * where(x > 40, 1, cdf + low * pdf)
+      slope = cdf + low * (sqrt(0.5 / pi) * exp(-0.5 * low**2))
+  dx = dy * where(x > 40, 1, slope)

@@ -8,7 +8,8 @@ namespace opgen {
 // geglu_forward, graph 02b8915c3a31
 OPGEN_INLINE void geglu_forward(Real gate, Real up, Real& y) {
   const Real low = maximum(gate, Real(-40));
-  const Scaled<Real> y_2 = low * (Real(0.5) * scaled_twice_normal_cdf<LOOSE>(low));
+  const Scaled<Real> cdf = Real(0.5) * scaled_twice_normal_cdf<LOOSE>(low);
+  const Scaled<Real> y_2 = low * cdf;
   y = Real(y_2 * up);
 }
 
@@ -16,11 +17,11 @@ OPGEN_INLINE void geglu_forward(Real gate, Real up, Real& y) {
 template <typename Pass>
 OPGEN_INLINE void geglu_backward(Pass pass, Real gate, Real up, Real dy) {
   const Real low = maximum(gate, Real(-40));
-  const Scaled<Real> product = Real(0.5) * scaled_twice_normal_cdf(low);
-  const Scaled<Real> y = low * product;
+  const Scaled<Real> cdf = Real(0.5) * scaled_twice_normal_cdf(low);
+  const Scaled<Real> y = low * cdf;
   const Real sum_dy_times_up = sum<1>(pass, dy * up);  // to the shape of gate
-  const Real product_2 = Real(low * (Real(0.3989422804014327) * scaled_gaussian(low)));
-  const Real dgate = sum_dy_times_up * where(gate > Real(40), Real(1), Real(product) + product_2);
+  const Real total = Real(cdf) + Real(low * (Real(0.3989422804014327) * scaled_gaussian(low)));
+  const Real dgate = sum_dy_times_up * where(gate > Real(40), Real(1), total);
   const Real dup = sum<2>(pass, Real(dy * y));  // to the shape of up
   output<3>(pass, dgate);
   output<4>(pass, dup);

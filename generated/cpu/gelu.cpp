@@ -5,24 +5,24 @@
 
 namespace opgen {
 
-// gelu_forward, graph be7ced093147
+// gelu_forward, graph ae85c792597c
 //   approximate_is_tanh = approximate == 'tanh'
 OPGEN_INLINE void gelu_forward(Real x, bool approximate_is_tanh, Real& y) {
   const Real low = maximum(x, Real(-40));
-  const Real product = Real(low * scaled_gelu_sigmoid<LOOSE>(low));
-  y = approximate_is_tanh ? product : Real(scaled_gelu<LOOSE>(low));
+  const Real low_times_gate = Real(scaled_tanh_gelu<LOOSE>(low));
+  y = approximate_is_tanh ? low_times_gate : Real(scaled_gelu<LOOSE>(low));
 }
 
-// gelu_backward, graph 855bb7db7a45
+// gelu_backward, graph f3f8a3b808f2
 //   approximate_is_tanh = approximate == 'tanh'
 OPGEN_INLINE void gelu_backward(Real x, Real dy, bool approximate_is_tanh, Real& dx) {
   const Real low = maximum(x, Real(-40));
-  const Real product = Real(0.5) * Real(scaled_twice_normal_cdf(low));
-  const Real cdf = approximate_is_tanh ? Real(scaled_gelu_sigmoid(low)) : product;
+  const Real gate = Real(scaled_gelu_sigmoid(low));
   const Real total = Real(1.5957691216057308) + Real(0.2140644488178007) * square(low);
-  const Scaled<Real> product_2 = Real(0.3989422804014327) * scaled_gaussian(low);
-  const Scaled<Real> pdf = approximate_is_tanh ? scaled_gelu_sigmoid_slope(low) * total : product_2;
-  dx = dy * where(x > Real(40), Real(1), cdf + Real(low * pdf));
+  const Scaled<Real> pdf = scaled_gelu_sigmoid_slope(low) * total;
+  const Real total_2 = Real(scaled_gelu_slope<LOOSE>(low));
+  const Real slope = approximate_is_tanh ? gate + Real(low * pdf) : total_2;
+  dx = dy * where(x > Real(40), Real(1), slope);
 }
 
 }  // namespace opgen

@@ -12,7 +12,8 @@ namespace opgen {
 template <typename Real>
 __device__ void bias_gelu_forward(Real x, Real bias, Real& y) {
   const Twofold<Real> low = twofold_maximum(twofold(x) + twofold(bias), twofold(Real(-40)));
-  y = Real(Real(low) * (Real(0.5) * scaled_twice_normal_cdf(low)));
+  const Scaled<Real> cdf = Real(0.5) * scaled_twice_normal_cdf(low);
+  y = Real(Real(low) * cdf);
 }
 
 // bias_gelu_backward, graph 29b41b1f18a3
@@ -20,8 +21,8 @@ template <typename Real, typename Pass>
 __device__ void bias_gelu_backward(Pass pass, Real x, Real bias, Real dy) {
   const Twofold<Real> x_plus_bias = twofold(x) + twofold(bias);
   const Twofold<Real> low = twofold_maximum(x_plus_bias, twofold(Real(-40)));
-  const Real product = Real(Real(low) * (Real(0.3989422804014327) * scaled_gaussian(low)));
-  const Real total = Real(0.5) * Real(scaled_twice_normal_cdf(low)) + product;
+  const Real cdf = Real(0.5) * Real(scaled_twice_normal_cdf(low));
+  const Real total = cdf + Real(Real(low) * (Real(0.3989422804014327) * scaled_gaussian(low)));
   const Real dx_term = dy * where(Real(x_plus_bias) > Real(40), Real(1), total);
   const Real dx = sum<1>(pass, dx_term);  // to the shape of x
   const Real dbias = sum<2>(pass, dx_term);  // to the shape of bias

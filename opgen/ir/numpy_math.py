@@ -48,6 +48,14 @@ def gelu(x: Array) -> Array:
     return x * (0.5 * twice_normal_cdf(x))
 
 
+def tanh_gelu(x: Array) -> Array:
+    return x * gelu_sigmoid(x)
+
+
+def gelu_slope(x: Array) -> Array:
+    return 0.5 * twice_normal_cdf(x) + x * gaussian(x) / np.sqrt(8 * np.arctan(x.dtype.type(1)))
+
+
 def precise_erfc(x: Array) -> Array:
     """As `erfc`, but it makes up for rounding a wider argument to float64."""
     near = x.astype(np.float64)

@@ -25,7 +25,7 @@ _CPP_WORDS = """
     divide_by_total cuts given wanted Twofold Scaled twofold literal twofold_maximum twofold_minimum
     scaled_exp scaled_expm1 scaled_erfc scaled_sigmoid scaled_sigmoid_slope scaled_softplus
     scaled_tanh_softplus scaled_tanh_softplus_slope scaled_twice_normal_cdf scaled_gaussian
-    scaled_gelu scaled_gelu_sigmoid scaled_gelu_sigmoid_slope
+    scaled_gelu scaled_tanh_gelu scaled_gelu_slope scaled_gelu_sigmoid scaled_gelu_sigmoid_slope
     to_bits from_bits lookup Table Float8E4M3 Float8E5M2
 """
 CPP_RESERVED = frozenset(_CPP_WORDS.split()) | frozenset(PRIMITIVES)

@@ -9,13 +9,14 @@ The graph does not change. The printers spell these values in types of their own
 """
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from opgen.ir import build, meta
 from opgen.ir.node import Kind, Node, walk
 from opgen.ir.structural import unwrap
-from opgen.plan.tails import Tail, tail
+from opgen.plan.tails import WHOLE, Tail, tail
 
 _ROUNDING = ("add", "subtract", "multiply", "divide", "square", "cube")
 _TWOFOLD = (*_ROUNDING, "negative", "maximum", "minimum")
@@ -25,7 +26,7 @@ _MOST_ROUNDINGS = 16
 _OF_ONE_ARRAY = ("exp", "expm1")
 _ONLY_SCALED = (
     *("twice_normal_cdf", "gaussian", "gelu_sigmoid", "gelu_sigmoid_slope"),
-    *("tanh_softplus", "tanh_softplus_slope", "gelu"),
+    *("tanh_softplus", "tanh_softplus_slope", *WHOLE),
 )
 _GATES = ("sigmoid", "sigmoid_slope", "softplus")
 
@@ -124,12 +125,16 @@ def precision(work: Sequence[Node], computed: Collection[Node], ends: Iterable[N
     def roundings(node: Node) -> int:
         return origins[node].roundings if node in origins else 0
 
-    # The whole gelu is quicker than its factors, but it neither scales nor takes a low word.
-    calls = {
-        node: call
-        for node, call in calls.items()
-        if call.function != "gelu" or not (node in magnified or roundings(call.argument))
-    }
+    users = Counter(value for node in work for value in _values(node))
+
+    def is_better_apart(node: Node, call: Tail) -> bool:
+        if call.function not in WHOLE:
+            return False
+        if call.function == "gelu_slope":  # A sum is never scaled, but its terms may be needed.
+            return roundings(call.argument) > 0 or any(users[each] > 1 for each in _values(node))
+        return roundings(call.argument) > 0 or node in magnified
+
+    calls = {node: call for node, call in calls.items() if not is_better_apart(node, call)}
 
     def is_carried(call: Tail) -> bool:
         if not roundings(call.argument):

@@ -22,7 +22,7 @@ from opgen.plan.precision import Precision, precision
 from opgen.plan.slack import loose_calls
 
 # That of generated packages. Raise it when an earlier release could not run some of them.
-FORMAT = 5
+FORMAT = 6
 # Raise it when old generated code stops working in a way that its graph's digest does not show.
 _REVISION = 1
 SUFFIXES = {"cpu": ".cpp", "cuda": ".cu"}

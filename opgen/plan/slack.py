@@ -14,13 +14,13 @@ from collections.abc import Callable, Mapping, Sequence
 from opgen.ir.node import Node
 from opgen.ir.signs import same_sign
 from opgen.ir.structural import unwrap
-from opgen.plan.tails import Tail
+from opgen.plan.tails import WHOLE, Tail
 
 # Those that have a ROUGH form, as plain calls and as those of `tails.py`.
 _FUNCTIONS = ("exp", "sigmoid", "sigmoid_slope")
 _TAILS = (
     *(*_FUNCTIONS, "gelu_sigmoid", "gelu_sigmoid_slope", "softplus", "tanh_softplus"),
-    *("erfc", "twice_normal_cdf", "gaussian", "gelu"),
+    *("erfc", "twice_normal_cdf", "gaussian", *WHOLE),
 )
 # The relative error that they may leave in a result. Rounding to float16 leaves 2.4e-4 of one ULP.
 MOST_ERROR, _ERROR_OF_ONE = 2e-4, 4e-5
@@ -56,12 +56,13 @@ def loose_calls(
         taken = [tail.argument] if tail else operands(node)
         if tail or node.op in _FUNCTIONS:
             argument = unwrap(taken[0].args[0]) if taken[0].op == "negative" else taken[0]
-            by_argument[argument].append(node)
+            by_argument[node if tail and tail.function == "gelu_slope" else argument].append(node)
         if tail and tail.function not in _TAILS:
             gains[node] = math.inf
         for operand in taken:
             gains[operand] += gains[node] * (math.inf if tail else _gain(node, taken))
     # Functions of one argument share their exponential, unless they differ in precision.
+    # A whole slope has none to share.
     groups = [calls for calls in by_argument.values() if all(gains[n] < math.inf for n in calls)]
     found = {node for calls in groups for node in calls}
     return found if sum(gains[node] for node in found) <= MOST_ERROR / _ERROR_OF_ONE else set()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import product
+from itertools import permutations, product
 from typing import NamedTuple
 
 from opgen.ir.node import Node
@@ -16,6 +16,8 @@ _SOFTPLUS_IS_X = 37
 # The tanh form of gelu is x times the sigmoid of this cubic, given as coefficients by power.
 _GELU_CUBIC = {1: math.sqrt(8 / math.pi), 3: math.sqrt(8 / math.pi) * 0.044715}
 _DEEPEST_CUBIC = 8
+# These take in the calls of other tails. They are quicker, but neither scale nor take a low word.
+WHOLE = ("gelu", "tanh_gelu", "gelu_slope")
 
 # Whether a node may be looked into. A kernel may be given the value of any other.
 IsOpen = Callable[[Node], bool]
@@ -114,13 +116,34 @@ def _is_bounded_below(node: Node) -> bool:
     return any(each.op == "const" and math.isfinite(each.param) for each in bounds)
 
 
+def _is_call(node: Node, op: str, wanted: Tail, is_open: IsOpen) -> bool:
+    return node.op == op and is_open(node) and tail(node, is_open) == wanted
+
+
+def _is_normal_cdf(node: Node, x: Node, is_open: IsOpen) -> bool:
+    *_, (factor, call) = _multiples(node, is_open)
+    return factor == 0.5 and _is_call(call, "erfc", Tail("twice_normal_cdf", x), is_open)
+
+
 def _gelu(node: Node, is_open: IsOpen) -> Tail | None:
-    """`x * (0.5 * twice_normal_cdf(x))`. At -inf that is NaN and the function is 0."""
-    for x, cdf in (_args(node), _args(node)[::-1]):
-        *_, (factor, call) = _multiples(cdf, is_open)
-        fits = factor == 0.5 and call.op == "erfc" and is_open(call) and _is_bounded_below(x)
-        if fits and tail(call, is_open) == Tail("twice_normal_cdf", x):
+    """`x` times either gate of gelu. At -inf that is NaN and the function is 0."""
+    for x, gate in permutations(_args(node)):
+        if _is_bounded_below(x) and _is_normal_cdf(gate, x, is_open):
             return Tail("gelu", x)
+        if _is_bounded_below(x) and _is_call(gate, "sigmoid", Tail("gelu_sigmoid", x), is_open):
+            return Tail("tanh_gelu", x)
+    return None
+
+
+def _gelu_slope(node: Node, is_open: IsOpen) -> Tail | None:
+    """`cdf(x) + x * pdf(x)`, of the normal distribution."""
+    for cdf, rest in permutations(_args(node)):
+        match _terms(rest, is_open, 1) if rest.op == "multiply" else []:
+            case [(factor, [_, _] as factors)] if _is(factor, math.sqrt(0.5 / math.pi)):
+                for x, bell in permutations(factors):
+                    is_bell = _is_call(bell, "exp", Tail("gaussian", x), is_open)
+                    if is_bell and _is_normal_cdf(cdf, x, is_open):
+                        return Tail("gelu_slope", x)
     return None
 
 
@@ -154,6 +177,8 @@ def tail(node: Node, is_open: IsOpen) -> Tail | None:
         return Tail("tanh_softplus", x) if x else None
     if node.op == "multiply":
         return _gelu(node, is_open)
+    if node.op == "add":
+        return _gelu_slope(node, is_open)
     if node.op not in _ALONE:
         return None
     (argument,) = _args(node)

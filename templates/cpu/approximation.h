@@ -52,6 +52,10 @@ OPGEN_INLINE Real exact_fma(Real a, Real b, Real c) {
   return (product + c) + error;
 }
 
+struct Ratio {
+  Real above, below;
+};
+
 // A number of twice the precision.
 struct Sum {
   Real high, low;

@@ -22,10 +22,6 @@ namespace detail {
 constexpr double ROOT_PI = 1.772453850905516;
 constexpr double ROOT_HALF_PI = 1.2533141373155003;
 
-struct Ratio {
-  Real above, below;
-};
-
 // exp(-a^2), or exp(-a^2 / 2) if the square is HALVED, where a is |x|.
 template <bool HALVED> struct Bell {
   static constexpr double FACTOR = HALVED ? 0.5 : 1;

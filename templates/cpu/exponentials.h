@@ -19,12 +19,17 @@ OPGEN_INLINE Real lowered_exp(Real r) {
   return fma(fma(polynomial(r, EXPM1_P, LOWERED), r, Real(LOWERED)), r, Real(LOWERED));
 }
 
-// e / (e + 1), for e = exp(unit * r) * 2^n. With c = r coth(unit * r / 2), that exponential is
-// (c + r) / (c - r). So the division that is due anyway spares half of a polynomial.
-OPGEN_INLINE Real reduced_sigmoid(Real r, Exponent exponent, double unit = 1) {
+// exp(unit * r) is (c + r) / (c - r), with c = r coth(unit * r / 2). That takes half the terms of a
+// polynomial, which pays where a division is due anyway. The first part is LOWERED.
+OPGEN_INLINE Ratio reduced_exp_ratio(Real r, double unit = 1) {
   const Real z = r * r, c = fma(z, polynomial(z, COTH_P, unit / 2, unit * unit / 4), Real(2 / unit));
-  const Real above = raise((c + r) * Real(LOWERED), exponent);
-  return above / (above + (c - r));
+  return {(c + r) * Real(LOWERED), c - r};
+}
+
+// e / (e + 1), where e is the ratio times 2^n.
+OPGEN_INLINE Real reduced_sigmoid(Ratio ratio, Exponent exponent) {
+  const Real above = raise(ratio.above, exponent);
+  return above / (above + ratio.below);
 }
 
 // x <= 0 as n ln(2) + r, with an offset of HEADROOM.
@@ -51,7 +56,7 @@ template <Precision P> OPGEN_INLINE Real sigmoid_tail(Real x) {
     return e / (e + Real(1));
   }
   const auto [r, exponent] = reduce_negative(negative_abs(x));
-  return reduced_sigmoid(r, exponent);
+  return reduced_sigmoid(reduced_exp_ratio(r), exponent);
 }
 
 }  // namespace detail

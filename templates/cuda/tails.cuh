@@ -227,6 +227,14 @@ OPGEN_TAIL scaled_gelu(T x) {
 #endif
 }
 
+// Its tanh form, likewise.
+OPGEN_TAIL scaled_tanh_gelu(T x) {
+#ifndef OPGEN_CUH
+  if constexpr (P == FINE) return Scaled(detail::tanh_gelu(x));
+#endif
+  return x * scaled_gelu_sigmoid<P>(x);
+}
+
 // exp(-x^2 / 2)
 OPGEN_TAIL scaled_gaussian(T x) {
   using namespace detail;
@@ -234,6 +242,16 @@ OPGEN_TAIL scaled_gaussian(T x) {
   const auto far = normal_is_far(negative_abs(Real(x)));
   const Real y = raised_gaussian(Real(x), far);
   return lowered(corrected(y, y * clip(-Real(x), Real(-40), Real(40)), x), far);
+}
+
+// The derivative of gelu, which as a formula is NaN at both infinities.
+OPGEN_TAIL scaled_gelu_slope(T x) {
+#ifdef OPGEN_CUH
+  const Scaled<Real> pdf = Real(0.3989422804014327) * scaled_gaussian<P>(x);
+  return Scaled(Real(0.5) * Real(scaled_twice_normal_cdf<P>(x)) + Real(x * pdf));
+#else
+  return Scaled(fma(x, Real(0), detail::gelu_slope<P>(x)));
+#endif
 }
 
 OPGEN_TAIL scaled_erfc(T x) {

@@ -97,11 +97,15 @@ OPGEN_INLINE SingleBits round_to_bfloat16(Real x) {
   return rounded | SingleBits(single != single);
 }
 
-OPGEN_INLINE Vector<u16> to_bfloat16(Real x) {
 #if defined(OPGEN_AVX512) && defined(__AVX512BF16__) && OPGEN_REAL_BITS == 32
-  // The processor's own conversion takes a subnormal for zero.
-  constexpr int SUBNORMAL = 0x20;
-  if (__builtin_expect(!__builtin_ia32_fpclassps512_mask(x.v, SUBNORMAL, 0xffff), 1)) {
+#define OPGEN_HAS_BFLOAT16
+// A bit for each. The processor's own conversion takes them for zeros.
+OPGEN_INLINE u16 subnormal_lanes(Real x) { return __builtin_ia32_fpclassps512_mask(x.v, 0x20, 0xffff); }
+#endif
+
+OPGEN_INLINE Vector<u16> to_bfloat16(Real x) {
+#ifdef OPGEN_HAS_BFLOAT16
+  if (__builtin_expect(!subnormal_lanes(x), 1)) {
     Vector<u16> narrow;
     __asm__("vcvtneps2bf16 %1, %0" : "=v"(narrow) : "v"(x.v));
     return narrow;
@@ -110,11 +114,22 @@ OPGEN_INLINE Vector<u16> to_bfloat16(Real x) {
   return pack<u16>(Vector<i32>(round_to_bfloat16(x)) >> 16);
 }
 
+OPGEN_INLINE Singles from_bfloat16(Vector<u16> v) {
+#if defined(OPGEN_AVX512) && OPGEN_LANES == 16
+  Singles wide;  // One shuffle, with the low halves masked off, in place of an extension and a shift.
+  const Mask places = lane_numbers() << 16;
+  __asm__("vpermw %g1, %2, %0%{%3%}%{z%}" : "=v"(wide) : "v"(v), "v"(places), "Yk"(0xaaaaaaaau));
+  return wide;
+#else
+  return Singles(resize<u32, u16>(v) << 16);
+#endif
+}
+
 template <typename T> OPGEN_INLINE Real decode_real(const Stored<T>& v) {
   if constexpr (SAME<T, Half>) {
     return decode_real<float>(from_half(v));
   } else if constexpr (SAME<T, BFloat16>) {
-    return decode_real<float>(Singles(resize<u32, u16>(v) << 16));
+    return decode_real<float>(from_bfloat16(v));
   } else if constexpr (IS_FLOAT8<T>) {
     return decode_minifloat<T>(resize<Word, u8>(v));
   } else if constexpr (IS_FLOAT<T>) {

@@ -68,7 +68,7 @@ OPGEN_INLINE Exponent halved(Exponent exponent) {
   return {exponent.n - Real(1), exponent.power - (Word(1) << MANTISSA_BITS)};
 }
 
-// a * raise(fraction, exponent), for an `a` that may be as small as LOWERED.
+// a * fraction / LOWERED * 2^n, in an order that leaves no subnormal on the way.
 OPGEN_INLINE Real times_fraction(Real a, Real fraction, Exponent exponent) {
   return HAS_SCALING ? raise(fraction * a, exponent) : fraction * raise(a, exponent);
 }

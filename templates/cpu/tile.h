@@ -170,6 +170,27 @@ template <typename T, typename V> OPGEN_INLINE void write(T* p, V value, int cou
   store(p, value, count);
 }
 
+// Writes the vectors of a forward turn two at a time, where one instruction makes bfloat16 of both.
+struct Couple {
+  Real first;
+
+  OPGEN_INLINE void write(BFloat16* p, Real value, int count, bool, int) { store(p, value, count); }
+
+  OPGEN_INLINE void write(BFloat16* p, Real value, Full, bool streaming, [[maybe_unused]] int way) {
+#ifdef OPGEN_HAS_BFLOAT16
+    using namespace detail;
+    if (way % 2 == 0) return void(first = value);
+    if (__builtin_expect(__builtin_ia32_kortestzhi(subnormal_lanes(first), subnormal_lanes(value)), 1)) {
+      Words both;
+      __asm__("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(first.v), "v"(value.v));
+      return streaming ? write_around_cache(p - LANES, both) : detail::write(p - LANES, both);
+    }
+    opgen::write(p - LANES, first, Full(), streaming);
+#endif
+    opgen::write(p, value, Full(), streaming);
+  }
+};
+
 namespace detail {
 
 // Lane i of the result is lane SOURCE(i) of a followed by b.

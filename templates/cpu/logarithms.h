@@ -35,10 +35,13 @@ OPGEN_INLINE Real reduced_log1p(Real f) {
   return fma(s, fma(z, polynomial(z, LOG_P), -f), f);
 }
 
-// y where x is positive and finite, else the logarithm of x.
-OPGEN_INLINE Real with_log_limits(Real y, Real x) {
-  return nan_where(x < Real(0), where(x == Real(0), Real(-INF), where(x < Real(INF), y, x)));
+// y where a is positive and finite, else the logarithm of a, which is not negative.
+OPGEN_INLINE Real with_log_ends(Real y, Real a) {
+  return where(a == Real(0), Real(-INF), where(a < Real(INF), y, a));
 }
+
+// The same, for any x.
+OPGEN_INLINE Real with_log_limits(Real y, Real x) { return nan_where(x < Real(0), with_log_ends(y, x)); }
 
 }  // namespace detail
 
@@ -100,7 +103,9 @@ OPGEN_INLINE Sum long_log(Real x) {
 
   Sum first = exact_sum(exponent * Real(LN2[0]), s + s);
   Sum both = exact_sum(first.high, second.high);
-  return exact_sum(both.high, fma(exponent, Real(LN2[1]), first.low + both.low + low));
+  low = fma(exponent, Real(LN2[1]), first.low + both.low + low);
+  // The low word is 2e-4 of the other at most. Only float64's range makes that too much for exp.
+  return SINGLE ? Sum{both.high, low} : exact_sum(both.high, low);
 }
 
 }  // namespace detail
@@ -109,19 +114,18 @@ OPGEN_INLINE Real pow(Real x, Real y) {
   using namespace detail;
   Real a = abs(x), zero(0), one(1);
   Sum logarithm = long_log(a);
-  Sum product = exact_product(y, with_log_limits(logarithm.high, a));
+  Sum product = exact_product(y, with_log_ends(logarithm.high, a));
   Real high = at_most(at_least(product.high, -EXP_LIMIT), EXP_LIMIT);
   Real low = where(high == product.high, fma(y, logarithm.low, product.low), zero);
   Exponent exponent = nearest_exponent(high, LOG2_E, EXPONENT_BIAS);
   Real r = fma(exponent.n, Real(-LN2[0]), high) + fma(exponent.n, Real(-LN2[1]), low);
   Real size = apply_exponent(reduced_expm1(r) + one, exponent, high);
-  size = where((a == one) & (y == y), one, size);
+  size = where((a == one) | (y == zero), one, size);
 
-  Bool whole = rint(y) == y;
-  Bool odd = whole & (rint(y * Real(0.5)) * Real(2) != y);
-  Real result = from_bits(bits(size) | (bits(x) & Words(odd.v) & SIGN_BIT));
-  result = nan_where((x < zero) & (a < Real(INF)) & !whole, result);
-  return where((y == zero) | (x == one), one, result);
+  Real half = y * Real(0.5);
+  Bool whole = rint(y) == y, odd = whole & (rint(half) != half);
+  Real result = where(odd, copysign(size, x), size);
+  return where((x < zero) & (a < Real(INF)) & !whole, Real(NOT_A_NUMBER), result);
 }
 
 }  // namespace opgen

@@ -156,13 +156,13 @@ template <bool ADDS, typename V, typename Each> OPGEN_INLINE void send_each(V va
 
 namespace detail {
 
-// Whether a whole vector's indices are inside, which leaves nothing but their lower words to use.
+// Whether the first `count` indices are inside, which leaves nothing but their lower words to use.
 OPGEN_INLINE bool all_inside(Int by, i64 size, int count) {
   const Word limit = Word(lesser(size, 0xffffffff));
 #if OPGEN_REAL_BITS == 32
-  return count == LANES && !any_lane((by.high != 0) | (by.low >= limit));
+  return !any_lane(((by.high != 0) | (by.low >= limit)) & first_lanes(count).v);
 #else
-  return count == LANES && !any_lane(Mask(by.v >= limit));
+  return !any_lane(Mask(by.v >= limit) & first_lanes(count).v);
 #endif
 }
 
@@ -183,14 +183,14 @@ inline __attribute__((noinline, pure, visibility("hidden"))) Stored<T> read_chec
 template <typename V, typename T>
 OPGEN_INLINE V fetch_at(const T* p, i64 step, Int by, i64 size, i64 stride, int count) {
   using namespace detail;
-  const bool inside = __builtin_expect(all_inside(by, size, count), 1);
+  const bool inside = __builtin_expect(count == LANES && all_inside(by, size, count), 1);
   return decode<V, T>(inside ? read_inside(p, step, by, stride, Count<LANES>()) : read_checked(p, step, by, size, stride, count));
 }
 
 template <bool ADDS, typename T, typename V>
 OPGEN_INLINE void send_at(V value, T* p, i64 step, Int by, i64 size, i64 stride, int count) {
   if (__builtin_expect(detail::all_inside(by, size, count), 1)) {
-    send_each<ADDS>(value, LANES, [&](int l) OPGEN_INLINED { return Maybe<T>{p + l * step + u32(lane(by, l)) * stride, true}; });
+    send_each<ADDS>(value, count, [&](int l) OPGEN_INLINED { return Maybe<T>{p + l * step + u32(lane(by, l)) * stride, true}; });
   } else {
     for (int l = 0; l < count; ++l) send_lane<ADDS>(Reach().at(0, lane(by, l), size, stride).of(p + l * step), value, l);
   }

@@ -44,7 +44,8 @@ from opgen.plan.terms import (
 _TYPES = TYPES | {Kind.DTYPE: "DType"}
 # What the templates add to the names of operands, and then of values.
 _SUFFIXES = (
-    *("_at", "_in", "_out", "_step", "_draws", "_held", "_next", "_claim", "_each", "_couple"),
+    *("_at", "_in", "_out", "_step", "_draws", "_held", "_next", "_claim", "_each"),
+    *("_couple", "_copy"),
     *("_acc", "_kept", "_result", "_terms", "_new", "_old", "_carry", "_top", "_reach"),
 )
 _FEWEST_RANKS = 4  # that a kernel has room for, so that one variant serves the smallest k
@@ -56,7 +57,7 @@ _DRIVER_WORDS = """
     Params Index Walk Tile Spot Pack Total Totals Sum Max Min Draws Argument Half BFloat16
     read write sweep splat gather scatter load store iota prefetch item uniform locate min max
     streaming stream_fence team load_one LANES STRIP transpose pitch
-    start ahead prefetch_line Claim Couple small_iota band_start band_end BAND vector_at
+    start ahead prefetch_line Claim Couple AlignedRun small_iota band_start band_end BAND vector_at
     run rows segments steps pack share Full lesser i64 u64
     b round Loops Held Lanes RowTotal ColumnTotals RowTeams ColumnTeams teams store_one uint4
     Wrapping Owner owner owned hit hits lowest_lane WARP Scanners store_pairs

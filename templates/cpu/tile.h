@@ -256,6 +256,23 @@ template <typename T> struct Claim {
   }
 };
 
+// NumPy aligns to 16 bytes, and a load that straddles two cache lines counts as two. So a run that
+// all the rows of a tile read, such as a norm's weight, is worth a copy.
+class AlignedRun {
+ public:
+  template <typename T> OPGEN_INLINE const T* of(const T* p, i64 run, i64 rows) {
+    const u64 bytes = u64(run) * sizeof(T);
+    if (rows < 8 || u64(p) % OPGEN_VECTOR_BYTES == 0 || bytes < 256 || bytes > sizeof copy_) return p;
+    if (p != source_ || bytes > bytes_) __builtin_memcpy(copy_, source_ = p, bytes_ = bytes);
+    return reinterpret_cast<const T*>(copy_);
+  }
+
+ private:
+  alignas(64) char copy_[8192];
+  const void* source_ = nullptr;
+  u64 bytes_ = 0;
+};
+
 // Positions that are known to be below 2^31 need no carries. The ways of a turn share a broadcast.
 OPGEN_INLINE Int small_iota(i64 first, i64 step, [[maybe_unused]] int way) {
 #if OPGEN_REAL_BITS == 32

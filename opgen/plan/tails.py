@@ -138,7 +138,7 @@ def _gelu(node: Node, is_open: IsOpen) -> Tail | None:
 def _gelu_slope(node: Node, is_open: IsOpen) -> Tail | None:
     """`cdf(x) + x * pdf(x)`, of the normal distribution."""
     for cdf, rest in permutations(_args(node)):
-        match _terms(rest, is_open, 1) if rest.op == "multiply" else []:
+        match _terms(rest, is_open, 1) if rest.op in ("multiply", "divide") else []:
             case [(factor, [_, _] as factors)] if _is(factor, math.sqrt(0.5 / math.pi)):
                 for x, bell in permutations(factors):
                     is_bell = _is_call(bell, "exp", Tail("gaussian", x), is_open)

@@ -61,7 +61,7 @@ OPGEN_INLINE Real raised_gaussian(Real x, Bool far) {
 
 OPGEN_INLINE Real raised_normal_tail(Real x, Bool far) {
   const auto [above, below] = Bell<true>(x).tail_ratio();
-  return raised_gaussian(x, far) * (above / below);
+  return raised_gaussian(x, far) * above / below;
 }
 
 OPGEN_INLINE Exponent halved(Exponent exponent) {

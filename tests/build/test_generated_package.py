@@ -163,6 +163,14 @@ def test_a_package_of_format_5_keeps_its_results(backend, dtype, monkeypatch):
     np.testing.assert_allclose(found, x / (1 + np.exp(-1.7 * x)), 4 * np.finfo(dtype).eps)
 
 
+def test_a_package_of_format_6_keeps_its_results(backend, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent / "data")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    package, x = importlib.import_module("format_6"), np.float32([-3])
+    np.testing.assert_allclose(package.smooth(x, backend=backend), -0.00768708618, 1e-6)
+    np.testing.assert_allclose(package.smooth_grad(x, -x, backend=backend), -0.0705894415, 1e-6)
+
+
 def test_a_package_of_a_later_format_says_what_to_do(old_package):
     package = old_package(lambda text: text.replace("format=1,", "format=999,"))
     with pytest.raises(ImportError, match="newer opgen"):

@@ -163,3 +163,14 @@ def test_operands_that_disagree_on_the_layout(dtype, backend):
     up = rng.integers(-99, 99, (2, 531, 301)).astype(dtype).transpose(0, 2, 1)
     product = opgen.fuse(lambda a, b: a * b, backend=backend)
     np.testing.assert_array_equal(product(gate, up), gate * up)
+
+
+@pytest.mark.parametrize("length", [300, 2048, 2049])
+def test_weights_that_rows_share_may_start_anywhere(length):
+    """The CPU copies such a weight to a cache line's start, and again for each group of rows."""
+    op = opgen.fuse(lambda x, w: (x - x.max(-1, keepdims=True)) * w)
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((3, 40, length), "f")
+    for start in 0, 1, 4:
+        w = rng.standard_normal((3, 1, length + 9), "f")[..., start : start + length]
+        np.testing.assert_array_equal(op(x, w), (x - x.max(-1, keepdims=True)) * w)

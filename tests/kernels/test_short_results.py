@@ -84,3 +84,11 @@ def test_a_wider_result_gets_no_short_cut(target):
     assert is_short(op_of(LOOSE[0]), np.float16)
     assert not is_short(op_of(LOOSE[0]), np.float32)
     assert not is_short(op_of(LOOSE[0], "{y: {dtype: float32}}"), np.float16)
+
+
+@pytest.mark.parametrize("length", [2048 + 59, (6 << 20) + 59])  # the longer goes around the cache
+def test_a_subnormal_bfloat16_result_is_kept_in_any_lane(length):
+    x = np.resize(np.float32([1, -1.5, 1.004, 1.012, 3]), length)
+    x[::67] *= 2.0**-130
+    found = op_of("-x", "{y: {dtype: bfloat16}}")(x, backend="cpu")
+    assert np.array_equal(found.view(np.uint16), (-x).astype(found.dtype).view(np.uint16))

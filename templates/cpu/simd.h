@@ -303,30 +303,34 @@ template <int (*SOURCE)(int)> OPGEN_INLINE Real permute(Real a) {
   return Real(shuffle<SOURCE>(a.v, a.v));
 }
 
-enum Fold { SUM, MAXIMUM, MINIMUM };
+template <int DISTANCE = LANES / 2, typename T, typename Combine>
+OPGEN_INLINE T fold_lanes(T a, Combine combine) {
+  if constexpr (DISTANCE == 0) return a;
+  else return fold_lanes<DISTANCE / 2>(combine(a, permute<partner_lanes<DISTANCE>>(a)), combine);
+}
 
-template <Fold FOLD, int DISTANCE = LANES / 2, typename T> OPGEN_INLINE T fold_lanes(T a) {
-  if constexpr (DISTANCE == 0) {
-    // Lanes may disagree on the sign of a zero that ties for an extreme.
-    return FOLD == SUM ? a : permute<lane_zero>(a);
-  } else {
-    T b = permute<partner_lanes<DISTANCE>>(a);
-    if constexpr (FOLD == SUM) return fold_lanes<FOLD, DISTANCE / 2>(a + b);
-    else if constexpr (FOLD == MAXIMUM) return fold_lanes<FOLD, DISTANCE / 2>(maximum(a, b));
-    else return fold_lanes<FOLD, DISTANCE / 2>(minimum(a, b));
-  }
+// A row waits for this, so one test for NaN runs beside the steps, in place of one before each.
+// Lanes may disagree on the sign of a zero that ties for the extreme.
+template <Floats (*CHOOSE)(Floats, Floats)> OPGEN_INLINE Real extreme_lane(Real a) {
+  if (__builtin_expect(any(a != a), 0)) return Real(NOT_A_NUMBER);
+  return permute<lane_zero>(fold_lanes(a, [](Real x, Real y) OPGEN_INLINED { return Real(CHOOSE(y.v, x.v)); }));
 }
 
 }  // namespace detail
 
-template <typename T> OPGEN_INLINE T lane_sum(T a) { return detail::fold_lanes<detail::SUM>(a); }
-
-template <typename T> OPGEN_INLINE T lane_max(T a) {
-  return detail::fold_lanes<detail::MAXIMUM>(a);
+template <typename T> OPGEN_INLINE T lane_sum(T a) {
+  return detail::fold_lanes(a, [](T x, T y) OPGEN_INLINED { return x + y; });
 }
 
-template <typename T> OPGEN_INLINE T lane_min(T a) {
-  return detail::fold_lanes<detail::MINIMUM>(a);
+OPGEN_INLINE Real lane_max(Real a) { return detail::extreme_lane<detail::larger>(a); }
+OPGEN_INLINE Real lane_min(Real a) { return detail::extreme_lane<detail::smaller>(a); }
+
+OPGEN_INLINE Int lane_max(Int a) {
+  return detail::fold_lanes(a, [](Int x, Int y) OPGEN_INLINED { return maximum(x, y); });
+}
+
+OPGEN_INLINE Int lane_min(Int a) {
+  return detail::fold_lanes(a, [](Int x, Int y) OPGEN_INLINED { return minimum(x, y); });
 }
 
 }  // namespace opgen

@@ -150,7 +150,7 @@ static void take_part(int seat, char* scratch) {
     while (begin < share->end_task) {
       // Long runs first, for the prefetcher; short ones last, so that threads finish together.
       int64_t left = share->end_task - begin;
-      int64_t length = left / 2 > pool.shortest_run ? left / 2 : pool.shortest_run;
+      int64_t length = left / 4 > pool.shortest_run ? left / 4 : pool.shortest_run;
       int64_t end = length < left ? begin + length : share->end_task;
       if (atomic_compare_exchange_weak(&share->next_task, &begin, end)) {
         int64_t first = pool.from_the_end ? share->first_task + share->end_task - end : begin;

@@ -52,15 +52,15 @@ _op = link(
                 "low = maximum(x, -40)  # the result is 0 from there down, and -inf * 0 is not\n"
                 "inner = low * (sqrt(8 / pi) + sqrt(8 / pi) * 0.044715 * low**2)\n"
                 "gate = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2\n"
+                "tanh_form = low * gate\n"
                 "cdf = 0.5 * erfc(-sqrt(0.5) * low)\n"
-                "y = low * gate if approximate == \"tanh\" else low * cdf\n"
+                "y = tanh_form if approximate == \"tanh\" else low * cdf\n"
             ),
             "backward": (
-                "if approximate == \"tanh\":\n"
-                "    pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * low**2)\n"
-                "    slope = gate + low * pdf\n"
-                "else:\n"
-                "    slope = cdf + low * (sqrt(0.5 / pi) * exp(-0.5 * low**2))\n"
+                "inner_slope = sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * low**2\n"
+                "gate_slope = sigmoid(inner) * sigmoid(-inner) * inner_slope\n"
+                "exact_slope = cdf + low * (sqrt(0.5 / pi) * exp(-0.5 * low**2))\n"
+                "slope = gate + low * gate_slope if approximate == \"tanh\" else exact_slope\n"
                 "dx = dy * where(x > 40, 1, slope)\n"
             ),
         },

@@ -14,8 +14,8 @@ def _numpy_forward(x, approximate_is_tanh, real):
     # approximate_is_tanh = approximate == 'tanh'
     low = np.maximum(x, -40)
     if approximate_is_tanh:
-        low_times_gate = real(nm.tanh_gelu(nm.wide(low)))
-    y = low_times_gate if approximate_is_tanh else real(nm.gelu(nm.wide(low)))
+        tanh_form = real(nm.tanh_gelu(nm.wide(low)))
+    y = tanh_form if approximate_is_tanh else real(nm.gelu(nm.wide(low)))
     return [y]
 
 
@@ -24,11 +24,11 @@ def _numpy_backward(x, dy, x_shape, approximate_is_tanh, real):
     low = np.maximum(x, -40)
     if approximate_is_tanh:
         gate = real(nm.gelu_sigmoid(nm.wide(low)))
-        total = 1.5957691216057308 + 0.2140644488178007 * np.square(low)
-        pdf = nm.gelu_sigmoid_slope(nm.wide(low)) * total
+        inner_slope = 1.5957691216057308 + 0.2140644488178007 * np.square(low)
+        gate_slope = nm.gelu_sigmoid_slope(nm.wide(low)) * inner_slope
     if not approximate_is_tanh:
-        total_2 = real(nm.gelu_slope(nm.wide(low)))
-    slope = gate + real(low * pdf) if approximate_is_tanh else total_2
+        exact_slope = real(nm.gelu_slope(nm.wide(low)))
+    slope = gate + real(low * gate_slope) if approximate_is_tanh else exact_slope
     dx = np.broadcast_to(dy, x_shape) * np.where(x > 40, 1, slope)
     return [dx]
 
@@ -50,15 +50,15 @@ _op = link(
                 "low = maximum(x, -40)  # the result is 0 from there down, and -inf * 0 is not\n"
                 "inner = low * (sqrt(8 / pi) + sqrt(8 / pi) * 0.044715 * low**2)\n"
                 "gate = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2\n"
+                "tanh_form = low * gate\n"
                 "cdf = 0.5 * erfc(-sqrt(0.5) * low)\n"
-                "y = low * gate if approximate == \"tanh\" else low * cdf\n"
+                "y = tanh_form if approximate == \"tanh\" else low * cdf\n"
             ),
             "backward": (
-                "if approximate == \"tanh\":\n"
-                "    pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * low**2)\n"
-                "    slope = gate + low * pdf\n"
-                "else:\n"
-                "    slope = cdf + low * (sqrt(0.5 / pi) * exp(-0.5 * low**2))\n"
+                "inner_slope = sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * low**2\n"
+                "gate_slope = sigmoid(inner) * sigmoid(-inner) * inner_slope\n"
+                "exact_slope = cdf + low * (sqrt(0.5 / pi) * exp(-0.5 * low**2))\n"
+                "slope = gate + low * gate_slope if approximate == \"tanh\" else exact_slope\n"
                 "dx = dy * where(x > 40, 1, slope)\n"
             ),
         },
@@ -78,8 +78,9 @@ def gelu(
         low = maximum(x, -40)  # the result is 0 from there down, and -inf * 0 is not
         inner = low * (sqrt(8 / pi) + sqrt(8 / pi) * 0.044715 * low**2)
         gate = sigmoid(inner)  # (1 + tanh(inner / 2)) / 2
+        tanh_form = low * gate
         cdf = 0.5 * erfc(-sqrt(0.5) * low)
-        y = low * gate if approximate == "tanh" else low * cdf
+        y = tanh_form if approximate == "tanh" else low * cdf
 
     Returns y.
     """
@@ -96,11 +97,10 @@ def gelu_grad(
 ) -> Any:
     """The gradient of `gelu`. A cotangent of None is zero.
 
-        if approximate == "tanh":
-            pdf = sigmoid(inner) * sigmoid(-inner) * (sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * low**2)
-            slope = gate + low * pdf
-        else:
-            slope = cdf + low * (sqrt(0.5 / pi) * exp(-0.5 * low**2))
+        inner_slope = sqrt(8 / pi) + sqrt(72 / pi) * 0.044715 * low**2
+        gate_slope = sigmoid(inner) * sigmoid(-inner) * inner_slope
+        exact_slope = cdf + low * (sqrt(0.5 / pi) * exp(-0.5 * low**2))
+        slope = gate + low * gate_slope if approximate == "tanh" else exact_slope
         dx = dy * where(x > 40, 1, slope)
 
     Returns dx.

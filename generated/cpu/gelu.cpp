@@ -9,8 +9,8 @@ namespace opgen {
 //   approximate_is_tanh = approximate == 'tanh'
 OPGEN_INLINE void gelu_forward(Real x, bool approximate_is_tanh, Real& y) {
   const Real low = maximum(x, Real(-40));
-  const Real low_times_gate = Real(scaled_tanh_gelu<LOOSE>(low));
-  y = approximate_is_tanh ? low_times_gate : Real(scaled_gelu<LOOSE>(low));
+  const Real tanh_form = Real(scaled_tanh_gelu<LOOSE>(low));
+  y = approximate_is_tanh ? tanh_form : Real(scaled_gelu<LOOSE>(low));
 }
 
 // gelu_backward, graph f3f8a3b808f2
@@ -18,10 +18,10 @@ OPGEN_INLINE void gelu_forward(Real x, bool approximate_is_tanh, Real& y) {
 OPGEN_INLINE void gelu_backward(Real x, Real dy, bool approximate_is_tanh, Real& dx) {
   const Real low = maximum(x, Real(-40));
   const Real gate = Real(scaled_gelu_sigmoid(low));
-  const Real total = Real(1.5957691216057308) + Real(0.2140644488178007) * square(low);
-  const Scaled<Real> pdf = scaled_gelu_sigmoid_slope(low) * total;
-  const Real total_2 = Real(scaled_gelu_slope<LOOSE>(low));
-  const Real slope = approximate_is_tanh ? gate + Real(low * pdf) : total_2;
+  const Real inner_slope = Real(1.5957691216057308) + Real(0.2140644488178007) * square(low);
+  const Scaled<Real> gate_slope = scaled_gelu_sigmoid_slope(low) * inner_slope;
+  const Real exact_slope = Real(scaled_gelu_slope<LOOSE>(low));
+  const Real slope = approximate_is_tanh ? gate + Real(low * gate_slope) : exact_slope;
   dx = dy * where(x > Real(40), Real(1), slope);
 }
 

@@ -23,7 +23,7 @@ from opgen.ir.index_maps import (
     Sliced,
 )
 from opgen.ir.node import SCALAR, Kind, Node, walk
-from opgen.ir.shapes import Dim
+from opgen.ir.shapes import Dim, Shape
 from opgen.ir.sizes import is_one, plain
 from opgen.ir.structural import Index as Counter
 from opgen.ir.structural import Structural, structure, unwrap
@@ -108,6 +108,7 @@ class Lowerer:
         self._terms: dict[Key, Term] = {}
         self._limits: dict[Term, list[_Limit]] = {}  # outside which a lookup gives 0
         self._scans: dict[Term, Node] = {}
+        self._trying = False  # a lookup, within which no other is tried: calls would nest
 
     def name(self, node: Node) -> str:
         return describe(node, self._program.kernel_names)
@@ -193,6 +194,8 @@ class Lowerer:
             case Regrouped(axis, merges):
                 return self._regroup(node, values[0], axis, merges, index)
             case Looked(axis, relative) if _nested(index) <= _MOST_NESTED:
+                if not relative and self._is_better_searched(node, op, axis, index):
+                    return self._search(node, op, axis, index)
                 return self._look(op, axis, relative, index)
             case Scanned() as scanned:
                 return self._scan(node, values, scanned, index)
@@ -285,6 +288,44 @@ class Lowerer:
             return [self.key(source, index)], lambda terms: self._previous(terms[0], loop)
         return self._at(source, axis, index[axis].plus(by.times(-1)), index)
 
+    def _is_better_searched(self, node: Node, op: Structural, axis: int, index: Index) -> bool:
+        """Whether all of a gather's source would be stored for the one element of each row."""
+        source = op.values()[0]
+        shape, picked = self._shape(source), self._shape(node)
+        if self._trying or node.kind is not Kind.REAL or _moves(index) or self._survey.view(source):
+            return False
+        if len(shape) != len(picked) or not is_one(picked[axis]) or is_one(shape[axis]):
+            return False
+        if not shape[axis] or any(is_one(a) and not is_one(b) for a, b in zip(shape, picked)):
+            return False
+        self._trying = True
+        try:
+            self.follow(self._look(op, axis, False, index))
+        except Unfused as unfused:
+            return self._survey.same_shape(unfused.node, source)
+        finally:
+            self._trying = False
+        return False
+
+    def _search(self, node: Node, op: Structural, axis: int, index: Index) -> Recipe:
+        """A gather as a maximum along the axis, which unlike a sum keeps the sign of a zero."""
+        source, where = op.values()
+        shape, name, kind = self._shape(source), self.name(node), node.kind
+        given = [None if at == axis else index[at] for at in range(-len(shape), 0)]
+        inner, wanted = self.loops.over(shape, given), self.key(where, index)
+        limit = _Limit(self.moved_by(where, index), shape[axis])
+
+        def finish(terms: list[Term]) -> Term:
+            position = Access(_COUNTER, Kind.INT, "position", *flat((inner[axis],), (1,)))
+            hit = self._build("equal", position, terms[1], kind=Kind.BOOL)
+            lowest = Scalar(_identity("max", kind), "lowest")
+            found = reduce([self._build("where", hit, terms[0], lowest, kind=kind)])
+            inside = Lookup(None, [self._bound(limit)], "inside")
+            return self._build("where", inside, found, zero(kind), name=name, kind=kind)
+
+        reduce = self._reduction("max", name, shape, given, inner)
+        return [self.key(source, inner), wanted], finish
+
     def _previous(self, scan: Term, loop: Var) -> Term:
         assert isinstance(scan, Scan)
         earlier = Scan("previous", [scan], loop, scan.reverse, f"previous_{scan.name}")
@@ -366,6 +407,12 @@ class Lowerer:
             return self._same(source, inner)
         if _moves(inner):
             raise Unfused(node)
+        return [self.key(source, inner)], self._reduction(how, name, shape, given, inner)
+
+    def _reduction(
+        self, how: str, name: str, shape: Shape, given: Sequence[Affine | None], inner: Index
+    ) -> Callable[[list[Term]], Term]:
+        """What reduces a term at `inner` along the axes whose position is not given."""
         over = loops_of(at for at, kept in zip(inner, given) if kept is None)
         self.whole.update(over)
         kept = [
@@ -377,7 +424,7 @@ class Lowerer:
         def finish(terms: list[Term]) -> Term:
             return Reduction(how, self.admit_scans(terms[0], over), name, over, kept)
 
-        return [self.key(source, inner)], finish
+        return finish
 
     def _call(self, node: Node, index: Index) -> Recipe:
         needs, cost = self._survey.needs(node)

@@ -31,22 +31,23 @@ class Flow:
 
     def __init__(self, kernel: Kernel, early: bool = False, early_sums: bool = False) -> None:
         self.kernel = kernel
-        sinks: list[Store | Reduction] = [*kernel.reduces, *kernel.stores, *kernel.row_stores]
-        self.terms = self.needed([sink.value for sink in sinks])
+        passing: list[Store | Reduction] = [*kernel.reduces, *kernel.stores]
+        self.terms = self.needed([sink.value for sink in (*passing, *kernel.row_stores)])
         self._loops: dict[Term, frozenset[Var]] = {}
         for term in self.terms:
             self._loops[term] = self._find_loops(term)
 
+        needs = {sink.value: self.needed([sink.value]) for sink in passing}
         level: dict[Term, int] = {}
 
         def first_pass(value: Term) -> int:
-            return max((level[t] + 1 for t in self.needed([value]) if t in level), default=0)
+            return max((level[t] + 1 for t in needs[value] if t in level), default=0)
 
         for reduce in kernel.reduces:
             level[reduce] = first_pass(reduce.value)
         soonest = {store: first_pass(store.value) for store in kernel.stores}
         passes = range(max([*level.values(), *soonest.values()]) + 1)
-        level |= self._postponed(level, soonest)
+        level |= self._postponed(level, soonest, needs)
         self.reduces = [[r for r in kernel.reduces if level[r] == at] for at in passes]
         self.stores = [[s for s in kernel.stores if soonest[s] == at] for at in passes]
         floor = self._last_new_read() if early else passes[-1]
@@ -122,20 +123,21 @@ class Flow:
         operands = (self._loops[self.resolve(arg)] for arg in term.args)
         return frozenset[Var]().union(*operands, *map(self._find_loops, term.accesses))
 
-    def _postponed(self, level: dict[Term, int], soonest: dict[Store, int]) -> dict[Term, int]:
+    def _postponed(
+        self, level: dict[Term, int], soonest: dict[Store, int], needs: dict[Term, list[Term]]
+    ) -> dict[Term, int]:
         """Later passes for the reductions that can wait, where their terms are computed anyway."""
         last = max(level.values(), default=0)
         if not last or any(isinstance(term, Scan) for term in self.terms):
             return {}
-        needs = {reduce: self.needed([reduce.value]) for reduce in self.kernel.reduces}
         wanted: list[set[Term]] = [set() for _ in range(last + 2)]
-        for reduce, terms in needs.items():
-            wanted[level[reduce]].update(terms)
+        for reduce in self.kernel.reduces:
+            wanted[level[reduce]].update(needs[reduce.value])
         for store, at in soonest.items():
-            wanted[at].update(self.needed([store.value]))
+            wanted[at].update(needs[store.value])
         found: dict[Term, int] = {}
-        for reduce, terms in needs.items():
-            work = [term for term in terms[:-1] if self.along_row(term)]
+        for reduce in self.kernel.reduces:
+            work = [term for term in needs[reduce.value][:-1] if self.along_row(term)]
             if any(isinstance(term, Computed) for term in work):
                 for at in range(level[reduce] + 1, last + 1):
                     if reduce in wanted[at]:

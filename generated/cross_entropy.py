@@ -24,10 +24,9 @@ def _numpy_forward(
     axes_2,
     no_weight,
     axes_3,
-    n_2,
     shape,
     one_minus_label_smoothing,
-    n_3,
+    n_2,
     label_smoothing,
     label_smoothing_positive,
     axes_4,
@@ -41,9 +40,8 @@ def _numpy_forward(
     # target_is_uint64 = target.dtype == 'uint64'
     # n = size(logits, axis)
     # no_weight = weight is None
-    # n_2 = size(logits, axis)
     # one_minus_label_smoothing = 1 - label_smoothing
-    # n_3 = size(logits, axis)
+    # n_2 = size(logits, axis)
     # label_smoothing_positive = label_smoothing > 0
     # reduction_is_sum = reduction == 'sum'
     # reduction_is_none = reduction == 'none'
@@ -67,8 +65,7 @@ def _numpy_forward(
     exp_shifted = np.exp(shifted)
     sum_exp_shifted = nm.reduce_sum(exp_shifted, axes_3)
     log_total = np.log(sum_exp_shifted)
-    gathered_logits = nm.gather(logits, target, axes)
-    picked = np.where((target >= 0) & (target < n_2), gathered_logits, np.nan) - top
+    picked = nm.gather(logits, target, axes) - top
     picked_2 = np.broadcast_to(picked, shape)
     if not no_weight:
         chosen_2_2 = scale == 0
@@ -79,7 +76,7 @@ def _numpy_forward(
         surprise = log_total - choice
         choice_2 = surprise if no_weight else weight * surprise
         sum_choice = nm.reduce_sum(choice_2, axes_3)
-        spread = sum_choice / n_3
+        spread = sum_choice / n_2
         label_smoothing_times_spread = label_smoothing * spread
         total = one_minus_label_smoothing * each + label_smoothing_times_spread
     each_2 = total if label_smoothing_positive else each
@@ -215,7 +212,7 @@ def _numpy_backward(
 _op = link(
     __file__,
     format=6,
-    numpy={"f14b84aee8d0": _numpy_forward, "b2d50248980a": _numpy_backward},
+    numpy={"a25481f0c1cb": _numpy_forward, "b2d50248980a": _numpy_backward},
     opdefs={
         "cross_entropy": {
             "name": "cross_entropy",
@@ -265,7 +262,7 @@ _op = link(
                 "shifted = logits - top\n"
                 "log_total = log(sum(exp(shifted), axis))\n"
                 "# One lookup finds what the sum would, and the sum's gradient needs no scatter.\n"
-                "picked = surrogate(gather(logits, label, axis) - top, sum(where(hit, shifted, 0), axis))\n"
+                "picked = surrogate(gather(logits, label, axis, fill=0) - top, sum(where(hit, shifted, 0), axis))\n"
                 "# A class of weight 0 adds nothing, even where it is masked with -inf.\n"
                 "scale = 1 if weight is None else sum(where(hit, weight, 0), axis)\n"
                 "each = scale * (log_total - (picked if weight is None else where(scale == 0, 0, picked)))\n"
@@ -309,7 +306,7 @@ def cross_entropy(
         shifted = logits - top
         log_total = log(sum(exp(shifted), axis))
         # One lookup finds what the sum would, and the sum's gradient needs no scatter.
-        picked = surrogate(gather(logits, label, axis) - top, sum(where(hit, shifted, 0), axis))
+        picked = surrogate(gather(logits, label, axis, fill=0) - top, sum(where(hit, shifted, 0), axis))
         # A class of weight 0 adds nothing, even where it is masked with -inf.
         scale = 1 if weight is None else sum(where(hit, weight, 0), axis)
         each = scale * (log_total - (picked if weight is None else where(scale == 0, 0, picked)))

@@ -31,7 +31,7 @@ forward: |
   shifted = logits - top
   log_total = log(sum(exp(shifted), axis))
   # One lookup finds what the sum would, and the sum's gradient needs no scatter.
-  picked = surrogate(gather(logits, label, axis) - top, sum(where(hit, shifted, 0), axis))
+  picked = surrogate(gather(logits, label, axis, fill=0) - top, sum(where(hit, shifted, 0), axis))
   # A class of weight 0 adds nothing, even where it is masked with -inf.
   scale = 1 if weight is None else sum(where(hit, weight, 0), axis)
   each = scale * (log_total - (picked if weight is None else where(scale == 0, 0, picked)))

@@ -10,11 +10,10 @@
 
 namespace opgen {
 
-// cross_entropy_forward, graph f14b84aee8d0
+// cross_entropy_forward, graph a25481f0c1cb
 //   n = size(logits, axis)
-//   n_2 = size(logits, axis)
 //   one_minus_label_smoothing = 1 - label_smoothing
-//   n_3 = size(logits, axis)
+//   n_2 = size(logits, axis)
 //   target_is_uint64 = target.dtype == 'uint64'
 //   no_weight = weight is None
 //   label_smoothing_positive = label_smoothing > 0
@@ -23,9 +22,9 @@ namespace opgen {
 template <typename Real, typename Pass>
 __device__ void cross_entropy_forward(
     Pass pass, Real logits, Int label, Int position, Real gathered_logits, Real weight,
-    Int ignore_index, Real label_smoothing, Int n, Real n_2, Real one_minus_label_smoothing,
-    Int n_3, bool target_is_uint64, bool no_weight, bool label_smoothing_positive,
-    bool reduction_is_sum, bool reduction_is_none) {
+    Int ignore_index, Real label_smoothing, Real n, Real one_minus_label_smoothing, Int n_2,
+    bool target_is_uint64, bool no_weight, bool label_smoothing_positive, bool reduction_is_sum,
+    bool reduction_is_none) {
   const bool chosen = keep<1>(pass, label < Int(0));
   const Int masked = where(chosen, Int(9223372036854775807), label);
   const Int label_2 = keep<2>(pass, target_is_uint64 ? masked : label);
@@ -34,8 +33,7 @@ __device__ void cross_entropy_forward(
   const Real shifted = keep<4>(pass, logits - top);
   const Real sum_exp_shifted = sum<5>(pass, exp(shifted));  // along axis
   const Real log_total = per_row<6>(pass, log(sum_exp_shifted));
-  const Real logits_or_fill = where((label >= Int(0)) && (label < n), gathered_logits, Real(NOT_A_NUMBER));
-  const Real picked = logits_or_fill - top;
+  const Real picked = gathered_logits - top;
   const Real sum_masked_weight = sum<7>(pass, where(hit, weight, Real(0)));  // along axis
   const Real scale = per_row<8>(pass, no_weight ? Real(1) : sum_masked_weight);
   const bool chosen_2 = per_row<9>(pass, scale == Real(0));
@@ -44,13 +42,13 @@ __device__ void cross_entropy_forward(
   const Real choice = no_weight ? shifted : where(weight == Real(0), Real(0), logits) - top;
   const Real surprise = log_total - choice;
   const Real sum_choice = sum<10>(pass, no_weight ? surprise : weight * surprise);  // along axis
-  const Real spread = sum_choice / n_2;
+  const Real spread = sum_choice / n;
   const Real label_smoothing_times_spread = per_row<11>(pass, label_smoothing * spread);
   const Real total = one_minus_label_smoothing * each + label_smoothing_times_spread;
   const Real each_2 = label_smoothing_positive ? total : each;
   const bool chosen_3 = label != ignore_index;
   const bool counted = keep<12>(pass, target_is_uint64 ? chosen || chosen_3 : chosen_3);
-  const bool known = (label_2 >= Int(0)) && (label_2 < n_3);
+  const bool known = (label_2 >= Int(0)) && (label_2 < n_2);
   const Real each_3 = where(counted, where(known, each_2, Real(NOT_A_NUMBER)), Real(0));
   const Real sum_each_3 = sum<13>(pass, each_3);  // along axis
   const Real sum_each_3_2 = sum<14>(pass, each_3);  // along all axes
